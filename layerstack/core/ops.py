@@ -1,0 +1,191 @@
+"""Facts about ops, read once from their schemas, and the argument walkers that rely on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tag, Tensor
+
+from layerstack.core import private
+from layerstack.core.private import OpOverload
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_BACKEND_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd", "Autograd")
+_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+# These update running statistics exactly when training, whatever their schemas say.
+_BATCH_NORMS = (
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "batch_norm_update_stats",
+)
+
+
+class Op:
+    """An overload and what the interpreters need to know of it. Get one from `op_of`."""
+
+    def __init__(self, overload: OpOverload) -> None:
+        schema, tags = private.schema_of(overload), overload.tags
+        arguments = schema.arguments
+        self.overload = overload
+        self.namespace, self.name = schema.name.split("::")
+        self.parameters: tuple[str, ...] = tuple(a.name for a in arguments)
+        self.positional = sum(not a.kwarg_only for a in arguments)
+        self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+        self.tensor_parameters = tuple(a.name for a in arguments if "Tensor" in str(a.type))
+        self.out_parameters = tuple(a.name for a in arguments if a.is_out)
+        self.returns = len(schema.returns)
+
+        # Whether all tensors are positional arguments, outside any list.
+        self.flat = not any(
+            a.kwarg_only or "List" in str(a.type) for a in arguments if "Tensor" in str(a.type)
+        )
+        self.is_builtin = self.namespace == "aten"
+        self.is_pointwise = Tag.pointwise in tags
+        self.is_random = Tag.nondeterministic_seeded in tags or "generator" in self.parameters
+        # `lift_fresh` marks a new constant, such as the result of `torch.tensor`.
+        self.is_view = overload.is_view and self.name != "lift_fresh"
+        # Changes the shape or strides of its first argument, not its values.
+        self.is_inplace_view = Tag.inplace_view in tags
+        self.has_composite_kernel = private.has_kernel(overload, "CompositeImplicitAutograd")
+        # Has no kernel and no derivative of its own. The schema of such an op may not tell
+        # whether it aliases, writes or draws random numbers; the ops that it calls do.
+        self.is_composite = self.has_composite_kernel and not any(
+            private.has_kernel(overload, key) for key in _BACKEND_KEYS
+        )
+
+        written = [a for a in arguments if a.alias_info and a.alias_info.is_write]
+        self.writes: tuple[str, ...] = tuple(a.name for a in written)
+        self._updates_statistics = self.is_builtin and self.name in _BATCH_NORMS
+        if self._updates_statistics and "running_mean" in self.parameters:
+            self.writes = ("running_mean", "running_var", *self.out_parameters)
+        # For each result, the parameter that it hands back after writing it, if any.
+        self.returned_parameters: tuple[str | None, ...] = tuple(
+            next((a.name for a in written if _same_alias(a, result)), None)
+            for result in schema.returns
+        )
+        self.is_pure = not (self.writes or self.is_view or self.is_composite)
+
+        self.call: Callable[..., Any] = private.boxed_call(overload)
+        plain = self.is_pointwise or (self.flat and self.tensor_parameters == self.parameters)
+        if plain and self.is_builtin and schema.overload_name in ("", "Tensor") and self.is_pure:
+            self.call = private.python_binding(self.name) or self.call
+        self.run_composite = private.composite_kernel(overload)
+
+    def __repr__(self) -> str:
+        return str(self.overload).removesuffix(".default")
+
+    def bind(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """Name every argument. The dispatcher leaves out those that have their default."""
+        return {**self.defaults, **dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+    def unbind(self, named: Kwargs) -> tuple[list[Any], Kwargs]:
+        """Split named arguments into positional and keyword ones, dropping unknown names."""
+        keywords = self.parameters[self.positional :]
+        return (
+            [
+                named[p] if p in named else self.defaults[p]
+                for p in self.parameters[: self.positional]
+            ],
+            {p: named[p] for p in keywords if p in named},
+        )
+
+    def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        """List the tensors that this call writes."""
+        named = self.bind(args, kwargs)
+        if self._updates_statistics and not named.get("training", True):
+            return []
+        return list(tensors_in([named[name] for name in self.writes]))
+
+    def hand_back(self, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        """Put the written arguments themselves in the places where the op returns them."""
+        if not any(self.returned_parameters):
+            return result if self.returns else None
+        named = self.bind(args, kwargs)
+        results = tuple(
+            named[name] if name else result[i] for i, name in enumerate(self.returned_parameters)
+        )
+        return results if self.returns > 1 else results[0]
+
+    @cached_property
+    def functional(self) -> Op | None:
+        """The overload that returns what this in-place or `out=` one writes."""
+        if self.out_parameters:
+            name = self.name
+        elif self.name.startswith("__i"):
+            name = "__" + self.name[3:]
+        elif self.name.endswith("_") and self.writes:
+            name = self.name[:-1]
+        else:
+            return None
+        wanted = _signature(self.overload, by_name=bool(self.out_parameters))
+        for overload in overloads_of(getattr(getattr(torch.ops, self.namespace), name, None)):
+            candidate = op_of(overload)
+            if _signature(overload, bool(self.out_parameters)) == wanted and not candidate.writes:
+                return candidate
+        return None
+
+
+def _same_alias(argument: Any, result: Any) -> bool:
+    return bool(
+        result.alias_info and result.alias_info.before_set == argument.alias_info.before_set
+    )
+
+
+def _signature(overload: OpOverload, by_name: bool) -> list[tuple[str, str]]:
+    """Describe the inputs, less those that an `out=` tensor stands in for."""
+    return [
+        (a.name if by_name else "", str(a.type))
+        for a in private.schema_of(overload).arguments
+        if not a.is_out and not (a.kwarg_only and a.name in _FACTORY_OPTIONS)
+    ]
+
+
+def overloads_of(packet: Any) -> list[OpOverload]:
+    """List the overloads of `aten.<name>` that take or return tensors."""
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return [overload for overload in overloads if "Tensor" in str(private.schema_of(overload))]
+
+
+# Keyed by identity, because an overload's hash is computed in Python.
+KNOWN_OPS: dict[int, Op] = {}
+
+
+def op_of(overload: OpOverload) -> Op:
+    return KNOWN_OPS.get(id(overload)) or KNOWN_OPS.setdefault(id(overload), Op(overload))
+
+
+def map_leaves(kind: Any, fn: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `fn` to each instance of `kind` in an op's arguments, keywords or results."""
+    if isinstance(value, kind):
+        return fn(value)
+    if isinstance(value, list):
+        return [map_leaves(kind, fn, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple([map_leaves(kind, fn, item) for item in value])
+    if isinstance(value, dict):
+        return {name: map_leaves(kind, fn, item) for name, item in value.items()}
+    return value
+
+
+def map_tensors(fn: Callable[[Any], Any], value: Any) -> Any:
+    return map_leaves(Tensor, fn, value)
+
+
+def leaves_in(kind: Any, value: Any) -> Iterator[Any]:
+    """Yield each instance of `kind` in an op's arguments, keywords or results."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves_in(kind, item)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return leaves_in(Tensor, value)

@@ -1,0 +1,180 @@
+"""Every private name of torch that layerstack uses.
+
+A new torch release can break the package only through this module. A name that has moved does not
+fail the import: `check_torch` reports it when the first transform starts.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey as DispatchKey
+from torch._C import DispatchKeySet as DispatchKeySet
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from layerstack.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    OpOverload = torch._ops.OpOverload[..., Any]
+else:
+    OpOverload = torch._ops.OpOverload
+
+SUPPORTED_TORCH = "2.13 to 2.16"
+pytree = _pytree
+_moved: list[str] = []
+
+
+def check_torch() -> None:
+    """Raise if this torch lacks any of the private names."""
+    if _moved:
+        _refuse_torch()
+
+
+def _refuse_torch(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"layerstack cannot run on torch {torch.__version__}.",
+        f"It relies on private names that this release does not have: {', '.join(_moved)}.",
+        f"Install a torch from {SUPPORTED_TORCH}, or a newer layerstack.",
+    )
+
+
+def _find(path: str) -> Any:
+    """Return `torch.<path>`, or note that it has moved."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        _moved.append(f"torch.{path}")
+        return _refuse_torch
+
+
+# Thread-local dispatch keys
+
+force_keys = _find("_C._ForceDispatchKeyGuard")
+included_keys: Callable[[], DispatchKeySet] = _find("_C._dispatch_tls_local_include_set")
+excluded_keys: Callable[[], DispatchKeySet] = _find("_C._dispatch_tls_local_exclude_set")
+is_key_excluded = _find("_C._dispatch_tls_is_dispatch_key_excluded")
+no_dispatch = _find("_C._DisableTorchDispatch")
+
+# The two mode stacks
+
+push_mode = _find("_C._push_on_torch_dispatch_stack")
+pop_mode = _find("_C._pop_torch_dispatch_stack")
+mode_count: Callable[[], int] = _find("_C._len_torch_dispatch_stack")
+mode_at = _find("_C._get_dispatch_stack_at")
+push_function_mode = _find("_C._push_on_torch_function_stack")
+pop_function_mode = _find("_C._pop_torch_function_stack")
+function_mode_count: Callable[[], int] = _find("_C._len_torch_function_stack")
+function_mode_at = _find("_C._get_function_stack_at")
+no_torch_function = _find("_C.DisableTorchFunction")
+with_torch_function = _find("_C._EnableTorchFunction")
+DISABLED_TORCH_FUNCTION = _find("_C._disabled_torch_function_impl")
+is_any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled")
+_get_dispatch_mode = _find("_C._get_dispatch_mode")
+_PROXY_MODE = _find("_C._TorchDispatchModeKey.PROXY")
+are_functorch_transforms_active = _find("_C._are_functorch_transforms_active")
+
+
+def proxy_mode() -> object | None:
+    """Return the mode of a running `make_fx`."""
+    mode: object | None = _get_dispatch_mode(_PROXY_MODE)
+    return mode
+
+
+class LeanDispatchMode(TorchDispatchMode):
+    """A mode whose handler is not wrapped for Dynamo, which costs a tenth of each op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+# Autograd
+
+set_grad_enabled = _find("_C._set_grad_enabled")
+is_fwd_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled")
+set_fwd_grad_enabled = _find("_C._set_fwd_grad_enabled")
+inference_mode = _find("_C._InferenceMode")
+run_backward = _find("autograd.graph._engine_run_backward")
+make_dual = _find("_make_dual")
+unpack_dual = _find("_unpack_dual")
+_forward_ad: Any = torch.autograd.forward_ad
+
+
+def dual_level() -> int:
+    """Return the process's forward-AD level, or -1 if none is open."""
+    level: int = _forward_ad._current_level
+    return level
+
+
+def load_jvp_decompositions() -> None:
+    """Load the forward formulas that torch keeps in Python, as its own `make_dual` does."""
+    _forward_ad._maybe_load_decompositions()
+
+
+# Tensors
+
+make_wrapper = _find("Tensor._make_wrapper_subclass")
+set_conj = _find("_C._set_conj")
+set_neg = _find("_C._set_neg")
+
+
+def version_of(tensor: Tensor) -> int:
+    """Count the writes to a tensor. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that two plain tensors share exactly when they share memory."""
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+# Ops
+
+_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
+_is_dispatched = _find("_C._dispatch_has_kernel")
+_all_op_names = _find("_C._dispatch_get_all_op_names")
+_bindings = _find("_C._VariableFunctions")
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def has_kernel(op: OpOverload, key: str) -> bool:
+    return bool(_is_dispatched(op.name()) and _has_kernel(op.name(), key))
+
+
+def all_op_names() -> list[str]:
+    """List the dispatcher's ops, as "aten::add.Tensor"."""
+    return list(_all_op_names())
+
+
+def boxed_call(op: OpOverload) -> Callable[..., Any]:
+    """Return what `op.__call__` forwards to."""
+    return op._op
+
+
+def python_binding(name: str) -> Callable[..., Any] | None:
+    """Return the native function behind `torch.<name>`, which parses arguments twice as fast."""
+    return getattr(_bindings, name, None)
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any]:
+    """Return the C++ kernel that writes `op` in terms of other ops."""
+    return functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+
+
+def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """Return torch's Python decomposition of `op`."""
+    table = importlib.import_module("torch._decomp").decomposition_table
+    decomposition: Callable[..., Any] | None = table.get(op)
+    return decomposition

@@ -1,0 +1,111 @@
+"""The exception classes, and how a message is put together.
+
+Each class also derives from the built-in one that `torch.func` raises in the same situation, so
+existing `except` clauses still match.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import warnings
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+
+
+class SourceLine(NamedTuple):
+    """A line of the user's program. It prints as a traceback entry does."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        place = f'  File "{self.file}", line {self.line}, in {self.function}'
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{place}\n    {text}" if text else place
+
+
+def user_line() -> SourceLine | None:
+    """Return the innermost running line that belongs neither to layerstack nor to torch."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py"):
+            return SourceLine(file, frame.f_lineno, frame.f_code.co_name)
+        frame = frame.f_back
+    return None
+
+
+class LayerstackError(Exception):
+    """Base class. The message says what failed, at which line, why, and what to do instead."""
+
+    def __init__(self, what: str, cause: str, remedy: str, line: SourceLine | None = None) -> None:
+        self.what, self.cause, self.remedy = what, cause, remedy
+        self.line = line or user_line()
+        parts = (what, self.line, cause, remedy)
+        super().__init__("\n\n".join(str(part) for part in parts if part))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.what, self.cause, self.remedy, self.line)
+
+
+class ArgumentError(LayerstackError, ValueError):
+    """An argument of a transform does not fit the function or its inputs."""
+
+
+class ArgumentTypeError(LayerstackError, TypeError):
+    """An argument of a transform has the wrong type."""
+
+
+class DimensionError(LayerstackError, IndexError):
+    """A dim or an index is out of range for one example."""
+
+
+class TransformError(LayerstackError, RuntimeError):
+    """The function does something that has no meaning under the transform."""
+
+
+class UnsupportedError(TransformError, NotImplementedError):
+    """The program has a meaning, but layerstack cannot compute it."""
+
+
+class SharedWriteError(TransformError):
+    """Values that differ between examples were written into a tensor that they share."""
+
+
+class CapturedWriteError(TransformError):
+    """A differentiated value was written into a tensor from outside the function."""
+
+
+class RandomnessError(TransformError):
+    """A random op does not fit the `randomness` of an enclosing vmap."""
+
+
+class EscapedTensorError(TransformError):
+    """A transform's tensor was used where that transform is not running."""
+
+
+class DivergenceError(TransformError):
+    """Python needs one value or one shape, and the examples of a vmap disagree on it."""
+
+    # What each lane got, along dim 0. The vmap that owns those lanes takes it.
+    outcomes: torch.Tensor | None = None
+
+
+class LoopWarning(UserWarning):
+    """An op has no batching rule, so vmap ran it once for each example."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however deep in the stack the caller is."""
+    frame: FrameType | None = sys._getframe(0)
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

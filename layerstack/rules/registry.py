@@ -1,0 +1,92 @@
+"""Where batching rules are kept.
+
+NOTE [The contract of a rule]
+A rule is called as `rule(op, *args, **kwargs)` when at least one tensor is batched. Those tensors
+arrive as `Batched`, also inside lists; the rest arrive unchanged, and trailing defaults are left
+out. It computes with ordinary torch ops, which the layers below see, and returns the op's results
+as `Batched`, or as plain values where all lanes share them. It may return `NotImplemented`, before
+any side effect, to leave the call to a decomposition or the loop.
+
+- An argument that the op writes is always batched. What the rule returns for it is ignored.
+- A view op returns a view. Any other op returns new memory, laid out within each lane as the op
+  would lay it out, since the user may call `.view` on it. If the lanes of such a result are
+  interleaved or expanded, the interpreter copies them apart.
+- `out=` overloads and ops like `squeeze_` never reach a rule. An in-place op without a rule is
+  computed out of place and copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from layerstack.core.ops import Op, op_of, overloads_of
+from layerstack.core.private import OpOverload, OpOverloadPacket
+from layerstack.errors import ArgumentTypeError
+
+Rule = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+
+class Entry(NamedTuple):
+    """One way to batch an op."""
+
+    kind: Literal["rule", "random rule", "decomposition", "loop"]
+    fn: Rule
+
+
+REGISTRY: dict[Op, Entry] = {}
+# The ways to try for each op, in order. `plans.py` fills it, and a registration empties it.
+PLANS: dict[Op, tuple[Entry, ...]] = {}
+
+
+def each_op(*ops: OpOverload | OpOverloadPacket[..., Any]) -> Iterator[Op]:
+    """Yield the given overloads. A packet, such as `aten.sum`, stands for all but its `out=`."""
+    for op in ops:
+        if isinstance(op, OpOverload):
+            yield op_of(op)
+        elif isinstance(op, OpOverloadPacket):
+            yield from (each for each in map(op_of, overloads_of(op)) if not each.out_parameters)
+        else:
+            raise ArgumentTypeError(
+                f"A rule cannot be registered for {op!r}.",
+                "Rules belong to the dispatcher's ops, not to Python functions.",
+                "Pass an op from torch.ops, such as torch.ops.aten.sin.default.",
+            )
+
+
+def _enter(entry: Entry, ops: tuple[Any, ...]) -> None:
+    REGISTRY.update(dict.fromkeys(each_op(*ops), entry))
+    PLANS.clear()
+
+
+def register(rule: Rule, *ops: Any) -> None:
+    """Batch each of `ops` with `rule`. See NOTE [The contract of a rule]."""
+    _enter(Entry("rule", rule), ops)
+
+
+def batching_rule(*ops: Any) -> Callable[[R], R]:
+    """`register`, as a decorator."""
+
+    def decorate(rule: R) -> R:
+        register(rule, *ops)
+        return rule
+
+    return decorate
+
+
+def register_random(rule: Rule, *ops: Any) -> None:
+    """Batch random ops with `rule(op, info, *args, **kwargs)`, where `info` is a `BatchInfo`.
+
+    Unlike other rules it runs even if nothing is batched, and in every `randomness` mode. Under
+    "different", an argument that the op writes is batched.
+    """
+    _enter(Entry("random rule", rule), ops)
+
+
+def register_decomposition(decomposition: Rule, *ops: Any) -> None:
+    """Batch `ops` by rewriting them: `decomposition(op, *args, **kwargs)` sees single examples.
+
+    It may return `NotImplemented`, as a rule may.
+    """
+    _enter(Entry("decomposition", decomposition), ops)
