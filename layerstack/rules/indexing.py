@@ -1,0 +1,176 @@
+"""Advanced indexing: `x[indices]` and `x[indices] = values`.
+
+Lanes get an index of their own, never an offset added to the user's, so an index that is out of
+range raises as it would for one example and cannot reach into another lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerstack.core.ops import op_of
+from layerstack.core.private import OpOverload
+from layerstack.errors import DimensionError
+from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, rank_of
+from layerstack.rules.operands import aligned, broadcasts_to, padded, reject
+from layerstack.rules.reads import true_positions
+from layerstack.rules.registry import batching_rule, register_decomposition
+
+aten = torch.ops.aten
+Indices = Sequence[Operand | None]
+
+
+class Selection(NamedTuple):
+    """`source[indices]` holds each lane's selection, of `rank` dims, with lanes at `result_dim`."""
+
+    source: Tensor
+    source_dim: int
+    indices: list[Tensor | None]
+    result_dim: int
+    rank: int
+
+
+def _is_mask(index: Operand) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def _check_mask(op: OpOverload, x: Operand, mask: Operand, start: int) -> None:
+    if mask.shape != x.shape[start : start + rank_of(mask)]:
+        raise DimensionError(
+            f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed "
+            f"tensor {list(x.shape)} from dim {start} in {op}.",
+            "These are the shapes of one example; the mapped dim is hidden inside vmap.",
+            "Give the mask the sizes of the dims that it selects from.",
+        )
+
+
+def _without_masks(op: OpOverload, x: Operand, indices: Indices) -> Indices:
+    """Replace each mask by the integer indices of its true elements, one for each of its dims."""
+    result: list[Operand | None] = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            result.append(index)
+            continue
+        _check_mask(op, x, index, len(result))
+        if isinstance(index, Batched):
+            result += map(Batched, true_positions(op, index.at(0).bool()).unbind(2))
+        else:
+            result += index.nonzero().unbind(1)
+    return result
+
+
+def _select(op: OpOverload, x: Operand, indices: Indices) -> Selection:
+    mapped = any(isinstance(index, Batched) for index in indices)
+    if mapped:
+        indices = _without_masks(op, x, indices)
+    places = [place for place, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    index_rank = max((1 if _is_mask(index) else rank_of(index) for index in given), default=0)
+    consumed = sum(rank_of(index) if _is_mask(index) else 1 for index in given)
+    if len(indices) - len(given) + consumed > rank_of(x) or not given:
+        raise DimensionError(
+            f"Too {'many' if given else 'few'} indices for tensor of dimension {rank_of(x)}.",
+            f"Each example has shape {tuple(x.shape)}; the mapped dim is hidden inside vmap.",
+            "Index as for a single example.",
+        )
+    rank = rank_of(x) - consumed + index_rank
+    # The dims of adjacent indices stay in place. Those of separated ones move to the front.
+    first = places[0]
+    adjacent = places[-1] - first == len(places) - 1
+    physical = [None if index is None else aligned(index, index_rank) for index in indices]
+    if not isinstance(x, Batched):
+        return Selection(x, 0, physical, first if adjacent else 0, rank)
+    if not mapped:
+        return Selection(x.at(0), 0, [None, *physical], 0 if adjacent else index_rank, rank)
+    lanes = torch.arange(x.batch_size, device=given[0].device)
+    physical.insert(first, padded(Batched(lanes), index_rank))
+    return Selection(x.at(first), first, physical, first if adjacent else 0, rank)
+
+
+@batching_rule(aten.index.Tensor, aten._unsafe_index.Tensor)
+def batch_index(op: OpOverload, x: Operand, indices: Indices) -> Batched:
+    selection = _select(op, x, indices)
+    return Batched(op(selection.source, selection.indices), selection.result_dim)
+
+
+def _put_by_mask(
+    op: OpOverload, x: Batched, indices: Indices, values: Operand, accumulate: bool
+) -> Tensor | None:
+    """Compute `x[mask] = values` without counting, if every selected place gets the same values."""
+    given = [(place, index) for place, index in enumerate(indices) if index is not None]
+    start, mask = given[0] if len(given) == 1 else (0, None)
+    if not isinstance(mask, Batched) or not _is_mask(mask):
+        return None
+    _check_mask(op, x, mask, start)
+    before, after = x.shape[:start], x.shape[start + mask.rank :]
+    if values.dtype != x.dtype or not broadcasts_to(values.shape, (*before, 1, *after)):
+        return None
+    fill = aligned(values, len(before) + 1 + len(after))
+    if fill.ndim > len(after):
+        outside = fill.shape[: -len(after) - 1]
+        fill = fill.view(*outside, *(1,) * mask.rank, *fill.shape[len(outside) + 1 :])
+    chosen = mask.at(0).bool().view(x.batch_size, *(1,) * start, *mask.shape, *(1,) * len(after))
+    old, fill = x.at(0), fill.to(x.device)
+    return torch.where(chosen.to(x.device), old + fill if accumulate else fill, old)
+
+
+@batching_rule(
+    aten.index_put.default,
+    aten.index_put_.default,
+    aten._index_put_impl.default,
+    aten._index_put_impl_.default,
+    aten._unsafe_index_put.default,
+)
+def batch_index_put(
+    op: OpOverload, x: Operand, indices: Indices, values: Operand, *flags: bool
+) -> Batched:
+    if not isinstance(x, Batched):
+        x = Batched(lanes_first(x, batch_size_of(indices, values)))
+    result = _put_by_mask(op, x, indices, values, accumulate=any(flags[:1]))
+    if result is not None:
+        return Batched(x.at(0).copy_(result) if op_of(op).writes else result)
+
+    selection = _select(op, x, indices)
+    if rank_of(values) > selection.rank:
+        reject(op, f"values that broadcast to a selection of {selection.rank} dims", values)
+    after_lanes = selection.rank - selection.result_dim
+    if isinstance(values, Batched):
+        values = Batched(padded(values, selection.rank)).at(selection.result_dim)
+    elif values.ndim > after_lanes:
+        values = values.unsqueeze(-after_lanes - 1)
+    return Batched(op(selection.source, selection.indices, values, *flags), selection.source_dim)
+
+
+def _clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The masked ops allow any index where the mask is false."""
+    return [
+        None if index is None else index.clamp(-size, size - 1)
+        for index, size in zip(indices, x.shape, strict=False)
+    ]
+
+
+def masked_index(op: OpOverload, x: Tensor, mask: Tensor, indices: list[Any], fill: Any) -> Any:
+    if x.numel() == 0:
+        x = x.new_zeros(
+            [
+                max(size, 1) if i < len(indices) and indices[i] is not None else size
+                for i, size in enumerate(x.shape)
+            ]
+        )
+    return aten.index(x, _clamped(x, indices)).masked_fill(~mask, fill)
+
+
+def masked_accumulate(
+    op: OpOverload, x: Tensor, mask: Tensor, indices: list[Any], values: Tensor
+) -> Any:
+    if x.numel() == 0:
+        return x.clone()
+    return aten.index_put(x, _clamped(x, indices), values.masked_fill(~mask, 0), True)
+
+
+register_decomposition(masked_index, aten._unsafe_masked_index.default)
+register_decomposition(masked_accumulate, aten._unsafe_masked_index_put_accumulate.default)

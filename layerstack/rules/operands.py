@@ -1,0 +1,51 @@
+"""Checking and lining up the operands of rules that take several tensors."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from layerstack.core.ops import leaves_in
+from layerstack.errors import TransformError
+from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
+
+
+def reject(op: object, needs: str, *operands: Any) -> NoReturn:
+    """Refuse operands that one example could not pass, but that the whole batch might."""
+    given = ", ".join(
+        f"{str(x.dtype).removeprefix('torch.')} {tuple(x.shape)}"
+        for x in leaves_in((Batched, Tensor), operands)
+    )
+    raise TransformError(
+        f"vmap cannot run {op} here.",
+        f"It needs {needs}, but each example gives it {given}.",
+        "Check in_dims, and that the call works on a single example.",
+    )
+
+
+def padded(x: Batched, rank: int) -> Tensor:
+    """Return `x` with lanes first and its logical shape padded on the left to `rank` dims."""
+    value = x.at(0)
+    missing = rank + 1 - value.ndim
+    if missing <= 0:
+        return value
+    return value.view(value.shape[0], *(1,) * missing, *value.shape[1:])
+
+
+def aligned(x: Operand, rank: int) -> Tensor:
+    """Return `x` ready to broadcast against a tensor that has lanes first, then `rank` dims."""
+    return padded(x, rank) if isinstance(x, Batched) else x
+
+
+def lanes_then_dims(x: Operand, batch_size: int) -> Tensor:
+    """Return `x` with lanes first, and a dim of size 1 for a 0-d example to be indexed along."""
+    value = lanes_first(x, batch_size)
+    return value if rank_of(x) else value.unsqueeze(1)
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return len(shape) <= len(target) and all(
+        size == 1 or size == wanted
+        for size, wanted in zip(reversed(shape), reversed(target), strict=False)
+    )
