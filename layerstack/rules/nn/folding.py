@@ -1,0 +1,159 @@
+"""What the rules of this package share.
+
+NOTE [Folding]
+A layer's kernel already treats some dim as a list of independent problems: the samples of a
+pooling, the groups of a convolution, the channels of a batch norm. To *fold* is to merge the lanes
+into that dim, as its slower part, so that one call of the same kernel serves all of them. Ranks do
+not change, and sizes that disagree in one lane still disagree, so the kernel's checks stay valid.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.ops import map_leaves, map_tensors, op_of
+from layerstack.core.private import OpOverload
+from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, rank_of
+from layerstack.rules.registry import R, Rule, register, register_decomposition
+
+aten = torch.ops.aten
+
+
+def available(*names: str) -> list[Any]:
+    """Look up aten ops by name, leaving out those that this release of torch lacks."""
+    return [getattr(aten, name) for name in names if hasattr(aten, name)]
+
+
+def with_defaults(op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Append the positional arguments that the dispatcher left out."""
+    facts = op_of(op)
+    missing = facts.parameters[len(args) : facts.positional]
+    return (*args, *[facts.defaults[name] for name in missing])
+
+
+def call_sized(rule: Rule, op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
+    """Call `rule(op, size, ...)` with all positional arguments and at least one lane."""
+    args = with_defaults(op, args)
+    if size != 0:
+        return rule(op, size, *args, **kwargs)
+    # Kernels refuse zero groups or channels. One lane of zeros gives the shapes, and summing the
+    # empty batch to make it keeps the results attached to the inputs.
+    args, kwargs = map_leaves(
+        Batched,
+        lambda x: Batched(x.value.sum(x.dim, keepdim=True, dtype=x.dtype), x.dim),
+        (args, kwargs),
+    )
+    results = rule(op, 1, *args, **kwargs)
+    return map_leaves(Batched, lambda x: Batched(x.value.narrow(x.dim, 0, 0), x.dim), results)
+
+
+def sized_rule(*ops: Any) -> Callable[[R], R]:
+    """Register a rule that takes the number of lanes after the op. See `call_sized`."""
+
+    def decorate(rule: R) -> R:
+        @functools.wraps(rule)
+        def sized(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+            return call_sized(rule, op, batch_size_of(args, kwargs), *args, **kwargs)
+
+        register(sized, *ops)
+        return rule
+
+    return decorate
+
+
+def decomposition(*ops: Any) -> Callable[[R], R]:
+    """Batch `ops` by a function of single examples that takes all of their arguments."""
+
+    def decorate(function: R) -> R:
+        @functools.wraps(function)
+        def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+            return function(*with_defaults(op, args), **kwargs)
+
+        register_decomposition(decomposed, *ops)
+        return function
+
+    return decorate
+
+
+def any_batched(*values: object) -> bool:
+    return any(isinstance(value, Batched) for value in values)
+
+
+def fold(x: Operand, size: int, dim: int = 0) -> Tensor:
+    """Merge the lanes into logical `dim`. A shared tensor is repeated. See NOTE [Folding]."""
+    if not isinstance(x, Batched):
+        x = Batched(lanes_first(x, size))
+    return x.at(dim).flatten(dim, dim + 1)
+
+
+def fold_all(values: Any, size: int, dim: int = 0) -> Any:
+    """Fold every tensor among some arguments."""
+    return map_leaves((Batched, Tensor), lambda x: fold(x, size, dim), values)
+
+
+def unfold(x: Tensor, size: int, dim: int = 0) -> Batched:
+    """Split the lanes out of `dim` again."""
+    return Batched(x.unflatten(dim, (size, x.shape[dim] // size)), dim)
+
+
+def unfold_all(results: Any, size: int, dim: int = 0) -> Any:
+    """Unfold every tensor among some results."""
+    return map_tensors(lambda x: unfold(x, size, dim), results)
+
+
+def aligned(x: Operand, rank: int) -> Tensor:
+    """Return `x` such that it broadcasts against lanes, along dim 0, of `rank` dims each."""
+    if not isinstance(x, Batched):
+        return x
+    if x.rank >= rank:
+        return x.at(0)
+    return x.at(0).view(x.batch_size, *[1] * (rank - x.rank), *x.shape)
+
+
+def per_channel(x: Operand, rank: int) -> Tensor:
+    """Return a vector such that it broadcasts along the channels of lanes of `rank` dims."""
+    value = x.at(0).unsqueeze(1) if isinstance(x, Batched) else x
+    return value.view(*value.shape, *[1] * (rank - 2))
+
+
+def is_channels_last(x: Operand) -> bool:
+    """Tell whether each lane is a batch of images or volumes with the channels innermost."""
+    if rank_of(x) not in (4, 5):
+        return False
+    strides = x.at(0).stride()[1:] if isinstance(x, Batched) else x.stride()
+    spatial = zip(x.shape[2:], strides[2:], strict=True)
+    steps = [stride for length, stride in spatial if length > 1]
+    return bool(steps) and x.shape[1] > 1 and 0 < strides[1] < min(steps)
+
+
+def laid_out_like(result: Batched, *inputs: Operand) -> Batched:
+    """Put the lanes outermost, each channels-last if one of the inputs is, as kernels do."""
+    if any(map(is_channels_last, inputs)):
+        return Batched(result.at(0).movedim(2, -1).contiguous().movedim(-1, 2))
+    return Batched(result.at(0).contiguous())
+
+
+def summed(x: Tensor, dims: range | list[int]) -> Tensor:
+    """Sum over `dims`. Unlike in `torch.sum`, none does not stand for all."""
+    return x.sum(list(dims)) if dims else x.clone()
+
+
+def lane_offsets(size: int, step: int, like: Tensor) -> Tensor:
+    """Return where each lane starts in a folded dim, to be added to `like`."""
+    starts = torch.arange(size, device=like.device) * step
+    return starts.view(size, *[1] * (like.ndim - 1))
+
+
+def within(indices: Tensor, bound: int) -> Tensor:
+    """Return `indices` as int64, raising unless they lie in `range(bound)`.
+
+    Once offset, an index out of range would land in another lane. A lookup checks it on any device
+    and under any transform, with no value read into Python.
+    """
+    valid = torch.arange(bound, device=indices.device)
+    return valid.index_select(0, indices.flatten()).view(indices.shape)

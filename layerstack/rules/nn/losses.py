@@ -1,0 +1,177 @@
+"""Losses. The kernel runs unreduced on all lanes, and the rule then reduces within each."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.ops import map_leaves, op_of
+from layerstack.core.private import OpOverload
+from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
+from layerstack.rules.nn.folding import aligned, fold, sized_rule, unfold
+
+aten = torch.ops.aten
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+def _by_lane(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+def _reduced(losses: Tensor, reduction: int) -> Batched:
+    if reduction == _NONE:
+        return Batched(losses)
+    return Batched(_by_lane(losses).mean(1) if reduction == _MEAN else _by_lane(losses).sum(1))
+
+
+@sized_rule(aten.mse_loss, aten.smooth_l1_loss, aten.huber_loss, aten.soft_margin_loss)
+@sized_rule(aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits)
+@sized_rule(aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_loss_backward)
+@sized_rule(aten.soft_margin_loss_backward, aten.binary_cross_entropy_backward)
+def batch_elementwise_loss(op: OpOverload, size: int, *args: Any) -> Batched:
+    facts = op_of(op)
+    named = facts.bind(args, {})
+    reduction, shape = named["reduction"], named["self"].shape
+    if named["target"].shape != shape:
+        shape = torch.broadcast_shapes(shape, named["target"].shape)
+    if any(isinstance(x, Batched | Tensor) and rank_of(x) > len(shape) for x in args):
+        return NotImplemented  # type: ignore[no-any-return]
+    named = map_leaves(Batched, lambda x: aligned(x, len(shape)), named)
+    is_backward = "grad_output" in named
+    if is_backward and reduction == _MEAN:
+        named["grad_output"] = named["grad_output"] / max(math.prod(shape), 1)
+    for name in ("grad_output", "self", "target")[not is_backward :]:
+        named[name] = named[name].expand(size, *shape)
+    result = op(*facts.unbind({**named, "reduction": _NONE})[0])
+    return Batched(result) if is_backward else _reduced(result, reduction)
+
+
+# In the losses below a target names classes, and a lane is one row of scores or a batch of rows.
+
+
+def _rows(scores: Operand, size: int) -> Tensor:
+    if rank_of(scores) > 1:
+        return fold(scores, size)
+    return lanes_first(scores, size).reshape(size, math.prod(scores.shape))
+
+
+def _classes(target: Operand, size: int) -> Tensor:
+    return fold(target, size) if rank_of(target) else lanes_first(target, size)
+
+
+def _shared(weight: Operand | None) -> Tensor | None:
+    return None if isinstance(weight, Batched) else weight
+
+
+def _weight_of(weight: Operand, classes: Tensor, size: int) -> Tensor:
+    """Look up folded `classes`, each in the class weights of its lane."""
+    lanes = _by_lane(unfold(classes, size).value)
+    return lanes_first(weight, size).gather(1, lanes).view(classes.shape)
+
+
+def _unreduced_grad(grad: Tensor, shape: torch.Size, size: int) -> Tensor:
+    """Spread each lane's gradient, of one loss or of each, over the folded losses."""
+    count = math.prod(shape) // size
+    return _by_lane(grad).expand(size, count).reshape(shape).contiguous()
+
+
+def _fits(weight: Operand | None, rows: Tensor) -> bool:
+    """Check what the kernel would, had it been given the class weights."""
+    return not isinstance(weight, Batched) or weight.shape == rows.shape[1:2]
+
+
+@sized_rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def batch_nll_loss(
+    op: OpOverload, size: int, scores: Operand, target: Operand, weight: Operand | None, *rest: int
+) -> Any:
+    reduction, ignored = rest
+    rows, classes = _rows(scores, size), _classes(target, size)
+    if not _fits(weight, rows):
+        return NotImplemented
+    losses, zero = op(rows, classes, _shared(weight), _NONE, ignored)
+    shares = counted = classes.long() != ignored
+    if weight is not None:
+        shares = _weight_of(weight, classes.long() * counted, size).masked_fill(~counted, 0)
+    if isinstance(weight, Batched):
+        losses = losses * shares
+    if reduction == _NONE and rank_of(scores) > 1:
+        return unfold(losses, size), zero
+
+    # Half precision would overflow on the way to a mean.
+    exact = torch.promote_types(scores.dtype, torch.float32)
+    count = classes.numel() // size
+    loss, total = (x.reshape(size, count).sum(1, dtype=exact) for x in (losses, shares))
+    if reduction == _MEAN:
+        loss = loss / total
+    return Batched(loss.to(scores.dtype)), Batched(total.to(scores.dtype))
+
+
+@sized_rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def batch_nll_loss_backward(
+    op: OpOverload, size: int, grad: Operand, scores: Operand, target: Operand, *rest: Any
+) -> Batched:
+    weight, reduction, ignored, total = rest
+    rows, classes, grads = _rows(scores, size), _classes(target, size), lanes_first(grad, size)
+    if reduction == _MEAN:
+        grads = _by_lane(grads) / _by_lane(lanes_first(total, size))
+    grads = _unreduced_grad(grads, classes.shape, size)
+    if isinstance(weight, Batched):
+        grads = grads * _weight_of(weight, classes.long() * (classes.long() != ignored), size)
+    unused = torch.zeros((), dtype=rows.dtype, device=rows.device)
+    result = op(grads, rows, classes, _shared(weight), _NONE, ignored, unused)
+    return Batched(result.reshape(size, *scores.shape))
+
+
+@sized_rule(aten.multi_margin_loss)
+def batch_multi_margin_loss(
+    op: OpOverload, size: int, scores: Operand, target: Operand, *rest: Any
+) -> Any:
+    power, margin, weight, reduction = rest
+    rows, classes = _rows(scores, size), _classes(target, size)
+    if not _fits(weight, rows):
+        return NotImplemented
+    losses = op(rows, classes, power, margin, _shared(weight), _NONE)
+    if isinstance(weight, Batched):
+        losses = losses * _weight_of(weight, classes, size)
+    return _reduced(losses.view(size, *target.shape), reduction)
+
+
+@sized_rule(aten.multi_margin_loss_backward)
+def batch_multi_margin_loss_backward(
+    op: OpOverload, size: int, grad: Operand, scores: Operand, target: Operand, *rest: Any
+) -> Batched:
+    power, margin, weight, reduction = rest
+    rows, classes = _rows(scores, size), _classes(target, size)
+    grads = _row_grads(grad, rows, size, reduction)
+    if isinstance(weight, Batched):
+        grads = grads * _weight_of(weight, classes, size)
+    result = op(grads, rows, classes, power, margin, _shared(weight), _NONE)
+    return Batched(result.reshape(size, *scores.shape))
+
+
+def _row_grads(grad: Operand, rows: Tensor, size: int, reduction: int) -> Tensor:
+    grads = _unreduced_grad(lanes_first(grad, size), rows.shape[:1], size)
+    return grads / (rows.shape[0] // size) if reduction == _MEAN else grads
+
+
+@sized_rule(aten.multilabel_margin_loss_forward)
+def batch_multilabel_margin_loss(
+    op: OpOverload, size: int, scores: Operand, target: Operand, reduction: int
+) -> tuple[Batched, Batched]:
+    losses, is_target = op(_rows(scores, size), _rows(target, size), _NONE)
+    losses = losses.view(size, *scores.shape[:-1])
+    return _reduced(losses, reduction), Batched(is_target.view(size, *target.shape))
+
+
+@sized_rule(aten.multilabel_margin_loss_backward)
+def batch_multilabel_margin_loss_backward(
+    op: OpOverload, size: int, grad: Operand, scores: Operand, target: Operand, *rest: Any
+) -> Batched:
+    reduction, is_target = rest
+    rows, labels, is_target = (_rows(x, size).contiguous() for x in (scores, target, is_target))
+    result = op(_row_grads(grad, rows, size, reduction), rows, labels, _NONE, is_target)
+    return Batched(result.reshape(size, *scores.shape))
