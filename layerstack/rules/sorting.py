@@ -1,0 +1,142 @@
+"""Sorting, searching sorted data, and finding the distinct elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.ops import op_of
+from layerstack.core.private import OpOverload
+from layerstack.rules.batched import (
+    Batched,
+    Operand,
+    batch_size_of,
+    lanes_first,
+    rank_of,
+    wrap_dim,
+)
+from layerstack.rules.operands import lanes_then_dims, reject
+from layerstack.rules.reads import flat_lanes, true_positions
+from layerstack.rules.registry import batching_rule, register_decomposition
+
+aten = torch.ops.aten
+
+
+@batching_rule(aten.sort.default, aten.sort.stable, aten.topk, aten.kthvalue)
+def batch_sort(op: OpOverload, x: Batched, *args: Any, **kwargs: Any) -> tuple[Batched, ...]:
+    facts = op_of(op)
+    named = facts.bind((lanes_then_dims(x, x.batch_size), *args), kwargs)
+    named["dim"] = wrap_dim(op, named["dim"], x.rank) + 1
+    positional, keywords = facts.unbind(named)
+    results = op(*positional, **keywords)
+    return tuple(Batched(result if x.rank else result.view(x.batch_size)) for result in results)
+
+
+# Searching
+
+
+def _common_dtype(left: Any, right: Any) -> torch.dtype:
+    """Promote as for one example, where a 0-d tensor yields to one with dims."""
+    stand_ins = [
+        torch.empty((0,) * rank_of(x), dtype=x.dtype, device="meta")
+        if isinstance(x, Batched)
+        else x
+        for x in (left, right)
+    ]
+    return torch.result_type(*stand_ins)
+
+
+@batching_rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def batch_searchsorted(
+    op: OpOverload, table: Operand, keys: Any, *, sorter: Operand | None = None, **options: Any
+) -> Batched:
+    lanes, search = batch_size_of(table, keys, sorter), aten.searchsorted.Tensor
+    if not isinstance(keys, Batched | Tensor):
+        keys = torch.full((), keys, dtype=_common_dtype(table, keys), device=table.device)
+    if rank_of(table) != 1 and not 0 < rank_of(table) == rank_of(keys):
+        reject(op, "a 1-d sequence, or one with the leading dims of the values", table, keys)
+    wanted = lanes_first(keys, lanes).contiguous()
+    if keys.dtype != table.dtype:
+        wanted = wanted.to(_common_dtype(table, keys))
+    if rank_of(table) == 1 and not isinstance(table, Batched) and not isinstance(sorter, Batched):
+        return Batched(search(table, wanted, sorter=sorter, **options))
+    tables = lanes_first(table, lanes).contiguous()
+    sorters = None if sorter is None else lanes_first(sorter, lanes).contiguous()
+    rows = flat_lanes(wanted) if rank_of(table) == 1 else wanted
+    return Batched(search(tables, rows, sorter=sorters, **options).view(wanted.shape))
+
+
+def bucketize(op: OpOverload, keys: Any, boundaries: Tensor, **options: bool) -> Any:
+    if boundaries.ndim != 1:
+        reject(op, "1-d boundaries", boundaries)
+    return aten.searchsorted(boundaries, keys, **options)
+
+
+register_decomposition(bucketize, aten.bucketize)
+
+
+@batching_rule(aten.isin)
+def batch_isin(op: OpOverload, elements: Any, pool: Any, **options: bool) -> Batched:
+    if not isinstance(pool, Batched) and elements.rank:
+        return Batched(op(elements.at(0), pool, **options))
+    lanes, dtype = batch_size_of(elements, pool), _common_dtype(elements, pool)
+    device = elements.device if isinstance(elements, Batched) else pool.device
+    wanted, pools = (
+        lanes_first(x, lanes).to(dtype)
+        if isinstance(x, Batched | Tensor)
+        else torch.full((lanes,), x, dtype=dtype, device=device)
+        for x in (elements, pool)
+    )
+    rows, ordered = flat_lanes(wanted).contiguous(), flat_lanes(pools).contiguous().sort().values
+    if ordered.shape[1] == 0:
+        found = torch.zeros_like(rows, dtype=torch.bool)
+    else:
+        # NaN sorts last, but would send a binary search the wrong way.
+        places = torch.searchsorted(ordered.nan_to_num(torch.inf, torch.inf, -torch.inf), rows)
+        found = ordered.gather(1, places.clamp(max=ordered.shape[1] - 1)) == rows
+    return Batched((~found if options.get("invert") else found).view(wanted.shape))
+
+
+# Distinct elements
+
+
+def _distinct(op: OpOverload, keys: Tensor, consecutive: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row, return where each distinct key stands, the inverse, and the counts."""
+    lanes, size = keys.shape
+    order = torch.arange(size, device=keys.device).expand(lanes, size)
+    if not consecutive:
+        keys, order = keys.sort(dim=1, stable=True)
+    is_first = torch.ones_like(keys[:, :1], dtype=torch.bool)
+    is_new = torch.cat([is_first, keys[:, 1:] != keys[:, :-1]], 1)
+    starts = true_positions(op, is_new).squeeze(2)
+    inverse = order.scatter(1, order, is_new.cumsum(1) - 1)
+    counts = starts.diff(dim=1, append=starts.new_full((lanes, 1), size))
+    return order.gather(1, starts), inverse, counts
+
+
+@batching_rule(
+    aten._unique,
+    aten._unique2,
+    aten.unique_consecutive,
+    aten.unique_dim,
+    aten.unique_dim_consecutive,
+)
+def batch_unique(op: OpOverload, x: Batched, *args: Any) -> tuple[Operand, ...]:
+    facts = op_of(op)
+    named, consecutive = facts.bind((x, *args), {}), "consecutive" in facts.name
+    value, dim = x.at(0), named.get("dim")
+    if dim is None:
+        rows = flat_lanes(value)
+        places, inverse, counts = _distinct(op, rows.detach(), consecutive)
+        distinct, inverse = rows.gather(1, places), inverse.view(value.shape)
+    else:
+        dim = wrap_dim(op, dim, x.rank) + 1
+        slices = value.movedim(dim, 1)
+        # A slice's rank among those of all lanes is a number that compares as the slice does.
+        ranks = torch.unique(slices.detach().flatten(0, 1), dim=0, return_inverse=True)[1]
+        places, inverse, counts = _distinct(op, ranks.view(slices.shape[:2]), consecutive)
+        lanes = torch.arange(x.batch_size, device=x.device).unsqueeze(1)
+        distinct = aten.index(slices, [lanes, places]).movedim(1, dim).contiguous()
+    return (Batched(distinct), Batched(inverse), Batched(counts))[: facts.returns]
