@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import Kwargs, leaves_in, map_leaves, op_of
+from layerstack.core.ops import Kwargs, map_leaves, op_of
 from layerstack.core.private import OpOverload
 from layerstack.errors import RandomnessError
 from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
-from layerstack.rules.nn.folding import aligned, available, call_sized, fold, unfold
+from layerstack.rules.nn.folding import (
+    any_batched,
+    available,
+    call_sized,
+    draws_by_lane,
+    fold,
+    unfold,
+)
+from layerstack.rules.operands import aligned
 from layerstack.rules.registry import register_random
 
 aten = torch.ops.aten
@@ -68,26 +76,9 @@ def _folded_kernel(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
     return tuple(unfold(x, size) if isinstance(x, Tensor) and x.ndim > 2 else x for x in results)
 
 
-def draws_by_lane(op: OpOverload, info: BatchInfo, dropout: float) -> bool | None:
-    """Tell whether lanes drop different elements, or None if nothing is drawn."""
-    if dropout in (0, 1):
-        return None
-    if info.randomness == "error":
-        raise RandomnessError(
-            f"vmap cannot run {op} with dropout in randomness error mode.",
-            "Dropout is random, and vmap has not been told whether examples share its draws.",
-            'Pass randomness="different" or randomness="same" to vmap, or call eval() on the model.',
-        )
-    return info.randomness == "different"
-
-
-def holds_batched(*values: Any) -> bool:
-    return next(leaves_in(Batched, values), None) is not None
-
-
 def batch_fused_attention(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:
     by_lane = draws_by_lane(op, info, op_of(op).bind(args, kwargs)["dropout_p"])
-    if not by_lane and not holds_batched(args, kwargs):
+    if not by_lane and not any_batched(args, kwargs):
         return op(*args, **kwargs)
     if by_lane is False:
         raise RandomnessError(
@@ -102,7 +93,7 @@ def batch_fused_attention_backward(
     op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any
 ) -> Any:
     """Batch a backward kernel. It only repeats the forward's draws, so any randomness will do."""
-    if not holds_batched(args, kwargs):
+    if not any_batched(args, kwargs):
         return op(*args, **kwargs)
     named = op_of(op).bind(args, kwargs)
     if named["dropout_p"] and not isinstance(named["out"], Batched):
@@ -141,7 +132,7 @@ def batch_attention(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) 
     """Fold before a kernel is chosen, so that the choice sees which tensors require grad."""
     named = op_of(op).bind(args, kwargs)
     by_lane = draws_by_lane(op, info, named["dropout_p"])
-    if not by_lane and not holds_batched(args):
+    if not by_lane and not any_batched(args):
         return op(*args, **kwargs)
     ranks, mask = [rank_of(x) for x in args[:3]], named["attn_mask"]
     if by_lane is False or min(ranks) < 2 or (mask is not None and rank_of(mask) > max(ranks)):

@@ -16,9 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import map_leaves, map_tensors, op_of
+from layerstack.core.ops import leaves_in, map_leaves, map_tensors, op_of
 from layerstack.core.private import OpOverload
-from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, rank_of
+from layerstack.errors import RandomnessError
+from layerstack.rules.batched import (
+    Batched,
+    BatchInfo,
+    Operand,
+    batch_size_of,
+    lanes_first,
+    rank_of,
+)
 from layerstack.rules.registry import R, Rule, register, register_decomposition
 
 aten = torch.ops.aten
@@ -81,7 +89,20 @@ def decomposition(*ops: Any) -> Callable[[R], R]:
 
 
 def any_batched(*values: object) -> bool:
-    return any(isinstance(value, Batched) for value in values)
+    return next(leaves_in(Batched, values), None) is not None
+
+
+def draws_by_lane(op: OpOverload, info: BatchInfo, dropout: float) -> bool | None:
+    """Tell whether lanes drop different elements, or None if nothing is drawn."""
+    if dropout in (0, 1):
+        return None
+    if info.randomness == "error":
+        raise RandomnessError(
+            f"vmap cannot run {op} with dropout in randomness error mode.",
+            "Dropout is random, and vmap has not been told whether examples share its draws.",
+            'Pass randomness="different" or randomness="same" to vmap, or call eval() on the model.',
+        )
+    return info.randomness == "different"
 
 
 def fold(x: Operand, size: int, dim: int = 0) -> Tensor:
@@ -104,15 +125,6 @@ def unfold(x: Tensor, size: int, dim: int = 0) -> Batched:
 def unfold_all(results: Any, size: int, dim: int = 0) -> Any:
     """Unfold every tensor among some results."""
     return map_tensors(lambda x: unfold(x, size, dim), results)
-
-
-def aligned(x: Operand, rank: int) -> Tensor:
-    """Return `x` such that it broadcasts against lanes, along dim 0, of `rank` dims each."""
-    if not isinstance(x, Batched):
-        return x
-    if x.rank >= rank:
-        return x.at(0)
-    return x.at(0).view(x.batch_size, *[1] * (rank - x.rank), *x.shape)
 
 
 def per_channel(x: Operand, rank: int) -> Tensor:

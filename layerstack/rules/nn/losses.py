@@ -11,7 +11,8 @@ from torch import Tensor
 from layerstack.core.ops import map_leaves, op_of
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
-from layerstack.rules.nn.folding import aligned, fold, sized_rule, unfold
+from layerstack.rules.nn.folding import fold, sized_rule, unfold
+from layerstack.rules.operands import aligned
 
 aten = torch.ops.aten
 
@@ -32,14 +33,14 @@ def _reduced(losses: Tensor, reduction: int) -> Batched:
 @sized_rule(aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits)
 @sized_rule(aten.mse_loss_backward, aten.smooth_l1_loss_backward, aten.huber_loss_backward)
 @sized_rule(aten.soft_margin_loss_backward, aten.binary_cross_entropy_backward)
-def batch_elementwise_loss(op: OpOverload, size: int, *args: Any) -> Batched:
+def batch_elementwise_loss(op: OpOverload, size: int, *args: Any) -> Any:
     facts = op_of(op)
     named = facts.bind(args, {})
     reduction, shape = named["reduction"], named["self"].shape
     if named["target"].shape != shape:
         shape = torch.broadcast_shapes(shape, named["target"].shape)
     if any(isinstance(x, Batched | Tensor) and rank_of(x) > len(shape) for x in args):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     named = map_leaves(Batched, lambda x: aligned(x, len(shape)), named)
     is_backward = "grad_output" in named
     if is_backward and reduction == _MEAN:

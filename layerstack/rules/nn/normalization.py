@@ -11,7 +11,6 @@ from layerstack.core.ops import map_tensors
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.nn.folding import (
-    aligned,
     any_batched,
     available,
     decomposition,
@@ -19,6 +18,7 @@ from layerstack.rules.nn.folding import (
     sized_rule,
     summed,
 )
+from layerstack.rules.operands import aligned
 
 aten = torch.ops.aten
 
