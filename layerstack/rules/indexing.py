@@ -16,7 +16,8 @@ from layerstack.core.ops import op_of
 from layerstack.core.private import OpOverload
 from layerstack.errors import DimensionError
 from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, rank_of
-from layerstack.rules.operands import aligned, broadcasts_to, padded, reject
+from layerstack.rules.dims import padded
+from layerstack.rules.operands import aligned, broadcasts_to, reject
 from layerstack.rules.reads import true_positions
 from layerstack.rules.registry import batching_rule, register_decomposition
 

@@ -22,7 +22,8 @@ from layerstack.rules.batched import (
     rank_of,
     wrap_dim,
 )
-from layerstack.rules.operands import aligned, padded, reject
+from layerstack.rules.dims import after_lanes, lanes_at, padded
+from layerstack.rules.operands import aligned, reject
 from layerstack.rules.registry import Rule, batching_rule, register
 
 aten = torch.ops.aten
@@ -85,7 +86,7 @@ def batch_determinant(op: OpOverload, x: Batched) -> Any:
     stack = x.at(0)
     if not stack.is_contiguous() and stack[0].is_contiguous():
         stack = stack.contiguous()
-    return tuple(map(Batched, op(stack)))
+    return lanes_at(0, op(stack))
 
 
 @batching_rule(aten.linalg_pinv.atol_rtol_tensor)
@@ -211,7 +212,7 @@ def batch_lstsq(op: OpOverload, a: Operand, b: Operand, *args: Any, **kwargs: An
 
 @batching_rule(aten._fft_r2c, aten._fft_c2r, aten._fft_c2c)
 def batch_fft(op: OpOverload, x: Batched, dims: list[int], *args: Any) -> Batched:
-    signals, dims = x.at(0), [wrap_dim(op, dim, x.rank) + 1 for dim in dims]
+    signals, dims = x.at(0), after_lanes(op, dims, x.rank)
     if x.batch_size == 0:  # The kernels refuse an empty batch, so they get one blank lane.
         return Batched(op(signals.sum(0, keepdim=True), dims, *args)[:0])
     return Batched(op(signals, dims, *args))

@@ -9,6 +9,7 @@ from torch import Tensor
 from layerstack.core.ops import leaves_in
 from layerstack.errors import TransformError
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
+from layerstack.rules.dims import padded
 
 
 def reject(op: object, needs: str, *operands: Any) -> NoReturn:
@@ -22,15 +23,6 @@ def reject(op: object, needs: str, *operands: Any) -> NoReturn:
         f"It needs {needs}, but each example gives it {given}.",
         "Check in_dims, and that the call works on a single example.",
     )
-
-
-def padded(x: Batched, rank: int) -> Tensor:
-    """Return `x` with lanes first and its logical shape padded on the left to `rank` dims."""
-    value = x.at(0)
-    missing = rank + 1 - value.ndim
-    if missing <= 0:
-        return value
-    return value.view(value.shape[0], *(1,) * missing, *value.shape[1:])
 
 
 def aligned(x: Operand, rank: int) -> Tensor:

@@ -13,20 +13,16 @@ from torch import Tensor
 
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, agreed, rank_of
+from layerstack.rules.dims import flattened
 from layerstack.rules.operands import aligned, reject
 from layerstack.rules.registry import batching_rule
 
 aten = torch.ops.aten
 
 
-def flat_lanes(x: Tensor) -> Tensor:
-    """Return `x`, which has lanes first, as one row for each lane."""
-    return x.flatten(1) if x.ndim > 1 else x.unsqueeze(1)
-
-
 def true_positions(op: object, mask: Tensor) -> Tensor:
     """Return `nonzero` of each lane (dim 0) of a boolean mask, if the lanes agree on the count."""
-    count = int(agreed(op, flat_lanes(mask).sum(1), "the number of selected elements"))
+    count = int(agreed(op, flattened(Batched(mask)).sum(1), "the number of selected elements"))
     return mask.nonzero()[:, 1:].reshape(mask.shape[0], count, mask.ndim - 1)
 
 
@@ -47,7 +43,7 @@ def read_truth(op: OpOverload, x: Batched) -> bool:
 
 
 def _holds_throughout(op: OpOverload, holds: Tensor) -> bool:
-    return bool(agreed(op, flat_lanes(holds).all(1), "the outcome of a comparison"))
+    return bool(agreed(op, flattened(Batched(holds)).all(1), "the outcome of a comparison"))
 
 
 @batching_rule(aten.equal.default)

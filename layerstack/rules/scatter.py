@@ -14,7 +14,8 @@ from torch import Tensor
 from layerstack.core.ops import op_of
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, rank_of, wrap_dim
-from layerstack.rules.operands import lanes_then_dims, padded, reject
+from layerstack.rules.dims import padded
+from layerstack.rules.operands import lanes_then_dims, reject
 from layerstack.rules.registry import batching_rule
 
 aten = torch.ops.aten

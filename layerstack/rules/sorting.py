@@ -17,8 +17,9 @@ from layerstack.rules.batched import (
     rank_of,
     wrap_dim,
 )
+from layerstack.rules.dims import flattened
 from layerstack.rules.operands import lanes_then_dims, reject
-from layerstack.rules.reads import flat_lanes, true_positions
+from layerstack.rules.reads import true_positions
 from layerstack.rules.registry import batching_rule, register_decomposition
 
 aten = torch.ops.aten
@@ -64,7 +65,7 @@ def batch_searchsorted(
         return Batched(search(table, wanted, sorter=sorter, **options))
     tables = lanes_first(table, lanes).contiguous()
     sorters = None if sorter is None else lanes_first(sorter, lanes).contiguous()
-    rows = flat_lanes(wanted) if rank_of(table) == 1 else wanted
+    rows = flattened(Batched(wanted)) if rank_of(table) == 1 else wanted
     return Batched(search(tables, rows, sorter=sorters, **options).view(wanted.shape))
 
 
@@ -89,7 +90,10 @@ def batch_isin(op: OpOverload, elements: Any, pool: Any, **options: bool) -> Bat
         else torch.full((lanes,), x, dtype=dtype, device=device)
         for x in (elements, pool)
     )
-    rows, ordered = flat_lanes(wanted).contiguous(), flat_lanes(pools).contiguous().sort().values
+    rows, ordered = (
+        flattened(Batched(wanted)).contiguous(),
+        flattened(Batched(pools)).contiguous().sort().values,
+    )
     if ordered.shape[1] == 0:
         found = torch.zeros_like(rows, dtype=torch.bool)
     else:
@@ -128,7 +132,7 @@ def batch_unique(op: OpOverload, x: Batched, *args: Any) -> tuple[Operand, ...]:
     named, consecutive = facts.bind((x, *args), {}), "consecutive" in facts.name
     value, dim = x.at(0), named.get("dim")
     if dim is None:
-        rows = flat_lanes(value)
+        rows = flattened(Batched(value))
         places, inverse, counts = _distinct(op, rows.detach(), consecutive)
         distinct, inverse = rows.gather(1, places), inverse.view(value.shape)
     else:
