@@ -150,12 +150,6 @@ def batch_median(op: OpOverload, x: Batched) -> Any:
     return Batched(rows.masked_fill((rows != middle) & ~middle.isnan(), -math.inf).amax(1))
 
 
-@batching_rule(aten._is_all_true.default, aten._is_any_true.default)
-def batch_check(op: OpOverload, x: Batched) -> Any:
-    """Checks of arguments call these, and one bad lane fails the check for the whole batch."""
-    return op(x.value)
-
-
 @batching_rule(aten.renorm.default)
 def batch_renorm(op: OpOverload, x: Batched, p: float, dim: int, limit: float) -> Batched:
     """Each slice along `dim` is scaled on its own, so the lanes only add more slices."""
