@@ -1,1 +1,36 @@
 """Composable function transforms for PyTorch."""
+
+from layerstack.core.interpreter import (
+    FunctionalizeInterpreterMeta,
+    GradInterpreterMeta,
+    Interpreter,
+    JvpInterpreterMeta,
+    RandomnessType,
+    TransformType,
+    VmapInterpreterMeta,
+)
+from layerstack.core.stack import current_stack
+from layerstack.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CapturedWriteError,
+    DimensionError,
+    DivergenceError,
+    EscapedTensorError,
+    LayerstackError,
+    LoopWarning,
+    RandomnessError,
+    SharedWriteError,
+    TransformError,
+    UnsupportedError,
+)
+from layerstack.rules.batched import Batched
+from layerstack.transforms.forward import jvp, linearize
+from layerstack.transforms.jacobians import hessian, jacfwd, jacrev
+from layerstack.transforms.modules import (
+    functional_call,
+    replace_all_batch_norm_modules_,
+    stack_module_state,
+)
+from layerstack.transforms.reverse import grad, grad_and_value, vjp
+from layerstack.transforms.vmap import vmap

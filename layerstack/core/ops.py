@@ -62,8 +62,8 @@ class Op:
 
         written = [a for a in arguments if a.alias_info and a.alias_info.is_write]
         self.writes: tuple[str, ...] = tuple(a.name for a in written)
-        self._updates_statistics = self.is_builtin and self.name in _BATCH_NORMS
-        if self._updates_statistics and "running_mean" in self.parameters:
+        self.updates_statistics = self.is_builtin and self.name in _BATCH_NORMS
+        if self.updates_statistics and "running_mean" in self.parameters:
             self.writes = ("running_mean", "running_var", *self.out_parameters)
         # For each result, the parameter that it hands back after writing it, if any.
         self.returned_parameters: tuple[str | None, ...] = tuple(
@@ -99,7 +99,7 @@ class Op:
     def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """List the tensors that this call writes."""
         named = self.bind(args, kwargs)
-        if self._updates_statistics and not named.get("training", True):
+        if self.updates_statistics and not named.get("training", True):
             return []
         return list(tensors_in([named[name] for name in self.writes]))
 

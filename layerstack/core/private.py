@@ -100,6 +100,8 @@ class LeanDispatchMode(TorchDispatchMode):
 set_grad_enabled = _find("_C._set_grad_enabled")
 is_fwd_grad_enabled: Callable[[], bool] = _find("_C._is_fwd_grad_enabled")
 set_fwd_grad_enabled = _find("_C._set_fwd_grad_enabled")
+is_multithreading_enabled: Callable[[], bool] = _find("_C._is_multithreading_enabled")
+set_multithreading_enabled = _find("_C._set_multithreading_enabled")
 inference_mode = _find("_C._InferenceMode")
 run_backward = _find("autograd.graph._engine_run_backward")
 make_dual = _find("_make_dual")
@@ -123,6 +125,17 @@ def load_jvp_decompositions() -> None:
 make_wrapper = _find("Tensor._make_wrapper_subclass")
 set_conj = _find("_C._set_conj")
 set_neg = _find("_C._set_neg")
+_data = _find("_C.TensorBase.data")
+
+
+def copy_metadata(target: Tensor, source: Tensor) -> None:
+    """Give `target` the sizes, strides and dtype of `source`, with no op dispatched."""
+    with no_torch_function(), no_dispatch():
+        _data.__set__(target, source)
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return int(getattr(generator, "_cdata"))  # noqa: B009
 
 
 def version_of(tensor: Tensor) -> int:
@@ -153,6 +166,11 @@ def has_kernel(op: OpOverload, key: str) -> bool:
     return bool(_is_dispatched(op.name()) and _has_kernel(op.name(), key))
 
 
+def has_autocast_policy(op: OpOverload, device_type: str) -> bool:
+    key = f"Autocast{device_type.upper()}"
+    return hasattr(DispatchKey, key) and has_kernel(op, key)
+
+
 def all_op_names() -> list[str]:
     """List the dispatcher's ops, as "aten::add.Tensor"."""
     return list(_all_op_names())
@@ -178,3 +196,11 @@ def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     table = importlib.import_module("torch._decomp").decomposition_table
     decomposition: Callable[..., Any] | None = table.get(op)
     return decomposition
+
+
+# Containers and modules
+
+PYTREE_NODES = _find("utils._pytree.SUPPORTED_NODES")
+pytree_node_type = _find("utils._pytree._get_node_type")
+call_with_tensors = _find("nn.utils.stateless._functional_call")
+BatchNorm = _find("nn.modules.batchnorm._BatchNorm")

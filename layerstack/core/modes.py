@@ -1,0 +1,218 @@
+"""The modes that catch a program's ops, and the floor that finally runs them.
+
+    user code -> Calls -> Front -> top.process -> [own keys -> Back] -> send_to_next -> ... -> floor
+
+Only one dispatch mode of ours is on torch's stack at a time. It holds the top layer, and through
+it all the others, so the stack goes wherever autograd copies the modes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from layerstack.core import private
+from layerstack.core.interpreter import (
+    HANDLERS,
+    Handlers,
+    Interpreter,
+    OpHandler,
+    TorchInterpreterMeta,
+    TransformType,
+)
+from layerstack.core.keys import LocalKeys
+from layerstack.core.ops import KNOWN_OPS, Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.private import (
+    OpOverload,
+    force_keys,
+    is_key_excluded,
+    mode_count,
+    pop_mode,
+    push_mode,
+)
+from layerstack.errors import TransformError, UnsupportedError
+
+T = TypeVar("T")
+aten = torch.ops.aten
+_DETACH = aten.detach.default
+_LAYOUT = torch.ops.prim.layout.default
+_SNAPSHOT = private.DispatchKey.PythonTLSSnapshot
+_NO_KWARGS: Kwargs = {}
+
+
+class LayerMode(private.LeanDispatchMode):
+    """Hands each op to `handler`: a layer's `process` at the front, `send_to_next` at the back."""
+
+    def __init__(self, layer: Interpreter, handler: OpHandler) -> None:
+        self.layer, self.handler = layer, handler
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func is _DETACH and not is_key_excluded(_SNAPSHOT):
+            # Autograd copies a saved tensor by calling the mode directly. Treated as a real
+            # detach, it would cut the levels below out of every second derivative.
+            return _shallow_copy(args[0])
+        if func is _LAYOUT:
+            return getattr(args[0], "value", args[0]).layout
+        op = KNOWN_OPS.get(id(func)) or op_of(func)
+        if op.out_parameters and op.functional:
+            return self._compute_then_copy(op, op.functional, args, kwargs or _NO_KWARGS)
+        return self.handler(self.layer, op, args, kwargs or _NO_KWARGS)
+
+    def _compute_then_copy(self, op: Op, functional: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Spell an `out=` call with ops that every layer knows."""
+        named = op.bind(args, kwargs)
+        targets = list(tensors_in([named[name] for name in op.out_parameters]))
+        for option in ("dtype", "device"):
+            if option in functional.parameters and named.get(option) is None and targets:
+                named[option] = getattr(targets[0], option)
+        results = self.handler(self.layer, functional, *functional.unbind(named))
+        for target, result in zip(targets, tensors_in(results), strict=True):
+            if not torch.can_cast(result.dtype, target.dtype):
+                raise TransformError(
+                    f"{op} cannot write its result.",
+                    f"The result type {result.dtype} can't be cast to {target.dtype}.",
+                    "Pass an out= tensor of the result's dtype.",
+                )
+            if target.shape != result.shape:
+                self.handler(self.layer, op_of(aten.resize_.default), (target, result.shape), {})
+            self.handler(self.layer, op_of(aten.copy_.default), (target, result), {})
+        return op.hand_back(args, kwargs, results)
+
+
+class Front(LayerMode):
+    """Sees each op before autograd does."""
+
+
+class Back(LayerMode):
+    """Sees each op after the layer's own keys have."""
+
+
+def _shallow_copy(tensor: Tensor) -> Tensor:
+    copy: Callable[[], Tensor] | None = getattr(tensor, "shallow_copy", None)
+    return copy() if copy else tensor.detach()
+
+
+def under(layer: Interpreter, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """From inside a handler, run torch code as `layer` and those below it see it."""
+    if not layer.level:
+        with force_keys(*floor_keys(layer)):
+            return fn(*args, **kwargs)
+    with force_keys(*layer.saved_keys.front):
+        push_mode(Front(layer, layer.handlers.process))
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            pop_mode(None)
+
+
+def with_own_keys(
+    layer: Interpreter, back: OpHandler, fn: Callable[..., T], args: Args, kwargs: Kwargs
+) -> T:
+    """From inside a handler, run `fn` through the layer's own keys, then through `back`."""
+    with force_keys(*layer.saved_keys.own):
+        push_mode(Back(layer, back))
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            pop_mode(None)
+
+
+def floor_keys(floor: Interpreter) -> LocalKeys:
+    if not mode_count():
+        return floor.saved_keys.floor
+    assert isinstance(floor.meta, TorchInterpreterMeta)
+    if private.proxy_mode() not in (None, floor.meta.tracer):
+        raise UnsupportedError(
+            "make_fx cannot start inside a layerstack transform.",
+            "It would see only unwrapped tensors, and bake them into its graph as constants.",
+            "Put make_fx around the outermost transform, or use layerstack.jit.",
+        )
+    return floor.saved_keys.floor_with_modes
+
+
+def _run_kernel(floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    with force_keys(*floor_keys(floor)):
+        return op.call(*args, **kwargs)
+
+
+HANDLERS[TransformType.TORCH] = Handlers(_run_kernel, _run_kernel, lambda floor, tensor: tensor)
+
+
+def swap_mode(mode: LayerMode | None, keys: Callable[[], LocalKeys], fn: Callable[[], T]) -> T:
+    """From user code, run `fn` with `mode` in place of ours, then put everything back.
+
+    Modes that the user entered since ours sink beneath the new one, where they see the kernels.
+    """
+    depth = count = mode_count()
+    if (found := find_mode()) is not None:
+        depth = found[0]
+    lifted = [private.mode_at(i) for i in range(depth, count)]
+    with force_keys(*LocalKeys.current()):
+        try:
+            _set_modes(depth, lifted[1:] if mode is None else [*lifted[1:], mode])
+            with force_keys(*keys()):
+                return fn()
+        finally:
+            try:
+                _set_modes(depth, lifted)
+            except BaseException:  # An interrupt must not leave the stack half restored.
+                _set_modes(depth, lifted)
+                raise
+
+
+def _set_modes(depth: int, modes: list[Any]) -> None:
+    while mode_count() > depth:
+        pop_mode(None)
+    for mode in modes:
+        push_mode(mode)
+
+
+def find_mode() -> tuple[int, LayerMode] | None:
+    """Return our mode and its place on torch's stack. The user's own may lie above it."""
+    for index in range(mode_count() - 1, -1, -1):
+        if isinstance(mode := private.mode_at(index), LayerMode):
+            return index, mode
+    return None
+
+
+# Python-level calls that read a tensor before any op exists, and what to do in their place.
+# Each is called as `rewrite(func, *args, **kwargs)`.
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+class Calls(TorchFunctionMode):
+    """Sees each call of torch's Python API, before it becomes ops."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        rewrite = REWRITES.get(func)
+        if rewrite is not None:
+            return rewrite(func, *args, **(kwargs or _NO_KWARGS))
+        if private.is_any_autocast_enabled():
+            return _with_autocast(func, args, kwargs or _NO_KWARGS)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _with_autocast(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Let autocast see inside the composite ops that it has no policy for, as it normally does."""
+    found = find_mode()
+    if found is None or not isinstance(found[1], Front):
+        return func(*args, **kwargs)
+    return _autocasting(found[1].layer, LocalKeys.current(), lambda: func(*args, **kwargs))
+
+
+def _autocasting(layer: Interpreter, keys: LocalKeys, fn: Callable[[], T]) -> T:
+    def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        first = next(tensors_in(args), None) if op.is_composite else None
+        if first is None or private.has_autocast_policy(op.overload, first.device.type):
+            return layer.handlers.process(layer, op, args, kwargs)
+        return _autocasting(layer, keys, lambda: op.run_composite(*args, **kwargs))
+
+    return swap_mode(Front(layer, process), lambda: keys, fn)

@@ -1,0 +1,147 @@
+"""Seating layers on the stack, and moving user code up and down it.
+
+Everything here takes a function to run, and none is a context manager: Ctrl-C can land between a
+Python `__enter__` and its block, but not inside a native guard, nor outside a `try`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.keys import LocalKeys, SavedKeys
+from layerstack.core.modes import Calls, Front, find_mode, floor_keys, swap_mode
+from layerstack.errors import UnsupportedError
+
+T = TypeVar("T")
+MAX_DEPTH = 32
+_CALLS = Calls()
+
+# Run before each outermost transform, so that importing the package changes nothing in torch.
+ON_START: list[Callable[[], None]] = [private.check_torch]
+
+
+def top() -> Interpreter | None:
+    """Return the innermost live layer of this thread."""
+    found = find_mode()
+    return found[1].layer if found else None
+
+
+def current_stack() -> tuple[Interpreter, ...]:
+    """Return the live interpreters of this thread, outermost first."""
+    layers = []
+    layer = top()
+    while layer is not None and layer.level:
+        layers.append(layer)
+        layer = layer.below
+    return tuple(reversed(layers))
+
+
+def floor_of(layer: Interpreter) -> Interpreter:
+    while layer.level:
+        layer = layer.below
+    return layer
+
+
+def seat(layer: Interpreter, body: Callable[[Interpreter], T]) -> T:
+    """Put `layer` on top of the current stack while `body(seated_layer)` runs.
+
+    A layer that has left can be seated again, on any stack, and knows its old tensors.
+    """
+    below = top() or _new_floor()
+    _check_room(below)
+    seated = layer.on(below)
+    grad_mode, fwd_grad_mode = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
+    # Autocast's cache would hand this layer's tensors to code that runs after it has left.
+    caches_casts = torch.is_autocast_cache_enabled()
+    try:
+        layer.token.seats.add(seated)
+        torch.set_autocast_cache_enabled(False)
+        return run_on(seated, lambda: body(seated))
+    except BaseException:
+        private.set_grad_enabled(grad_mode)
+        private.set_fwd_grad_enabled(fwd_grad_mode)
+        raise
+    finally:
+        try:
+            layer.token.seats.discard(seated)
+        finally:
+            torch.set_autocast_cache_enabled(caches_casts)
+        seated.clear_saved_keys()
+
+
+def run_on(layer: Interpreter, fn: Callable[[], T]) -> T:
+    """Run `fn` as user code that only `layer`, which is seated, and those below it see."""
+
+    def keys() -> LocalKeys:
+        hidden = layer.saved_keys.front if layer.level else floor_keys(layer)
+        return hidden.with_current_autocast()
+
+    if not layer.level:
+        return swap_mode(None, keys, fn)
+    return swap_mode(Front(layer, layer.handlers.process), keys, lambda: _seeing_calls(fn))
+
+
+def with_grad_modes(grad_mode: bool, fwd_grad_mode: bool, fn: Callable[[], T]) -> T:
+    """Run `fn` with reverse and forward AD switched as given."""
+    before = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
+    try:
+        private.set_grad_enabled(grad_mode)
+        private.set_fwd_grad_enabled(fwd_grad_mode)
+        return fn()
+    finally:
+        try:
+            private.set_grad_enabled(before[0])
+        finally:
+            private.set_fwd_grad_enabled(before[1])
+
+
+def _seeing_calls(fn: Callable[[], T]) -> T:
+    with private.with_torch_function():
+        if any(private.function_mode_at(i) is _CALLS for i in range(private.function_mode_count())):
+            return fn()
+        try:
+            private.push_function_mode(_CALLS)
+            return fn()
+        finally:
+            try:
+                _drop_calls()
+            except BaseException:  # As in `swap_mode`.
+                _drop_calls()
+                raise
+
+
+def _drop_calls() -> None:
+    # Not a plain pop: `torch.set_default_device` puts its own mode under the others.
+    for index in range(private.function_mode_count() - 1, -1, -1):
+        if private.function_mode_at(index) is _CALLS:
+            while private.function_mode_count() > index:
+                private.pop_function_mode()
+            return
+
+
+def _new_floor() -> Interpreter:
+    for prepare in ON_START:
+        prepare()
+    floor = Interpreter.torch(private.proxy_mode())
+    floor.save_keys(SavedKeys.of_thread())
+    return floor
+
+
+def _check_room(below: Interpreter) -> None:
+    if private.are_functorch_transforms_active():
+        raise UnsupportedError(
+            "A layerstack transform cannot start inside torch.vmap or a torch.func transform.",
+            "Those handle each op before layerstack does, which would reverse the nesting.",
+            "Take the outer transform from layerstack too.",
+        )
+    if below.level >= MAX_DEPTH:
+        raise UnsupportedError(
+            "This transform cannot start.",
+            f"{MAX_DEPTH} layers are already nested, which is the limit.",
+            "Look for a function that transforms itself, or merge nested vmaps into one.",
+        )

@@ -1,0 +1,257 @@
+"""The base of the tensors that layers hand to user code.
+
+A wrapper has the shape, strides and dtype that the user should see, but no memory. Sharing the
+value's memory would turn each raw read into a wrong answer; this way `read` gets to decide.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
+from layerstack.core.private import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper
+from layerstack.core.stack import run_on, top
+from layerstack.errors import EscapedTensorError, UnsupportedError
+
+T = TypeVar("T")
+W = TypeVar("W", bound="Wrapper")
+aten = torch.ops.aten
+_STRIDED = torch.strided
+
+
+class Wrapper(Tensor):
+    """A tensor of one layer. `value` is what it stands for in the layer below."""
+
+    __slots__ = ("token", "value")
+    token: Token
+    value: Tensor
+    # Whether, once its layer has left, it can go on as its value.
+    outlives_layer: ClassVar[bool] = True
+
+    def like(self, value: Tensor) -> Self:
+        """Wrap another value of the same shape in the same way."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """Name the wrapper, for `repr`."""
+        return self.token.key.value
+
+    def shallow_copy(self) -> Self:
+        return self.like(self.value)
+
+    def become(self, other: Self) -> None:
+        """Take over the value and the shape of another wrapper."""
+        private.copy_metadata(self, other)
+        self.value = other.value
+
+    @property
+    def __torch_function__(self) -> Any:  # type: ignore[override]
+        # Torch looks this up on the instance, so only escaped wrappers pay for a hook.
+        if self.token.seats or not self.outlives_layer:
+            return DISABLED_TORCH_FUNCTION
+        return _call_on_values
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        """Check that no live wrapper reaches the floor. Only one that no layer claimed gets here."""
+        if func is torch.ops.prim.layout.default:
+            return args[0].value.layout
+        args, kwargs = map_leaves(Wrapper, lambda t: _last_value(func, t), (args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        with private.no_torch_function():
+            return f"{self.describe()}({self.value!r})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and self.ndim == 0 else format(repr(self), spec)
+
+    @property
+    def data(self) -> Tensor:
+        # Torch's own takes the path of a shallow copy, which detaches from this level only.
+        detached = self.detach()
+        return detached.shallow_copy() if isinstance(detached, Wrapper) else detached
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        raise UnsupportedError(
+            "A transformed tensor's .data cannot be assigned.",
+            "That would swap its memory with no op for the transforms to see.",
+            "Write x.data.copy_(value), or bind the name to a new tensor.",
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return deep_copy(self, memo)
+
+
+def _read_method(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return read(self, name, lambda plain: getattr(plain, name)(*args, **kwargs))
+
+    return method
+
+
+# The methods that reach a tensor's memory with no op.
+RAW_READS = (
+    "tolist",
+    "numpy",
+    "__array__",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "__dlpack__",
+    "__reduce_ex__",
+)
+for _name in RAW_READS:
+    setattr(Wrapper, _name, _read_method(_name))
+
+
+def new_wrapper(
+    cls: type[W], token: Token, value: Tensor, shape: Sequence[int], strides: Sequence[int]
+) -> W:
+    """Make a wrapper of the given geometry that mirrors the rest of a strided value's metadata."""
+    dtype = value.dtype
+    wrapper: W = make_wrapper(
+        cls, shape, strides, value.storage_offset(), None, dtype, _STRIDED, value.device
+    )
+    if dtype.is_complex and value.is_conj():
+        private.set_conj(wrapper, True)
+    if value.is_neg():
+        private.set_neg(wrapper, True)
+    wrapper.token, wrapper.value = token, value
+    return wrapper
+
+
+def mirror(cls: type[W], token: Token, value: Tensor) -> W:
+    """Make a wrapper that looks just like its value."""
+    if value.layout is _STRIDED:
+        return new_wrapper(cls, token, value, value.shape, value.stride())
+    wrapper: W = make_wrapper(
+        cls,
+        value.shape,
+        dtype=value.dtype,
+        device=value.device,
+        layout=value.layout,
+        dispatch_layout=True,
+    )
+    wrapper.token, wrapper.value = token, value
+    return wrapper
+
+
+def wrap_views(source: Tensor, wrap: Callable[[Any], Tensor], results: Any, kind: Any) -> Any:
+    """Wrap the results of a view op. Views of an ordinary tensor are never inference tensors."""
+    if torch.is_inference_mode_enabled() and not any(t.is_inference() for t in tensors_in(source)):
+        with private.inference_mode(False):
+            return map_leaves(kind, wrap, results)
+    return map_leaves(kind, wrap, results)
+
+
+def owns(layer: Interpreter, tensor: Any) -> bool:
+    return isinstance(tensor, Wrapper) and tensor.token is layer.token
+
+
+def innermost(tensor: Tensor) -> Tensor:
+    """Strip every wrapper."""
+    while isinstance(tensor, Wrapper):
+        tensor = tensor.value
+    return tensor
+
+
+def without_dead_wrappers(tensor: Tensor) -> Tensor:
+    """Strip the wrappers of layers that have left."""
+    while isinstance(tensor, Wrapper) and tensor.outlives_layer and not tensor.token.seats:
+        tensor = tensor.value
+    return tensor
+
+
+def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
+    """Call `reader`, outside all layers, on the plain tensor that `tensor` stands for."""
+    tensor = without_dead_wrappers(tensor)
+    layer = top()
+    if layer is not None:
+        reveal = layer.handlers.reveal
+        return run_on(layer.below, lambda: read(reveal(layer, tensor), what, reader))
+    if isinstance(tensor, Wrapper):
+        raise escape_error(what, tensor)
+    return reader(tensor)
+
+
+def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """Copy a tensor as `copy.deepcopy` does, but with ops: the copy is a new leaf."""
+    if id(tensor) not in memo:
+        memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    copy: Tensor = memo[id(tensor)]
+    return copy
+
+
+def reshape_in_place(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, run: Any) -> Wrapper:
+    """Do `squeeze_` and its kin by giving the wrapper a view, so that its value never changes.
+
+    `run` is the handler of `layer` that computes the view.
+    """
+    target: Wrapper = args[0]
+
+    def call(overload: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        return run(layer, op_of(overload), args, kwargs)
+
+    if op.name in ("resize_", "resize_as_"):
+        shape = args[1].shape if op.name == "resize_as_" else torch.Size(args[1])
+        result = _resized(call, target, shape, kwargs.get("memory_format"))
+    elif op.functional is not None and op.functional.is_view:
+        result = run(layer, op.functional, args, kwargs)
+    else:
+        raise UnsupportedError(
+            f"{layer.key.value} cannot run {op} on one of its tensors.",
+            "The op points the tensor at other memory, which the transform cannot follow.",
+            "Bind the name to the other tensor, or use copy_.",
+        )
+    target.become(result)
+    return target
+
+
+def _resized(call: Callable[..., Any], x: Tensor, shape: torch.Size, memory_format: Any) -> Any:
+    if memory_format is torch.preserve_format:
+        memory_format = None
+    strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
+    if shape.numel() > x.numel():
+        grown = call(aten.new_empty.default, x, [shape.numel()])
+        kept = call(aten.as_strided.default, x, [x.numel()], [1])
+        call(aten.copy_.default, call(aten.slice.Tensor, grown, 0, 0, x.numel()), kept)
+        x = grown
+    return call(aten.as_strided.default, x, shape, strides)
+
+
+def escape_error(op: object, tensor: Wrapper) -> EscapedTensorError:
+    name = tensor.token.key.value
+    if tensor.token.seats:
+        return EscapedTensorError(
+            f"{op} cannot use this tensor here.",
+            f"It belongs to a {name} that is running, but not around this code: "
+            "it was handed to another thread, or to code that runs outside the transform.",
+            "Do the work in the transform's own thread, and pass the tensor as an argument.",
+        )
+    return EscapedTensorError(
+        f"{op} cannot use this tensor.",
+        f"It escaped from a {name} that has ended, and has no single value outside it.",
+        "Return it from the transformed function instead of storing it.",
+    )
+
+
+def _last_value(op: object, tensor: Wrapper) -> Tensor:
+    if tensor.token.seats or not tensor.outlives_layer:
+        raise escape_error(op, tensor)
+    return tensor.value
+
+
+def _call_on_values(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    args, kwargs = map_tensors(without_dead_wrappers, (args, kwargs or {}))
+    return func(*args, **(kwargs or {}))

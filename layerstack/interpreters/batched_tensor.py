@@ -1,0 +1,57 @@
+"""The wrapper that shows user code one example of a batch."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core.interpreter import Token
+from layerstack.core.wrapper import Wrapper, new_wrapper
+from layerstack.rules.batched import Batched
+
+
+class BatchedTensor(Wrapper):
+    __slots__ = ("lanes",)
+    lanes: Batched
+    outlives_layer: ClassVar[bool] = False
+
+    def like(self, value: Tensor) -> BatchedTensor:
+        return batch(Batched(value, self.lanes.dim), self.token)
+
+    def describe(self) -> str:
+        return f"vmap[dim={self.lanes.dim}]"
+
+    def become(self, other: BatchedTensor) -> None:
+        super().become(other)
+        self.lanes = other.lanes
+
+
+def batch(lanes: Batched, token: Token) -> BatchedTensor:
+    value, dim = lanes.value, lanes.dim
+    shape, strides = tuple(value.shape), value.stride()
+    if dim:
+        shape, strides = shape[:dim] + shape[dim + 1 :], strides[:dim] + strides[dim + 1 :]
+    else:
+        shape, strides = shape[1:], strides[1:]
+    wrapper = new_wrapper(BatchedTensor, token, value, shape, strides)
+    wrapper.lanes = lanes
+    return wrapper
+
+
+def has_separate_lanes(lanes: Batched) -> bool:
+    """Whether each lane has a stretch of memory to itself, as a loop's results would."""
+    sizes, strides = lanes.value.shape, lanes.value.stride()
+    reach = sum((sizes[d] - 1) * strides[d] for d in range(len(sizes)) if d != lanes.dim)
+    return strides[lanes.dim] > reach or sizes[lanes.dim] <= 1 or 0 in sizes
+
+
+def with_separate_lanes(lanes: Batched) -> Batched:
+    """Copy the lanes apart, keeping the order that each one's dims have in memory."""
+    value = lanes.at(0)
+    order = [0, *sorted(range(1, value.ndim), key=lambda d: -value.stride(d))]
+    if order == sorted(order):
+        return Batched(value.clone(memory_format=torch.contiguous_format))
+    dense = value.permute(order).clone(memory_format=torch.contiguous_format)
+    return Batched(dense.permute([order.index(d) for d in range(value.ndim)]))

@@ -1,0 +1,68 @@
+"""The Grad layer: reverse mode, by PyTorch's autograd on this level's wrappers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from layerstack.core import keys, private
+from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
+from layerstack.interpreters.tracked import Lifts, TrackedTensor, record, reveal, send_down
+
+aten = torch.ops.aten
+_MAKE_DUAL = op_of(aten._make_dual.default)
+_LAZY_ZEROS = op_of(aten._efficientzerotensor.default)
+_ZEROS = op_of(aten.zeros.default)
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    meta: Any = layer.meta
+    if op.is_composite:
+        return under(layer, op.run_composite, *args, **kwargs)
+    if not meta.records or (op.is_pure and not _may_record(layer, op, args, kwargs)):
+        return send_to_next(layer, op, args, kwargs)
+    if op is _MAKE_DUAL:
+        layer.token.state.has_duals = True
+    return record(layer, op, args, kwargs, _requires_grad)
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    meta: Any = layer.meta
+    if op is _LAZY_ZEROS:  # It has no memory, and could end up as a gradient.
+        op = _ZEROS
+    if meta.prev_grad_mode or not is_grad_enabled():
+        return send_down(layer, op, args, kwargs)
+    # Grad mode is on for this layer's sake only.
+    try:
+        private.set_grad_enabled(False)
+        return send_down(layer, op, args, kwargs)
+    finally:
+        private.set_grad_enabled(True)
+
+
+HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
+
+
+def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Most ops of a program involve nothing that requires grad, and can skip autograd."""
+    token = layer.token
+    if token.state.has_duals:
+        return True
+    if is_grad_enabled():
+        for arg in args if op.flat else tensors_in((args, kwargs)):
+            if isinstance(arg, Tensor):
+                if arg.requires_grad:
+                    return True
+                if type(arg) is not TrackedTensor or arg.token is not token:
+                    wrapper = token.state.wrappers.get(id(arg))
+                    if wrapper is not None and wrapper.requires_grad:
+                        return True
+    return False
+
+
+def _requires_grad(layer: Interpreter, tensor: Tensor) -> bool:
+    return tensor.requires_grad

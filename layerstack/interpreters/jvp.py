@@ -1,0 +1,164 @@
+"""The Jvp layer: forward mode, by PyTorch's forward AD on this level's wrappers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core import keys, private
+from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
+from layerstack.core.modes import Back, swap_mode, under, with_own_keys
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in, op_of, tensors_in
+from layerstack.core.stack import with_grad_modes
+from layerstack.interpreters.tracked import (
+    Lifts,
+    TrackedTensor,
+    record,
+    reveal,
+    send_down,
+    track,
+    untrack,
+)
+from layerstack.interpreters.zero_tangents import ZeroTangent, send_with_zeros, zero_tangent
+
+T = TypeVar("T")
+aten = torch.ops.aten
+_NUMBERS = (bool, int, float, complex)
+_LAZY_ZEROS = op_of(aten._efficientzerotensor.default)
+_ZEROS = op_of(aten.zeros.default)
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op.is_composite:
+        return under(layer, op.run_composite, *args, **kwargs)
+    if op is _LAZY_ZEROS:  # Only a forward formula may get a tangent that has no value.
+        op = _ZEROS
+    if op.is_pure and not _may_carry_tangents(layer, op, args, kwargs):
+        return send_to_next(layer, op, args, kwargs)
+    if len(args) > 1 and (type(args[1]) in _NUMBERS or type(args[0]) in _NUMBERS):
+        op, args = _without_numbers_as_tensors(layer, op, args)
+    return record(layer, op, args, kwargs, has_tangent)
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    helper = _HELPERS.get(op)
+    if helper is not None:
+        return helper(layer, *args, **kwargs)
+    send = send_down
+    for arg in args if op.flat else leaves_in(ZeroTangent, (args, kwargs)):
+        if type(arg) is ZeroTangent:
+            send = send_with_zeros
+    meta: Any = layer.meta
+    if meta.prev_fwd_grad_mode:
+        return send(layer, op, args, kwargs)
+    return with_grad_modes(torch.is_grad_enabled(), False, lambda: send(layer, op, args, kwargs))
+
+
+HANDLERS[TransformType.JVP] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
+
+
+def make_duals(
+    layer: Interpreter, primals: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """From user code with `layer` on top, wrap values of the layer below and pair them."""
+    token, level = layer.token, private.dual_level()
+
+    def pair() -> list[Tensor]:
+        pairs = zip(primals, tangents, strict=True)
+        return [private.make_dual(track(p, token), track(t, token), level) for p, t in pairs]
+
+    return _as_autograd(layer, pair)
+
+
+def tangent_of(layer: Interpreter, wrapper: Tensor) -> Tensor | None:
+    """From user code with `layer` on top, return a wrapper's tangent as the layer below sees it."""
+    tangent = _as_autograd(layer, lambda: private.unpack_dual(wrapper, private.dual_level())[1])
+    return (
+        None if tangent is None or type(tangent) is ZeroTangent else untrack(layer.token, tangent)
+    )
+
+
+def _as_autograd(layer: Interpreter, fn: Callable[[], T]) -> T:
+    with private.no_torch_function():
+        return swap_mode(Back(layer, send_to_next), lambda: layer.saved_keys.own, fn)
+
+
+def has_tangent(layer: Interpreter, tensor: Tensor) -> bool:
+    """From inside a handler, tell whether a wrapper of this layer has a tangent."""
+    args = tensor, private.dual_level()
+    return with_own_keys(layer, send_to_next, private.unpack_dual, args, {})[1] is not None
+
+
+def _may_carry_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    token = layer.token
+    for arg in args if op.flat else tensors_in((args, kwargs)):
+        if isinstance(arg, TrackedTensor) and arg.token is token:
+            return True
+        if isinstance(arg, Tensor) and (id(arg) in token.state.wrappers or arg.requires_grad):
+            return True
+    return False
+
+
+def _without_numbers_as_tensors(layer: Interpreter, op: Op, args: Args) -> tuple[Op, Args]:
+    """Torch would give the number in `x * 2.5` a float64 zero tangent, and compute with that."""
+    slots = [
+        i for i in (0, 1) if type(args[i]) in _NUMBERS and op.parameters[i] in op.tensor_parameters
+    ]
+    if slots == [1] and (twin := _scalar_twin(op)) is not None:
+        return twin, args
+    like = next(tensors_in(args), None)
+    if not slots or like is None:
+        return op, args
+
+    def as_tensor(number: Any) -> Tensor:
+        dtype = torch.result_type(like, number)
+        return torch.scalar_tensor(number, dtype=dtype, device=like.device)
+
+    return op, [under(layer, as_tensor, a) if i in slots else a for i, a in enumerate(args)]
+
+
+@functools.cache
+def _scalar_twin(op: Op) -> Op | None:
+    name = str(op.overload).rpartition(".")[2].replace("Tensor", "Scalar")
+    overload = getattr(op.overload.overloadpacket, name, None)
+    twin = op_of(overload) if overload is not None and overload is not op.overload else None
+    return None if twin is None or twin.is_composite or twin.parameters != op.parameters else twin
+
+
+def _alias(layer: Interpreter, tensor: Tensor) -> Any:
+    """Forward AD takes an alias of each operand to get its primal. No layer below need know."""
+    if type(tensor) is TrackedTensor and not torch.is_inference_mode_enabled():
+        return tensor.shallow_copy()
+    return send_with_zeros(layer, op_of(aten.alias.default), (tensor,), {})
+
+
+def _lazy_zeros(layer: Interpreter, shape: Any, dtype: Any, device: Any, **options: Any) -> Tensor:
+    return zero_tangent(layer.token, shape, dtype, device)
+
+
+def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **_: Any) -> Any:
+    """Make room for a tangent, with the strides and offset of its primal."""
+
+    def send(overload: Any, *args: Any) -> Any:
+        return send_to_next(layer, op_of(overload), args, {})
+
+    shape, strides, offset = primal.shape, primal.stride(), primal.storage_offset()
+    if not offset and primal.is_contiguous():
+        memory = send(aten.new_empty_strided.default, tangent, shape, strides)
+        return send(aten.zero_.default, memory)
+    reach = sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) if primal.numel() else 0
+    memory = send(aten.new_zeros.default, tangent, [offset + reach + 1])
+    return send(aten.as_strided.default, memory, shape, strides, offset)
+
+
+# The private ops that forward AD keeps its books with.
+_HELPERS: dict[Op, Callable[..., Any]] = {
+    op_of(aten.alias.default): _alias,
+    _LAZY_ZEROS: _lazy_zeros,
+    op_of(aten._has_same_storage_numel.default): lambda layer, primal, tangent: True,
+    op_of(aten._new_zeros_with_same_feature_meta.default): _zeros_laid_out_like,
+}

@@ -1,0 +1,31 @@
+"""Calls that reach a plain tensor's memory with no op, which the layers must still hear of.
+
+The tensor may have been promoted by a vmap, or be an input of a trace.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from layerstack.core.modes import REWRITES
+from layerstack.core.stack import top
+from layerstack.core.wrapper import RAW_READS, deep_copy, read
+
+
+def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return read(tensor, func.__name__, lambda plain: func(plain, *args, **kwargs))
+
+
+def _deep_copy(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
+    return deep_copy(tensor, memo) if top() else func(tensor, memo)
+
+
+def _data(func: Any, tensor: Tensor) -> Any:
+    return tensor.detach() if top() else func(tensor)
+
+
+REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
+REWRITES[Tensor.__deepcopy__] = _deep_copy
+REWRITES[getattr(Tensor, "data").__get__] = _data  # noqa: B009

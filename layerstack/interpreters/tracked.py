@@ -1,0 +1,204 @@
+"""What the Grad and Jvp layers share: wrappers on which PyTorch's own autograd records.
+
+Each layer has its own wrappers, and so its own graph and its own tangents. `record` lifts every
+tensor to the layer and calls the op again with the autograd keys on. Beneath autograd the back mode
+calls `send_down`, which unwraps, lets the layers below compute, and wraps the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, OpHandler, Token
+from layerstack.core.modes import with_own_keys
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.stack import with_grad_modes
+from layerstack.core.wrapper import Wrapper, innermost, mirror, reshape_in_place, wrap_views
+from layerstack.errors import CapturedWriteError
+
+_DETACH = torch.ops.aten.detach.default
+
+
+class TrackedTensor(Wrapper):
+    """Carries one level's autograd state."""
+
+    __slots__ = ("captured",)
+    # Whether its memory belongs to a tensor from outside the function.
+    captured: bool
+
+    def like(self, value: Tensor) -> TrackedTensor:
+        return track(value, self.token, self.captured)
+
+
+def track(value: Tensor, token: Token, captured: bool = False) -> TrackedTensor:
+    wrapper = mirror(TrackedTensor, token, value)
+    wrapper.captured = captured
+    return wrapper
+
+
+class Lifts:
+    """The wrappers that one layer has made for tensors from outside.
+
+    Each is lifted once, so that it has one version counter and a write to it is noticed.
+    """
+
+    __slots__ = ("arguments", "has_duals", "variables", "wrappers")
+
+    def __init__(self) -> None:
+        self.wrappers: dict[int, TrackedTensor] = {}
+        # The inputs that are being differentiated.
+        self.variables: list[TrackedTensor] = []
+        # The function's other arguments, which may be written with differentiated values.
+        self.arguments: dict[int, Tensor] = {}
+        # Whether plain forward AD has put tangents on the wrappers.
+        self.has_duals = False
+
+    def clear(self) -> None:
+        """Let go of the wrappers, which refer back to the layer."""
+        self.wrappers, self.variables, self.arguments = {}, [], {}
+
+
+def lift(token: Token, tensor: Tensor) -> TrackedTensor:
+    if isinstance(tensor, TrackedTensor) and tensor.token is token:
+        return tensor
+    lifts = token.state
+    wrapper: TrackedTensor | None = lifts.wrappers.get(id(tensor))
+    if wrapper is None:
+        wrapper = track(tensor, token, captured=id(tensor) not in lifts.arguments)
+        lifts.wrappers[id(tensor)] = wrapper
+    # So that plain autograd inside the function can differentiate with respect to parameters.
+    if tensor.requires_grad and not wrapper.requires_grad and not _is_tracked(tensor):
+        wrapper.requires_grad = True
+    return wrapper
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    while isinstance(tensor, Wrapper) and not isinstance(tensor, TrackedTensor):
+        tensor = tensor.value
+    return isinstance(tensor, TrackedTensor)
+
+
+def untrack(token: Token, tensor: Tensor) -> Tensor:
+    """Return what a tensor is to the layer below."""
+    if isinstance(tensor, TrackedTensor) and tensor.token is token:
+        return tensor.value
+    return tensor
+
+
+def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    return untrack(layer.token, tensor)
+
+
+def record(
+    layer: Interpreter,
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    is_differentiated: Callable[[Interpreter, Tensor], bool],
+) -> Any:
+    """Run a primitive op through this level's autograd."""
+    token = layer.token
+    if op.overload is _DETACH and untrack(token, args[0]) is args[0]:
+        # Torch detaches a tensor before it reads its memory, and a wrapper has none.
+        return layer.below.handlers.process(layer.below, op, args, kwargs)
+    options = kwargs
+    if op.flat:
+        lifted = [
+            lift(token, arg)
+            if isinstance(arg, Tensor) and not (type(arg) is TrackedTensor and arg.token is token)
+            else arg
+            for arg in args
+        ]
+    else:
+        lifted, options = map_tensors(lambda t: lift(token, t), (args, kwargs))
+    back = layer.handlers.send_to_next
+    if not op.is_builtin:
+        back = _under_current_modes(back, op)
+    if not op.writes:
+        return with_own_keys(layer, back, op.call, lifted, options)
+    _check_writes(layer, op, lifted, options, is_differentiated)
+    return op.hand_back(args, kwargs, with_own_keys(layer, back, op.call, lifted, options))
+
+
+def send_down(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Compute an op in the layers below, on the values of this layer's wrappers."""
+    token, below = layer.token, layer.below
+    options = kwargs
+    if op.flat:
+        values = [
+            arg.value if type(arg) is TrackedTensor and arg.token is token else arg for arg in args
+        ]
+    else:
+        values, options = map_tensors(lambda t: untrack(token, t), (args, kwargs))
+    if op.is_inplace_view:
+        return _reshape(layer, op, args, values, kwargs)
+    results = below.handlers.process(below, op, values, options)
+    if op.is_view:
+        source = args[0]
+        captured = values[0] is source or source.captured
+        return wrap_views(source, lambda value: track(value, token, captured), results, Tensor)
+    if op.writes and all(op.returned_parameters):
+        return op.hand_back(args, kwargs, results)
+    if isinstance(results, Tensor):
+        return track(results, token)
+    results = map_tensors(lambda value: track(value, token), results)
+    return op.hand_back(args, kwargs, results) if op.writes else results
+
+
+def _reshape(layer: Interpreter, op: Op, args: Args, values: Args, kwargs: Kwargs) -> Any:
+    target, value = args[0], values[0]
+    if value is not target and layer.token.state.wrappers.get(id(value)) is not target:
+        return reshape_in_place(layer, op, args, kwargs, send_down)
+    # The user holds the outside tensor itself, so that is the one to change.
+    layer.below.handlers.process(layer.below, op, values, kwargs)
+    if value is not target:
+        target.become(target.like(value))
+    return target
+
+
+def _under_current_modes(back: OpHandler, called: Op) -> OpHandler:
+    """A custom op's autograd kernel switches AD off on its way down; lower levels still need it."""
+    modes = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
+
+    def handler(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op is not called:
+            return back(layer, op, args, kwargs)
+        return with_grad_modes(*modes, lambda: back(layer, op, args, kwargs))
+
+    return handler
+
+
+def _check_writes(
+    layer: Interpreter,
+    op: Op,
+    args: Args,
+    kwargs: Kwargs,
+    is_differentiated: Callable[[Interpreter, Tensor], bool],
+) -> None:
+    for target in op.written(args, kwargs):
+        assert isinstance(target, TrackedTensor)
+        if not target.captured or op.updates_statistics or op.is_inplace_view:
+            continue
+        sources = [t for t in tensors_in((args, kwargs)) if t is not target]
+        if torch.is_grad_enabled() and any(is_differentiated(layer, t) for t in sources):
+            raise CapturedWriteError(
+                f"{layer.key.value} cannot run {op} here.",
+                f"It writes a differentiated value into a tensor of shape {tuple(target.shape)} "
+                "from outside the function, where the derivative would be lost.",
+                "Write a detached value, make the tensor inside the function, or pass it as an "
+                "argument.",
+            )
+        _note_write_to_aliases(layer.token.state, target)
+
+
+def _note_write_to_aliases(lifts: Lifts, target: TrackedTensor) -> None:
+    """Outside tensors that share memory have separate wrappers; autograd must see each change."""
+    storage = private.storage_id(innermost(target))
+    for other in (*lifts.variables, *lifts.wrappers.values()):
+        if other is not target and private.storage_id(innermost(other)) == storage:
+            torch.autograd.graph.increment_version(other)

@@ -1,0 +1,296 @@
+"""The Vmap layer: run each op once, on all lanes, by its batching rule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.interpreter import (
+    HANDLERS,
+    Handlers,
+    Interpreter,
+    RandomnessType,
+    TransformType,
+    VmapInterpreterMeta,
+)
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, op_of
+from layerstack.core.stack import run_on
+from layerstack.core.wrapper import reshape_in_place, wrap_views
+from layerstack.errors import DivergenceError, LoopWarning, RandomnessError, SharedWriteError, warn
+from layerstack.interpreters.batched_tensor import (
+    BatchedTensor,
+    batch,
+    has_separate_lanes,
+    with_separate_lanes,
+)
+from layerstack.interpreters.fresh import FreshTensors
+from layerstack.interpreters.reruns import Rerun
+from layerstack.rules.batched import Batched, BatchInfo, agreed
+from layerstack.rules.loop import loop_over
+from layerstack.rules.plans import POINTWISE, plan_for
+from layerstack.rules.registry import PLANS, Entry
+
+aten = torch.ops.aten
+
+
+class VmapState:
+    """What one vmap remembers between ops."""
+
+    __slots__ = ("fresh", "looped", "rerun")
+
+    def __init__(self) -> None:
+        self.fresh = FreshTensors()
+        self.looped: set[Op] = set()
+        # Set if the function runs more than once, on chunks or groups of the lanes.
+        self.rerun: Rerun | None = None
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    plan = PLANS.get(op) or plan_for(op)
+    if plan[0] is POINTWISE and op.is_pure and op.flat and not layer.token.state.fresh.any_promoted:
+        values = _aligned_values(layer, args) if op.returns == 1 else None
+        if values is not None:
+            below = layer.below
+            return _wrap_new(layer, Batched(below.handlers.process(below, op, values, kwargs)))
+    if op.is_inplace_view:
+        return _reshape(layer, op, args, kwargs)
+    result = _follow(layer, plan, op, args, kwargs)
+    return op.hand_back(args, kwargs, result) if op.writes else result
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op that is the same in all lanes."""
+    below, state = layer.below, layer.token.state
+    if op.writes and state.rerun:
+        state.rerun.note_writes(op, [t for t in op.written(args, kwargs) if t not in state.fresh])
+    results = below.handlers.process(below, op, args, kwargs)
+    if not any(op.returned_parameters):
+        state.fresh.note_results(op, args, kwargs, results)
+    return results
+
+
+def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    lanes = run_on(layer, lambda: lanes_of(layer, tensor))
+    if not isinstance(lanes, Batched):
+        return lanes
+    try:
+        # A copy, since a write to it could reach only one lane.
+        return agreed("a read of a tensor's memory", lanes.at(0).detach(), "its values").clone()
+    except DivergenceError as error:
+        _claim(layer, error)
+        raise
+
+
+HANDLERS[TransformType.VMAP] = Handlers(process, send_to_next, reveal, new_state=VmapState)
+
+
+def meta_of(layer: Interpreter) -> VmapInterpreterMeta:
+    assert isinstance(layer.meta, VmapInterpreterMeta)
+    return layer.meta
+
+
+def lanes_of(layer: Interpreter, tensor: Tensor) -> Batched | Tensor:
+    """From user code with `layer` on top, unwrap a tensor if it differs between lanes."""
+    fresh = layer.token.state.fresh
+    if fresh.any_promoted and tensor in fresh:
+        tensor = aten.alias.default(tensor)  # Any op finds the stand-in.
+    if type(tensor) is BatchedTensor and tensor.token is layer.token:
+        return tensor.lanes
+    return tensor
+
+
+def _aligned_values(layer: Interpreter, args: Args) -> list[Any] | None:
+    """Unwrap the operands of a pointwise op, if they broadcast and promote rightly as they are."""
+    token = layer.token
+    values, rank, shared_rank, dtype, mixed = [], -1, 0, None, False
+    for arg in args:
+        if isinstance(arg, Tensor):
+            if type(arg) is BatchedTensor and arg.token is token:
+                ndim = arg.ndim
+                if arg.lanes.dim or (rank >= 0 and ndim != rank):
+                    return None
+                rank, arg = ndim, arg.value
+            else:
+                shared_rank = max(shared_rank, arg.ndim)
+            if rank <= 0:
+                mixed, dtype = mixed or (dtype is not None and arg.dtype is not dtype), arg.dtype
+        values.append(arg)
+    return None if rank < shared_rank or (mixed and rank == 0) else values
+
+
+def _unwrap(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, bool]:
+    """Return the arguments as a rule takes them, and whether any is batched."""
+    token = layer.token
+    fresh = token.state.fresh
+    if op.flat and not fresh.any_promoted:
+        operands, batched = [], False
+        for arg in args:
+            if type(arg) is BatchedTensor and arg.token is token:
+                arg, batched = arg.lanes, True
+            operands.append(arg)
+        return operands, kwargs, batched
+
+    def unwrap(tensor: Tensor) -> Batched | Tensor:
+        tensor = fresh.current(layer, tensor) if fresh.any_promoted else tensor
+        return tensor.lanes if type(tensor) is BatchedTensor and tensor.token is token else tensor
+
+    both = map_tensors(unwrap, (args, kwargs))
+    return both[0], both[1], next(leaves_in(Batched, both), None) is not None
+
+
+def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Try each way of batching the op, until one takes the call."""
+    operands, options, batched = _unwrap(layer, op, args, kwargs)
+    if not batched and not op.is_random and plan[0].kind != "random rule":
+        if op.is_composite:
+            return under(layer, op.run_composite, *args, **kwargs)
+        return send_to_next(layer, op, args, kwargs)
+    for kind, fn in plan:
+        if kind == "decomposition":
+            result = under(layer, fn, op.overload, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+            continue
+        differs = batched
+        if op.is_random or kind == "random rule":
+            differs = _prepare_draw(layer, kind, op, args, kwargs, batched)
+            if not differs and kind != "random rule":
+                return send_to_next(layer, op, args, kwargs)
+        if op.writes and differs and _prepare_writes(layer, op, args, kwargs):
+            operands, options, batched = _unwrap(layer, op, args, kwargs)
+        try:
+            if kind == "rule":
+                if not batched:
+                    continue
+                result = under(layer.below, fn, op.overload, *operands, **options)
+            elif kind == "random rule":
+                info = BatchInfo(meta_of(layer).batch_size, meta_of(layer).randomness.value)
+                result = under(layer.below, fn, op.overload, info, *operands, **options)
+            else:
+                _warn_of_loop(layer, op)
+                size = meta_of(layer).batch_size
+                result = under(layer.below, loop_over, size, op.overload, *operands, **options)
+        except DivergenceError as error:
+            _claim(layer, error)
+            raise
+        if result is not NotImplemented:
+            return _wrap(layer, op, args, kwargs, result)
+    raise AssertionError(f"the plan for {op} does not end in the loop")
+
+
+def _wrap(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, result: Any) -> Any:
+    token = layer.token
+    if op.is_view:
+        if type(result) is Batched and not torch.is_inference_mode_enabled():
+            return batch(result, token)
+        return wrap_views(args[0], lambda lanes: batch(lanes, token), result, Batched)
+    if op.writes and all(op.returned_parameters):
+        return None
+    if op.is_composite and type(result) is Batched:  # It may hand back an argument.
+        same = [a for a in args if type(a) is BatchedTensor and a.lanes is result]
+        if same:
+            return same[0]
+    if type(result) is Batched:
+        return _wrap_new(layer, result)
+    given = [id(t) for t in leaves_in(Tensor, args)]
+    made = [t for t in leaves_in(Tensor, result) if id(t) not in given]
+    token.state.fresh.note_results(op, args, kwargs, made)
+    return map_leaves(Batched, lambda lanes: _wrap_new(layer, lanes), result)
+
+
+def _wrap_new(layer: Interpreter, lanes: Batched) -> BatchedTensor:
+    """Wrap a result that aliases nothing. It must allow every `view` that a loop's would."""
+    if (lanes.dim or not lanes.value.is_contiguous()) and not has_separate_lanes(lanes):
+        lanes = under(layer.below, with_separate_lanes, lanes)
+    return batch(lanes, layer.token)
+
+
+def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    target: Tensor = args[0]
+    fresh = layer.token.state.fresh
+    if type(target) is BatchedTensor and target.token is layer.token:
+        return reshape_in_place(layer, op, args, kwargs, process)
+    # A shared tensor can take the shape of a batched one, which is all that `resize_as_` reads.
+    if op.name == "resize_as_":
+        op, args = op_of(aten.resize_.default), (target, args[1].shape)
+    below = layer.below
+    if target in fresh and op.functional and op.functional.is_view:
+        before = below.handlers.process(below, op_of(aten.alias.default), (target,), {})
+        fresh.note_reshape(op.functional, args, kwargs, before)
+    elif _unwrap(layer, op, args, kwargs)[2]:
+        raise _shared_write_error(layer, op, target)
+    below.handlers.process(below, op, args, kwargs)
+    return target
+
+
+def _prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Give each lane its own copy of what the op writes. Return whether that took a promotion."""
+    state, promoted = layer.token.state, False
+    written = op.written(args, kwargs)
+    for tensor in written:
+        target = state.fresh.current(layer, tensor)
+        if type(target) is not BatchedTensor or target.token is not layer.token:
+            if tensor not in state.fresh:
+                raise _shared_write_error(layer, op, tensor)
+            state.fresh.promote(layer, tensor, meta_of(layer).batch_size)
+            promoted = True
+    if state.rerun:
+        state.rerun.note_writes(op, state.rerun.arguments_among(written))
+    return promoted
+
+
+def _prepare_draw(
+    layer: Interpreter, kind: str, op: Op, args: Args, kwargs: Kwargs, batched: bool
+) -> bool:
+    """Check a random op against the layer's mode. Return whether the lanes' results differ."""
+    randomness, rerun = meta_of(layer).randomness, layer.token.state.rerun
+    if rerun:
+        rerun.note_draw(randomness, op, args, kwargs)
+    refused = randomness is RandomnessType.ERROR or (randomness is RandomnessType.SAME and batched)
+    if refused and kind != "random rule":
+        raise RandomnessError(
+            f'vmap cannot run the random op {op} with randomness="{randomness.value}".',
+            "Nothing says that the examples may each draw their own numbers.",
+            'Pass randomness="different" to vmap.',
+        )
+    return batched or randomness is RandomnessType.DIFFERENT
+
+
+def _claim(layer: Interpreter, error: DivergenceError) -> None:
+    """If it was this layer's lanes that disagreed, let its vmap split them."""
+    outcomes, error.outcomes = error.outcomes, None
+    if outcomes is not None and layer.token.state.rerun:
+        layer.token.state.rerun.split(outcomes, error)
+
+
+def _warn_of_loop(layer: Interpreter, op: Op) -> None:
+    if op not in layer.token.state.looped:
+        layer.token.state.looped.add(op)
+        warn(
+            f"{op} has no batching rule for this call, so vmap runs it once for each example. "
+            "The result is right, but slow; layerstack.register_batching_rule can add a rule.",
+            LoopWarning,
+        )
+
+
+def _shared_write_error(layer: Interpreter, op: Op, target: Tensor) -> SharedWriteError:
+    count = meta_of(layer).batch_size
+    remedy = (
+        "Write it out of place (total = total + ...), make the target inside the function, or "
+        "pass it as a mapped argument, so that each example has its own."
+    )
+    if op.updates_statistics:
+        remedy = (
+            "Use eval mode, map over stacked buffers (stack_module_state), or drop the running "
+            "statistics (replace_all_batch_norm_modules_)."
+        )
+    return SharedWriteError(
+        f"vmap cannot run {op} here.",
+        f"The target, of shape {tuple(target.shape)}, is one tensor shared by all {count} "
+        f"examples, but what is written differs between them, so there is no room for {count} "
+        "results.",
+        remedy,
+    )

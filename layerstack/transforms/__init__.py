@@ -1,0 +1,1 @@
+"""The public transforms: argument checks, containers, chunking and modules."""

@@ -1,0 +1,51 @@
+"""Seating a Grad or Jvp layer around the user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.ops import tensors_in
+from layerstack.core.stack import seat, with_grad_modes
+from layerstack.interpreters.tracked import untrack
+from layerstack.transforms import trees
+
+T = TypeVar("T")
+
+
+def differentiate(
+    layer: Interpreter,
+    modes: tuple[bool, bool],
+    body: Callable[[Interpreter], T],
+    arguments: Any = (),
+) -> T:
+    """Seat `layer` around `body`, with the given reverse and forward AD modes.
+
+    `arguments` holds the function's tensors that are not differentiated, but may be written.
+    """
+    meta: Any = layer.meta
+    lifts = layer.token.state
+
+    def run() -> T:
+        try:
+            lifts.arguments = {id(t): t for t in tensors_in(arguments)}
+            return with_grad_modes(*modes, lambda: seat(layer, body))
+        finally:
+            lifts.clear()
+
+    if not meta.prev_inference_mode:
+        return run()
+    with private.inference_mode(False):  # In that mode autograd records nothing.
+        return run()
+
+
+def as_lifted(token: Token, leaf: Any) -> Any:
+    """Return the wrapper that holds a result's derivative, if it is an outside tensor."""
+    return token.state.wrappers.get(id(leaf), leaf)
+
+
+def released(token: Token, tree: Any) -> Any:
+    """Take this layer's wrappers off a result."""
+    return trees.map_tensors(lambda t: untrack(token, t), tree)

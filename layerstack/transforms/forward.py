@@ -1,0 +1,147 @@
+"""Forward mode: `jvp` and `linearize`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.wrapper import owns
+from layerstack.errors import ArgumentError, TransformError
+from layerstack.interpreters.dual_level import with_dual_level
+from layerstack.interpreters.jvp import make_duals, tangent_of
+from layerstack.interpreters.tracked import untrack
+from layerstack.transforms import trees
+from layerstack.transforms.arguments import (
+    Function,
+    check_has_tensor,
+    describe,
+    flatten_primals,
+    flatten_vectors,
+    is_differentiable,
+    split_aux,
+)
+from layerstack.transforms.differentiating import as_lifted, differentiate, released
+from layerstack.transforms.reverse import Tape
+
+
+class Pushed(NamedTuple):
+    """The flat results of a forward pass. An output that depends on no input has no tangent."""
+
+    outputs: list[Any]
+    tangents: list[Tensor | None]
+    structure: trees.Structure
+    aux: Any
+
+    def dense_tangents(self) -> list[Tensor | None]:
+        return [
+            torch.zeros_like(output) if tangent is None and isinstance(output, Tensor) else tangent
+            for output, tangent in zip(self.outputs, self.tangents, strict=True)
+        ]
+
+
+def push(
+    who: str,
+    func: Function,
+    structure: trees.Structure,
+    primals: Sequence[Tensor],
+    tangents: Sequence[Tensor],
+    has_aux: bool,
+    others: Any = (),
+) -> Pushed:
+    """Run `func` under a Jvp layer."""
+    layer = Interpreter.jvp(private.is_fwd_grad_enabled(), torch.is_inference_mode_enabled())
+    token = layer.token
+    # A tangent is laid out like its primal, which is impossible if that one overlaps itself.
+    primals = [p.contiguous() if _is_expanded(p) else p for p in primals]
+
+    def body(layer: Interpreter) -> Pushed:
+        duals = make_duals(layer, primals, tangents)
+        output, aux = split_aux(who, func(*trees.unflatten(structure, duals)), has_aux)
+        leaves, output_structure = trees.flatten(output)
+        check_has_tensor(who, output, leaves)
+        leaves = [as_lifted(token, leaf) for leaf in leaves]
+        pushed = [tangent_of(layer, leaf) if owns(layer, leaf) else None for leaf in leaves]
+        outputs = [untrack(token, leaf) for leaf in leaves]
+        return Pushed(outputs, pushed, output_structure, released(token, aux))
+
+    modes = torch.is_grad_enabled(), True
+    return with_dual_level(lambda: differentiate(layer, modes, body, others))
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and 0 in tensor.stride()
+
+
+def jvp(
+    func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False
+) -> tuple[Any, ...]:
+    """Return `(output, tangent)`, or `(output, tangent, aux)`: `func` and its slope on `tangents`.
+
+    `primals` is the tuple of arguments, and `tangents` mirrors it. An output that does not depend
+    on them gets a zero tangent, or is an error if `strict`.
+    """
+    if not isinstance(primals, tuple) or not primals:
+        raise TransformError(
+            "jvp cannot use its primals.",
+            f"They are {describe(primals)}, not a tuple of the function's arguments.",
+            "Write jvp(f, (x,), (v,)).",
+        )
+    leaves, structure = flatten_primals("jvp", primals, TransformError, not_float=ArgumentError)
+    directions = _flatten_tangents("jvp", tangents, structure, leaves, exact=False)
+    pushed = push("jvp", func, structure, leaves, directions, has_aux)
+    for i, (output, tangent) in enumerate(zip(pushed.outputs, pushed.tangents, strict=True)):
+        if strict and tangent is None and isinstance(output, Tensor):
+            raise TransformError(
+                f"jvp with strict=True has no tangent for output{trees.paths(pushed.structure)[i]}.",
+                "It is independent of the inputs.",
+                "Pass strict=False to get zeros for it.",
+            )
+    output = trees.unflatten(pushed.structure, pushed.outputs)
+    tangent = trees.unflatten(pushed.structure, pushed.dense_tangents())
+    return (output, tangent, pushed.aux) if has_aux else (output, tangent)
+
+
+def _flatten_tangents(
+    who: str, tangents: Any, structure: trees.Structure, primals: Sequence[Tensor], exact: bool
+) -> list[Tensor]:
+    leaves = flatten_vectors(who, "tangents", tangents, structure, primals)
+    for i, (leaf, primal) in enumerate(zip(leaves, primals, strict=True)):
+        if leaf.dtype != primal.dtype if exact else not is_differentiable(leaf):
+            raise (TransformError if exact else ArgumentError)(
+                f"{who} cannot use tangents{trees.paths(structure)[i]}.",
+                f"It is {describe(leaf)}, but belongs to {describe(primal)}.",
+                "Give it the dtype of its primal.",
+            )
+    return leaves
+
+
+def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
+    """Run `func` once, and return its output and a function from tangents to the output's tangent.
+
+    That function reuses what was computed here, so it suits many directions at one point.
+    """
+    tape = Tape("linearize", func, primals, has_aux=False)
+    slots = [i for i, leaf in enumerate(tape.outputs) if is_differentiable(leaf)]
+
+    def spread(values: Sequence[Tensor]) -> list[Tensor | None]:
+        by_slot = dict(zip(slots, values, strict=True))
+        return [by_slot.get(i) for i in range(len(tape.outputs))]
+
+    # Pulling back is linear in the cotangents, and its transpose pushes forward.
+    zeros = tuple(torch.zeros_like(tape.outputs[i]) for i in slots)
+    transpose = Tape("linearize", lambda *us: tape.pull(spread(us), True, True), zeros, False)
+    transpose.watch_for_writes()
+
+    def push_forward(*tangents: Any) -> Any:
+        structure = tape.primal_structure
+        directions = _flatten_tangents("linearize", tangents, structure, tape.primals, exact=True)
+        slopes = spread(transpose.pull(directions, True, torch.is_grad_enabled()))
+        pushed = Pushed(tape.outputs, slopes, tape.output_structure, None)
+        return trees.unflatten(pushed.structure, pushed.dense_tangents())
+
+    return tape.output, push_forward

@@ -1,0 +1,172 @@
+"""Whole Jacobians: a vjp or a jvp, mapped over a basis."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.interpreter import RandomnessType
+from layerstack.errors import ArgumentError, TransformError
+from layerstack.rules.batched import Batched, lanes_first
+from layerstack.transforms import trees
+from layerstack.transforms.arguments import (
+    Argnums,
+    Function,
+    as_randomness,
+    check_chunk_size,
+    flatten_primals,
+    named_after,
+    of_chosen,
+)
+from layerstack.transforms.forward import push
+from layerstack.transforms.lanes import Mapping, Results
+from layerstack.transforms.reverse import Tape, check_outputs
+
+
+def jacrev(
+    func: Function,
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    _preallocate_and_copy: bool = False,
+) -> Function:
+    """Return a function that gives the Jacobian of `func` by reverse mode, a row for each output.
+
+    The result has the output's structure, with the structure of the chosen arguments inside it,
+    and blocks of shape `output.shape + input.shape`. `chunk_size` bounds the rows computed at once.
+    """
+    check_chunk_size("jacrev", chunk_size)
+
+    @named_after(func)
+    def jacobian_of(*args: Any) -> Any:
+        tape = Tape("jacrev", *of_chosen("jacrev", func, argnums, args, {}), has_aux, args)
+        check_outputs("jacrev", tape)
+        outputs = [leaf for leaf in tape.outputs if isinstance(leaf, Tensor)]
+        _check_real("jacrev", "input or output", [*tape.primals, *outputs])
+        create_graph = torch.is_grad_enabled()
+
+        def pull(basis: list[Tensor]) -> list[Tensor]:
+            rows = iter(basis)
+            seeds = [next(rows) if isinstance(leaf, Tensor) else None for leaf in tape.outputs]
+            return tape.pull(seeds, chunk_size is not None, create_graph)
+
+        # A backward pass draws only to replay the forward one, as checkpointing does.
+        rows, _ = _over_basis(Mapping(pull, RandomnessType.SAME, chunk_size), outputs)
+        blocks = zip(*(_blocks(row, outputs, first=True) for row in rows), strict=True)
+        structures = tape.output_structure, tape.primal_structure
+        jacobian = _nest(tape.outputs, blocks, *structures, argnums)
+        return (jacobian, tape.aux) if has_aux else jacobian
+
+    return jacobian_of
+
+
+def jacfwd(
+    func: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    randomness: RandomnessType | str = "error",
+    chunk_size: int | None = None,
+) -> Function:
+    """Like `jacrev`, by forward mode, a column for each input: better if there are fewer of those.
+
+    `func` runs under a vmap with the given `randomness`, once for each chunk of columns.
+    """
+    mode = as_randomness("jacfwd", randomness)
+    check_chunk_size("jacfwd", chunk_size)
+
+    @named_after(func)
+    def jacobian_of(*args: Any) -> Any:
+        restricted, chosen = of_chosen("jacfwd", func, argnums, args, {})
+        primals, structure = flatten_primals("jacfwd", chosen, ArgumentError, ArgumentError)
+        _check_real("jacfwd", "input", primals)
+
+        def push_column(basis: list[Tensor]) -> Any:
+            pushed = push("jacfwd", restricted, structure, primals, basis, has_aux, args)
+            pairs = zip(pushed.dense_tangents(), pushed.outputs, strict=True)
+            leaves = [output if tangent is None else tangent for tangent, output in pairs]
+            return trees.unflatten(pushed.structure, leaves), pushed.aux
+
+        leaves, both = _over_basis(Mapping(push_column, mode, chunk_size), primals)
+        assert both is not None
+        output_structure, aux_structure = both.children
+        count = trees.leaf_count(output_structure)
+        columns = [leaf for leaf in leaves[:count] if isinstance(leaf, Batched | Tensor)]
+        blocks = (_blocks(column, primals, first=False) for column in columns)
+        jacobian = _nest(leaves[:count], blocks, output_structure, structure, argnums)
+        if not has_aux:
+            return jacobian
+        aux = [x.value.select(x.dim, 0) if isinstance(x, Batched) else x for x in leaves[count:]]
+        return jacobian, trees.unflatten(aux_structure, aux)
+
+    return jacobian_of
+
+
+def hessian(func: Function, argnums: Argnums = 0, *, chunk_size: int | None = None) -> Function:
+    """Return a function that gives the second derivatives of `func`, by forward over reverse."""
+    return jacfwd(jacrev(func, argnums), argnums, chunk_size=chunk_size)
+
+
+def _over_basis(mapping: Mapping, tensors: Sequence[Tensor]) -> Results:
+    """Map over a lane for each element of `tensors`, in which that element is 1 and the rest 0."""
+    *offsets, total = itertools.accumulate((t.numel() for t in tensors), initial=0)
+
+    def chunk(start: int, count: int) -> list[Batched]:
+        pairs = zip(tensors, offsets, strict=True)
+        return [Batched(_basis(t, count, start - offset)) for t, offset in pairs]
+
+    return mapping.run_chunks(chunk, total)
+
+
+def _basis(like: Tensor, count: int, first: int) -> Tensor:
+    """Return `count` lanes, of which lane i has a 1 at element `first + i`, if there is one."""
+    if first == 0:
+        rows = torch.eye(count, like.numel(), dtype=like.dtype, device=like.device)
+    else:
+        hot = torch.arange(first, first + count, device=like.device)
+        rows = (hot[:, None] == torch.arange(like.numel(), device=like.device)).to(like.dtype)
+    return rows if like.ndim == 1 else rows.view(count, *like.shape)
+
+
+def _blocks(lanes: Batched | Tensor, tensors: Sequence[Tensor], first: bool) -> list[Tensor]:
+    """Cut up the lanes of `_over_basis` by tensor, whose dims then come first or last."""
+    sizes = [t.numel() for t in tensors]
+    joined = lanes_first(lanes, sum(sizes))
+    dim = 0 if first else joined.ndim - 1
+    joined = joined.movedim(0, dim) if dim else joined
+    parts = joined.split(sizes, dim) if len(sizes) > 1 else [joined]
+    return [
+        part if t.ndim == 1 else part.view((*part.shape[:dim], *t.shape, *part.shape[dim + 1 :]))
+        for part, t in zip(parts, tensors, strict=True)
+    ]
+
+
+def _nest(
+    outputs: Sequence[Any],
+    blocks: Iterator[Sequence[Tensor]],
+    output_structure: trees.Structure,
+    input_structure: trees.Structure,
+    argnums: Argnums,
+) -> Any:
+    """Put each tensor output's blocks, in the inputs' structure, where that output was."""
+
+    def by_input() -> Any:
+        tree = trees.unflatten(input_structure, next(blocks, ()))
+        return tree[0] if isinstance(argnums, int) else tree
+
+    leaves = [by_input() if isinstance(leaf, Batched | Tensor) else leaf for leaf in outputs]
+    return trees.unflatten(output_structure, leaves)
+
+
+def _check_real(who: str, role: str, tensors: Sequence[Tensor]) -> None:
+    if any(tensor.dtype.is_complex for tensor in tensors):
+        raise TransformError(
+            f"{who} cannot take a complex {role}.",
+            "One complex matrix does not hold the derivative unless the function is holomorphic.",
+            "Work on the real and imaginary parts, with torch.view_as_real and view_as_complex.",
+        )

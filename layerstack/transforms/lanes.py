@@ -1,0 +1,151 @@
+"""Running a function on many lanes: all at once, in chunks, or in groups that take one path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, RandomnessType
+from layerstack.core.stack import seat
+from layerstack.errors import DivergenceError
+from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.reruns import Rerun, Rewinds, Split
+from layerstack.interpreters.vmap import lanes_of
+from layerstack.rules.batched import Batched, lanes_first
+from layerstack.transforms import trees
+
+# The leaves of a result, with a `Batched` for each that differs between lanes, and its structure.
+Results = tuple[list[Any], trees.Structure]
+
+
+class SharedByRun(Batched):
+    """A result that the lanes of each run shared, though the runs may differ."""
+
+    __slots__ = ("runs",)
+
+    def __init__(self, joined: Tensor, runs: list[Tensor]) -> None:
+        super().__init__(joined)
+        self.runs = runs
+
+
+@dataclass
+class Mapping:
+    """One call of a vmap. `fn` takes flat inputs."""
+
+    fn: Callable[[list[Any]], Any]
+    randomness: RandomnessType
+    chunk_size: int | None = None
+    may_split: bool = False
+    rewinds: Rewinds = field(default_factory=dict)
+
+    def run(self, inputs: Sequence[Any], size: int) -> Results:
+        """Map over those of `inputs` that are `Batched`."""
+
+        def chunk(start: int, count: int) -> Sequence[Any]:
+            return _each(inputs, lambda x: x.value.narrow(x.dim, start, count))
+
+        if self.chunk_size is None:
+            return self._run_whole(inputs, size)
+        return self.run_chunks(chunk, size)
+
+    def run_chunks(self, chunk: Callable[[int, int], Sequence[Any]], size: int) -> Results:
+        """Map over inputs that `chunk(start, count)` makes as they are needed."""
+        if self.chunk_size is None:
+            return self._run_whole(chunk(0, size), size)
+        starts = range(0, size or 1, self.chunk_size)
+        counts = [min(self.chunk_size, size - start) for start in starts]
+        parts = [self._run_whole(chunk(s, n), n) for s, n in zip(starts, counts, strict=True)]
+        return _joined(parts, counts)
+
+    def _run_whole(self, inputs: Sequence[Any], size: int) -> Results:
+        outcome = self._attempt(inputs, size, is_group=False)
+        if isinstance(outcome, tuple):
+            return outcome
+        pending, parts, done = outcome, [], []
+        while pending:
+            group = pending.pop()
+            outcome = self._attempt(_picked(inputs, group), len(group), is_group=True)
+            if isinstance(outcome, tuple):
+                parts.append(outcome)
+                done.append(group)
+            else:
+                pending += [[group[i] for i in subgroup] for subgroup in outcome]
+        leaves, structure = _joined(parts, [len(group) for group in done])
+        order = [lane for group in done for lane in group]
+        return _picked(leaves, sorted(range(size), key=order.__getitem__)), structure
+
+    def _attempt(
+        self, inputs: Sequence[Any], size: int, is_group: bool
+    ) -> Results | list[list[int]]:
+        """Return the results, or else the groups of lanes that agree so far."""
+        layer = Interpreter.vmap(size, self.randomness)
+        rerun = None
+        if self.may_split or self.chunk_size is not None:
+            mapped = [x.value for x in inputs if isinstance(x, Batched)]
+            rerun = layer.token.state.rerun = Rerun(self.rewinds, mapped, self.may_split, is_group)
+
+        def body(layer: Interpreter) -> Results:
+            with private.no_torch_function():
+                wrapped = [batch(x, layer.token) if type(x) is Batched else x for x in inputs]
+            leaves, structure = trees.flatten(self.fn(wrapped))
+            return [lanes_of(layer, x) if isinstance(x, Tensor) else x for x in leaves], structure
+
+        try:
+            return seat(layer, body)
+        except Split as split:
+            if split.rerun is not rerun:
+                raise
+            outcomes = split.outcomes
+        groups: dict[str, list[int]] = {}
+        for lane, outcome in enumerate(outcomes.tolist()):
+            groups.setdefault(repr(outcome), []).append(lane)
+        return list(groups.values())
+
+
+def _each(leaves: Sequence[Any], fn: Callable[[Batched], Tensor]) -> list[Any]:
+    return [Batched(fn(x), x.dim) if isinstance(x, Batched) else x for x in leaves]
+
+
+def _picked(leaves: Sequence[Any], lanes: list[int]) -> list[Any]:
+    picked = _each(leaves, lambda x: x.value.index_select(x.dim, torch.tensor(lanes).to(x.device)))
+    pairs = zip(leaves, picked, strict=True)
+    return [SharedByRun(y.value, x.runs) if isinstance(x, SharedByRun) else y for x, y in pairs]
+
+
+def _joined(parts: list[Results], counts: list[int]) -> Results:
+    """Concatenate the results of several runs."""
+    structure = parts[0][1]
+    if any(other != structure for _, other in parts[1:]):
+        raise _disagreement("The result", "its structure")
+    columns = [list(column) for column in zip(*(leaves for leaves, _ in parts), strict=True)]
+    parts.clear()  # So that each column is freed as soon as it is joined.
+    columns.reverse()
+    names = [f"The result{path}" for path in trees.paths(structure)]
+    return [_joined_leaf(columns.pop(), counts, name) for name in names], structure
+
+
+def _joined_leaf(column: list[Any], counts: list[int], name: str) -> Any:
+    first = column[0]
+    if not all(isinstance(x, Batched | Tensor) for x in column):
+        if any(isinstance(x, Batched | Tensor) or (x is not first and x != first) for x in column):
+            raise _disagreement(name, "its value, which is not a tensor,")
+        return first
+    if any(x.shape != first.shape for x in column):
+        raise _disagreement(name, "its shape")
+    joined = torch.cat([lanes_first(x, n) for x, n in zip(column, counts, strict=True)])
+    if any(type(x) is Batched for x in column):
+        return Batched(joined)
+    return SharedByRun(joined, [run for x in column for run in getattr(x, "runs", [x])])
+
+
+def _disagreement(name: str, aspect: str) -> DivergenceError:
+    return DivergenceError(
+        "vmap cannot stack the function's results.",
+        f"{name} has no single form: {aspect} differs between the examples.",
+        "Return tensors of one shape from every path, padded if need be.",
+    )

@@ -1,0 +1,157 @@
+"""`vmap`: from `in_dims` to lanes, and from lanes to `out_dims`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.interpreter import RandomnessType
+from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
+from layerstack.rules.batched import Batched
+from layerstack.transforms import trees
+from layerstack.transforms.arguments import (
+    Function,
+    as_randomness,
+    check_choice,
+    check_chunk_size,
+    describe,
+    named_after,
+)
+from layerstack.transforms.lanes import Mapping, SharedByRun
+
+
+def vmap(
+    func: Function,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: RandomnessType | str = "error",
+    *,
+    chunk_size: int | None = None,
+    divergence: str = "error",
+) -> Function:
+    """Map `func` over a dim of its inputs: the stacked results of a loop, computed at once.
+
+    Args:
+        in_dims: The dim to map in each positional argument, or `None` to share it. One int, or a
+            tuple whose containers mirror the arguments'. Keyword arguments are always shared.
+        out_dims: Where the mapped dim goes in each result, in the same form.
+        randomness: Whether a random op is an "error", or draws the "same" or "different" numbers
+            for each example.
+        chunk_size: Run at most this many examples at a time, to bound memory.
+        divergence: What to do if Python reads a value on which the examples disagree: raise an
+            "error", or "split" them into groups that agree and rerun `func` on each.
+    """
+    mode = as_randomness("vmap", randomness)
+    check_chunk_size("vmap", chunk_size)
+    check_choice("vmap", "divergence", divergence, ("error", "split"))
+
+    @named_after(func)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        inputs, rebuild, size = _split_arguments(in_dims, args)
+
+        def on_leaves(leaves: list[Any]) -> Any:
+            return func(*rebuild(leaves), **kwargs)
+
+        mapping = Mapping(on_leaves, mode, chunk_size, may_split=divergence == "split")
+        return _place_results(out_dims, *mapping.run(inputs, size), size)
+
+    return mapped
+
+
+def _split_arguments(in_dims: Any, args: tuple[Any, ...]) -> tuple[list[Any], Function, int]:
+    """Return the leaves of the mapped arguments, how to rebuild all from them, and the size."""
+    if not isinstance(in_dims, int | tuple):
+        raise _bad_in_dims(in_dims, "It must be an int, or a tuple with one entry per argument.")
+    per_argument = (in_dims,) * len(args) if isinstance(in_dims, int) else in_dims
+    if len(per_argument) != len(args):
+        raise _bad_in_dims(in_dims, f"The call has {len(args)} positional arguments.")
+    # Shared arguments are not even looked into: the function gets the very objects.
+    chosen = tuple(None if d is None else arg for arg, d in zip(args, per_argument, strict=True))
+    leaves, structure = trees.flatten(chosen)
+    try:
+        dims = trees.broadcast(tuple(per_argument), structure)
+    except trees.Mismatch as mismatch:
+        raise _bad_in_dims(in_dims, f"It does not mirror the arguments: {mismatch}.") from None
+
+    def name(i: int) -> str:
+        return f"args{trees.paths(structure)[i]}"
+
+    sizes = {}
+    for i, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
+        if dim is None:
+            continue
+        if isinstance(dim, bool):
+            raise ArgumentTypeError(
+                f"vmap got in_dims={in_dims!r}.", "A bool is not a dim.", "Pass an int or None."
+            )
+        if not isinstance(leaf, Tensor) or not -leaf.ndim <= dim < leaf.ndim:
+            raise _bad_in_dims(in_dims, f"{name(i)} is {describe(leaf)}, which has no dim {dim}.")
+        if leaf.layout is not torch.strided:
+            raise _bad_in_dims(in_dims, f"{name(i)} is sparse, and only dense tensors are mapped.")
+        leaves[i] = Batched(leaf, dim % leaf.ndim)
+        sizes[i] = leaf.shape[dim]
+    if not sizes:
+        raise _bad_in_dims(in_dims, "No tensor is mapped, so there is no number of examples.")
+    first, size = next(iter(sizes.items()))
+    for i, other in sizes.items():
+        if other != size:
+            cause = f"{name(first)} has {size} examples, but {name(i)} has {other}."
+            raise _bad_in_dims(in_dims, cause)
+
+    def rebuild(leaves: list[Any]) -> list[Any]:
+        rebuilt = zip(args, per_argument, trees.unflatten(structure, leaves), strict=True)
+        return [arg if d is None else new for arg, d, new in rebuilt]
+
+    return leaves, rebuild, size
+
+
+def _bad_in_dims(in_dims: Any, cause: str) -> ArgumentError:
+    return ArgumentError(
+        f"vmap cannot use in_dims={in_dims!r}.",
+        cause,
+        "Give each tensor to map a dim of one common size, and everything else None.",
+    )
+
+
+def _place_results(
+    out_dims: Any, leaves: Sequence[Any], structure: trees.Structure, size: int
+) -> Any:
+    lone = structure is None and isinstance(out_dims, tuple) and len(out_dims) == 1
+    try:
+        dims = trees.broadcast(out_dims[0] if lone else out_dims, structure)
+    except trees.Mismatch as mismatch:
+        raise ArgumentError(
+            f"vmap cannot use out_dims={out_dims!r}.",
+            f"It does not mirror the result: {mismatch}.",
+            "Pass one int, or containers of ints and None that mirror the result's.",
+        ) from None
+    placed = []
+    for i, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
+        if isinstance(leaf, SharedByRun) and dim is None and _all_equal(leaf.runs):
+            leaf = leaf.runs[0]
+        elif isinstance(leaf, Batched) and dim is None:
+            raise ArgumentError(
+                f"vmap cannot use out_dims=None for result{trees.paths(structure)[i]}.",
+                "That result differs between the examples.",
+                "Give it an int, the dim along which to stack them.",
+            )
+        elif isinstance(leaf, Batched | Tensor) and dim is not None:
+            lanes = leaf if isinstance(leaf, Batched) else Batched(leaf.expand(size, *leaf.shape))
+            rank = lanes.value.ndim
+            if not -rank <= dim < rank:
+                raise DimensionError(
+                    f"vmap cannot use out_dims={dim} for result{trees.paths(structure)[i]}.",
+                    f"Stacked, that result has {rank} dims.",
+                    f"Pass a dim from {-rank} to {rank - 1}.",
+                )
+            leaf = lanes.at(dim % rank)
+        placed.append(leaf)
+    return trees.unflatten(structure, placed)
+
+
+def _all_equal(tensors: list[Tensor]) -> bool:
+    first = tensors[0]
+    return all(t is first or ((t == first) | (t.isnan() & first.isnan())).all() for t in tensors)
