@@ -100,7 +100,7 @@ def draws_by_lane(op: OpOverload, info: BatchInfo, dropout: float) -> bool | Non
         raise RandomnessError(
             f"vmap cannot run {op} with dropout in randomness error mode.",
             "Dropout is random, and vmap has not been told whether examples share its draws.",
-            'Pass randomness="different" or randomness="same" to vmap, or call eval() on the model.',
+            'Pass randomness="different" or randomness="same" to vmap, or call model.eval().',
         )
     return info.randomness == "different"
 

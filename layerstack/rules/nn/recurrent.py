@@ -225,7 +225,7 @@ def batch_cudnn_network(op: OpOverload, info: BatchInfo, *args: Any) -> Any:
         raise UnsupportedError(
             f"vmap cannot run {op} with dropout.",
             "The kernel keeps its random state to itself, so its draws cannot be laid out by lane.",
-            "Call the nn.RNN, nn.GRU or nn.LSTM module, or set torch.backends.cudnn.enabled = False.",
+            "Call nn.RNN, nn.GRU or nn.LSTM instead, or set torch.backends.cudnn.enabled = False.",
         )
     return call_sized(_batched_cudnn_network, op, info.batch_size, *args)
 

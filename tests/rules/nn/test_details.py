@@ -84,10 +84,8 @@ def test_half_precision_keeps_its_dtype(name):
         return lambda: x.bfloat16() if (x := make()).is_floating_point() else x
 
     layer = LAYERS[name]
-    half = Layer(layer.fn, *map(halved, layer.makers[:2]), tolerance=0.1)
-    half.fn = lambda *args, rest=[halved(make)() for make in layer.makers[2:]]: layer.fn(
-        *args, *rest
-    )
+    makers, rest = map(halved, layer.makers[:2]), [halved(make)() for make in layer.makers[2:]]
+    half = Layer(lambda *args: layer.fn(*args, *rest), *makers, tolerance=0.1)
     half.check_vmap()
     half.check_vmap_of_vjp()
 
