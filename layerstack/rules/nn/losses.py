@@ -12,7 +12,7 @@ from layerstack.core.ops import map_leaves, op_of
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.nn.folding import fold, sized_rule, unfold
-from layerstack.rules.operands import aligned
+from layerstack.rules.operands import aligned, reject
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ def batch_elementwise_loss(op: OpOverload, size: int, *args: Any) -> Any:
     if named["target"].shape != shape:
         shape = torch.broadcast_shapes(shape, named["target"].shape)
     if any(isinstance(x, Batched | Tensor) and rank_of(x) > len(shape) for x in args):
-        return NotImplemented
+        reject(op, "weights with no more dims than the input", args)
     named = map_leaves(Batched, lambda x: aligned(x, len(shape)), named)
     is_backward = "grad_output" in named
     if is_backward and reduction == _MEAN:
@@ -80,9 +80,10 @@ def _unreduced_grad(grad: Tensor, shape: torch.Size, size: int) -> Tensor:
     return _by_lane(grad).expand(size, count).reshape(shape).contiguous()
 
 
-def _fits(weight: Operand | None, rows: Tensor) -> bool:
+def _check_weight(op: OpOverload, weight: Operand | None, rows: Tensor) -> None:
     """Check what the kernel would, had it been given the class weights."""
-    return not isinstance(weight, Batched) or weight.shape == rows.shape[1:2]
+    if isinstance(weight, Batched) and weight.shape != rows.shape[1:2]:
+        reject(op, f"a weight for each of {rows.shape[1]} classes", weight)
 
 
 @sized_rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
@@ -91,8 +92,7 @@ def batch_nll_loss(
 ) -> Any:
     reduction, ignored = rest
     rows, classes = _rows(scores, size), _classes(target, size)
-    if not _fits(weight, rows):
-        return NotImplemented
+    _check_weight(op, weight, rows)
     losses, zero = op(rows, classes, _shared(weight), _NONE, ignored)
     shares = counted = classes.long() != ignored
     if weight is not None:
@@ -133,8 +133,7 @@ def batch_multi_margin_loss(
 ) -> Any:
     power, margin, weight, reduction = rest
     rows, classes = _rows(scores, size), _classes(target, size)
-    if not _fits(weight, rows):
-        return NotImplemented
+    _check_weight(op, weight, rows)
     losses = op(rows, classes, power, margin, _shared(weight), _NONE)
     if isinstance(weight, Batched):
         losses = losses * _weight_of(weight, classes, size)

@@ -18,7 +18,7 @@ from layerstack.rules.nn.folding import (
     sized_rule,
     summed,
 )
-from layerstack.rules.operands import aligned
+from layerstack.rules.operands import aligned, reject
 
 aten = torch.ops.aten
 
@@ -100,7 +100,7 @@ def batch_layer_norm(op: OpOverload, size: int, x: Operand, shape: list[int], *r
     *affine, eps = rest
     rank = rank_of(x)
     if len(shape) > rank or any(p is not None and list(p.shape) != list(shape) for p in affine):
-        return NotImplemented  # Broadcasting would hide the mistake that the kernel reports.
+        reject(op, f"an input that ends in {tuple(shape)} and parameters of that shape", x, affine)
     if not any_batched(*affine):
         return map_tensors(Batched, op(lanes_first(x, size), shape, *affine, eps))
 
