@@ -128,6 +128,11 @@ def _solve(op: OpOverload, named: dict[str, Any], matrix: str, rhs: str) -> tupl
             if isinstance(x, Batched | Tensor):
                 missing = rank - rank_of(b if name == rhs else a)
                 physical[name] = padded(Batched(lanes_first(x, lanes)), rank_of(x) + missing)
+        if "pivots" in named:
+            # These kernels step through the stack by the stride of its last dim, which is
+            # arbitrary if that dim has size 1. A copy has the stride that they expect.
+            physical[matrix] = physical[matrix].mT.clone(memory_format=torch.contiguous_format).mT
+            physical["pivots"] = physical["pivots"].clone(memory_format=torch.contiguous_format)
     args, kwargs = op_of(op).unbind(physical)
     results = op(*args, **kwargs)
     solution, *others = (results,) if isinstance(results, Tensor) else results
@@ -193,6 +198,8 @@ def batch_lstsq(op: OpOverload, a: Operand, b: Operand, *args: Any, **kwargs: An
         reject(op, "a right-hand side with as many dims as the matrix, or one fewer", a, b)
     columns = _as_columns(a, b)
     rhs = b if columns is None else columns
+    if batch_size_of(a, b) == 0:  # Folded, no residuals would look like residuals for no lanes.
+        a = Batched(lanes_first(a, 0))
     named = op_of(op).bind((a, rhs, *args), kwargs)
     solution, residuals, ranks, spectrum = _solve(op, named, "self", "b")
     # Each of the last three is an empty vector if the driver does not compute it.

@@ -214,7 +214,9 @@ def addr(
     dtype = torch.promote_types(term.dtype, torch.promote_types(left.dtype, right.dtype))
     outer = torch.outer(left.to(dtype), right.to(dtype))
     term = term.to(dtype).expand_as(outer)
-    return torch.add(term * beta if beta else torch.zeros_like(term), outer, alpha=alpha)
+    if beta != 1:
+        term = term * beta if beta else torch.zeros_like(term)
+    return torch.add(term, outer, alpha=alpha)
 
 
 def addmm_activation(
