@@ -67,7 +67,6 @@ register(
     aten.linalg_inv_ex,
     aten.linalg_ldl_factor_ex,
     aten.linalg_lu_factor_ex,
-    aten.linalg_matrix_exp,
 )
 register(on_matrices(0), aten.linalg_lu, aten.linalg_qr)
 register(on_matrices(1), aten._linalg_eigh)
@@ -87,6 +86,13 @@ def batch_determinant(op: OpOverload, x: Batched) -> Any:
     if not stack.is_contiguous() and stack[0].is_contiguous():
         stack = stack.contiguous()
     return lanes_at(0, op(stack))
+
+
+@batching_rule(aten.linalg_matrix_exp)
+def batch_matrix_exp(op: OpOverload, x: Batched) -> Batched:
+    """The kernel flattens its stack with `view`, which a moved lane dim does not allow."""
+    _check_matrices(op, x)
+    return Batched(op(x.at(0).contiguous()))
 
 
 @batching_rule(aten.linalg_pinv.atol_rtol_tensor)

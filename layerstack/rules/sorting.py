@@ -106,14 +106,32 @@ def batch_isin(op: OpOverload, elements: Any, pool: Any, **options: bool) -> Bat
 # Distinct elements
 
 
+def _run_starts(keys: Tensor) -> Tensor:
+    """Mark the keys that differ from the one before along dim 1."""
+    first = torch.ones_like(keys[:, :1], dtype=torch.bool)
+    return torch.cat([first, keys[:, 1:] != keys[:, :-1]], 1)
+
+
+def _row_keys(rows: Tensor) -> Tensor:
+    """Turn `(lanes, count, width)` rows into single keys that compare as the rows do.
+
+    Each round replaces the entries by their ranks within a column, and merges pairs of columns.
+    """
+    while rows.shape[2] > 1:
+        ordered, order = rows.sort(dim=1)
+        ranks = order.scatter(1, order, _run_starts(ordered).cumsum(1) - 1)
+        ranks = aten.constant_pad_nd(ranks, [0, rows.shape[2] % 2])
+        rows = ranks[:, :, 0::2] * rows.shape[1] + ranks[:, :, 1::2]
+    return rows.sum(2, dtype=rows.dtype)
+
+
 def _distinct(op: OpOverload, keys: Tensor, consecutive: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row, return where each distinct key stands, the inverse, and the counts."""
+    """For each lane, return where each distinct key stands, the inverse, and the counts."""
     lanes, size = keys.shape
     order = torch.arange(size, device=keys.device).expand(lanes, size)
     if not consecutive:
         keys, order = keys.sort(dim=1, stable=True)
-    is_first = torch.ones_like(keys[:, :1], dtype=torch.bool)
-    is_new = torch.cat([is_first, keys[:, 1:] != keys[:, :-1]], 1)
+    is_new = _run_starts(keys)
     starts = true_positions(op, is_new).squeeze(2)
     inverse = order.scatter(1, order, is_new.cumsum(1) - 1)
     counts = starts.diff(dim=1, append=starts.new_full((lanes, 1), size))
@@ -138,9 +156,8 @@ def batch_unique(op: OpOverload, x: Batched, *args: Any) -> tuple[Operand, ...]:
     else:
         dim = wrap_dim(op, dim, x.rank) + 1
         slices = value.movedim(dim, 1)
-        # A slice's rank among those of all lanes is a number that compares as the slice does.
-        ranks = torch.unique(slices.detach().flatten(0, 1), dim=0, return_inverse=True)[1]
-        places, inverse, counts = _distinct(op, ranks.view(slices.shape[:2]), consecutive)
+        keys = _row_keys(slices.detach().unsqueeze(-1).flatten(2))
+        places, inverse, counts = _distinct(op, keys, consecutive)
         lanes = torch.arange(x.batch_size, device=x.device).unsqueeze(1)
         distinct = aten.index(slices, [lanes, places]).movedim(1, dim).contiguous()
     return (Batched(distinct), Batched(inverse), Batched(counts))[: facts.returns]
