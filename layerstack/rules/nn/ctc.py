@@ -20,7 +20,7 @@ def _padded(targets: Tensor, lengths: Tensor) -> Tensor:
     """Give a row to each of the targets that a lane has concatenated."""
     total, lengths = targets.shape[1], lengths.to(targets.device)
     positions = torch.arange(total, device=targets.device)
-    within(lengths.sum(1) - total, 1)
+    within(lengths.sum(1), total + 1)
     sources = (lengths.cumsum(1) - lengths).unsqueeze(2) + positions
     rows = targets.unsqueeze(1).expand(sources.shape)
     return rows.gather(2, sources.clamp(max=total - 1))
