@@ -25,12 +25,56 @@ from layerstack.errors import (
     UnsupportedError,
 )
 from layerstack.rules.batched import Batched
+from layerstack.rules.registry import register_batching_rule
+from layerstack.transforms.debug import debug_unwrap
 from layerstack.transforms.forward import jvp, linearize
+from layerstack.transforms.functionalize import functionalize
 from layerstack.transforms.jacobians import hessian, jacfwd, jacrev
 from layerstack.transforms.modules import (
     functional_call,
     replace_all_batch_norm_modules_,
     stack_module_state,
 )
+from layerstack.transforms.rearrange import rearrange
 from layerstack.transforms.reverse import grad, grad_and_value, vjp
 from layerstack.transforms.vmap import vmap
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Batched",
+    "CapturedWriteError",
+    "DimensionError",
+    "DivergenceError",
+    "EscapedTensorError",
+    "FunctionalizeInterpreterMeta",
+    "GradInterpreterMeta",
+    "Interpreter",
+    "JvpInterpreterMeta",
+    "LayerstackError",
+    "LoopWarning",
+    "RandomnessError",
+    "RandomnessType",
+    "SharedWriteError",
+    "TransformError",
+    "TransformType",
+    "UnsupportedError",
+    "VmapInterpreterMeta",
+    "current_stack",
+    "debug_unwrap",
+    "functional_call",
+    "functionalize",
+    "grad",
+    "grad_and_value",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "linearize",
+    "rearrange",
+    "register_batching_rule",
+    "replace_all_batch_norm_modules_",
+    "stack_module_state",
+    "vjp",
+    "vmap",
+]

@@ -150,12 +150,26 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+# Functionalization
+
+to_functional = _find("_to_functional_tensor")
+from_functional = _find("_from_functional_tensor")
+sync_functional = _find("_sync")
+replace_functional = _find("_functionalize_replace")
+commit_functional = _find("_functionalize_commit_update")
+reapplies_views: Callable[[], bool] = _find("_C._functionalization_reapply_views_tls")
+set_reapply_views = _find("_functionalize_enable_reapply_views")
+
 # Ops
 
 _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 _is_dispatched = _find("_C._dispatch_has_kernel")
 _all_op_names = _find("_C._dispatch_get_all_op_names")
 _bindings = _find("_C._VariableFunctions")
+
+
+def is_overload(op: object) -> bool:
+    return isinstance(op, torch._ops.OpOverload)
 
 
 def schema_of(op: OpOverload) -> Any:

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from layerstack.core.ops import Op, op_of, overloads_of
-from layerstack.core.private import OpOverload, OpOverloadPacket
+from layerstack.core.private import OpOverloadPacket, is_overload
 from layerstack.errors import ArgumentTypeError
 
 Rule = Callable[..., Any]
@@ -40,13 +40,13 @@ REGISTRY: dict[Op, Entry] = {}
 PLANS: dict[Op, tuple[Entry, ...]] = {}
 
 
-def each_op(*ops: OpOverload | OpOverloadPacket[..., Any]) -> Iterator[Op]:
+def each_op(*ops: Any) -> Iterator[Op]:
     """Yield the given overloads. A packet, such as `aten.sum`, stands for all but its `out=`."""
     for op in ops:
-        if isinstance(op, OpOverload):
-            yield op_of(op)
-        elif isinstance(op, OpOverloadPacket):
+        if isinstance(op, OpOverloadPacket):
             yield from (each for each in map(op_of, overloads_of(op)) if not each.out_parameters)
+        elif is_overload(op):
+            yield op_of(op)
         else:
             raise ArgumentTypeError(
                 f"A rule cannot be registered for {op!r}.",
@@ -90,3 +90,14 @@ def register_decomposition(decomposition: Rule, *ops: Any) -> None:
     It may return `NotImplemented`, as a rule may.
     """
     _enter(Entry("decomposition", decomposition), ops)
+
+
+def register_batching_rule(op: Any, rule: Rule | None = None) -> Any:
+    """Have vmap batch `op` with `rule`, in place of any earlier one. Works as a decorator too.
+
+    `op` is an overload from `torch.ops`, or a packet for all of its overloads. The rule is called
+    as `rule(op, *args, **kwargs)` with a `Batched` for each tensor that differs between examples,
+    and returns `Batched` results.
+    """
+    decorate = batching_rule(op)
+    return decorate if rule is None else decorate(rule)

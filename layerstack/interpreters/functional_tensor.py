@@ -1,0 +1,120 @@
+"""The wrapper of the Functionalize layer, around one of PyTorch's own functional tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.modes import Back, swap_mode
+from layerstack.core.ops import Args, Kwargs, Op, op_of
+from layerstack.core.stack import with_grad_modes
+from layerstack.core.wrapper import Wrapper, mirror
+
+T = TypeVar("T")
+aten = torch.ops.aten
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """What a tensor and its views share. `source` is the caller's tensor, for an argument."""
+
+    base: Tensor
+    source: Tensor | None = None
+    writes: int = 0
+    # Whether it holds writes that `source` has not had yet.
+    is_ahead: bool = False
+
+
+class FunctionalTensor(Wrapper):
+    __slots__ = ("detached", "memory", "native", "seen_writes")
+    native: Tensor
+    memory: Memory
+    seen_writes: int
+    # Whether a `detach` lies between it and its base.
+    detached: bool
+
+    @property
+    def value(self) -> Tensor:
+        if self.seen_writes != self.memory.writes:
+            # A view that is taken again under no_grad would lose its history.
+            with_grad_modes(True, True, self.sync)
+        value: Tensor = private.from_functional(self.native)
+        return value
+
+    @value.setter
+    def value(self, value: Tensor) -> None:
+        """The native tensor keeps it."""
+
+    def sync(self) -> None:
+        """Catch up with the writes to other views of the same memory."""
+        self.seen_writes = self.memory.writes
+        layer = next(iter(self.token.seats), None)
+        if layer is None:
+            private.sync_functional(self.native)
+        else:
+            natively(layer, lambda: private.sync_functional(self.native))
+
+    def like(self, value: Tensor) -> FunctionalTensor:
+        return make_functional(value, self.token)
+
+    def shallow_copy(self) -> FunctionalTensor:
+        return wrap_native(self.native, self.token, self.memory, self.detached)
+
+    def become(self, other: FunctionalTensor) -> None:
+        private.copy_metadata(self, other)
+        self.native, self.memory = other.native, other.memory
+        self.seen_writes, self.detached = other.seen_writes, other.detached
+
+
+def make_functional(value: Tensor, token: Token, is_argument: bool = False) -> FunctionalTensor:
+    native = private.to_functional(value)
+    return wrap_native(native, token, Memory(native, value if is_argument else None), False)
+
+
+def wrap_native(native: Tensor, token: Token, memory: Memory, detached: bool) -> FunctionalTensor:
+    wrapper = mirror(FunctionalTensor, token, private.from_functional(native))
+    wrapper.native, wrapper.memory = native, memory
+    wrapper.seen_writes, wrapper.detached = memory.writes, detached
+    return wrapper
+
+
+def natively(layer: Interpreter, fn: Callable[[], T]) -> T:
+    """Run `fn` on native functional tensors. The pure ops that torch makes of it go below."""
+    meta: Any = layer.meta
+    before = private.reapplies_views()
+    try:
+        private.set_reapply_views(meta.add_back_views)
+        with private.no_torch_function():
+            return swap_mode(Back(layer, _send_values), lambda: layer.saved_keys.own, fn)
+    finally:
+        private.set_reapply_views(before)
+
+
+def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    below = layer.below
+
+    def call(overload: Any, *args: Any, **kwargs: Any) -> Any:
+        return below.handlers.process(below, op_of(overload), args, kwargs)
+
+    if op.overload is aten.copy.default:  # It has no derivative.
+        target, source = args[:2]
+        if (source.dtype, source.device) != (target.dtype, target.device):
+            source = call(aten._to_copy.default, source, dtype=target.dtype, device=target.device)
+        if source.shape == target.shape and not target.is_contiguous():
+            return call(aten.slice_scatter.default, target, source)
+        source = call(aten.expand_copy.default, source, target.shape)
+        return (
+            source if target.is_contiguous() else call(aten.slice_scatter.default, target, source)
+        )
+    if op.overload is aten.detach_copy.default and (layer.order or args[0].requires_grad):
+        return call(aten.clone.default, call(aten.detach.default, *args))  # Autograd knows this.
+    if op.overload is aten.view.default and not args[0].is_contiguous():
+        # A write may have left the value laid out differently, and no alias of it matters.
+        return call(aten.reshape.default, *args)
+    return below.handlers.process(below, op, args, kwargs)

@@ -1,0 +1,228 @@
+"""The Functionalize layer: writes become pure ops, by PyTorch's Functionalize key.
+
+Tensors from outside the function stay unwrapped, and a write to one really happens. Arguments are
+written back at the end, or sooner if the function reaches their memory some other way.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core import keys, private
+from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in
+from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.core.wrapper import Wrapper, innermost, owns, reshape_in_place, wrap_views
+from layerstack.errors import UnsupportedError
+from layerstack.interpreters.functional_tensor import (
+    FunctionalTensor,
+    Memory,
+    make_functional,
+    natively,
+    wrap_native,
+)
+
+aten = torch.ops.aten
+_CLONE, _COPY = op_of(aten.clone.default), op_of(aten.copy_.default)
+
+
+class Arguments:
+    """The function's wrapped arguments, by the memory that they have in the caller."""
+
+    def __init__(self) -> None:
+        self.by_storage: dict[int, Memory] = {}
+        self.wrappers: dict[int, FunctionalTensor] = {}
+        # Calls such as `x.t_()`, to repeat on the caller's tensors.
+        self.reshapes: list[tuple[Op, Args, Kwargs]] = []
+
+    def wrap(self, layer: Interpreter, tensor: Tensor) -> Tensor:
+        """Wrap an argument. One that shares memory with an earlier one counts as captured."""
+        storage = _storage_of(tensor)
+        if tensor.layout is torch.strided and storage not in self.by_storage:
+            wrapper = self.wrappers[id(tensor)] = make_functional(tensor, layer.token, True)
+            self.by_storage[storage] = wrapper.memory
+        return self.wrappers.get(id(tensor), tensor)
+
+    def write_back(self, layer: Interpreter) -> None:
+        for memory in self.by_storage.values():
+            _write_back(layer, memory)
+        for op, args, kwargs in self.reshapes:
+            run_on(layer.below, lambda: op.call(*args, **kwargs))  # noqa: B023
+
+    def clear(self) -> None:
+        """Let go of the wrappers, which refer back to the layer."""
+        self.by_storage, self.wrappers, self.reshapes = {}, {}, []
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op.is_composite:
+        return under(layer, op.run_composite, *args, **kwargs)
+    aliased = _arguments_reached_from_outside(layer, args, kwargs)
+    for memory in aliased:
+        _write_back(layer, memory)
+    if op.is_inplace_view and owns(layer, args[0]):
+        return _reshape(layer, op, args, kwargs)
+    if op.is_view and owns(layer, args[0]):
+        return _view(layer, op, args, kwargs)
+    if not op.writes:
+        return send_to_next(layer, op, args, kwargs)
+    results = _write(layer, op, args, kwargs)
+    if not all(owns(layer, target) for target in op.written(args, kwargs)):
+        for memory in aliased:
+            _replace(layer, memory, memory.source)
+    return op.hand_back(args, kwargs, results)
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    values, options = map_tensors(lambda t: reveal(layer, t), (args, kwargs))
+    results = layer.below.handlers.process(layer.below, op, values, options)
+    if op.is_view or any(op.returned_parameters):
+        return results
+    return map_tensors(lambda value: _wrap_new(layer, value), results)
+
+
+def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    return tensor.value if isinstance(tensor, Wrapper) and tensor.token is layer.token else tensor
+
+
+HANDLERS[TransformType.FUNCTIONALIZE] = Handlers(
+    process, send_to_next, reveal, keys.FUNCTIONALIZE, Arguments
+)
+
+
+def _wrap_new(layer: Interpreter, value: Tensor) -> Tensor:
+    return make_functional(value, layer.token) if value.layout is torch.strided else value
+
+
+def _call_natively(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def native(tensor: Any) -> Any:
+        reveal(layer, tensor)  # Brings it up to date.
+        return tensor.native if owns(layer, tensor) else tensor
+
+    natives, options = map_tensors(native, (args, kwargs))
+    return natively(layer, lambda: op.call(*natives, **options))
+
+
+def _view(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    source = args[0]
+    detached = source.detached or op.name == "detach"
+    views = _call_natively(layer, op, args, kwargs)
+    return wrap_views(
+        source, lambda view: wrap_native(view, layer.token, source.memory, detached), views, Tensor
+    )
+
+
+def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    target, arguments = args[0], layer.token.state
+    source = target.memory.source
+    if arguments.wrappers.get(id(source)) is target:
+        arguments.reshapes.append((op, (source, *map_tensors(innermost, args[1:])), kwargs))
+    return reshape_in_place(layer, op, args, kwargs, process)
+
+
+def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    written = op.written(args, kwargs)
+    targets = [t for t in written if isinstance(t, FunctionalTensor) and owns(layer, t)]
+    if not targets:
+        return send_to_next(layer, op, args, kwargs)
+    if len(targets) < len(written) or op.updates_statistics or not op.is_builtin:
+        return _write_to_copies(layer, op, args, kwargs, targets)
+    unrecorded = [target for target in targets if _hides_from_autograd(layer, op, target)]
+    for memory in {target.memory for target in targets}:
+        if memory.source is not None and not memory.is_ahead and _is_recorded(layer, args):
+            # Autograd may save the op's input, and the argument will be overwritten.
+            _replace(layer, memory, layer.below.process(_CLONE.overload, (memory.source,)))
+    results = _call_natively(layer, op, args, kwargs)
+    for target in targets:
+        target.memory.writes += 1
+        target.memory.is_ahead = True
+        target.sync()
+    for target in unrecorded:
+        _write_back(layer, target.memory, detached=target.detached)
+    if all(op.returned_parameters):
+        return None
+    return map_tensors(lambda t: _wrap_new(layer, private.from_functional(t)), results)
+
+
+def _write_to_copies(
+    layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, targets: list[FunctionalTensor]
+) -> Any:
+    """Torch has no pure form of this call, so let it write copies that nothing else can see."""
+    copies = {id(t): layer.below.process(_CLONE.overload, (t.value,)) for t in targets}
+    results = send_to_next(layer, op, *map_tensors(lambda t: copies.get(id(t), t), (args, kwargs)))
+    for target in targets:
+        _write(layer, _COPY, (target, copies[id(target)]), {})
+    return results
+
+
+def _hides_from_autograd(layer: Interpreter, op: Op, target: FunctionalTensor) -> bool:
+    """Such a write keeps the tensor's history, which no pure op does. An argument can take it."""
+    if torch.is_grad_enabled() and not target.detached:
+        return False
+    base = private.from_functional(target.memory.base)
+    if not _requires_grad(base) and not (target.detached and private.dual_level() >= 0):
+        return False
+    if target.memory.source is not None and not target.memory.is_ahead:
+        return True
+    raise UnsupportedError(
+        f"functionalize cannot run {op} here.",
+        "It writes a differentiated tensor under no_grad or through detach(). The tensor would "
+        "keep its derivative with a new value, which no pure op can express.",
+        "Compute the new value out of place, or make the write outside functionalize.",
+    )
+
+
+def _is_recorded(layer: Interpreter, args: Args) -> bool:
+    return torch.is_grad_enabled() and any(_requires_grad(t) for t in tensors_in(args))
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    while isinstance(tensor, Wrapper) and not tensor.requires_grad:
+        tensor = tensor.value
+    return tensor.requires_grad
+
+
+def _arguments_reached_from_outside(layer: Interpreter, args: Args, kwargs: Kwargs) -> list[Memory]:
+    by_storage = layer.token.state.by_storage
+    storages = {_storage_of(t) for t in tensors_in((args, kwargs)) if not owns(layer, t)}
+    return [by_storage[storage] for storage in storages if storage in by_storage]
+
+
+def _storage_of(tensor: Tensor) -> int:
+    """Below another functionalize, it is that layer that knows which tensors share memory."""
+    while isinstance(tensor, Wrapper) and not isinstance(tensor, FunctionalTensor):
+        tensor = tensor.value
+    if isinstance(tensor, FunctionalTensor):
+        return id(tensor.memory)
+    with private.no_torch_function():
+        return private.storage_id(tensor)
+
+
+def _write_back(layer: Interpreter, memory: Memory, detached: bool = False) -> None:
+    source = memory.source
+    if source is None or not memory.is_ahead:
+        return
+    natively(layer, lambda: private.sync_functional(memory.base))
+    value = private.from_functional(memory.base)
+    if detached:
+        run_on(layer.below, lambda: source.detach().copy_(value.detach()))
+    else:
+        run_on(layer.below, lambda: source.copy_(value))
+    memory.is_ahead = False
+    _replace(layer, memory, source)
+
+
+def _replace(layer: Interpreter, memory: Memory, value: Any) -> None:
+    """Give the base of an argument another value, with no op."""
+
+    def replace() -> None:
+        private.replace_functional(memory.base, value)
+        private.commit_functional(memory.base)
+        private.sync_functional(memory.base)
+
+    with_grad_modes(True, True, lambda: natively(layer, replace))
+    memory.writes += 1

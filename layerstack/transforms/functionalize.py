@@ -1,0 +1,42 @@
+"""`functionalize`: the same results, with no in-place op sent to the layers below."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.stack import seat
+from layerstack.interpreters.functionalize import reveal
+from layerstack.transforms import trees
+from layerstack.transforms.arguments import Function, check_choice, named_after
+
+
+def functionalize(func: Function, *, remove: str = "mutations") -> Function:
+    """Return a version of `func` that runs pure ops in place of its in-place ones.
+
+    Arguments that `func` writes get one `copy_` each when it returns. With
+    `remove="mutations_and_views"`, view ops become their `*_copy` twins as well.
+    """
+    check_choice("functionalize", "remove", remove, ("mutations", "mutations_and_views"))
+
+    @named_after(func)
+    def pure(*args: Any, **kwargs: Any) -> Any:
+        layer = Interpreter.functionalize(add_back_views=remove == "mutations")
+        arguments = layer.token.state
+
+        def body(layer: Interpreter) -> Any:
+            with private.no_torch_function():
+                inputs, options = trees.map_tensors(
+                    lambda t: arguments.wrap(layer, t), (args, kwargs)
+                )
+            result = trees.map_tensors(lambda t: reveal(layer, t), func(*inputs, **options))
+            arguments.write_back(layer)
+            return result
+
+        try:
+            return seat(layer, body)
+        finally:
+            arguments.clear()
+
+    return pure
