@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -9,10 +11,19 @@ from torch import Tensor
 
 from layerstack.core.ops import op_of
 from layerstack.core.private import OpOverload
-from layerstack.rules.batched import Operand, lanes_first, rank_of
-from layerstack.rules.nn.folding import available, fold, fold_all, sized_rule, unfold_all
+from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
+from layerstack.rules.nn.folding import (
+    available,
+    fold,
+    fold_all,
+    is_channels_last,
+    sized_rule,
+    unfold_all,
+)
 
 aten = torch.ops.aten
+
+_SMALL_WINDOW = 4
 
 
 def _with_backward(*names: str) -> list[Any]:
@@ -20,7 +31,7 @@ def _with_backward(*names: str) -> list[Any]:
 
 
 _POOLS = _with_backward(
-    *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
+    *("avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
     *("max_pool2d_with_indices", "max_pool3d_with_indices", "max_unpool2d", "max_unpool3d"),
     *("adaptive_max_pool2d", "adaptive_max_pool3d", "max_pool2d"),
 )
@@ -44,7 +55,7 @@ _GRIDS = _with_backward(
 )
 
 
-@sized_rule(*_POOLS, *_PADS, *_SHUFFLES, *_UPSAMPLERS, *_GRIDS)
+@sized_rule(aten.avg_pool2d_backward, *_POOLS, *_PADS, *_SHUFFLES, *_UPSAMPLERS, *_GRIDS)
 @sized_rule(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward)
 def batch_by_sample(op: OpOverload, size: int, *args: Any) -> Any:
     """Fold into dim 0: the samples or, for a lone image, the channels, which are as independent."""
@@ -58,6 +69,30 @@ def batch_by_sample(op: OpOverload, size: int, *args: Any) -> Any:
             value = value.contiguous()  # Some kernels ignore its strides.
         folded.append(value)
     return unfold_all(op(*folded), size)
+
+
+def _tiles_evenly(x: Batched, window: list[int], stride: list[int], padding: list[int]) -> bool:
+    """Tell whether small windows cover each image exactly once."""
+    if x.rank not in (3, 4) or len(window) != 2 or list(stride or window) != list(window):
+        return False
+    sides = zip(x.shape[-2:], window, strict=True)
+    return not any(padding) and all(1 < k <= min(n, _SMALL_WINDOW) and n % k == 0 for n, k in sides)
+
+
+@sized_rule(aten.avg_pool2d)
+def batch_avg_pool(op: OpOverload, size: int, x: Batched, *options: Any) -> Any:
+    window, stride, padding, _, _, divisor = options
+    # The CPU kernel is vectorised only across channels that lie innermost. For the usual layout,
+    # adding whole rows and then whole columns is several times faster.
+    is_slow = x.device.type == "cpu" and not is_channels_last(x)
+    is_exact = x.dtype in (torch.float32, torch.float64) and divisor is None
+    if not (is_slow and is_exact and _tiles_evenly(x, window, stride, padding)):
+        return batch_by_sample(op, size, x, *options)
+    total = x.at(0)
+    for dim, length in zip((-2, -1), window, strict=True):
+        tiles = total.unflatten(dim, (total.shape[dim] // length, length))
+        total = functools.reduce(torch.add, tiles.unbind(dim))
+    return Batched((total / math.prod(window)).contiguous())
 
 
 @sized_rule(aten.fractional_max_pool2d, aten.fractional_max_pool3d)
