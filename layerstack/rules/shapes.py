@@ -23,8 +23,21 @@ from layerstack.rules.registry import batching_rule, register_decomposition
 aten = torch.ops.aten
 Ints = Sequence[int]
 
-# Some kernels answer an input that looks channels-last in kind. With the lanes as an extra dim an
-# input may look so by accident, hence the calls to `contiguous`, which are otherwise free.
+
+def _in_format_of(values: Sequence[Tensor], result: Tensor) -> Batched:
+    """Lay lanes out channels-last if those of all `values` are, and otherwise contiguously.
+
+    The kernel chooses in the same way, but takes the lanes for a dim of an image.
+    """
+    if result.ndim in (5, 6) and all(map(_is_channels_last, values)):
+        return Batched(result.movedim(2, -1).contiguous().movedim(-1, 2))
+    return Batched(result.contiguous())
+
+
+def _is_channels_last(value: Tensor) -> bool:
+    _, images, channels, *pixels = value.stride()
+    steps = [images, *pixels, channels]
+    return channels < pixels[-1] and steps == sorted(steps, reverse=True)
 
 
 def _all_lanes_first(operands: Sequence[Operand]) -> list[Tensor]:
@@ -54,7 +67,7 @@ def batch_cat(op: OpOverload, operands: Sequence[Operand], dim: int = 0) -> Batc
     if len(ranks) > 1:
         empty = [*full.shape[:dim], 0, *full.shape[dim + 1 :]]
         values = [value.view(empty) if _holds_empty_vectors(value) else value for value in values]
-    return Batched(op(values, dim).contiguous())
+    return _in_format_of(values, op(values, dim))
 
 
 def _holds_empty_vectors(value: Tensor) -> bool:
@@ -91,7 +104,8 @@ def batch_roll(op: OpOverload, x: Batched, shifts: Ints, dims: Ints = ()) -> Bat
     if not dims:
         return Batched(op(flattened(x), shifts, [1]).view(x.batch_size, *x.shape))
     require_rank(op, x.rank, 1)
-    return Batched(op(x.at(0), shifts, after_lanes(op, dims, x.rank)).contiguous())
+    value = x.at(0)
+    return _in_format_of([value], op(value, shifts, after_lanes(op, dims, x.rank)))
 
 
 @batching_rule(aten.rot90.default)
@@ -116,16 +130,16 @@ def batch_triangle(op: OpOverload, x: Batched, *diagonal: int) -> Batched:
 
 
 @batching_rule(aten.constant_pad_nd.default)
-def batch_constant_pad(op: OpOverload, x: Batched, pad: Ints, *value: Any) -> Batched:
+def batch_constant_pad(op: OpOverload, x: Batched, pad: Ints, *constant: Any) -> Batched:
     require_rank(op, x.rank, len(pad) // 2)
-    return Batched(op(x.at(0), pad, *value).contiguous())
+    value = x.at(0)
+    return _in_format_of([value], op(value, pad, *constant))
 
 
 @batching_rule(aten.diag_embed.default)
 def batch_diag_embed(
     op: OpOverload, x: Batched, offset: int = 0, dim1: int = -2, dim2: int = -1
 ) -> Batched:
-    require_rank(op, x.rank, 1)
     return Batched(op(x.at(0), offset, *after_lanes(op, (dim1, dim2), x.rank + 1)))
 
 
