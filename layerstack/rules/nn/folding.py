@@ -105,11 +105,25 @@ def draws_by_lane(op: OpOverload, info: BatchInfo, dropout: float) -> bool | Non
     return info.randomness == "different"
 
 
+# Each op passes through all the layers below, even one that does nothing, and a composite passes
+# twice. These two spare that where they can.
+
+
+def reshaped(x: Tensor, *shape: int) -> Tensor:
+    return x.view(shape) if x.is_contiguous() else x.reshape(shape)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def fold(x: Operand, size: int, dim: int = 0) -> Tensor:
     """Merge the lanes into logical `dim`. A shared tensor is repeated. See NOTE [Folding]."""
     if not isinstance(x, Batched):
         x = Batched(lanes_first(x, size))
-    return x.at(dim).flatten(dim, dim + 1)
+    value = x.at(dim)
+    shape = value.shape
+    return reshaped(value, *shape[:dim], size * shape[dim + 1], *shape[dim + 2 :])
 
 
 def fold_all(values: Any, size: int, dim: int = 0) -> Any:
@@ -119,7 +133,8 @@ def fold_all(values: Any, size: int, dim: int = 0) -> Any:
 
 def unfold(x: Tensor, size: int, dim: int = 0) -> Batched:
     """Split the lanes out of `dim` again."""
-    return Batched(x.unflatten(dim, (size, x.shape[dim] // size)), dim)
+    shape = x.shape
+    return Batched(x.view(*shape[:dim], size, shape[dim] // size, *shape[dim + 1 :]), dim)
 
 
 def unfold_all(results: Any, size: int, dim: int = 0) -> Any:

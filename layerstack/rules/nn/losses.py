@@ -11,7 +11,7 @@ from torch import Tensor
 from layerstack.core.ops import map_leaves, op_of
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
-from layerstack.rules.nn.folding import fold, sized_rule, unfold
+from layerstack.rules.nn.folding import cast, fold, reshaped, sized_rule, unfold
 from layerstack.rules.operands import aligned, reject
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 def _by_lane(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+    return x if x.ndim == 2 else reshaped(x, x.shape[0], math.prod(x.shape[1:]))
 
 
 def _reduced(losses: Tensor, reduction: int) -> Batched:
@@ -77,7 +77,7 @@ def _weight_of(weight: Operand, classes: Tensor, size: int) -> Tensor:
 def _unreduced_grad(grad: Tensor, shape: torch.Size, size: int) -> Tensor:
     """Spread each lane's gradient, of one loss or of each, over the folded losses."""
     count = math.prod(shape) // size
-    return _by_lane(grad).expand(size, count).reshape(shape).contiguous()
+    return _by_lane(grad).expand(size, count).contiguous().view(shape)
 
 
 def _check_weight(op: OpOverload, weight: Operand | None, rows: Tensor) -> None:
@@ -94,7 +94,7 @@ def batch_nll_loss(
     rows, classes = _rows(scores, size), _classes(target, size)
     _check_weight(op, weight, rows)
     losses, zero = op(rows, classes, _shared(weight), _NONE, ignored)
-    shares = counted = classes.long() != ignored
+    shares = counted = cast(classes, torch.long) != ignored
     if weight is not None:
         shares = _weight_of(weight, classes.long() * counted, size).masked_fill(~counted, 0)
     if isinstance(weight, Batched):
@@ -105,10 +105,10 @@ def batch_nll_loss(
     # Half precision would overflow on the way to a mean.
     exact = torch.promote_types(scores.dtype, torch.float32)
     count = classes.numel() // size
-    loss, total = (x.reshape(size, count).sum(1, dtype=exact) for x in (losses, shares))
+    loss, total = (reshaped(x, size, count).sum(1, dtype=exact) for x in (losses, shares))
     if reduction == _MEAN:
         loss = loss / total
-    return Batched(loss.to(scores.dtype)), Batched(total.to(scores.dtype))
+    return Batched(cast(loss, scores.dtype)), Batched(cast(total, scores.dtype))
 
 
 @sized_rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
@@ -124,7 +124,7 @@ def batch_nll_loss_backward(
         grads = grads * _weight_of(weight, classes.long() * (classes.long() != ignored), size)
     unused = torch.zeros((), dtype=rows.dtype, device=rows.device)
     result = op(grads, rows, classes, _shared(weight), _NONE, ignored, unused)
-    return Batched(result.reshape(size, *scores.shape))
+    return Batched(reshaped(result, size, *scores.shape))
 
 
 @sized_rule(aten.multi_margin_loss)
@@ -150,7 +150,7 @@ def batch_multi_margin_loss_backward(
     if isinstance(weight, Batched):
         grads = grads * _weight_of(weight, classes, size)
     result = op(grads, rows, classes, power, margin, _shared(weight), _NONE)
-    return Batched(result.reshape(size, *scores.shape))
+    return Batched(reshaped(result, size, *scores.shape))
 
 
 def _row_grads(grad: Operand, rows: Tensor, size: int, reduction: int) -> Tensor:
@@ -174,4 +174,4 @@ def batch_multilabel_margin_loss_backward(
     reduction, is_target = rest
     rows, labels, is_target = (_rows(x, size).contiguous() for x in (scores, target, is_target))
     result = op(_row_grads(grad, rows, size, reduction), rows, labels, _NONE, is_target)
-    return Batched(result.reshape(size, *scores.shape))
+    return Batched(reshaped(result, size, *scores.shape))

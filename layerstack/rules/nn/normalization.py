@@ -13,6 +13,7 @@ from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.nn.folding import (
     any_batched,
     available,
+    cast,
     decomposition,
     laid_out_like,
     sized_rule,
@@ -33,7 +34,7 @@ def _as_one_sample(x: Operand, size: int, *shape: int) -> Tensor:
 def _for_each_sample(x: Operand | None, size: int, samples: int) -> Tensor | None:
     if x is None:
         return None
-    return lanes_first(x, size).unsqueeze(1).expand(-1, samples, -1).contiguous().view(-1)
+    return aligned(x, 2).expand(size, samples, -1).contiguous().view(-1)
 
 
 @sized_rule(aten.native_group_norm)
@@ -43,6 +44,8 @@ def batch_group_norm(
     samples, channels, area, groups, eps = rest
     if samples * channels == 0:
         return _without_elements(x, size, samples, groups)
+    if any(p is not None and p.shape != (channels,) for p in (weight, bias)):
+        reject(op, f"parameters for {channels} channels", weight, bias)
     count = size * samples
     result, *statistics = op(
         _as_one_sample(x, size, count * channels, area),
@@ -77,7 +80,7 @@ def batch_group_norm_backward(
     if samples * channels == 0:
         shapes = (x.shape, [channels], [channels])
         return tuple(
-            lanes_first(grad, size).new_empty(0).new_zeros(shape) if wants else None
+            torch.zeros(shape, dtype=x.dtype, device=x.device) if wants else None
             for shape, wants in zip(shapes, wanted, strict=True)
         )
     if weight is None and any(wanted[1:]):
@@ -107,14 +110,14 @@ def batch_layer_norm(op: OpOverload, size: int, x: Operand, shape: list[int], *r
     inputs = x.at(0) if isinstance(x, Batched) else x
     for parameter in affine:
         if parameter is not None:
-            inputs = inputs.to(torch.promote_types(inputs.dtype, parameter.dtype))
+            inputs = cast(inputs, torch.promote_types(inputs.dtype, parameter.dtype))
     result, *statistics = op(inputs, shape, *[None] * len(affine), eps)
     for parameter, apply in zip(affine, (torch.mul, torch.add), strict=False):
         if parameter is not None:
             result = apply(result, aligned(parameter, rank))
     if isinstance(x, Batched):
         statistics = [Batched(each) for each in statistics]
-    return Batched(result.to(x.dtype).contiguous()), *statistics
+    return Batched(cast(result, x.dtype).contiguous()), *statistics
 
 
 def _normalized(x: Tensor, rstd: Tensor, dims: list[int], centered: bool) -> Tensor:
@@ -146,21 +149,21 @@ def batch_layer_norm_backward(
     if wanted[0]:
         only_input = [True] + [False] * half
         if isinstance(affine[0], Batched):
-            scaled = grads.to(dtype) * aligned(affine[0], rank)
-            found = op(scaled, inputs.to(dtype), shape, *statistics, *[None] * half, only_input)
+            scaled = cast(grads, dtype) * aligned(affine[0], rank)
+            found = op(scaled, cast(inputs, dtype), shape, *statistics, *[None] * half, only_input)
         else:
             found = op(
                 grads, inputs, shape, *statistics, affine[0], *[None] * (half - 1), only_input
             )
-        results[0] = Batched(found[0].to(x.dtype))
+        results[0] = Batched(cast(found[0], x.dtype))
 
     rows = range(1, rank + 1 - len(shape))
     if wanted[1]:
-        exact = inputs.to(torch.promote_types(dtype, torch.float32))
+        exact = cast(inputs, torch.promote_types(dtype, torch.float32))
         normalized = _normalized(exact, statistics[-1], list(range(-len(shape), 0)), half == 2)
-        results[1] = Batched(summed(grads * normalized, rows).to(affine[0].dtype))
+        results[1] = Batched(cast(summed(grads * normalized, rows), affine[0].dtype))
     if half == 2 and wanted[2]:
-        results[2] = Batched(summed(grads.to(affine[1].dtype), rows))
+        results[2] = Batched(summed(cast(grads, affine[1].dtype), rows))
     return tuple(results)
 
 
