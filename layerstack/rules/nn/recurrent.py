@@ -135,7 +135,7 @@ def batch_fused_cell(op: OpOverload, size: int, *args: Any) -> Any:
             Batched(lanes_first(x, size) + aligned(bias, rank_of(x)))
             for x, bias in zip(gates, biases, strict=True)
         ]
-        biases = (None, None)
+        biases = (torch.zeros(biases[0].shape, dtype=state.dtype, device=state.device),) * 2
     return unfold_all(op(*(fold(x, size).contiguous() for x in (*gates, state)), *biases), size)
 
 

@@ -2,8 +2,10 @@
 
 from functools import partial
 
+import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.utils import rnn
 
 from tests.rules.nn.lanes import Layer, constant, index, real, unit
 
@@ -75,6 +77,17 @@ def network(kind, make=real, packed=False, **options):
     )
 
 
+def repacked(x):
+    packed = rnn.pack_padded_sequence(x, [2, 3], batch_first=True, enforce_sorted=False)
+    return packed.data, *rnn.pad_packed_sequence(packed, padding_value=2.0, total_length=5)
+
+
+def chunked_loss(x, weight, target):
+    if not hasattr(F, "linear_cross_entropy"):
+        pytest.skip("this torch has no chunked loss")
+    return F.linear_cross_entropy(x, weight, target, options=torch.nn.LinearCrossEntropyOptions())
+
+
 image, volume = real(2, 4, 4, 6), real(1, 2, 4, 2, 4)
 heads = [real(2, 2, 3, 4), real(2, 2, 5, 4), real(2, 2, 5, 4)]
 channel = real(4)
@@ -92,6 +105,8 @@ LAYERS = {
     ),
     "conv_tbc": Layer(partial(F.conv_tbc, pad=1), real(4, 2, 3), real(2, 3, 4), real(4)),
     "avg_pool2d": Layer(partial(F.avg_pool2d, kernel_size=2), image),
+    "avg_pool2d tiles": Layer(partial(F.avg_pool2d, kernel_size=(2, 3)), real(2, 4, 6)),
+    "avg_pool2d overlapping": Layer(partial(F.avg_pool2d, kernel_size=2, stride=1), image),
     "max_pool1d": Layer(partial(F.max_pool1d, kernel_size=2), real(2, 5)),
     "max_pool3d": Layer(partial(F.max_pool3d, kernel_size=2, return_indices=True), volume),
     "adaptive_max_pool2d": Layer(partial(F.adaptive_max_pool2d, output_size=3), real(2, 4, 5)),
@@ -110,6 +125,10 @@ LAYERS = {
     "affine_grid": Layer(lambda x: F.affine_grid(x, [2, 1, 3, 2], False), real(2, 2, 3)),
     "batch_norm": Layer(
         lambda x, *affine: F.batch_norm(x, None, None, *affine, True), image, channel, channel
+    ),
+    "batch_norm no momentum": Layer(
+        lambda x, *running: F.batch_norm(x, *running, training=True, momentum=0.0),
+        *(real(3, 4), constant(channel), constant(unit(4))),
     ),
     "batch_norm eval": Layer(
         batch_norm, real(3, 4), channel, channel, constant(channel), constant(unit(4))
@@ -153,6 +172,7 @@ LAYERS = {
         *(real(3, 4), index(4, 3), constant(unit(4))),
     ),
     "multilabel_margin": Layer(F.multilabel_margin_loss, real(2, 4), index(4, 2, 4, low=-1)),
+    "chunked cross entropy": Layer(chunked_loss, real(3, 2), real(4, 2), index(4, 3)),
     "ctc": Layer(ctc, real(6, 2, 4), index(4, 2, 3, low=1), index(7, 2, low=5), index(4, 2)),
     "ctc joined": Layer(
         lambda x, y, n: ctc(x, y, torch.tensor([6, 5]), n + 1),
@@ -169,6 +189,7 @@ LAYERS = {
     "attention grouped": Layer(attention(enable_gqa=True), real(2, 4, 3, 4), *heads[1:]),
     "attention no batch": Layer(attention(), real(2, 3, 4), real(5, 4), real(5, 2), visible(3, 5)),
     "rnn": network("RNN", nonlinearity="relu", bias=False, batch_first=True),
+    "packing": Layer(repacked, real(2, 4, 3)),
     "gru packed": network("GRU", packed=True, bidirectional=True),
     "lstm projected": network("LSTM", proj_size=2, num_layers=2),
     "lstm float32": network("LSTM", single, bidirectional=True, batch_first=True),
