@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core import keys
+from layerstack.core import keys, private
 from layerstack.core.keys import SavedKeys
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.private import DispatchKeySet, OpOverload
+from layerstack.core.mode_stack import swap_mode
+from layerstack.errors import TransformError
 
 
 class TransformType(enum.Enum):
@@ -96,6 +98,8 @@ class Handlers:
     own_keys: DispatchKeySet = field(default_factory=lambda: keys.NONE)
     # Makes what the layer remembers between ops.
     new_state: Callable[[], Any] = lambda: None
+    # Set in handlers that report to a watcher: the same ones, without the reports.
+    unwatched: Handlers | None = None
 
 
 HANDLERS: dict[TransformType, Handlers] = {}
@@ -124,6 +128,8 @@ class Interpreter:
     below: Interpreter = field(init=False, repr=False)
     # How many layers, from this one down, take derivatives.
     order: int = field(default=0, repr=False)
+    # Makes the handlers of each layer that is seated above this one report what they do.
+    watch: Callable[[Handlers], Handlers] | None = field(default=None, repr=False)
     saved_keys: SavedKeys = field(init=False, repr=False)
 
     @staticmethod
@@ -161,11 +167,17 @@ class Interpreter:
 
     def process(self, op: OpOverload, args: Args, kwargs: Kwargs | None = None) -> Any:
         """Interpret one op at this level and all those below."""
-        return self.handlers.process(self, op_of(op), args, kwargs or {})
+        return self._as_handler(self.handlers.process, op, args, kwargs)
 
     def send_to_next(self, op: OpOverload, args: Args, kwargs: Kwargs | None = None) -> Any:
         """Unwrap the arguments, have the layer below process the op, and wrap its results."""
-        return self.handlers.send_to_next(self, op_of(op), args, kwargs or {})
+        return self._as_handler(self.handlers.send_to_next, op, args, kwargs)
+
+    def _as_handler(self, handler: OpHandler, op: OpOverload, args: Args, kwargs: Any) -> Any:
+        """Handlers run with no layer's mode active, but user code may call these methods too."""
+        facts, quiet = op_of(op), self.get_saved_keys().handler
+        with private.no_torch_function():
+            return swap_mode(None, lambda: quiet, lambda: handler(self, facts, args, kwargs or {}))
 
     def with_meta(self, meta: Meta) -> Interpreter:
         """Return the same layer, unseated, with other metadata."""
@@ -178,7 +190,10 @@ class Interpreter:
             isinstance(meta, CustomInterpreterMeta) and meta.differentiates
         )
         order = below.order + differentiates
-        layer = Interpreter(self.key, meta, self.token, self.handlers, below.level + 1, order)
+        handlers, watch = self.handlers.unwatched or self.handlers, below.watch
+        if watch is not None:
+            handlers = watch(handlers)
+        layer = Interpreter(self.key, meta, self.token, handlers, below.level + 1, order, watch)
         layer.below = below
         layer.save_keys(below.get_saved_keys().owning(self.handlers.own_keys))
         return layer
@@ -187,7 +202,14 @@ class Interpreter:
         self.saved_keys = saved
 
     def get_saved_keys(self) -> SavedKeys:
-        return self.saved_keys
+        try:
+            return self.saved_keys
+        except AttributeError:
+            raise TransformError(
+                f"This {self.key.value} interpreter cannot be used.",
+                "It is not seated: its transform has ended, or has not begun.",
+                "Take interpreters from current_stack() while the transform runs.",
+            ) from None
 
     def clear_saved_keys(self) -> None:
         del self.saved_keys

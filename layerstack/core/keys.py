@@ -56,6 +56,8 @@ class SavedKeys(NamedTuple):
     floor_with_modes: LocalKeys
     front: LocalKeys
     own: LocalKeys
+    # As in a mode's handler, for calling one directly.
+    handler: LocalKeys
 
     @staticmethod
     def of_thread() -> SavedKeys:
@@ -77,4 +79,5 @@ def _saved(*bits: int) -> SavedKeys:
         floor_with_modes=LocalKeys(included | _MODES, excluded),
         front=front,
         own=LocalKeys(front.included | (own & _NEED_INCLUDING), front.excluded - own),
+        handler=LocalKeys(included - _MODES, front.excluded),
     )

@@ -1,9 +1,6 @@
 """The modes that catch a program's ops, and the floor that finally runs them.
 
-    user code -> Calls -> Front -> top.process -> [own keys -> Back] -> send_to_next -> ... -> floor
-
-Only one dispatch mode of ours is on torch's stack at a time. It holds the top layer, and through
-it all the others, so the stack goes wherever autograd copies the modes.
+user code -> Calls -> Front -> top.process -> [own keys -> Back] -> send_to_next -> ... -> floor
 """
 
 from __future__ import annotations
@@ -25,6 +22,7 @@ from layerstack.core.interpreter import (
     TransformType,
 )
 from layerstack.core.keys import LocalKeys
+from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
 from layerstack.core.ops import KNOWN_OPS, Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.private import (
     OpOverload,
@@ -44,7 +42,7 @@ _SNAPSHOT = private.DispatchKey.PythonTLSSnapshot
 _NO_KWARGS: Kwargs = {}
 
 
-class LayerMode(private.LeanDispatchMode):
+class _HandingMode(LayerMode):
     """Hands each op to `handler`: a layer's `process` at the front, `send_to_next` at the back."""
 
     def __init__(self, layer: Interpreter, handler: OpHandler) -> None:
@@ -85,11 +83,11 @@ class LayerMode(private.LeanDispatchMode):
         return op.hand_back(args, kwargs, results)
 
 
-class Front(LayerMode):
+class Front(_HandingMode):
     """Sees each op before autograd does."""
 
 
-class Back(LayerMode):
+class Back(_HandingMode):
     """Sees each op after the layer's own keys have."""
 
 
@@ -142,43 +140,6 @@ def _run_kernel(floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 HANDLERS[TransformType.TORCH] = Handlers(_run_kernel, _run_kernel, lambda floor, tensor: tensor)
-
-
-def swap_mode(mode: LayerMode | None, keys: Callable[[], LocalKeys], fn: Callable[[], T]) -> T:
-    """From user code, run `fn` with `mode` in place of ours, then put everything back.
-
-    Modes that the user entered since ours sink beneath the new one, where they see the kernels.
-    """
-    depth = count = mode_count()
-    if (found := find_mode()) is not None:
-        depth = found[0]
-    lifted = [private.mode_at(i) for i in range(depth, count)]
-    with force_keys(*LocalKeys.current()):
-        try:
-            _set_modes(depth, lifted[1:] if mode is None else [*lifted[1:], mode])
-            with force_keys(*keys()):
-                return fn()
-        finally:
-            try:
-                _set_modes(depth, lifted)
-            except BaseException:  # An interrupt must not leave the stack half restored.
-                _set_modes(depth, lifted)
-                raise
-
-
-def _set_modes(depth: int, modes: list[Any]) -> None:
-    while mode_count() > depth:
-        pop_mode(None)
-    for mode in modes:
-        push_mode(mode)
-
-
-def find_mode() -> tuple[int, LayerMode] | None:
-    """Return our mode and its place on torch's stack. The user's own may lie above it."""
-    for index in range(mode_count() - 1, -1, -1):
-        if isinstance(mode := private.mode_at(index), LayerMode):
-            return index, mode
-    return None
 
 
 # Python-level calls that read a tensor before any op exists, and what to do in their place.

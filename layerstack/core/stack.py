@@ -14,7 +14,8 @@ import torch
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.keys import LocalKeys, SavedKeys
-from layerstack.core.modes import Calls, Front, find_mode, floor_keys, swap_mode
+from layerstack.core.mode_stack import find_mode, swap_mode
+from layerstack.core.modes import Calls, Front, floor_keys
 from layerstack.errors import UnsupportedError
 
 T = TypeVar("T")

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
-from layerstack.core.modes import Back, swap_mode
+from layerstack.core.mode_stack import swap_mode
+from layerstack.core.modes import Back
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror
