@@ -6,6 +6,7 @@ written back at the end, or sooner if the function reaches their memory some oth
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -129,7 +130,7 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     targets = [t for t in written if isinstance(t, FunctionalTensor) and owns(layer, t)]
     if not targets:
         return send_to_next(layer, op, args, kwargs)
-    if len(targets) < len(written) or op.updates_statistics or not op.is_builtin:
+    if len(targets) < len(written) or op.updates_statistics or not _has_pure_form(op):
         return _write_to_copies(layer, op, args, kwargs, targets)
     unrecorded = [target for target in targets if _hides_from_autograd(layer, op, target)]
     for memory in {target.memory for target in targets}:
@@ -148,10 +149,17 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return map_tensors(lambda t: _wrap_new(layer, private.from_functional(t)), results)
 
 
+@functools.cache
+def _has_pure_form(op: Op) -> bool:
+    return op.is_builtin and private.has_kernel(op.overload, "Functionalize")
+
+
 def _write_to_copies(
     layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, targets: list[FunctionalTensor]
 ) -> Any:
-    """Torch has no pure form of this call, so let it write copies that nothing else can see."""
+    """Do a write that torch cannot functionalize, by way of tensors that nothing else can see."""
+    if op.functional and op.returned_parameters == op.parameters[:1]:
+        return _write(layer, _COPY, (args[0], process(layer, op.functional, args, kwargs)), {})
     copies = {id(t): layer.below.process(_CLONE.overload, (t.value,)) for t in targets}
     results = send_to_next(layer, op, *map_tensors(lambda t: copies.get(id(t), t), (args, kwargs)))
     for target in targets:
