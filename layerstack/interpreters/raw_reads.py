@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from layerstack.core.modes import REWRITES
@@ -26,6 +27,15 @@ def _data(func: Any, tensor: Tensor) -> Any:
     return tensor.detach() if top() else func(tensor)
 
 
+def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`tensor_split` reads a tensor of split points straight from memory."""
+    points = args[1] if len(args) > 1 else None
+    if isinstance(points, Tensor) and points.dtype is torch.int64 and top():
+        args = (args[0], read(points, "tensor_split", Tensor.tolist), *args[2:])
+    return func(*args, **kwargs)
+
+
 REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
+REWRITES[torch.tensor_split] = REWRITES[Tensor.tensor_split] = _split
 REWRITES[Tensor.__deepcopy__] = _deep_copy
 REWRITES[getattr(Tensor, "data").__get__] = _data  # noqa: B009

@@ -113,8 +113,10 @@ def _aligned_values(layer: Interpreter, args: Args) -> list[Any] | None:
                 if arg.lanes.dim or (rank >= 0 and ndim != rank):
                     return None
                 rank, arg = ndim, arg.value
-            else:
+            elif arg.layout is torch.strided:
                 shared_rank = max(shared_rank, arg.ndim)
+            else:
+                return None
             if rank <= 0:
                 mixed, dtype = mixed or (dtype is not None and arg.dtype is not dtype), arg.dtype
         values.append(arg)
