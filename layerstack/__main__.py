@@ -1,0 +1,5 @@
+import sys
+
+from layerstack.cli import main
+
+sys.exit(main())
