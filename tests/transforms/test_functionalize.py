@@ -1,0 +1,154 @@
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import layerstack
+from layerstack import functional_call, functionalize, grad, jvp, vmap
+from tests.oracles import central_difference, loop, plain_grad, rand
+
+both_modes = pytest.mark.parametrize("remove", ["mutations", "mutations_and_views"])
+
+
+def edits_views(x):
+    y = x.sin()
+    row = y[0]
+    y.t()[1:].mul_(3)
+    y.diagonal().add_(x[1])
+    z = torch.zeros(3, 3, dtype=x.dtype).t()
+    z.copy_(y)
+    z[2] = row
+    return (z * row).sum()
+
+
+def ops_of(f, *args):
+    return [n.target for n in make_fx(f)(*args).graph.nodes if n.op == "call_function"]
+
+
+@both_modes
+def test_only_pure_ops_go_below(remove):
+    ops = ops_of(functionalize(edits_views, remove=remove), rand(3, 3))
+    assert not any(op._schema.is_mutable for op in ops)
+    assert any(op.is_view for op in ops) == (remove == "mutations")
+
+
+def test_an_argument_is_written_back_once_and_not_at_all_after_an_error():
+    x = rand(3)
+    ops = ops_of(functionalize(lambda x: x.add_(1).mul_(2)), x.clone())
+    assert [op for op in ops if op._schema.is_mutable] == [torch.ops.aten.copy_.default]
+    before = x.clone()
+    with pytest.raises(ZeroDivisionError):
+        functionalize(lambda x: (x.add_(1), 1 / 0))(x)
+    assert_close(x, before)
+
+
+def test_aliasing_of_results():
+    x = rand(2, 2)
+    assert functionalize(torch.t)(x).data_ptr() == x.data_ptr()
+    assert functionalize(torch.t, remove="mutations_and_views")(x).data_ptr() != x.data_ptr()
+    assert functionalize(torch.relu_)(x).data_ptr() != x.data_ptr()
+    assert functionalize(lambda x: "label")(x) == "label"
+
+
+def test_a_reshape_in_place_reaches_the_caller():
+    x = rand(2, 3)
+    want = x.T + 1
+    functionalize(lambda x: x.t_().add_(1))(x)
+    assert_close(x, want)
+
+
+@both_modes
+@pytest.mark.parametrize("second", [lambda x: x, lambda x: x[1:], lambda x: x[:1].expand(2)])
+def test_arguments_that_share_memory_still_do(remove, second):
+    def f(a, b):
+        tail = a[-2:]
+        a.add_(1)
+        seen = b * 1
+        b[0] *= 2
+        return seen, tail * 1
+
+    ours = rand(3)
+    plain = ours.clone()
+    assert_close(functionalize(f, remove=remove)(ours, second(ours)), f(plain, second(plain)))
+    assert_close(ours, plain)
+
+
+def test_a_captured_tensor_is_written():
+    total, x = torch.zeros(3, dtype=torch.float64), rand(3)
+    assert_close(functionalize(lambda x: total.add_(x * 2) + 1)(x), 2 * x + 1)
+    assert_close(total, 2 * x)
+
+
+@both_modes
+def test_it_nests_both_ways(remove):
+    def pure(f):
+        return functionalize(f, remove=remove)
+
+    xs, f = rand(4, 3, 3), edits_views
+    x, gradient = xs[0], plain_grad(f, xs[0])
+    assert_close(pure(pure(f))(x), f(x))
+    assert_close((vmap(pure(f))(xs), pure(vmap(f))(xs)), (loop(f, xs),) * 2)
+    assert_close((grad(pure(f))(x), pure(grad(f))(x), plain_grad(pure(f), x)), (gradient,) * 3)
+    assert_close(jvp(pure(f), (x,), (xs[1],))[1], central_difference(f, x, xs[1]))
+
+
+def test_a_written_argument_can_be_differentiated():
+    x = rand(3)
+    assert_close(grad(lambda x: functionalize(torch.sin_)(x.clone()).sum())(x), x.cos())
+
+
+@both_modes
+def test_detach_stops_both_kinds_of_derivative(remove):
+    x, f = rand(), functionalize(lambda x: x * x.detach(), remove=remove)
+    assert_close((grad(f)(x), jvp(f, (x,), (x,))[1]), (x, x * x))
+
+
+def test_a_stale_view_read_under_no_grad_keeps_its_history():
+    def f(x):
+        y = x.sin()
+        row = y[0]
+        y.mul_(2)
+        with torch.no_grad():
+            row + 1
+        return row.sum()
+
+    x = rand(2, 2)
+    assert_close(grad(functionalize(f))(x), plain_grad(f, x))
+
+
+def test_a_write_hidden_from_autograd_works_on_an_argument_and_is_refused_elsewhere():
+    def step(w):
+        with torch.no_grad():
+            w -= 1
+        return (w * w).sum()
+
+    w = rand(3).requires_grad_()
+    want = 2 * (w.detach() - 1)
+    functionalize(step)(w).backward()
+    assert_close(w.grad, want)
+    with pytest.raises(layerstack.UnsupportedError, match="under no_grad"):
+        grad(functionalize(lambda x: step(x * 2)))(rand(3))
+
+
+def test_running_statistics_are_updated():
+    norm, x = nn.BatchNorm1d(2).double(), rand(4, 2)
+    buffers = {name: b.clone() for name, b in norm.named_buffers()}
+    assert_close(functionalize(lambda b: functional_call(norm, b, x))(buffers), norm(x))
+    assert_close(buffers, dict(norm.named_buffers()))
+
+
+def test_an_op_that_torch_cannot_functionalize():
+    x = rand(3).abs()
+    assert_close(functionalize(lambda x: x.clone().polygamma_(1))(x), x.polygamma(1))
+
+
+def test_an_escaped_view_shows_later_writes():
+    kept, x = [], rand(2, 2)
+    functionalize(lambda x: (kept.append((y := x * 1)[0]), y.add_(1)))(x)
+    assert_close(kept[0] * 1, x[0] + 1)
+
+
+def test_a_bad_mode_is_refused_at_once():
+    with pytest.raises(RuntimeError, match="mutations_and_views"):
+        functionalize(torch.sin, remove="views")
