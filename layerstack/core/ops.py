@@ -24,6 +24,7 @@ _BATCH_NORMS = (
     "cudnn_batch_norm",
     "miopen_batch_norm",
     "batch_norm_update_stats",
+    "_batch_norm_with_update",
 )
 
 
@@ -99,8 +100,10 @@ class Op:
     def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """List the tensors that this call writes."""
         named = self.bind(args, kwargs)
-        if self.updates_statistics and not named.get("training", True):
-            return []
+        if self.updates_statistics:
+            momentum = named.get("momentum", named.get("exponential_average_factor"))
+            if not named.get("training", True) or momentum == 0:
+                return []
         return list(tensors_in([named[name] for name in self.writes]))
 
     def hand_back(self, args: Args, kwargs: Kwargs, result: Any) -> Any:

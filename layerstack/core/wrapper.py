@@ -6,6 +6,7 @@ value's memory would turn each raw read into a wrong answer; this way `read` get
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -95,6 +96,9 @@ class Wrapper(Tensor):
 
 def _read_method(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if name == "data_ptr" and sys._getframe(1).f_globals is vars(torch.nn.modules.rnn):
+            # Told that its weights alias, `flatten_parameters` leaves their memory alone.
+            return 0
         return read(self, name, lambda plain: getattr(plain, name)(*args, **kwargs))
 
     return method
