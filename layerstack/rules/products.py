@@ -135,6 +135,17 @@ def batch_dot(op: OpOverload, left: Operand, right: Operand) -> Batched:
     return Batched(torch.bmm(a.unsqueeze(1), b.unsqueeze(2)).view(a.shape[0]))
 
 
+@batching_rule(aten._int_mm.default)
+def batch_int_mm(op: OpOverload, left: Operand, right: Operand) -> Batched:
+    _check(op, left, right, 2, 2)
+    if isinstance(left, Batched) and isinstance(right, Tensor):
+        return Batched(_fold_rows(op, left, right))
+    if isinstance(left, Tensor) and isinstance(right, Batched):
+        return Batched(_fold_columns(op, left, right).contiguous())
+    # No kernel takes stacks of int8 on every device, and float64 holds any int32 sum exactly.
+    return Batched(torch.bmm(aligned(left, 2).double(), aligned(right, 2).double()).int())
+
+
 # Products with a term added
 
 

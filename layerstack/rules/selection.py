@@ -60,7 +60,7 @@ def masked_scatter(op: OpOverload, x: Tensor, mask: Tensor, source: Tensor) -> T
 
 def masked_scatter_backward(op: OpOverload, grad: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
     grad, mask = aten.broadcast_tensors([grad, mask])
-    slots = grad.new_zeros(1 + math.prod(sizes))
+    slots: Tensor = grad.new_zeros(1 + math.prod(sizes))
     return slots.index_add(0, _turns(mask), grad.flatten())[1:].view(sizes)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from layerstack import grad, jvp, vmap
-from tests.rules.samples import OpLog, cases, check_against_loop, check_rule, cplx, mask, real
+from tests.rules.samples import OpLog, cases, check_against_loop, check_rule, cplx, ints, mask, real
 
 sizes = st.integers(0, 3)
 scaled = {"beta": 0.5, "alpha": -2}
@@ -44,6 +44,13 @@ scaled = {"beta": 0.5, "alpha": -2}
 )
 def test_product(function, makers):
     check_rule(function, makers)
+
+
+def test_int8_products_accumulate_in_int32():
+    def product(a, b):
+        return torch._int_mm(a.to(torch.int8), b.to(torch.int8))
+
+    check_against_loop(product, [ints(-128, 128, 32, 32), ints(-128, 128, 32, 32)])
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
