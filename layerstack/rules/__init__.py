@@ -3,9 +3,13 @@
 Rules are pure functions of tensors. They know nothing of modes, keys or wrappers.
 """
 
+import functools
 import importlib
 import pkgutil
 
-# Importing a family registers its rules.
-for _module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):
-    importlib.import_module(_module.name)
+
+@functools.cache
+def load_rules() -> None:
+    """Import every family, which registers its rules. That is too slow for `import layerstack`."""
+    for module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):
+        importlib.import_module(module.name)

@@ -8,6 +8,7 @@ from typing import Any
 from layerstack.core import private
 from layerstack.core.ops import Op, map_tensors, op_of, tensors_in
 from layerstack.core.private import OpOverload
+from layerstack.rules import load_rules
 from layerstack.rules.loop import loop
 from layerstack.rules.pointwise import pointwise
 from layerstack.rules.registry import PLANS, REGISTRY, Entry
@@ -20,6 +21,7 @@ def plan_for(op: Op) -> tuple[Entry, ...]:
 
 
 def _ways(op: Op) -> Iterator[Entry]:
+    load_rules()
     if op in REGISTRY:
         yield REGISTRY[op]
     if op.is_pointwise and not op.is_composite and not op.is_random:

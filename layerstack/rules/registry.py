@@ -23,6 +23,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from layerstack.core.ops import Op, op_of, overloads_of
 from layerstack.core.private import OpOverloadPacket, is_overload
 from layerstack.errors import ArgumentTypeError
+from layerstack.rules import load_rules
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
@@ -99,5 +100,6 @@ def register_batching_rule(op: Any, rule: Rule | None = None) -> Any:
     as `rule(op, *args, **kwargs)` with a `Batched` for each tensor that differs between examples,
     and returns `Batched` results.
     """
+    load_rules()  # Or they would replace this one later.
     decorate = batching_rule(op)
     return decorate if rule is None else decorate(rule)
