@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import Kwargs, map_leaves, op_of
+from layerstack.core.ops import Kwargs, op_of
 from layerstack.core.private import OpOverload
-from layerstack.errors import RandomnessError
+from layerstack.errors import LoopWarning, warn
 from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
+from layerstack.rules.dims import padded
+from layerstack.rules.loop import loop_over
+from layerstack.rules.nn import shared_dropout
 from layerstack.rules.nn.folding import (
     any_batched,
     available,
@@ -19,7 +23,6 @@ from layerstack.rules.nn.folding import (
     fold,
     unfold,
 )
-from layerstack.rules.operands import aligned
 from layerstack.rules.registry import register_random
 
 aten = torch.ops.aten
@@ -28,25 +31,21 @@ _MASKS = ("attn_mask", "attn_bias")
 # What a kernel saves about its draws, and about ragged batches, belongs to the call as a whole.
 _WHOLE_CALL = ("philox_seed", "philox_offset", "cum_seq_q", "cum_seq_k")
 # The memory-efficient kernel wants each row of a mask to start at a multiple of this.
-_MASK_ALIGNMENT = 16
+_MASK_ALIGNMENT = 8
 
 
-def _fold_mask(mask: Operand, size: int, samples: int, rank: int, may_broadcast: bool) -> Tensor:
-    """Fold a mask, without filling in the dims along which it is only broadcast."""
-    if may_broadcast and not isinstance(mask, Batched) and (mask.ndim < rank or len(mask) == 1):
+def _fold_mask(mask: Operand, size: int, samples: int) -> Tensor:
+    """Fold a mask that broadcasts against (samples, heads, queries, keys)."""
+    lanes = padded(Batched(lanes_first(mask, size)), 4)
+    return lanes.expand(size, samples, *lanes.shape[2:]).flatten(0, 1)
+
+
+def _with_aligned_rows(mask: Tensor) -> Tensor:
+    if mask.stride(-1) == 1 and not any(step % _MASK_ALIGNMENT for step in mask.stride()[:-1]):
         return mask
-    lanes = aligned(Batched(lanes_first(mask, size)), rank)
-    shape = (size * samples, *lanes.shape[2:])
-    for dim in range(lanes.ndim - 1):
-        if lanes.shape[dim] > 1 and lanes.stride(dim) == 0:
-            lanes = lanes.narrow(dim, 0, 1)
-    if lanes.shape[:2] != (1, 1):
-        lanes = lanes.expand(size, samples, *lanes.shape[2:])
-    folded, keys = lanes.flatten(0, 1), shape[-1]
-    if not may_broadcast:
-        padding = folded.new_zeros(*folded.shape[:-1], -keys % _MASK_ALIGNMENT)
-        folded = torch.cat([folded, padding], -1).narrow(-1, 0, keys)
-    return folded.expand(shape)
+    keys = mask.shape[-1]
+    spare = mask.new_zeros(*mask.shape[:-1], -keys % _MASK_ALIGNMENT)
+    return torch.cat([mask, spare], -1).narrow(-1, 0, keys)
 
 
 def _fold_heads(x: Operand, size: int) -> Tensor:
@@ -57,17 +56,17 @@ def _fold_heads(x: Operand, size: int) -> Tensor:
 def _folded_kernel(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
     facts = op_of(op)
     named = facts.bind(args, kwargs)
-    query = named["query"]
-    on_cpu = "for_cpu" in facts.name
     folded: Kwargs = dict(named)
     for name in facts.tensor_parameters:
         x = named[name]
         if x is None or name in _WHOLE_CALL:
             continue
         if name in _MASKS:
-            folded[name] = _fold_mask(x, size, query.shape[0], 4, may_broadcast=on_cpu)
+            folded[name] = _fold_mask(x, size, named["query"].shape[0])
+            if "efficient" in facts.name:
+                folded[name] = _with_aligned_rows(folded[name])
         elif name == "logsumexp":
-            folded[name] = fold(x, size) if on_cpu else fold(x, size).contiguous()
+            folded[name] = fold(x, size) if x.device.type == "cpu" else fold(x, size).contiguous()
         else:
             folded[name] = _fold_heads(x, size)
     positional, keywords = facts.unbind(folded)
@@ -76,17 +75,19 @@ def _folded_kernel(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
     return tuple(unfold(x, size) if isinstance(x, Tensor) and x.ndim > 2 else x for x in results)
 
 
+def _dropping_alike(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
+    facts = op_of(op)
+    named = facts.bind(args, kwargs)
+    positional, keywords = facts.unbind({**named, "dropout_p": 0.0})
+    return shared_dropout.forward(named, size, _folded_kernel(op, size, *positional, **keywords))
+
+
 def batch_fused_attention(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:
     by_lane = draws_by_lane(op, info, op_of(op).bind(args, kwargs)["dropout_p"])
     if not by_lane and not any_batched(args, kwargs):
         return op(*args, **kwargs)
-    if by_lane is False:
-        raise RandomnessError(
-            f'vmap cannot run {op} with dropout and randomness="same".',
-            "The fused kernel draws a different mask for each sequence of a batch.",
-            "Run the attention under torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",
-        )
-    return call_sized(_folded_kernel, op, info.batch_size, *args, **kwargs)
+    rule = _dropping_alike if by_lane is False else _folded_kernel
+    return call_sized(rule, op, info.batch_size, *args, **kwargs)
 
 
 def batch_fused_attention_backward(
@@ -95,10 +96,17 @@ def batch_fused_attention_backward(
     """Batch a backward kernel. It only repeats the forward's draws, so any randomness will do."""
     if not any_batched(args, kwargs):
         return op(*args, **kwargs)
-    named = op_of(op).bind(args, kwargs)
+    facts = op_of(op)
+    named = facts.bind(args, kwargs)
+    if shared_dropout.is_drawn_mask(named.get("philox_seed")):
+        return tuple(shared_dropout.backward(named, info.batch_size, args[0])[: facts.returns])
     if named["dropout_p"] and not isinstance(named["out"], Batched):
-        # The draws follow the position in the batch, and the forward call was not folded.
-        return NotImplemented
+        warn(
+            f"{op} has no batching rule for dropout that was drawn outside the vmap, so vmap runs "
+            "it once for each example. The result is right, but slow; SDPBackend.MATH avoids it.",
+            LoopWarning,
+        )
+        return loop_over(info.batch_size, op, *args, **kwargs)
     return call_sized(_folded_kernel, op, info.batch_size, *args, **kwargs)
 
 
@@ -117,14 +125,15 @@ def _folded_attention(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> A
     query, key, value, mask, *options = args
     rank = rank_of(query)
     if rank == 4 and all(x.shape[:-3] == query.shape[:1] for x in (key, value)):
-        if mask is not None:
-            mask = _fold_mask(mask, size, query.shape[0], rank, may_broadcast=True)
+        # A shared mask that already broadcasts over the samples stays as small as it is.
+        if isinstance(mask, Batched) or (mask is not None and math.prod(mask.shape[:-3]) != 1):
+            mask = _fold_mask(mask, size, query.shape[0])
         heads = (_fold_heads(x, size) for x in (query, key, value))
         return unfold(op(*heads, mask, *options, **kwargs), size)
     # Otherwise the lanes are one more dim to broadcast. For rank 3 that is the kernels' layout.
     rank = max(map(rank_of, (query, key, value)))
-    heads = (aligned(Batched(lanes_first(x, size)), rank) for x in (query, key, value))
-    mask = map_leaves(Batched, lambda x: aligned(x, rank), mask)
+    heads = (padded(Batched(lanes_first(x, size)), rank) for x in (query, key, value))
+    mask = padded(mask, rank) if isinstance(mask, Batched) else mask
     return Batched(op(*heads, mask, *options, **kwargs).contiguous())
 
 

@@ -57,7 +57,8 @@ def batch_batch_norm(op: OpOverload, size: int, *args: Any) -> Any:
     # Whether a folded tensor is a view depends on its strides, so update a copy and write it back.
     folded.update({name: folded[name].clone() for name in updated})
     results = op(*facts.unbind(folded)[0])
-    for name in updated if named.get("momentum") != 0 else ():
+    momentum = named.get("momentum", named.get("exponential_average_factor"))
+    for name in updated if momentum != 0 else ():
         named[name].at(0).copy_(unfold(folded[name].detach(), size).value)
     return tuple(_from_channels(result, size, x) for result in results)
 

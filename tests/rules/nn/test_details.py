@@ -188,6 +188,16 @@ def test_the_fused_inference_kernels(mask_type, shape, norm_first):
     Layer(run, real(2, 3, 4), real(12, 4), visible(*shape)).check_vmap()
 
 
+def test_an_expanded_attention_bias_gets_a_gradient_for_each_element():
+    xs, bias = torch.randn(SIZE, 2, 2, 3, 4), torch.randn(3).expand(2, 2, 3, 3).requires_grad_()
+
+    def score(x, bias):
+        return attention()(x, x, x, bias).sin().sum()
+
+    (expected,) = torch.autograd.grad(sum(score(x, bias) for x in xs), bias)
+    assert_close(grad(lambda bias: vmap(score, (0, None))(xs, bias).sum())(bias.detach()), expected)
+
+
 def test_a_sparse_gradient_comes_back_dense():
     table, indices = real(4, 2)(), index(4, SIZE, 3)()
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from layerstack import vmap
+from layerstack import grad, vmap
 from layerstack.errors import RandomnessError
 from tests.rules.nn.lanes import SIZE, Layer, looped, mapped, real
 
@@ -73,14 +73,52 @@ def test_shapes_and_dtypes_equal_the_loop(kernel):
 
 
 @pytest.mark.parametrize("name", ["flash", "efficient", "cudnn"])
-def test_fused_dropout_needs_different_randomness(name):
+def test_fused_dropout_needs_a_randomness(name):
     kernel = KERNELS[name]
     in_dims = (0,) * len(kernel.makers)
     fn, args = partial(kernel.fn, dropout=0.5), kernel.draw(in_dims)
-    assert mapped(fn, in_dims, randomness="different")(*args)[0].shape == (SIZE, 2, 2, 5, 8)
-    for randomness in ("error", "same"):
-        with pytest.raises(RandomnessError):
-            mapped(fn, in_dims, randomness=randomness)(*args)
+    for randomness in ("same", "different"):
+        results = mapped(fn, in_dims, randomness=randomness)(*args)
+        assert [x.shape for x in results[:4]] == [x.shape for x in args[:4]]
+    with pytest.raises(RandomnessError):
+        mapped(fn, in_dims)(*args)
+
+
+@pytest.fixture
+def efficient_attention():
+    """Give the memory-efficient forward, without dropout, a CPU kernel."""
+
+    def kernel(query, key, value, bias, wants_lse, dropout=0.0, is_causal=False, *, scale=None):
+        assert dropout == 0
+        output = F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
+        return output, query.new_zeros(query.shape[:-1]), torch.tensor(0), torch.tensor(0)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_scaled_dot_product_efficient_attention", kernel, "CPU")
+    with torch.device("cpu"):
+        yield aten._scaled_dot_product_efficient_attention
+    library._destroy()
+
+
+def test_lanes_can_share_fused_dropout_in_both_directions(efficient_attention):
+    shapes = [(2, 2, 5, 4), (2, 2, 7, 4), (2, 2, 7, 4), (2, 2, 5, 7)]
+    args = [real(SIZE, *shape)() for shape in shapes]
+
+    def fused(*inputs):
+        return efficient_attention(*inputs, True, 0.25)[0].sin().sum()
+
+    def plain(*inputs):
+        query, key, value, bias = (x.requires_grad_() for x in inputs)
+        torch.manual_seed(1)
+        weights = (query @ key.mT / 2 + bias).softmax(-1) * (torch.rand(2, 2, 5, 7) >= 0.25) / 0.75
+        return torch.autograd.grad((weights @ value).sin().sum(), inputs)
+
+    expected = looped(plain, [0] * 4)(*args)
+    torch.manual_seed(1)
+    assert_close(vmap(grad(fused, (0, 1, 2, 3)), randomness="same")(*args), expected)
+    torch.manual_seed(1)
+    total = grad(lambda *xs: vmap(fused, randomness="same")(*xs).sum(), (0, 1, 2, 3))
+    assert_close(total(*args), expected)
 
 
 def test_cudnn_convolution():
