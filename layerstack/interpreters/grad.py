@@ -11,7 +11,10 @@ from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
-from layerstack.interpreters.tracked import Lifts, TrackedTensor, record, reveal, send_down
+from layerstack.interpreters import derived
+from layerstack.interpreters.jvp import unpack
+from layerstack.interpreters.tracked import Lifts, TrackedTensor, lift, record, reveal, send_down
+from layerstack.rules.derivatives.registry import DERIVATIONS
 
 aten = torch.ops.aten
 _MAKE_DUAL = op_of(aten._make_dual.default)
@@ -21,6 +24,8 @@ _ZEROS = op_of(aten.zeros.default)
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     meta: Any = layer.meta
+    if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
+        return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
     if not meta.records or (op.is_pure and not _may_record(layer, op, args, kwargs)):
@@ -62,6 +67,34 @@ def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
                     if wrapper is not None and wrapper.requires_grad:
                         return True
     return False
+
+
+def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
+    entry = DERIVATIONS[op]
+    if entry.decomposition is None or not derived.applies(entry, args, kwargs):
+        return False
+    if op.is_composite:
+        return True
+    meta: Any = layer.meta
+    if meta.records and _may_record(layer, op, args, kwargs):
+        if layer.token.state.has_duals and _has_tangents(layer, args, kwargs):
+            return True
+        if derived.order_at(layer, args, kwargs) > entry.reverse and is_grad_enabled():
+            return _records(layer, args, kwargs)
+    if layer.order > 1:  # A layer below will decide for itself.
+        return False
+    if entry.reverse == 0 and derived.floor_records(layer, args, kwargs):
+        return True
+    return entry.forward == 0 and derived.floor_has_tangents(layer, args, kwargs)
+
+
+def _records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+    return any(lift(layer.token, x).requires_grad for x in tensors_in((args, kwargs)))
+
+
+def _has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+    return any(unpack(layer, x)[1] is not None for x in tensors_in((args, kwargs)))
 
 
 def _requires_grad(layer: Interpreter, tensor: Tensor) -> bool:

@@ -12,8 +12,11 @@ from torch import Tensor
 from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import Back, swap_mode, under, with_own_keys
-from layerstack.core.ops import Args, Kwargs, Op, leaves_in, op_of, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
+from layerstack.core.wrapper import owns
+from layerstack.errors import LayerstackError, UnsupportedError
+from layerstack.interpreters import derived
 from layerstack.interpreters.tracked import (
     Lifts,
     TrackedTensor,
@@ -23,7 +26,9 @@ from layerstack.interpreters.tracked import (
     track,
     untrack,
 )
+from layerstack.interpreters.transposition import push_forward
 from layerstack.interpreters.zero_tangents import ZeroTangent, send_with_zeros, zero_tangent
+from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -33,6 +38,10 @@ _ZEROS = op_of(aten.zeros.default)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
+        if DERIVATIONS[op].decomposition is None:
+            return transpose(layer, op, args, kwargs)
+        return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
     if op is _LAZY_ZEROS:  # Only a forward formula may get a tangent that has no value.
@@ -41,7 +50,14 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return send_to_next(layer, op, args, kwargs)
     if len(args) > 1 and (type(args[1]) in _NUMBERS or type(args[0]) in _NUMBERS):
         op, args = _without_numbers_as_tensors(layer, op, args)
-    return record(layer, op, args, kwargs, has_tangent)
+    try:
+        return record(layer, op, args, kwargs, has_tangent)
+    except NotImplementedError as error:
+        if isinstance(error, LayerstackError) or "forward AD" not in str(error):
+            raise
+        if not op.is_builtin or not op.is_pure or op.is_random:  # It has run, and cannot again.
+            raise _no_derivative(op, error) from error
+    return transpose(layer, op, args, kwargs)
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -89,8 +105,74 @@ def _as_autograd(layer: Interpreter, fn: Callable[[], T]) -> T:
 
 def has_tangent(layer: Interpreter, tensor: Tensor) -> bool:
     """From inside a handler, tell whether a wrapper of this layer has a tangent."""
-    args = tensor, private.dual_level()
-    return with_own_keys(layer, send_to_next, private.unpack_dual, args, {})[1] is not None
+    return unpack(layer, tensor)[1] is not None
+
+
+def unpack(layer: Interpreter, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """From inside a handler, split a tensor into its primal and its tangent at this layer."""
+    wrapper, level = layer.token.state.wrappers.get(id(tensor), tensor), private.dual_level()
+    if level < 0 or not owns(layer, wrapper) or wrapper.layout is not torch.strided:
+        return tensor, None
+    primal, tangent = with_own_keys(layer, send_to_next, private.unpack_dual, (wrapper, level), {})
+    return (tensor, None) if tangent is None else (primal, tangent)
+
+
+def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
+    entry = DERIVATIONS[op]
+    if not derived.applies(entry, args, kwargs):
+        return False
+    if op.is_composite:
+        return True
+    tensors = list(tensors_in((args, kwargs)))
+    # Plain autograd inside the function records on this layer's wrappers.
+    recorded = torch.is_grad_enabled() and any(owns(layer, x) and x.requires_grad for x in tensors)
+    order = ANY if recorded else derived.order_at(layer, args, kwargs)
+    if order > entry.forward and any(has_tangent(layer, x) for x in tensors):
+        return True
+    # With no tangent here, only autograd can still need it, if no layer below is left to decide.
+    if entry.reverse > 0 or entry.decomposition is None:
+        return False
+    return recorded or (layer.order == 1 and order == ANY)
+
+
+def transpose(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op that has no forward formula, and get its tangents from its backward."""
+    pairs = {id(x): unpack(layer, x) for x in tensors_in((args, kwargs))}
+    moving = {key: (x, v) for key, (x, v) in pairs.items() if v is not None}
+
+    def call(*variables: Tensor) -> Any:
+        standing_in = dict(zip(moving, variables, strict=True))
+        operands, options = map_tensors(lambda x: standing_in.get(id(x), x), (args, kwargs))
+        return op.overload(*operands, **options)
+
+    try:
+        results, tangents = under(layer, push_forward, call, *zip(*moving.values(), strict=True))
+    except RuntimeError as error:
+        if isinstance(error, LayerstackError) or "derivative for" not in str(error):
+            raise
+        raise _no_derivative(op, error) from error
+    remaining = iter(tangents)
+
+    def pair(result: Tensor) -> Any:
+        tangent = next(remaining)
+        if tangent is None:
+            return result
+        # A copy, since the tangent of a later in-place op is written into this one.
+        both = result, under(layer, torch.clone, tangent), private.dual_level()
+        return with_own_keys(layer, send_to_next, private.make_dual, both, {})
+
+    return map_tensors(pair, results)
+
+
+def _no_derivative(op: Op, error: Exception) -> UnsupportedError:
+    reason = str(error).splitlines()[0].partition(" because it has not")[0]
+    return UnsupportedError(
+        f"jvp cannot differentiate {op}.",
+        f"PyTorch has no formula from which its tangent follows ({reason}).",
+        "Detach the operand if it is meant as a constant, or give the derivative in a "
+        "torch.autograd.Function.",
+    )
 
 
 def _may_carry_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:

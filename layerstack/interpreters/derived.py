@@ -1,0 +1,61 @@
+"""Deciding when an op is differentiated beyond PyTorch's formulas, and decomposing it then.
+
+See NOTE [Orders] for the table that this reads.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, tensors_in
+from layerstack.core.wrapper import innermost
+from layerstack.interpreters.transposition import pull_back
+from layerstack.rules.derivatives.registry import ANY, Derivation, Pullback, call
+
+
+def applies(entry: Derivation, args: Args, kwargs: Kwargs) -> bool:
+    return entry.when is None or entry.when(*args, **kwargs)
+
+
+def order_at(layer: Interpreter, args: Args, kwargs: Kwargs) -> float:
+    """Count the levels, from `layer` down, that may differentiate an op."""
+    if floor_records(layer, args, kwargs):
+        return ANY
+    return layer.order + floor_has_tangents(layer, args, kwargs)
+
+
+def floor_records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether ordinary autograd, outside all transforms, will record the op."""
+    if not any(innermost(x).requires_grad for x in tensors_in((args, kwargs))):
+        return False
+    while layer.level:
+        if isinstance(layer.meta, GradInterpreterMeta) and not layer.meta.prev_grad_mode:
+            return False
+        layer = layer.below
+    return torch.is_grad_enabled()
+
+
+def floor_has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether ordinary forward AD, outside all transforms, will see the op."""
+    level = private.dual_level()
+    if level < 0:
+        return False
+    plain = [innermost(x) for x in tensors_in((args, kwargs))]
+    dense = [x for x in plain if x.layout is torch.strided and not x.is_inference()]
+    with private.force_keys(*layer.saved_keys.own), private.no_dispatch():
+        return any(private.unpack_dual(x, level)[1] is not None for x in dense)
+
+
+def decompose(layer: Interpreter, entry: Derivation, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """From inside a handler, compute an op by its decomposition."""
+    result = under(layer, call, entry, op, args, kwargs)
+    if not isinstance(result, Pullback):
+        return result
+    grads = under(layer, pull_back, *result)
+    return tuple(grads) if op.returns > 1 else grads[0]

@@ -1,0 +1,98 @@
+"""Derivatives of a piece of code, taken from inside the stack by a Grad layer of its own.
+
+Both functions are called as user code, and the layers that are running differentiate them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import map_tensors, tensors_in
+from layerstack.core.stack import seat, with_grad_modes
+from layerstack.errors import UnsupportedError
+from layerstack.interpreters.tracked import track, untrack
+
+T = TypeVar("T")
+Variables = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+def pull_back(
+    function: Callable[..., Tensor], primals: Sequence[Tensor | None], cotangent: Tensor
+) -> list[Tensor | None]:
+    """Return the gradient of `function(*primals)` for each primal that is not None."""
+
+    def body(variables: Variables) -> list[Tensor]:
+        inputs = variables([x for x in primals if x is not None])
+        given = iter(inputs)
+        output = function(*(None if x is None else next(given) for x in primals))
+        grads = _gradients([output], inputs, [cotangent.reshape(output.shape)])
+        return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
+
+    grads = iter(_under_grad(body))
+    return [None if x is None else next(grads) for x in primals]
+
+
+def push_forward(
+    function: Callable[..., T], primals: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> tuple[T, list[Tensor | None]]:
+    """Return `function(*primals)`, which runs once, and a tangent or None for each tensor in it.
+
+    This needs no forward formula. Pulling back is linear in the cotangents, so a second pull, with
+    respect to those, applies its transpose: the Jacobian itself.
+    """
+
+    def body(variables: Variables) -> tuple[T, list[Tensor | None]]:
+        inputs = variables(primals)
+        result = function(*inputs)
+        outputs = list(tensors_in(result))
+        if any(y.layout is not torch.strided for y in outputs):
+            raise UnsupportedError(
+                "jvp cannot differentiate an op whose result is sparse.",
+                "PyTorch's forward AD keeps tangents only for dense tensors.",
+                "Keep the differentiated values dense, or use vjp or jacrev.",
+            )
+        moving = [i for i, y in enumerate(outputs) if y.requires_grad]
+        # Any values would do, but at zero some backward formulas take a special path.
+        cotangents = variables([torch.ones_like(outputs[i]) for i in moving])
+        grads = _gradients([outputs[i] for i in moving], inputs, cotangents)
+        slopes = dict(zip(moving, _gradients(grads, cotangents, tangents), strict=True))
+        return result, [slopes.get(i) for i in range(len(outputs))]
+
+    return _under_grad(body)
+
+
+def _gradients(
+    outputs: Sequence[Tensor | None], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    pairs = zip(outputs, cotangents, strict=True)
+    live = [(y, u) for y, u in pairs if y is not None and y.requires_grad]
+    if not live:
+        return [None] * len(inputs)
+    ends, seeds = zip(*live, strict=True)
+    # With a graph, since grad mode must stay on for the layers below to record.
+    return torch.autograd.grad(ends, inputs, seeds, create_graph=True, allow_unused=True)
+
+
+def _under_grad(body: Callable[[Variables], T]) -> T:
+    """Run `body(variables)` under a new Grad layer, where `variables` makes inputs of tensors."""
+    layer = Interpreter.grad(torch.is_grad_enabled())
+    token = layer.token
+
+    def variables(tensors: Sequence[Tensor]) -> list[Tensor]:
+        with private.no_torch_function():
+            return [track(untrack(token, x), token).requires_grad_() for x in tensors]
+
+    def run(seated: Interpreter) -> Any:
+        return map_tensors(lambda x: untrack(token, x), body(variables))
+
+    try:
+        result: T = with_grad_modes(True, private.is_fwd_grad_enabled(), lambda: seat(layer, run))
+        return result
+    finally:
+        token.state.clear()

@@ -1,0 +1,80 @@
+"""The fused attention kernels, which have one derivative, in reverse mode."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.ops import op_of
+from layerstack.core.private import OpOverload
+from layerstack.errors import UnsupportedError
+from layerstack.rules.derivatives.registry import Pullback, beside_kernel, register, widened
+from layerstack.rules.nn.folding import available
+
+aten = torch.ops.aten
+
+_KERNELS = [
+    f"_scaled_dot_product_{name}"
+    for name in (
+        *("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"),
+        "fused_attention_overrideable",
+    )
+]
+
+
+def _for_each_head(x: Tensor, heads: int) -> Tensor:
+    """Repeat the keys or values that a group of query heads shares."""
+    groups = x.shape[-3]
+    return x if groups in (1, heads) else x.repeat_interleave(heads // groups, -3)
+
+
+def attention(op: OpOverload, query: Tensor, key: Tensor, value: Tensor, **named: Any) -> Tensor:
+    query = widened(query)
+    key, value = (_for_each_head(widened(x), query.shape[-3]) for x in (key, value))
+    scale = 1 / math.sqrt(query.shape[-1]) if named["scale"] is None else named["scale"]
+    scores = (query * scale) @ key.mT
+    mask = named.get("attn_mask", named.get("attn_bias"))
+    if mask is not None:
+        scores = scores + mask
+    if named["is_causal"]:
+        queries, keys = scores.shape[-2:]
+        # CUDA's flash kernel lines the last query up with the last key; the others, the first.
+        shift = keys - queries if op_of(op).name.removesuffix("_backward") == _KERNELS[1] else 0
+        ahead = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(1 + shift)
+        scores = scores.masked_fill(ahead, -math.inf)
+    if mask is None and not named["is_causal"]:
+        weights = scores.softmax(-1)
+    else:  # A query that may see no key gets zeros, and so do its derivatives.
+        blind = scores.detach().amax(-1, keepdim=True) == -math.inf
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return torch.dropout(weights, named["dropout_p"], True) @ value
+
+
+def fused_attention(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return beside_kernel(functools.partial(attention, op), op, *args, **kwargs)
+
+
+def fused_attention_backward(op: OpOverload, grad: Tensor, *args: Any, **kwargs: Any) -> Pullback:
+    facts = op_of(op)
+    named = facts.bind((grad, *args), kwargs)
+    if named["dropout_p"]:
+        raise UnsupportedError(
+            f"{op} cannot be differentiated with dropout.",
+            "The forward pass ran fused, as only one level was differentiating then, and the "
+            "kernel keeps to itself what it dropped.",
+            "Run the attention under torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",
+        )
+    names = ("query", "key", "value", "attn_bias")[: facts.returns]
+
+    def attend(*primals: Tensor) -> Tensor:
+        return attention(op, **{**named, **dict(zip(names, primals, strict=True))})
+
+    return Pullback(attend, [named[name] for name in names], grad)
+
+
+register(fused_attention, *(kernel.default for kernel in available(*_KERNELS)), reverse=1)
+register(fused_attention_backward, *available(*(f"{kernel}_backward" for kernel in _KERNELS)))

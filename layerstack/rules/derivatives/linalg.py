@@ -1,0 +1,110 @@
+"""Determinants and linear systems.
+
+PyTorch's forward formulas reuse an LU factorization that carries no derivative, and those of `det`
+divide by singular values or by their differences.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.rules.derivatives.registry import ANY, decomposition, formula
+
+aten = torch.ops.aten
+
+# How many rows `det` multiplies out in full. Its derivatives are accurate at every order for a
+# matrix that lacks no more than this much rank, and up to this order for all others.
+_EXPANDED = 4
+
+
+def _parity(permutation: tuple[int, ...]) -> int:
+    inversions = sum(a > b for a, b in itertools.combinations(permutation, 2))
+    return -1 if inversions % 2 else 1
+
+
+def _multiplied_out(matrix: Tensor) -> Tensor:
+    """The determinant of a small matrix as a sum over permutations, which divides by nothing."""
+    size = matrix.shape[-1]
+    permutations = list(itertools.permutations(range(size)))
+    places = [row * size + each[row] for row in range(size) for each in permutations]
+    factors = matrix.flatten(-2).index_select(-1, torch.tensor(places, device=matrix.device))
+    signs = torch.tensor([_parity(each) for each in permutations], device=matrix.device)
+    return functools.reduce(torch.mul, factors.chunk(size, -1), signs).sum(-1)
+
+
+def _largest(matrix: Tensor, dim: int) -> Tensor:
+    largest = matrix.detach().abs().amax(dim, keepdim=True)
+    return largest.masked_fill(largest == 0, 1)
+
+
+def _by_blocks(matrix: Tensor) -> Tensor:
+    """The determinant of a large matrix, dividing only by its larger singular values.
+
+    Constant rotations make the matrix diagonal, with the directions in which it may be singular
+    last. Those are multiplied out, as the Schur complement of the rest.
+    """
+    rows = _largest(matrix, -1)
+    columns = _largest(matrix / rows, -2)
+    matrix = matrix / rows / columns
+    fixed = matrix.detach()
+    left, singular, right = torch.linalg.svd(fixed.masked_fill(~fixed.isfinite(), 0))
+    rotated = torch.diag_embed(singular) + left.mH @ (matrix - fixed) @ right.mH
+    split = matrix.shape[-1] - _EXPANDED
+    top, bottom = rotated[..., :split, :], rotated[..., split:, :]
+
+    # A change within rounding error keeps the leading block invertible whatever the rank.
+    leading = singular[..., :split]
+    pivots = leading.clamp(min=torch.finfo(singular.dtype).eps)
+    block = top[..., :split] + torch.diag_embed(pivots - leading)
+    factors, swaps, _ = torch.linalg.lu_factor_ex(block)
+    eliminated = bottom[..., :split] @ torch.linalg.lu_solve(factors, swaps, top[..., split:])
+    logarithms = factors.diagonal(0, -2, -1).log(), rows.log()[..., 0], columns.log()[..., 0, :]
+    scale = torch.linalg.det(left @ right) * torch.cat(logarithms, -1).sum(-1).exp()
+    return scale * _multiplied_out(bottom[..., split:] - eliminated)
+
+
+@decomposition(aten._linalg_det, when=lambda matrix: matrix.numel() > 0)
+def det(matrix: Tensor) -> tuple[Tensor, ...]:
+    value, *factorization = aten._linalg_det(matrix.detach())
+    derived = _multiplied_out(matrix) if matrix.shape[-1] <= _EXPANDED else _by_blocks(matrix)
+    # The kernel's value, to the last bit, with the derivatives of ours.
+    change = (derived - derived.detach()).masked_fill(~derived.isfinite(), 0)
+    return value + change, *factorization
+
+
+@formula(aten._linalg_slogdet, reverse=ANY, forward=1)
+def slogdet(A: Tensor) -> tuple[Tensor, Tensor]:
+    diagonal = torch.linalg.lu_factor_ex(A)[0].diagonal(0, -2, -1)
+    sign = torch.linalg.slogdet(A.detach())[0]
+    if A.is_complex():
+        phase = diagonal.angle().sum(-1)
+        sign = sign * torch.exp(1j * (phase - phase.detach()))
+    return sign, diagonal.abs().log().sum(-1)
+
+
+@formula(aten._linalg_solve_ex, reverse=ANY, forward=1)
+def solve(A: Tensor, B: Tensor, left: bool, **_: Any) -> Tensor:
+    factors, swaps, _info = torch.linalg.lu_factor_ex(A)
+    if B.ndim == 1 or B.shape == A.shape[:-1]:
+        return torch.linalg.lu_solve(factors, swaps, B.unsqueeze(-1), left=left).squeeze(-1)
+    return torch.linalg.lu_solve(factors, swaps, B, left=left)
+
+
+def _is_dense(b: Tensor, matrix: Tensor, *options: bool) -> bool:
+    return matrix.layout is torch.strided
+
+
+@formula(aten.triangular_solve, when=_is_dense)
+def triangular_solve(
+    self: Tensor, A: Tensor, upper: bool, transpose: bool, unitriangular: bool
+) -> tuple[Tensor, Tensor]:
+    """PyTorch's forward formula also reads the triangle that the kernel ignores."""
+    solution = torch.linalg.solve_triangular(
+        A.mT if transpose else A, self, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return solution, A.expand(*solution.shape[:-2], -1, -1).clone()

@@ -1,0 +1,122 @@
+"""Layer, batch, instance and weight norm.
+
+PyTorch's formulas take the saved mean and deviation for constants, so they lose terms as soon as
+they are themselves differentiated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.rules.derivatives.registry import (
+    Pullback,
+    by_name,
+    decomposition,
+    formula,
+    register,
+    widened,
+)
+from layerstack.rules.nn.batch_norm import as_native_backward
+from layerstack.rules.nn.folding import available
+
+aten = torch.ops.aten
+
+
+def _centred(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return `x` less its mean along `dims`, and its variance."""
+    x = widened(x)
+    x = x - x.mean(dims, keepdim=True)
+    return x, (x * x).mean(dims, keepdim=True)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+@formula(aten.native_layer_norm, reverse=1, forward=1)
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | Tensor,
+) -> Tensor:
+    x, variance = _centred(input, tuple(range(-len(normalized_shape), 0)))
+    return _affine(x * (variance + eps).rsqrt(), weight, bias)
+
+
+@decomposition(aten.native_layer_norm_backward)
+def layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Pullback:
+    _, rstd, weight, bias, _ = rest
+    variance = _centred(x.detach(), tuple(range(-len(shape), 0)))[1]
+    eps = widened(rstd.detach()).reshape(variance.shape).pow(-2) - variance  # It is not passed.
+    return Pullback(lambda x, w, b: layer_norm(x, shape, w, b, eps), (x, weight, bias), grad)
+
+
+def _along_channels(vector: Tensor | None, x: Tensor) -> Any:
+    return None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Any, eps: float
+) -> Tensor:
+    """Normalize by the `running` mean and variance or, without them, by the batch's own."""
+    if running is None:
+        centred, variance = _centred(x, (0, *range(2, x.ndim)))
+    else:
+        mean, variance = (widened(_along_channels(each.detach(), x)) for each in running)
+        centred = x - mean
+    normalized = centred * (variance + eps).rsqrt()
+    return _affine(normalized, _along_channels(weight, x), _along_channels(bias, x))
+
+
+def _is_training(*args: Any) -> bool:
+    """With fixed statistics the op is a product, and its formulas are right."""
+    return next((arg for arg in args if isinstance(arg, bool)), True)
+
+
+@formula(
+    *available("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
+    *available("_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
+    *available("_batch_norm_with_update", "_batch_norm_with_update_functional"),
+    reverse=1,
+    forward=1,
+    when=_is_training,
+)
+def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, **rest: Any) -> Tensor:
+    return _batch_norm(input, weight, bias, None, rest["eps" if "eps" in rest else "epsilon"])
+
+
+def batch_norm_backward(
+    grad_out: Tensor, input: Tensor, weight: Tensor | None, train: bool, eps: float, **rest: Any
+) -> Pullback:
+    running = None if train else (rest["running_mean"], rest["running_var"])
+    if weight is None:
+        weight = torch.ones(input.shape[1], dtype=input.dtype, device=input.device)
+    primals = input, weight, torch.zeros_like(weight)
+    return Pullback(lambda x, w, b: _batch_norm(x, w, b, running, eps), primals, grad_out)
+
+
+register(by_name(batch_norm_backward), aten.native_batch_norm_backward)
+register(
+    as_native_backward,
+    *available("batch_norm_backward", "cudnn_batch_norm_backward", "miopen_batch_norm_backward"),
+)
+
+
+@formula(aten._weight_norm_interface, reverse=1)
+def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
+    v = widened(v)
+    others = [d for d in range(v.ndim) if d != dim % v.ndim]
+    squares = (v * v).sum(others, keepdim=True) if others else v * v
+    return v * (g.reshape(squares.shape) * squares.rsqrt())
+
+
+@decomposition(aten._weight_norm_interface_backward)
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Pullback:
+    return Pullback(lambda v, g: weight_norm(v, g, dim), (v, g), grad)
