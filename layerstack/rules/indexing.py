@@ -98,25 +98,35 @@ def batch_index(op: OpOverload, x: Operand, indices: Indices) -> Batched:
     return Batched(op(selection.source, selection.indices), selection.result_dim)
 
 
-def _put_by_mask(
-    op: OpOverload, x: Batched, indices: Indices, values: Operand, accumulate: bool
-) -> Tensor | None:
-    """Compute `x[mask] = values` without counting, if every selected place gets the same values."""
-    given = [(place, index) for place, index in enumerate(indices) if index is not None]
-    start, mask = given[0] if len(given) == 1 else (0, None)
-    if not isinstance(mask, Batched) or not _is_mask(mask):
-        return None
-    _check_mask(op, x, mask, start)
-    before, after = x.shape[:start], x.shape[start + mask.rank :]
-    if values.dtype != x.dtype or not broadcasts_to(values.shape, (*before, 1, *after)):
-        return None
-    fill = aligned(values, len(before) + 1 + len(after))
-    if fill.ndim > len(after):
-        outside = fill.shape[: -len(after) - 1]
-        fill = fill.view(*outside, *(1,) * mask.rank, *fill.shape[len(outside) + 1 :])
-    chosen = mask.at(0).bool().view(x.batch_size, *(1,) * start, *mask.shape, *(1,) * len(after))
-    old, fill = x.at(0), fill.to(x.device)
-    return torch.where(chosen.to(x.device), old + fill if accumulate else fill, old)
+def fills_by_mask(x: Operand, indices: Indices, values: Operand) -> bool:
+    """Whether the only index is a mask, and every place that it selects gets the same values."""
+    given = [index for index in indices if index is not None]
+    if len(given) != 1 or not _is_mask(given[0]) or values.dtype != x.dtype:
+        return False
+    start, mask = _first_given(indices)
+    end = start + rank_of(mask)
+    selection = (*x.shape[:start], 1, *x.shape[end:])
+    return mask.shape == x.shape[start:end] and broadcasts_to(values.shape, selection)
+
+
+def _first_given(indices: Indices) -> tuple[int, Operand]:
+    return next((place, index) for place, index in enumerate(indices) if index is not None)
+
+
+def fill_by_mask(x: Operand, indices: Indices, values: Operand, accumulate: bool) -> Tensor:
+    """Compute `x[mask] = values` with no need to count. Any lanes come first in the result."""
+    start, mask = _first_given(indices)
+    end = start + rank_of(mask)
+    after = rank_of(x) - end
+    fill = aligned(values, start + 1 + after).to(x.device)
+    if fill.ndim > after:
+        cut = fill.ndim - after
+        fill = fill.view(*fill.shape[: cut - 1], *(1,) * rank_of(mask), *fill.shape[cut:])
+    chosen = aligned(mask, end).to(x.device, torch.bool)
+    old = aligned(x, rank_of(x))
+    return torch.where(
+        chosen.view(chosen.shape + (1,) * after), old + fill if accumulate else fill, old
+    )
 
 
 @batching_rule(
@@ -131,8 +141,8 @@ def batch_index_put(
 ) -> Batched:
     if not isinstance(x, Batched):
         x = Batched(lanes_first(x, batch_size_of(indices, values)))
-    result = _put_by_mask(op, x, indices, values, accumulate=any(flags[:1]))
-    if result is not None:
+    if fills_by_mask(x, indices, values) and any(isinstance(index, Batched) for index in indices):
+        result = fill_by_mask(x, indices, values, accumulate=any(flags[:1]))
         return Batched(x.at(0).copy_(result) if op_of(op).writes else result)
 
     selection = _select(op, x, indices)
@@ -156,12 +166,8 @@ def _clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]
 
 def masked_index(op: OpOverload, x: Tensor, mask: Tensor, indices: list[Any], fill: Any) -> Any:
     if x.numel() == 0:
-        x = x.new_zeros(
-            [
-                max(size, 1) if i < len(indices) and indices[i] is not None else size
-                for i, size in enumerate(x.shape)
-            ]
-        )
+        indexed = {dim for dim, index in enumerate(indices) if index is not None}
+        x = x.new_zeros([1 if dim in indexed else size for dim, size in enumerate(x.shape)])
     return aten.index(x, _clamped(x, indices)).masked_fill(~mask, fill)
 
 

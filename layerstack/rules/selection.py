@@ -97,13 +97,6 @@ def one_hot(op: OpOverload, x: Tensor, classes: int = -1) -> Tensor:
     return x.new_zeros(*x.shape, classes).scatter_(-1, x.unsqueeze(-1), 1)
 
 
-def tensor_split(op: OpOverload, x: Tensor, cuts: Tensor, dim: int = 0) -> Any:
-    """The kernel reads the memory of `cuts`. The sizes of the pieces need the lanes to agree."""
-    if cuts.ndim > 1 or cuts.dtype != torch.int64:
-        reject(op, "an int64 count or vector of positions", cuts)
-    return aten.tensor_split(x, [int(cut) for cut in cuts] if cuts.ndim else int(cuts), dim)
-
-
 register_decomposition(take, aten.take.default)
 register_decomposition(put, aten.put.default)
 register_decomposition(masked_select, aten.masked_select.default)
@@ -112,7 +105,6 @@ register_decomposition(masked_scatter_backward, aten.masked_scatter_backward.def
 register_decomposition(nonzero_static, aten.nonzero_static.default)
 register_decomposition(repeat_interleave, aten.repeat_interleave.Tensor)
 register_decomposition(one_hot, aten.one_hot.default)
-register_decomposition(tensor_split, aten.tensor_split.tensor_indices_or_sections)
 
 
 @batching_rule(aten.segment_reduce, aten._segment_reduce_backward)
