@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import Kwargs, op_of
+from layerstack.core.ops import Kwargs, map_leaves, op_of
 from layerstack.core.private import OpOverload
 from layerstack.errors import LoopWarning, warn
 from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
@@ -75,6 +75,16 @@ def _folded_kernel(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
     return tuple(unfold(x, size) if isinstance(x, Tensor) and x.ndim > 2 else x for x in results)
 
 
+def _looped(op: OpOverload, info: BatchInfo, case: str, args: Any, kwargs: Kwargs) -> Any:
+    """Loop over an op that is tagged as random, in a call that draws nothing new."""
+    warn(
+        f"{op} has no batching rule for {case}, so vmap runs it once for each example. The result "
+        "is right, but slow; scaled_dot_product_attention under SDPBackend.MATH avoids the loop.",
+        LoopWarning,
+    )
+    return loop_over(info.batch_size, op, *args, **kwargs)
+
+
 def _dropping_alike(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
     facts = op_of(op)
     named = facts.bind(args, kwargs)
@@ -101,12 +111,8 @@ def batch_fused_attention_backward(
     if shared_dropout.is_drawn_mask(named.get("philox_seed")):
         return tuple(shared_dropout.backward(named, info.batch_size, args[0])[: facts.returns])
     if named["dropout_p"] and not isinstance(named["out"], Batched):
-        warn(
-            f"{op} has no batching rule for dropout that was drawn outside the vmap, so vmap runs "
-            "it once for each example. The result is right, but slow; SDPBackend.MATH avoids it.",
-            LoopWarning,
-        )
-        return loop_over(info.batch_size, op, *args, **kwargs)
+        # The draws follow the position in the batch, and the forward call was not folded.
+        return _looped(op, info, "dropout that was drawn outside the vmap", args, kwargs)
     return call_sized(_folded_kernel, op, info.batch_size, *args, **kwargs)
 
 
@@ -119,6 +125,30 @@ _KERNELS = [
 ]
 register_random(batch_fused_attention, *(kernel.default for kernel in available(*_KERNELS)))
 register_random(batch_fused_attention_backward, *available(*(f"{k}_backward" for k in _KERNELS)))
+
+
+def batch_ragged_attention(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:
+    """The kernels beneath the ones above take ragged batches, which do not fold."""
+    if op_of(op).bind(args, kwargs)["dropout_p"]:
+        return NotImplemented
+    if not any_batched(args, kwargs):
+        return op(*args, **kwargs)
+    return _looped(op, info, "direct calls", args, kwargs)
+
+
+register_random(
+    batch_ragged_attention,
+    *available("_flash_attention_forward", "_efficient_attention_forward"),
+    *available("_cudnn_attention_forward"),
+)
+
+
+def batch_kernel_choice(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:
+    """The choice is tagged as random, but reads only shapes and dtypes."""
+    return op(*map_leaves(Batched, lambda x: x.value.sum(x.dim, dtype=x.dtype), args), **kwargs)
+
+
+register_random(batch_kernel_choice, *available("_fused_sdp_choice"))
 
 
 def _folded_attention(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:

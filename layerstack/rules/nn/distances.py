@@ -35,7 +35,7 @@ def batch_cdist(op: OpOverload, size: int, *args: Any) -> Batched:
 def _pairs(x: Tensor) -> Tensor:
     """Return where the pairs that `pdist` lists lie in the flattened matrix of all pairs."""
     rows, columns = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    return rows * len(x) + columns
+    return torch.add(columns, rows, alpha=len(x))
 
 
 @decomposition(aten._pdist_forward)

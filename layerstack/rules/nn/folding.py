@@ -18,7 +18,7 @@ from torch import Tensor
 
 from layerstack.core.ops import leaves_in, map_leaves, map_tensors, op_of
 from layerstack.core.private import OpOverload
-from layerstack.errors import RandomnessError
+from layerstack.errors import LayerstackError, RandomnessError
 from layerstack.rules.batched import (
     Batched,
     BatchInfo,
@@ -60,13 +60,28 @@ def call_sized(rule: Rule, op: OpOverload, size: int, *args: Any, **kwargs: Any)
     return map_leaves(Batched, lambda x: Batched(x.value.narrow(x.dim, 0, 0), x.dim), results)
 
 
+def _raise_as_one_lane(op: OpOverload, args: Any, kwargs: Any) -> None:
+    """If the first lane fails by itself, raise that error, which speaks of the user's shapes."""
+    args, kwargs = map_leaves(Batched, lambda x: x.value.select(x.dim, 0), (args, kwargs))
+    try:
+        op(*args, **kwargs)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise error from None
+
+
 def sized_rule(*ops: Any) -> Callable[[R], R]:
     """Register a rule that takes the number of lanes after the op. See `call_sized`."""
 
     def decorate(rule: R) -> R:
         @functools.wraps(rule)
         def sized(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-            return call_sized(rule, op, batch_size_of(args, kwargs), *args, **kwargs)
+            size = batch_size_of(args, kwargs)
+            try:
+                return call_sized(rule, op, size, *args, **kwargs)
+            except (RuntimeError, IndexError, ValueError) as error:
+                if size != 0 and op_of(op).is_pure and not isinstance(error, LayerstackError):
+                    _raise_as_one_lane(op, args, kwargs)
+                raise
 
         register(sized, *ops)
         return rule

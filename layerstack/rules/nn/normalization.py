@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -112,7 +113,7 @@ def batch_layer_norm(op: OpOverload, size: int, x: Operand, shape: list[int], *r
         if parameter is not None:
             inputs = cast(inputs, torch.promote_types(inputs.dtype, parameter.dtype))
     result, *statistics = op(inputs, shape, *[None] * len(affine), eps)
-    for parameter, apply in zip(affine, (torch.mul, torch.add), strict=False):
+    for parameter, apply in zip(affine, (operator.mul, operator.add), strict=False):
         if parameter is not None:
             result = apply(result, aligned(parameter, rank))
     if isinstance(x, Batched):

@@ -35,7 +35,8 @@ def _padded(data: Tensor, sizes: list[int], shape: tuple[int, int], fill: float)
     """Spread packed rows over a grid of (time steps, sequences)."""
     slots = [time * shape[1] + row for time, size in enumerate(sizes) for row in range(size)]
     grid = data.new_full((shape[0] * shape[1], *data.shape[1:]), fill)
-    return grid.index_copy(0, torch.tensor(slots, device=data.device), data).unflatten(0, shape)
+    grid = grid.index_copy(0, torch.tensor(slots, device=data.device), data)
+    return torch.unflatten(grid, 0, shape)
 
 
 @decomposition(aten._pad_packed_sequence)

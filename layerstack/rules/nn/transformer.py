@@ -30,7 +30,7 @@ def masked_softmax_backward(grad: Tensor, output: Tensor, mask: Tensor, dim: int
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
 
 
 @decomposition(*available("_transform_bias_rescale_qkv"))

@@ -133,6 +133,17 @@ def test_shapes_that_one_example_could_not_pass_are_refused(fn, shapes):
         vmap(fn)(*(torch.randn(3, *shape) for shape in shapes))
 
 
+def test_a_kernel_reports_the_shapes_of_one_example():
+    with pytest.raises(RuntimeError, match=r"weight of size \[4, 3, 2\]"):
+        vmap(F.conv1d)(torch.randn(SIZE, 1, 2, 5), torch.randn(SIZE, 4, 3, 2))
+
+
+def test_asking_for_the_attention_kernel_is_not_random():
+    xs = torch.randn(SIZE, 2, 2, 3, 8)
+    choices = vmap(lambda x: torch.tensor(aten._fused_sdp_choice(x, x, x)))(xs)
+    assert choices.tolist() == [aten._fused_sdp_choice(x, x, x) for x in xs]
+
+
 def dropping_attention():
     key = torch.randn(2, 2, 6, 4)
     return lambda x: attention(dropout_p=0.5)(x, key, key), torch.randn(2, 2, 5, 4)
