@@ -1,0 +1,103 @@
+"""Following the generators through a trace, since no op says that one was set.
+
+Checkpointing, `fork_rng` and a chunked vmap put a generator back to an earlier state, which a graph
+can repeat. Any other jump is a new seed, and that may differ from call to call.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Generator, Tensor
+from torch.fx import Graph, Node
+
+from layerstack.core import private
+from layerstack.errors import SourceLine
+from layerstack.tracing.graph import add_call
+
+
+def save_state(generator: Generator) -> Tensor:
+    return generator.get_state()
+
+
+def restore_state(generator: Generator, state: Tensor) -> None:
+    generator.set_state(state)
+
+
+def default_generator(device: torch.device) -> Generator | None:
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    generators = getattr(module, "default_generators", None)
+    if not generators:
+        return None
+    generator: Generator = generators[
+        module.current_device() if device.index is None else device.index
+    ]
+    return generator
+
+
+class Stream:
+    """One generator's states so far."""
+
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+        self.current = self._state()
+        # For each state that a draw started from, the last node before that draw.
+        self.places: dict[object, Node] = {}
+
+    def _state(self) -> object:
+        state = bytes(self.generator.get_state().tolist())
+        return hash(state), zlib.crc32(state)
+
+    def catch_up(self, graph: Graph, line: SourceLine | None) -> bool:
+        """Record what was done to the generator since its last draw, if a graph can repeat it."""
+        state = self._state()
+        if state == self.current:
+            return True
+        if state not in self.places:
+            return False
+        self.places.setdefault(self.current, _last(graph))
+        with graph.inserting_after(self.places[state]):
+            saved = add_call(graph, save_state, (self.generator,), None, line)
+        add_call(graph, restore_state, (self.generator, saved), None, line)
+        self.current = state
+        return True
+
+    def note_draw(self, call: Node) -> bool:
+        """Note that `call` has just run. Return whether it drew from this generator."""
+        before, self.current = self.current, self._state()
+        if before != self.current:
+            self.places.setdefault(before, call.prev)
+        return before != self.current
+
+
+def _last(graph: Graph) -> Node:
+    return next(iter(reversed(graph.nodes)))
+
+
+class Streams:
+    """The generators that existed before the trace began: the default ones, and `known`."""
+
+    def __init__(self, known: Iterable[Generator]) -> None:
+        self._streams: dict[int, Stream] = {}
+        accelerated = getattr(torch.cuda, "default_generators", ())
+        for generator in (torch.default_generator, *accelerated, *known):
+            self._streams[private.generator_id(generator)] = Stream(generator)
+
+    def __iter__(self) -> Iterator[Stream]:
+        return iter(self._streams.values())
+
+    def of(self, generator: Generator | None, device: torch.device) -> Stream | None:
+        """Return the stream that a draw takes its numbers from."""
+        if generator is not None:
+            return self._streams.get(private.generator_id(generator))
+        generator = default_generator(device)
+        if generator is None:
+            return None
+        key = private.generator_id(generator)
+        if key not in self._streams:
+            self._streams[key] = Stream(generator)
+        return self._streams[key]

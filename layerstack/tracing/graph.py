@@ -1,0 +1,248 @@
+"""The recorded graph: what its nodes carry, and how to add one.
+
+NOTE [The graph]
+A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or draw.
+
+- Placeholders are the tensor arguments, then the captured tensors. The output is a flat tuple.
+- A `get_attr` node is a constant, held in `meta["constant"]`. Nothing writes it.
+- A call's target is a primitive `OpOverload`, `operator.getitem` on one with several results, or a
+  Python function, which always counts as an effect.
+- Each node that is a tensor has an `Info` in `meta["info"]`. Later `view` calls rely on its
+  strides, so a pass keeps them (`passes.rewriting.replace` sees to that).
+- Grad mode is on throughout: what ran under `no_grad` takes its operands through `detach`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from layerstack.core import private
+from layerstack.core.ops import Kwargs, Op, leaves_in, map_leaves, op_of
+from layerstack.errors import SourceLine
+
+aten = torch.ops.aten
+
+
+class Info(NamedTuple):
+    """All that is known of a tensor but its values."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    # True of this trace only, if the memory is an input's.
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    # Whether it is conjugated or negated lazily.
+    lazy: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> Info:
+        geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        lazy = tensor.is_conj() or tensor.is_neg()
+        return Info(*geometry, tensor.dtype, tensor.device, tensor.requires_grad, lazy)
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides that matter: those of the dims with several elements."""
+        return tuple(s for n, s in zip(self.shape, self.stride, strict=True) if n > 1)
+
+    def example(self, device: torch.device | str | None = None) -> Tensor:
+        """Make a tensor of this geometry, filled with zeros."""
+        reach = sum((n - 1) * s for n, s in zip(self.shape, self.stride, strict=True)) + 1
+        size = self.offset + (reach if self.numel else 0)
+        memory = torch.zeros(size, dtype=self.dtype, device=device or self.device)
+        return memory.as_strided(self.shape, self.stride, self.offset)
+
+
+def info(node: Node) -> Info:
+    found: Info = node.meta["info"]
+    return found
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether an argument is a node that stands for one tensor."""
+    return isinstance(value, Node) and "info" in value.meta
+
+
+def op_in(node: Node) -> Op | None:
+    """Return the op that a node calls, if it calls one."""
+    target: Any = node.target
+    return op_of(target) if private.is_overload(target) else None
+
+
+def line_of(node: Node) -> SourceLine | None:
+    return node.meta.get("line")
+
+
+def operands(node: Node) -> Kwargs:
+    """Name every argument of a call of an op."""
+    op = op_in(node)
+    assert op is not None
+    return op.bind(node.args, node.kwargs)
+
+
+def outputs_of(graph: Graph) -> Sequence[Node]:
+    outputs: Any = graph.output_node().args[0]
+    return tuple(outputs)
+
+
+def results_of(node: Node) -> Iterator[Node]:
+    """Yield the nodes of the tensors that a call returns."""
+    if is_tensor(node):
+        yield node
+    else:
+        for user in node.users:
+            if user.target is operator.getitem:
+                yield from results_of(user)
+
+
+def written_by(node: Node) -> list[Node]:
+    """List the operands that a call writes."""
+    op = op_in(node)
+    if op is None:
+        return list(node.all_input_nodes) if node.meta.get("writes") else []
+    if not op.writes:
+        return []
+    named = operands(node)
+    if op.updates_statistics and not named.get("training", True):
+        return []
+    return list(leaves_in(Node, [named[name] for name in op.writes]))
+
+
+def draws(op: Op, named: Kwargs) -> bool:
+    """Whether a call uses a generator. Fused kernels are tagged random even with no dropout."""
+    return op.is_random and named.get("dropout_p", named.get("dropout")) != 0
+
+
+def has_effect(node: Node) -> bool:
+    """Whether a call does anything but return results and write its operands."""
+    op = op_in(node)
+    if op is None:
+        return node.op == "call_function" and node.target is not operator.getitem
+    if op.is_random:
+        return draws(op, operands(node))
+    return not op.is_builtin or not (op.returns or op.writes)
+
+
+def alias_source(node: Node) -> Node | None:
+    """Return the operand whose memory a node shares."""
+    if node.target is operator.getitem and "aliases" not in node.meta:
+        return None
+    call: Any = node.args[0] if node.target is operator.getitem else node
+    position = node.meta.get("aliases")
+    return None if position is None else list(leaves_in(Node, (call.args, call.kwargs)))[position]
+
+
+class Memory:
+    """Which nodes of a graph share memory, and which memory is written.
+
+    Nodes that are added afterwards count as never written.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._roots: dict[Node, Node] = {}
+        self.written: set[Node] = set()
+        for node in graph.nodes:
+            self.root(node)
+            self.written.update(map(self.root, written_by(node)))
+        # Any two inputs may overlap on a later call.
+        if any(root.op == "placeholder" for root in self.written):
+            self.written.update(graph.find_nodes(op="placeholder"))
+
+    def root(self, node: Node) -> Node:
+        """Return the node that brought this one's memory into the graph."""
+        root = self._roots.get(node)
+        if root is None:
+            source = alias_source(node)
+            root = self._roots[node] = node if source is None else self.root(source)
+        return root
+
+    def is_stable(self, node: Node) -> bool:
+        """Whether all that a node stands for keeps its value for the rest of the graph."""
+        return not self.written or all(self.root(r) not in self.written for r in results_of(node))
+
+    def is_pure(self, node: Node) -> bool:
+        """Whether a call may be moved, merged or replaced by anything of equal value."""
+        if node.op != "call_function" or has_effect(node):
+            return False
+        return self.is_stable(node) and all(map(self.is_stable, node.all_input_nodes))
+
+
+def add_call(
+    graph: Graph,
+    target: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Kwargs | None,
+    line: SourceLine | None,
+) -> Node:
+    """Add a call at the graph's insertion point. The caller says what it returns."""
+    name = getattr(target, "__name__", "call").partition(".")[0].strip("_")
+    node = graph.create_node("call_function", target, tuple(args), kwargs, name)
+    _set_line(node, line)
+    return node
+
+
+def add_constant(graph: Graph, value: Tensor, line: SourceLine | None) -> Node:
+    node = graph.create_node("get_attr", "constant")
+    node.target = node.name
+    node.meta.update(constant=value, info=Info.of(value))
+    _set_line(node, line)
+    return node
+
+
+def _set_line(node: Node, line: SourceLine | None) -> None:
+    node.meta["line"] = line
+    if line is not None:
+        node.stack_trace = _spelled(line)
+
+
+def _spelled(line: SourceLine) -> str:
+    return f"{line}\n"
+
+
+class Builder:
+    """Adds calls that each return one tensor just before `anchor`, with the anchor's line."""
+
+    def __init__(self, anchor: Node) -> None:
+        self.anchor, self.graph = anchor, anchor.graph
+
+    def __call__(self, overload: Any, *args: Any, **kwargs: Any) -> Node:
+        """Add a call of a primitive op, and work out its `Info` by trying it on zeros."""
+        op = op_of(overload)
+        inputs = list(leaves_in(Node, (args, kwargs)))
+        # Meta kernels other than those of views are written in Python, and import the compiler.
+        device = "meta" if op.is_view else None
+        values, options = map_leaves(Node, lambda n: info(n).example(device), (args, kwargs))
+        result = Info.of(op.call(*values, **options))
+        tracked = result.dtype.is_floating_point or result.dtype.is_complex
+        result = result._replace(
+            device=info(inputs[0]).device if op.is_view else result.device,
+            requires_grad=tracked and any(info(n).requires_grad for n in inputs),
+            lazy=op.is_view and info(inputs[0]).lazy,
+        )
+        return self.known(result, overload, *args, **kwargs)
+
+    def known(self, result: Info, overload: Any, *args: Any, **kwargs: Any) -> Node:
+        """Add a call whose result's `Info` the caller knows."""
+        with self.graph.inserting_before(self.anchor):
+            node = add_call(self.graph, overload, args, kwargs, line_of(self.anchor))
+        op = op_of(overload)
+        node.meta.update(info=result, derivative=self.anchor.meta.get("derivative", False))
+        if op.is_view or any(op.returned_parameters):
+            node.meta["aliases"] = 0
+        return node
+
+    def constant(self, value: Tensor) -> Node:
+        with self.graph.inserting_before(self.anchor):
+            return add_constant(self.graph, value, line_of(self.anchor))

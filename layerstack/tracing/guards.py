@@ -1,0 +1,64 @@
+"""Checks inside a trace, and undoing what a trace did before one of them failed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.stack import with_grad_modes
+
+
+class GuardFailed(Exception):
+    """Python would have seen `outcome` at the guard numbered `position`."""
+
+    def __init__(self, position: int, outcome: str) -> None:
+        super().__init__(f"The graph holds for another value than {outcome}.")
+        self.position, self.outcome = position, outcome
+
+
+def guard(value: Any, expected: Any, position: int) -> None:
+    """Check a value that Python read. By spelling, so that NaN is itself and -0.0 is not 0.0."""
+    if repr(value) != repr(expected):
+        raise GuardFailed(position, repr(value))
+
+
+def shape_of(tensor: Tensor) -> list[int]:
+    return list(tensor.shape)
+
+
+def values_of(tensor: Tensor) -> Any:
+    return tensor.tolist()
+
+
+class Undo:
+    """Puts tensors and generators back as they were when they were given to it."""
+
+    def __init__(self, tensors: Iterable[Tensor], generators: Iterable[torch.Generator]) -> None:
+        self._states = [(generator, generator.get_state()) for generator in generators]
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        for tensor in tensors:
+            self.save(tensor)
+
+    def save(self, tensor: Tensor) -> None:
+        # Where a write joins the tensor's history, so must the one that undoes it.
+        self._copies.append((tensor, with_grad_modes(not tensor.is_leaf, False, tensor.clone)))
+
+    def __call__(self) -> None:
+        for generator, state in self._states:
+            generator.set_state(state)
+        for tensor, copy in reversed(self._copies):
+            _restore(tensor, copy)
+
+
+def _restore(tensor: Tensor, copy: Tensor) -> None:
+    def write() -> None:
+        target, source = tensor, copy
+        for dim, stride in enumerate(tensor.stride()):
+            if not stride and tensor.numel():  # An expanded tensor cannot be written whole.
+                target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+        target.copy_(source)
+
+    with_grad_modes(not tensor.is_leaf, False, write)

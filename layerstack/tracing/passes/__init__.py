@@ -1,0 +1,35 @@
+"""Passes over a recorded graph. Each changes it in place, in time linear in its size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from layerstack.tracing.passes.common import merge_common_calls
+from layerstack.tracing.passes.constants import fold_constants
+from layerstack.tracing.passes.dead_code import remove_dead_code
+from layerstack.tracing.passes.results import Results
+from layerstack.tracing.passes.untracked import forget_autograd
+
+# Each is followed by `remove_dead_code`.
+PIPELINE: list[Callable[[Graph], None]] = [
+    fold_constants,
+    merge_common_calls,
+]
+
+
+def simplify(graph: Graph, differentiable: bool) -> None:
+    """Run the passes that suit every back end."""
+    if not differentiable:
+        forget_autograd(graph)
+    remove_dead_code(graph)
+    results = Results(graph)
+    for run_pass in PIPELINE:
+        run_pass(graph)
+        remove_dead_code(graph)
+    results.restore()
+
+
+def tune_for_replay(graph: Graph, differentiable: bool) -> None:
+    """Run the passes that pay only where each op is a call from Python."""
