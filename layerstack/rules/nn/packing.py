@@ -10,14 +10,14 @@ from torch import Tensor
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, agreed, rank_of
 from layerstack.rules.dims import require_rank
-from layerstack.rules.nn.folding import decomposition
-from layerstack.rules.registry import batching_rule
+from layerstack.rules.nn.folding import decomposition, sized_rule
+from layerstack.rules.operands import reject
 
 aten = torch.ops.aten
 
 
-@batching_rule(aten._pack_padded_sequence)
-def batch_pack(op: OpOverload, x: Operand, lengths: Operand, batch_first: bool) -> Any:
+@sized_rule(aten._pack_padded_sequence)
+def batch_pack(op: OpOverload, size: int, x: Operand, lengths: Operand, batch_first: bool) -> Any:
     """The kernel moves whole time steps, so the lanes are one more dim of the features."""
     if isinstance(lengths, Batched):
         lengths = agreed(op, lengths.at(0), "the lengths of the sequences")
@@ -42,10 +42,10 @@ def _padded(data: Tensor, sizes: list[int], shape: tuple[int, int], fill: float)
 @decomposition(aten._pad_packed_sequence)
 def pad_packed(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, total_length: int
-) -> Any:
+) -> tuple[Tensor, Tensor]:
     sizes = batch_sizes.tolist()
     if not sizes or 0 < total_length < len(sizes):
-        return NotImplemented  # Torch says what is wrong.
+        reject(aten._pad_packed_sequence, "a total length that holds every time step", batch_sizes)
     padded = _padded(data, sizes, (max(total_length, len(sizes)), sizes[0]), fill)
     lengths = [sum(size > row for size in sizes) for row in range(sizes[0])]
     return padded.transpose(0, 1) if batch_first else padded, torch.tensor(lengths, device="cpu")

@@ -217,3 +217,16 @@ def test_a_sparse_gradient_comes_back_dense():
 
     expected = looped(partial(slope, sparse=False), [0])(indices)
     assert_close(mapped(partial(slope, sparse=True), [0])(indices), expected)
+
+
+def test_per_sample_gradients_through_packed_sequences():
+    module, xs = nn.LSTM(2, 3, bidirectional=True).double(), real(SIZE, 4, 2, 2)()
+
+    def score(x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [2, 4], enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(module(packed)[0])[0].sin().sum()
+
+    leaf, tangent = xs.clone().requires_grad_(), torch.randn_like(xs)
+    (expected,) = torch.autograd.grad(sum(map(score, leaf)), leaf)
+    assert_close(vmap(grad(score))(xs), expected)
+    assert_close(jvp(vmap(score), (xs,), (tangent,))[1], (expected * tangent).sum((1, 2, 3)))
