@@ -32,7 +32,7 @@ from layerstack.core.private import (
     pop_mode,
     push_mode,
 )
-from layerstack.errors import TransformError, UnsupportedError
+from layerstack.errors import DivergenceError, TransformError, UnsupportedError
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -145,6 +145,8 @@ HANDLERS[TransformType.TORCH] = Handlers(_run_kernel, _run_kernel, lambda floor,
 # Python-level calls that read a tensor before any op exists, and what to do in their place.
 # Each is called as `rewrite(func, *args, **kwargs)`.
 REWRITES: dict[Any, Callable[..., Any]] = {}
+# Other ways to make a call that read a value on which lanes disagree. Each may be NotImplemented.
+ON_DIVERGENCE: list[Callable[[Any, Args, Kwargs], Any]] = []
 
 
 class Calls(TorchFunctionMode):
@@ -156,9 +158,15 @@ class Calls(TorchFunctionMode):
         rewrite = REWRITES.get(func)
         if rewrite is not None:
             return rewrite(func, *args, **(kwargs or _NO_KWARGS))
-        if private.is_any_autocast_enabled():
-            return _with_autocast(func, args, kwargs or _NO_KWARGS)
-        return func(*args, **kwargs) if kwargs else func(*args)
+        try:
+            if private.is_any_autocast_enabled():
+                return _with_autocast(func, args, kwargs or _NO_KWARGS)
+            return func(*args, **kwargs) if kwargs else func(*args)
+        except DivergenceError:
+            for retry in ON_DIVERGENCE:
+                if (result := retry(func, args, kwargs or _NO_KWARGS)) is not NotImplemented:
+                    return result
+            raise
 
 
 def _with_autocast(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -84,6 +84,8 @@ class Mapping:
     ) -> Results | list[list[int]]:
         """Return the results, or else the groups of lanes that agree so far."""
         layer = Interpreter.vmap(size, self.randomness)
+        given = [_own_node(x) if type(x) is Batched else x for x in inputs]
+        originals = {id(new): x for new, x in zip(given, inputs, strict=True) if new is not x}
         rerun = None
         if self.may_split or self.chunk_size is not None:
             mapped = [x.value for x in inputs if isinstance(x, Batched)]
@@ -91,9 +93,10 @@ class Mapping:
 
         def body(layer: Interpreter) -> Results:
             with private.no_torch_function():
-                wrapped = [batch(x, layer.token) if type(x) is Batched else x for x in inputs]
+                wrapped = [batch(x, layer.token) if type(x) is Batched else x for x in given]
             leaves, structure = trees.flatten(self.fn(wrapped))
-            return [lanes_of(layer, x) if isinstance(x, Tensor) else x for x in leaves], structure
+            leaves = [lanes_of(layer, x) if isinstance(x, Tensor) else x for x in leaves]
+            return [originals.get(id(x), x) for x in leaves] if originals else leaves, structure
 
         try:
             return seat(layer, body)
@@ -105,6 +108,13 @@ class Mapping:
         for lane, outcome in enumerate(outcomes.tolist()):
             groups.setdefault(repr(outcome), []).append(lane)
         return list(groups.values())
+
+
+def _own_node(x: Batched) -> Batched:
+    """Plain autograd in the function must tell an example from the batch, if it also uses that."""
+    if x.value.requires_grad and torch.is_grad_enabled():
+        return Batched(x.value[...], x.dim)
+    return x
 
 
 def _each(leaves: Sequence[Any], fn: Callable[[Batched], Tensor]) -> list[Any]:
