@@ -33,7 +33,9 @@ def _is_on_accelerator(x: Tensor, *rest: Any) -> bool:
     return x.device.type != "cpu"
 
 
-register(recurrent.unroll, *recurrent.NETWORKS, when=_is_on_accelerator)
+register(
+    recurrent.unroll, *(network.input for network in recurrent.NETWORKS), when=_is_on_accelerator
+)
 
 # Torch computes an op before it finds the forward formula missing. Naming one saves that run.
 register(
