@@ -20,12 +20,14 @@ from layerstack.errors import (
     LayerstackError,
     LoopWarning,
     RandomnessError,
+    RetraceWarning,
     SharedWriteError,
     TransformError,
     UnsupportedError,
 )
 from layerstack.rules.batched import Batched
 from layerstack.rules.registry import register_batching_rule
+from layerstack.tracing.jit import jit
 from layerstack.transforms.debug import debug_unwrap
 from layerstack.transforms.forward import jvp, linearize
 from layerstack.transforms.functionalize import functionalize
@@ -55,6 +57,7 @@ __all__ = [
     "LoopWarning",
     "RandomnessError",
     "RandomnessType",
+    "RetraceWarning",
     "SharedWriteError",
     "TransformError",
     "TransformType",
@@ -69,6 +72,7 @@ __all__ = [
     "hessian",
     "jacfwd",
     "jacrev",
+    "jit",
     "jvp",
     "linearize",
     "rearrange",

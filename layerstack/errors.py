@@ -102,6 +102,10 @@ class LoopWarning(UserWarning):
     """An op has no batching rule, so vmap ran it once for each example."""
 
 
+class RetraceWarning(UserWarning):
+    """A jitted function keeps being traced again, or cannot be replayed at all."""
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, however deep in the stack the caller is."""
     frame: FrameType | None = sys._getframe(0)

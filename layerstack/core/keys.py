@@ -27,7 +27,7 @@ AUTOGRAD = _keys(
     "AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"
 )
 FUNCTIONALIZE = _keys("Functionalize")
-_AUTOCAST = _keys(*(name for name in dir(DispatchKey) if name.startswith("Autocast")))
+AUTOCAST = _keys(*(name for name in dir(DispatchKey) if name.startswith("Autocast")))
 _MODES = _keys("Python", "PythonTLSSnapshot")
 # The other autograd keys come with the tensors; these act only if the thread includes them.
 _NEED_INCLUDING = _keys("ADInplaceOrView", "Functionalize")
@@ -45,8 +45,8 @@ class LocalKeys(NamedTuple):
 
     def with_current_autocast(self) -> LocalKeys:
         """Autocast acts once, on the user's call, so only user code runs with it."""
-        now = private.excluded_keys() & _AUTOCAST
-        return LocalKeys(self.included, (self.excluded - _AUTOCAST) | now)
+        now = private.excluded_keys() & AUTOCAST
+        return LocalKeys(self.included, (self.excluded - AUTOCAST) | now)
 
 
 class SavedKeys(NamedTuple):
@@ -72,7 +72,7 @@ class SavedKeys(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _saved(*bits: int) -> SavedKeys:
     included, excluded, own = map(DispatchKeySet.from_raw_repr, bits)
-    excluded |= _AUTOCAST
+    excluded |= AUTOCAST
     front = LocalKeys(included | _MODES, (excluded | AUTOGRAD | FUNCTIONALIZE) - _MODES)
     return SavedKeys(
         floor=LocalKeys(included - _MODES, excluded),
