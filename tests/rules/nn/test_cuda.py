@@ -68,9 +68,11 @@ def test_attention(backend, dtype, mask, check):
     if backend is SDPBackend.CUDNN_ATTENTION:
         masks = list(map(constant, masks))
     inputs = heads(dtype)[1:2] * 3 if mask == "causal" else heads(dtype)
-    layer = Layer(
-        attention(is_causal=mask == "causal"), *inputs, *masks, tolerance=TOLERANCE[dtype]
-    )
+
+    def attend(*args):  # The fused kernels are only chosen for a dense last dim.
+        return attention(is_causal=mask == "causal")(*(x.contiguous() for x in args))
+
+    layer = Layer(attend, *inputs, *masks, tolerance=TOLERANCE[dtype])
     with sdpa_kernel(backend):
         getattr(layer, check)()
 
