@@ -157,6 +157,8 @@ def _check_term(op: OpOverload, term: Operand, left: Operand, shape: tuple[int, 
 def _add(term: Operand, product: Tensor, rank: int, beta: Any = 1, alpha: Any = 1) -> Batched:
     """Return `beta * term + alpha * product`, given a product of `rank` dims after any lanes."""
     addend = aligned(term, rank)
+    if not (product.is_floating_point() or product.is_complex()):
+        beta, alpha = int(beta), int(alpha)  # The kernels truncate them, and do not promote.
     if beta == 0:  # The term is not read, so that a NaN in it does not spread.
         addend = torch.zeros_like(addend)
     scaled = product if alpha == 1 else product * alpha
@@ -226,7 +228,7 @@ def addr(
     outer = torch.outer(left.to(dtype), right.to(dtype))
     term = term.to(dtype).expand_as(outer)
     if beta != 1:
-        term = term * beta if beta else torch.zeros_like(term)
+        term = (term * beta).to(dtype) if beta else torch.zeros_like(term)
     return torch.add(term, outer, alpha=alpha)
 
 

@@ -53,6 +53,13 @@ def test_int8_products_accumulate_in_int32():
     check_against_loop(product, [ints(-128, 128, 32, 32), ints(-128, 128, 32, 32)])
 
 
+def test_scales_do_not_promote_a_product_of_integers():
+    with torch.device("cpu"):
+        makers = [ints(0, 9, 2), ints(0, 9, 2, 3), ints(0, 9, 3)]
+        check_against_loop(partial(torch.addmv, beta=1.5, alpha=2.5), makers)
+        check_against_loop(partial(torch.addr, beta=3, alpha=2), [mask(3), mask(2), mask(3)])
+
+
 @settings(max_examples=20, derandomize=True, deadline=None)
 @given(n=sizes, k=sizes, m=sizes, lanes=st.integers(1, 3))
 def test_mm_equals_the_loop_and_can_be_viewed_flat(n, k, m, lanes):
