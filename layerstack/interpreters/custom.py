@@ -1,0 +1,221 @@
+"""The layer of a user's transform: find the way to take for each op, and keep aliasing honest.
+
+NOTE [What a handler never sees]
+Any layer above may open a composite op, so this one always does, and a handler gets the same
+calls wherever the transform sits. A payload describes one value, and a write would leave those of
+its aliases stale, so a Functionalize layer always sits above a layer that has payloads.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter, Token
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
+from layerstack.core.stack import run_on, seat
+from layerstack.core.wrapper import Wrapper, mirror, wrap_views
+from layerstack.errors import TransformError, UnsupportedError
+from layerstack.interpreters import functionalize
+from layerstack.interpreters.functional_tensor import FunctionalTensor
+from layerstack.rules.plans import plan_for
+
+Handler = Callable[..., Any]
+_CLONE = torch.ops.aten.clone.default
+
+
+class Paired:
+    """A tensor, and what a transform carries along with it."""
+
+    __slots__ = ("payload", "value")
+
+    def __init__(self, value: Tensor, payload: Any) -> None:
+        self.value, self.payload = value, payload
+
+    def __repr__(self) -> str:
+        return f"Paired({self.value!r}, {self.payload!r})"
+
+
+class PairedTensor(Wrapper):
+    """Shows user code the value of a `Paired`."""
+
+    __slots__ = ("payload",)
+    payload: Any
+
+    def like(self, value: Tensor) -> PairedTensor:
+        return wrap(self.token, Paired(value, self.payload))
+
+    def describe(self) -> str:
+        name: str = self.token.state
+        return name
+
+
+def wrap(token: Token, pair: Paired) -> PairedTensor:
+    wrapper = mirror(PairedTensor, token, pair.value)
+    wrapper.payload = pair.payload
+    return wrapper
+
+
+def unwrap(token: Token, tensor: Tensor) -> Paired | Tensor:
+    if type(tensor) is PairedTensor and tensor.token is token:
+        return Paired(tensor.value, tensor.payload)
+    return tensor
+
+
+def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    return tensor.value if type(tensor) is PairedTensor and tensor.token is layer.token else tensor
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    values, options = map_tensors(lambda t: reveal(layer, t), (args, kwargs))
+    return layer.below.handlers.process(layer.below, op, values, options)
+
+
+def as_user_code(layer: Interpreter, fn: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    """Like `under`, but calls that make no op, such as `tolist`, reach the layers too."""
+    return under(layer, run_on, layer, lambda: fn(*args, **kwargs))
+
+
+@dataclass(eq=False)
+class Definition:
+    """What a user's transform does with each op."""
+
+    name: str
+    has_payloads: bool
+    differentiates: bool
+    handlers: dict[Op, Handler] = field(default_factory=dict)
+    decompositions: dict[Op, Handler] = field(default_factory=dict)
+    fallback: Handler | None = None
+
+    def new_layer(self) -> Interpreter:
+        handlers = Handlers(self.process, send_to_next, reveal, new_state=lambda: self.name)
+        return Interpreter.custom(CustomInterpreterMeta(self.name, self.differentiates), handlers)
+
+    def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.has_composite_kernel:
+            return self._decompose(layer, op.run_composite, args, kwargs)
+        operands, options = map_tensors(lambda t: unwrap(layer.token, t), (args, kwargs))
+        if self._is_concerned(op, (operands, options)):
+            if self.has_payloads and op.writes:
+                self._check_writes(layer, op, args, kwargs)
+            for handler, is_decomposition in self._ways(op):
+                if is_decomposition:
+                    result = self._decompose(layer, handler, (op.overload, *args), kwargs)
+                else:
+                    result = as_user_code(layer.below, handler, op.overload, *operands, **options)
+                    result = self._wrap(layer, op, args, kwargs, result)
+                if result is not NotImplemented:
+                    return op.hand_back(args, kwargs, result) if op.writes else result
+            if self.has_payloads and not _reads_no_payload(op):
+                raise self.no_handler(op)
+        return send_to_next(layer, op, args, kwargs)
+
+    def _decompose(self, layer: Interpreter, fn: Handler, args: Args, kwargs: Kwargs) -> Any:
+        """Run `fn` with this layer on top. Its writes come too late for the layer above."""
+
+        def body(pure: Interpreter) -> Any:
+            with private.no_torch_function():
+                return map_tensors(lambda t: functionalize.reveal(pure, t), fn(*args, **kwargs))
+
+        if not self.has_payloads:
+            return under(layer, fn, *args, **kwargs)
+        return under(layer, seat, Interpreter.functionalize(add_back_views=True), body)
+
+    def _is_concerned(self, op: Op, operands: Any) -> bool:
+        if not self.has_payloads:
+            if op.is_view or op.is_inplace_view:
+                return False
+            return self.fallback is not None or self._knows(op) or self._knows_twin(op)
+        is_paired = next(leaves_in(Paired, operands), None) is not None
+        return is_paired and (self._knows(op) or not _reads_no_payload(op))
+
+    def _knows(self, op: Op) -> bool:
+        return op in self.handlers or op in self.decompositions
+
+    def _knows_twin(self, op: Op) -> bool:
+        """Whether this is `add_`, and the transform was told about `add`."""
+        return op.functional is not None and self._knows(op.functional)
+
+    def _ways(self, op: Op) -> Iterator[tuple[Handler, bool]]:
+        """Yield what to try, best first, and whether the layer itself should see its ops."""
+        if op in self.handlers:
+            yield self.handlers[op], False
+        if op in self.decompositions:
+            yield self.decompositions[op], True
+        rewrites_write = self._knows_twin(op)
+        if self.fallback is not None and not rewrites_write:
+            yield self.fallback, False
+        if rewrites_write or op.is_pure:
+            # What vmap rewrites an op into holds for any layer.
+            yield from ((fn, True) for kind, fn in plan_for(op) if kind == "decomposition")
+
+    def _wrap(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, result: Any) -> Any:
+        if result is NotImplemented:
+            return result
+        if result is None and op.returns and not op.writes:
+            raise self._bad_result(op, "It returned None.")
+        if not self.has_payloads:
+            if next(leaves_in(Paired, result), None) is not None:
+                raise self._bad_result(op, "It returned a Paired, which needs payloads=True.")
+            return result if op.writes else _unaliased(layer, op, args, result)
+        if op.is_view:
+            return wrap_views(args[0], lambda pair: wrap(layer.token, pair), result, Paired)
+        return map_leaves(Paired, lambda pair: wrap(layer.token, pair), result)
+
+    def _check_writes(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """Only a write to a tensor from outside gets past the Functionalize layer."""
+        targets = op.written(args, kwargs)
+        if op.updates_statistics and all(reveal(layer, t) is t for t in targets):
+            return
+        raise UnsupportedError(
+            f"{self.name} cannot run {op} here.",
+            "It writes an argument of the function or a tensor from outside it, and what "
+            f"{self.name} carries for the values would be lost or go out of date.",
+            "Write a clone of that tensor, or compute the new value out of place.",
+        )
+
+    def no_handler(self, op: object) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.name} cannot run {op}.",
+            "An operand has a payload, and no handler, fallback or decomposition takes the call.",
+            "Give the transform a handler or a decomposition for this op, or a fallback.",
+        )
+
+    def _bad_result(self, op: Op, cause: str) -> TransformError:
+        return TransformError(
+            f"{self.name} cannot use what its handler for {op} returned.",
+            cause,
+            "Return results like those of the op itself, or NotImplemented to pass the call on.",
+        )
+
+
+@functools.cache
+def _reads_no_payload(op: Op) -> bool:
+    """Whether the op takes only a shape from its tensors, or gives only Python values."""
+    if op.is_builtin and (op.name.startswith("new_") or op.name.endswith("_like")):
+        return True
+    results = private.schema_of(op.overload).returns
+    return not op.writes and not any("Tensor" in str(result.type) for result in results)
+
+
+def _unaliased(layer: Interpreter, op: Op, args: Args, results: Any) -> Any:
+    """Copy an operand that a handler hands back, since the program may write the result."""
+    if op.name in ("lift_fresh", "_unsafe_view"):
+        return results
+    given = {_memory_of(tensor) for tensor in tensors_in(args)}
+    return map_tensors(
+        lambda t: layer.below.process(_CLONE, (t,)) if _memory_of(t) in given else t, results
+    )
+
+
+def _memory_of(tensor: Tensor) -> object:
+    while isinstance(tensor, Wrapper) and not isinstance(tensor, FunctionalTensor):
+        tensor = tensor.value
+    return tensor.memory if isinstance(tensor, FunctionalTensor) else private.storage_id(tensor)

@@ -1,0 +1,139 @@
+"""`Transform`: a user's own layer, defined op by op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import Op
+from layerstack.core.stack import seat
+from layerstack.core.wrapper import without_dead_wrappers
+from layerstack.errors import ArgumentError, ArgumentTypeError
+from layerstack.interpreters.custom import Definition, Handler, Paired, unwrap, wrap
+from layerstack.rules.registry import each_op
+from layerstack.transforms import trees
+from layerstack.transforms.arguments import Function, describe, named_after
+from layerstack.transforms.functionalize import functionalize
+
+H = TypeVar("H", bound=Handler)
+
+
+class Transform:
+    """A function transform that is defined by what it does with each op.
+
+    For each call it tries the op's handler, the op's decomposition, the fallback, and then a stock
+    decomposition, until one returns something other than `NotImplemented`.
+
+    Args:
+        name: What errors, `repr` and `explain` call the layer.
+        payloads: Whether tensors carry something of the transform's, as `Paired` values. If so, it
+            sees just the ops with a `Paired` operand, and no writes. If not, it sees every op that
+            is not a view, and sends on those that it was not told about.
+        differentiates: Whether it takes derivatives, so that the layers above it must compute
+            theirs with ops that can be differentiated again.
+    """
+
+    def __init__(self, name: str, *, payloads: bool = False, differentiates: bool = False) -> None:
+        self._definition = Definition(name, payloads, differentiates)
+
+    def __repr__(self) -> str:
+        return f"Transform({self._definition.name!r})"
+
+    def handler(self, *ops: Any) -> Callable[[H], H]:
+        """Decorate `handler(op, *args, **kwargs)`, which computes any of `ops` for this layer.
+
+        The ops that it calls go to the layers below, so `op(...)` sends the op on.
+        """
+        return self._registrar(self._definition.handlers, ops)
+
+    def decomposition(self, *ops: Any) -> Callable[[H], H]:
+        """Decorate `decomposition(op, *args, **kwargs)`, which writes any of `ops` with others.
+
+        It gets tensors as the transformed function has them, and this layer sees its ops.
+        """
+        return self._registrar(self._definition.decompositions, ops)
+
+    def fallback(self, handler: H) -> H:
+        """Decorate the handler for every op that has none."""
+        self._definition.fallback = handler
+        return handler
+
+    def __call__(self, func: Function) -> Function:
+        """Return `func`, run under this layer.
+
+        It takes a `Paired` in place of any tensor, and returns one for each result with a payload.
+        """
+        definition = self._definition
+
+        @named_after(func)
+        def transformed(*args: Any, **kwargs: Any) -> Any:
+            if not definition.has_payloads:
+                return seat(definition.new_layer(), lambda layer: func(*args, **kwargs))
+
+            def body(layer: Interpreter) -> Any:
+                with private.no_torch_function():
+                    inputs = [_with_wrappers(layer, arg) for arg in args]
+                    options = {name: _with_wrappers(layer, arg) for name, arg in kwargs.items()}
+                # See NOTE [What a handler never sees]. The arguments count as captured.
+                result = functionalize(lambda: func(*inputs, **options))()
+                return trees.map_tensors(lambda t: unwrap(layer.token, t), result)
+
+            return seat(definition.new_layer(), body)
+
+        return transformed
+
+    def _registrar(self, table: dict[Op, Handler], ops: tuple[Any, ...]) -> Callable[[H], H]:
+        seen = [each for op in ops for each in self._seen_overloads(op)]
+
+        def register(handler: H) -> H:
+            table.update(dict.fromkeys(seen, handler))
+            return handler
+
+        return register
+
+    def _seen_overloads(self, op: Any) -> list[Op]:
+        """Refuse an op for which the handler would silently never be called."""
+        what = f"{self._definition.name} would never see {op}."
+        overloads = [each for each in each_op(op) if not each.has_composite_kernel]
+        if not overloads:
+            raise ArgumentError(
+                what,
+                "It is a composite op, which reaches a transform as the ops that it is made of.",
+                "Handle those instead. layerstack.explain lists them.",
+            )
+        if self._definition.has_payloads:
+            cause = "It writes a tensor, and a transform with payloads gets pure ops in its place."
+            seen = [each for each in overloads if not each.writes or each.updates_statistics]
+        else:
+            cause = "It makes a view, and a transform with no payloads sends those straight on."
+            seen = [each for each in overloads if not (each.is_view or each.is_inplace_view)]
+        if not seen:
+            raise ArgumentError(what, cause, "Leave it out.")
+        return seen
+
+
+def _with_wrappers(layer: Interpreter, argument: Any) -> Any:
+    """Wrap each `Paired`. An argument with none reaches the function as the very same object."""
+    leaves, structure = trees.flatten(argument)
+    if not any(isinstance(leaf, Paired) for leaf in leaves):
+        return argument
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Paired):
+            if not isinstance(leaf.value, Tensor):
+                raise ArgumentTypeError(
+                    f"{layer.token.state} cannot use one of its arguments.",
+                    f"The value of a Paired is {describe(leaf.value)}.",
+                    "Pair each tensor on its own; extend.map_leaves goes through containers.",
+                )
+            leaves[i] = wrap(layer.token, Paired(without_dead_wrappers(leaf.value), leaf.payload))
+    return trees.unflatten(structure, leaves)
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `fn` to each leaf of nested containers, as the built-in transforms see them."""
+    leaves, structure = trees.flatten(tree)
+    return trees.unflatten(structure, [fn(leaf) for leaf in leaves])
