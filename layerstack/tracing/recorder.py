@@ -29,6 +29,8 @@ aten = torch.ops.aten
 PLAIN_TYPES = (Tensor, nn.Parameter)
 # Decomposed, these would guard on a number where Python sees only a truth.
 _KEPT_WHOLE = (op_of(aten.is_nonzero.default), op_of(aten.allclose.default))
+# What these return is fixed by the key of the trace.
+_READ_METADATA = ("is_same_size", "_has_same_storage_numel")
 _UNREPEATABLE = {
     "_make_dual": "it uses torch.autograd.forward_ad (layerstack.jvp can be recorded)",
     "set_": "it points a tensor at other memory with set_",
@@ -148,7 +150,7 @@ class Recorder:
             if shared:
                 node.meta["aliases"] = shared[0]
             # Under no_grad, a written tensor keeps its history and so its node.
-            if torch.is_grad_enabled() or not any(t is result for t in operands):
+            if info(node).requires_grad or not (result.requires_grad and self._is_traced(result)):
                 self.known[id(result)] = weakref.ref(result), node
                 if not shared or memory in self._by_memory:
                     aliases = self._by_memory.setdefault(memory, {})
@@ -303,7 +305,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     recorder: Recorder = layer.token.state
     below = layer.below
-    if op.namespace == "profiler":
+    if op.namespace == "profiler" or op.name in _READ_METADATA:
         return below.handlers.process(below, op, args, kwargs)
     if op.name == "_efficientzerotensor":
         op = op_of(aten.zeros.default)

@@ -6,15 +6,23 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
+from layerstack.tracing.passes.algebra import simplify_algebra
 from layerstack.tracing.passes.common import merge_common_calls
 from layerstack.tracing.passes.constants import fold_constants
 from layerstack.tracing.passes.dead_code import remove_dead_code
+from layerstack.tracing.passes.fusion import box_numbers, fuse_sums
+from layerstack.tracing.passes.in_place import remove_writes, reuse_buffers
 from layerstack.tracing.passes.results import Results
 from layerstack.tracing.passes.untracked import forget_autograd
+from layerstack.tracing.passes.views import merge_views
 
 # Each is followed by `remove_dead_code`.
 PIPELINE: list[Callable[[Graph], None]] = [
+    remove_writes,
     fold_constants,
+    merge_views,
+    simplify_algebra,
+    merge_views,
     merge_common_calls,
 ]
 
@@ -33,3 +41,8 @@ def simplify(graph: Graph, differentiable: bool) -> None:
 
 def tune_for_replay(graph: Graph, differentiable: bool) -> None:
     """Run the passes that pay only where each op is a call from Python."""
+    fuse_sums(graph)
+    remove_dead_code(graph)
+    box_numbers(graph)
+    if not differentiable:
+        reuse_buffers(graph)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from layerstack.tracing.graph import Memory, info
+from layerstack.tracing.graph import info
+from layerstack.tracing.passes.rewriting import Sweep
 
 _COMMUTATIVE = ("mul.Tensor", "add.Tensor")
 # Constants of up to this many elements are compared by value.
@@ -15,28 +16,23 @@ _MAX_COMPARED = 256
 
 
 def merge_common_calls(graph: Graph) -> None:
-    memory = Memory(graph)
+    sweep = Sweep(graph)
     first: dict[Hashable, Node] = {}
-    for node in graph.nodes:
+    for node in sweep:
         if node.op == "get_attr" and info(node).numel <= _MAX_COMPARED:
             key: Hashable = info(node), _contents(node)
-        elif memory.is_pure(node):
-            key = node.target, _operands(node), _key(sorted(node.kwargs.items())), _layout(node)
+        elif sweep.memory.is_pure(node):
+            key = node.target, _operands(node), _key(sorted(node.kwargs.items()))
         else:
             continue
         earlier = first.setdefault(key, node)
         if earlier is not node:
-            node.replace_all_uses_with(earlier)
-            graph.erase_node(node)
+            sweep.replace(node, earlier)
 
 
 def _contents(constant: Node) -> Hashable:
     value = constant.meta["constant"]
     return id(value) if value.is_meta else repr(value.tolist())
-
-
-def _layout(node: Node) -> Hashable:
-    return info(node).steps if "info" in node.meta else None
 
 
 def _operands(node: Node) -> Hashable:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import map_leaves
-from layerstack.tracing.graph import Builder, Memory, info, op_in, results_of
+from layerstack.tracing.graph import Builder, info, op_in, results_of
+from layerstack.tracing.passes.rewriting import Sweep
 
 aten = torch.ops.aten
 # A trace keeps its constants for good, so large ones are made afresh on each call.
@@ -25,31 +26,29 @@ SHAPE_READERS = frozenset(
 
 
 def fold_constants(graph: Graph) -> None:
-    memory = Memory(graph)
-    for node in graph.nodes:
-        fold(node, memory)
+    sweep = Sweep(graph)
+    for node in sweep:
+        reads_shape = node.target in SHAPE_READERS and sweep.memory.is_stable(node)
+        if op_in(node) and (reads_shape or sweep.memory.is_pure(node)):
+            for result, constant in fold(Builder(node), node).items():
+                sweep.replace(result, constant)
 
 
-def fold(node: Node, memory: Memory) -> bool:
-    """Replace the results of one call by constants, if they are."""
-    op = op_in(node)
-    if op is None:
-        return False
-    sources = node.all_input_nodes
+def fold(build: Builder, node: Node) -> dict[Node, Node]:
+    """Return a constant for each result of a pure call, if it depends on no input."""
+    op, sources = op_in(node), node.all_input_nodes
+    assert op is not None
     if node.target in SHAPE_READERS:
-        if not memory.is_stable(node) or info(sources[0]).numel > MAX_ELEMENTS:
-            return False
-    elif any(source.op != "get_attr" for source in sources) or not memory.is_pure(node):
-        return False
+        if info(sources[0]).numel > MAX_ELEMENTS:
+            return {}
+    elif any(source.op != "get_attr" for source in sources):
+        return {}
     results = list(results_of(node))
     if not results or (not op.is_view and any(info(r).numel > MAX_ELEMENTS for r in results)):
-        return False
+        return {}
     args, kwargs = map_leaves(Node, _value, (node.args, node.kwargs))
     value = op.call(*args, **kwargs)
-    build = Builder(node)
-    for result in results:
-        result.replace_all_uses_with(build.constant(_part(value, result, node)))
-    return True
+    return {result: build.constant(_part(value, result, node)) for result in results}
 
 
 def _value(node: Node) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from layerstack.tracing.graph import Builder, Info, Memory, info, outputs_of
+from layerstack.tracing.passes.rewriting import contiguous
 
 aten = torch.ops.aten
 
@@ -55,7 +56,6 @@ def copy_as(build: Builder, node: Node, wanted: Info) -> Node:
 
 
 def _contiguous_copy(build: Builder, node: Node) -> Node:
-    stride = torch.empty(info(node).shape, device="meta").stride()
-    result = info(node)._replace(stride=stride, offset=0, lazy=False)
+    result = contiguous(info(node))
     options = {} if result.steps == info(node).steps else {"memory_format": torch.contiguous_format}
     return build.known(result, aten.clone.default, node, **options)
