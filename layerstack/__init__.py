@@ -19,6 +19,7 @@ from layerstack.errors import (
     EscapedTensorError,
     LayerstackError,
     LoopWarning,
+    MissingModuleError,
     RandomnessError,
     RetraceWarning,
     SharedWriteError,
@@ -30,10 +31,10 @@ from layerstack.rules.registry import register_batching_rule
 from layerstack.tracing.jit import jit
 from layerstack.transforms.debug import debug_unwrap
 from layerstack.transforms.forward import jvp, linearize
+from layerstack.transforms.functional_call import functional_call
 from layerstack.transforms.functionalize import functionalize
 from layerstack.transforms.jacobians import hessian, jacfwd, jacrev
 from layerstack.transforms.modules import (
-    functional_call,
     replace_all_batch_norm_modules_,
     stack_module_state,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "JvpInterpreterMeta",
     "LayerstackError",
     "LoopWarning",
+    "MissingModuleError",
     "RandomnessError",
     "RandomnessType",
     "RetraceWarning",

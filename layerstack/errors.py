@@ -67,6 +67,10 @@ class DimensionError(LayerstackError, IndexError):
     """A dim or an index is out of range for one example."""
 
 
+class MissingModuleError(LayerstackError, AttributeError):
+    """A name given to `functional_call` leads through a submodule that does not exist."""
+
+
 class TransformError(LayerstackError, RuntimeError):
     """The function does something that has no meaning under the transform."""
 

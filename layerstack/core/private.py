@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -216,5 +216,18 @@ def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
 PYTREE_NODES = _find("utils._pytree.SUPPORTED_NODES")
 pytree_node_type = _find("utils._pytree._get_node_type")
-call_with_tensors = _find("nn.utils.stateless._functional_call")
 BatchNorm = _find("nn.modules.batchnorm._BatchNorm")
+
+
+def table_holding(module: Any, name: str) -> dict[str, Any] | None:
+    """Return the module's dict of parameters or of buffers, if one of them has `name`."""
+    tables = module._parameters, module._buffers
+    return next((table for table in tables if name in table), None)
+
+
+def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield every parameter and buffer under each of its names, in one pass."""
+    for prefix, owner in module.named_modules(remove_duplicate=False):
+        for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
+            if tensor is not None:
+                yield f"{prefix}.{name}" if prefix else name, tensor

@@ -1,60 +1,18 @@
-"""Calling modules as functions of their tensors."""
+"""Preparing modules for `vmap`."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from layerstack.core import private
-from layerstack.errors import ArgumentError, TransformError
-from layerstack.transforms.arguments import describe
+from layerstack.errors import TransformError
 
 M = TypeVar("M", bound=nn.Module)
 Tensors = dict[str, Tensor]
-
-
-def functional_call(
-    module: nn.Module,
-    parameter_and_buffer_dicts: Mapping[str, Any] | Sequence[Mapping[str, Any]],
-    args: Any = None,
-    kwargs: dict[str, Any] | None = None,
-    *,
-    tie_weights: bool = True,
-    strict: bool = False,
-) -> Any:
-    """Call `module` with the named parameters and buffers in place of its own.
-
-    With `tie_weights`, one name sets all the names that share its tensor. With `strict`, the names
-    must be exactly the module's. The module is as before afterwards, whatever happens.
-    """
-    tensors = _merged(parameter_and_buffer_dicts)
-    return private.call_with_tensors(
-        module, tensors, args, kwargs, tie_weights=tie_weights, strict=strict
-    )
-
-
-def _merged(dicts: Any) -> Any:
-    if isinstance(dicts, dict):
-        return dicts
-    if not isinstance(dicts, Sequence) or not all(isinstance(each, dict) for each in dicts):
-        raise ArgumentError(
-            "functional_call cannot use its parameters and buffers.",
-            f"They are {describe(dicts)}, not a dict or a sequence of dicts.",
-            "Pass dict(module.named_parameters()), or a tuple (params, buffers).",
-        )
-    merged = {name: tensor for each in dicts for name, tensor in each.items()}
-    if len(merged) != sum(map(len, dicts)):
-        counts = Counter(name for each in dicts for name in each)
-        raise ArgumentError(
-            "functional_call cannot merge its dicts.",
-            f"{[name for name, n in counts.items() if n > 1]} appear in more than one.",
-            "Give each name once.",
-        )
-    return merged
 
 
 def stack_module_state(models: Sequence[nn.Module]) -> tuple[Tensors, Tensors]:
@@ -98,7 +56,7 @@ def _stacked_leaf(name: str, params: list[Tensor]) -> Tensor:
 
 
 def replace_all_batch_norm_modules_(root: M) -> M:
-    """Drop the running statistics of every batch norm in `root`: mapped examples can't share them."""
+    """Drop the running statistics of every batch norm in `root`, which examples cannot share."""
     for module in root.modules():
         if isinstance(module, private.BatchNorm) and module.track_running_stats:
             module.running_mean = module.running_var = module.num_batches_tracked = None
