@@ -16,6 +16,7 @@ from typing_extensions import Self
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.modes import REWRITES
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
 from layerstack.core.private import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper
 from layerstack.core.stack import run_on, top
@@ -84,11 +85,8 @@ class Wrapper(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        raise UnsupportedError(
-            "A transformed tensor's .data cannot be assigned.",
-            "That would swap its memory with no op for the transforms to see.",
-            "Write x.data.copy_(value), or bind the name to a new tensor.",
-        )
+        assign = getattr(Tensor, "data").__set__  # noqa: B009
+        REWRITES[assign](assign, self, other)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return deep_copy(self, memo)
