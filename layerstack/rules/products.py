@@ -180,6 +180,16 @@ def batch_addmm(
     return _add(term, _mm(left, right), 2, **scales)
 
 
+@batching_rule(aten.linear.default)
+def batch_linear(op: OpOverload, x: Operand, weight: Operand, bias: Operand | None = None) -> Any:
+    """With shared parameters the lanes are one more leading dim. Its parts would add four views."""
+    if not isinstance(x, Batched) or isinstance(weight, Batched) or isinstance(bias, Batched):
+        return NotImplemented
+    if not x.rank or weight.ndim != 2 or not _dense(weight) or (bias is not None and bias.ndim > 1):
+        return NotImplemented
+    return Batched(op(x.at(0), weight, bias).contiguous())
+
+
 @batching_rule(aten.baddbmm.default)
 def batch_baddbmm(
     op: OpOverload, term: Operand, left: Operand, right: Operand, **scales: Any
