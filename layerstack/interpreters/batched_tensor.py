@@ -23,6 +23,15 @@ class BatchedTensor(Wrapper):
     def describe(self) -> str:
         return f"vmap[dim={self.lanes.dim}]"
 
+    @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        """The graph is kept on the values. The layers ask here, and user code is rewritten."""
+        return super().requires_grad or self.value.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self.requires_grad_(flag)
+
     def become(self, other: BatchedTensor) -> None:
         super().become(other)
         self.lanes = other.lanes

@@ -14,13 +14,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
-from layerstack.core.stack import with_grad_modes
+from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.errors import EscapedTensorError
 from layerstack.interpreters.batched_tensor import BatchedTensor, batch, with_separate_lanes
 from layerstack.rules.batched import Batched
@@ -53,23 +53,46 @@ class FreshTensors:
 
     def __init__(self) -> None:
         self._origins: dict[int, tuple[Base | View, weakref.ref[Tensor]]] = {}
+        # Views of outside tensors: each lane would have its own, though not the memory.
+        self._outside_views: weakref.WeakValueDictionary[int, Tensor] | None = None
+        # An address here can be reused only by memory that is younger, and so fresh too.
+        self._storages: set[int] = set()
         self.any_promoted = False
+        # The outside leaves into whose `.grad` a backward pass has summed the lanes.
+        self.summed_leaves: dict[int, Tensor] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._origins
+        if id(tensor) in self._origins:
+            return True
+        # A Parameter is made from its data with no op, so only its memory tells where it is from.
+        if type(tensor) is nn.Parameter and _storage_of(tensor) in self._storages:
+            self._note(tensor, Base(tensor))
+            return True
+        return False
+
+    def is_local(self, tensor: Tensor) -> bool:
+        """Whether each lane of a loop would have made this tensor, as an object, for itself."""
+        return tensor in self or id(tensor) in (self._outside_views or ())
 
     def note_results(self, op: Op, args: Args, kwargs: Kwargs, results: Any) -> None:
         """Note the results of an op that are the same in all lanes."""
         many = not isinstance(results, Tensor)
         if not op.is_view:
             for result in tensors_in(results) if many else (results,):
-                if result not in self:
+                if id(result) not in self._origins:
                     self._note(result, Base(result))
+                    if type(result) is Tensor:
+                        self._storages.add(_storage_of(result))
         elif args[0] in self:
             of = self._origins[id(args[0])][0]
             for i, view in enumerate(results if many else (results,)):
                 step = (op, args[1:], kwargs, i if many else None)
                 self._note(view, View(args[0], of, _base(of), *step))
+        else:
+            if self._outside_views is None:
+                self._outside_views = weakref.WeakValueDictionary()
+            for view in results if many else (results,):
+                self._outside_views[id(view)] = view
 
     def note_reshape(self, op: Op, args: Args, kwargs: Kwargs, before: Tensor) -> None:
         """Note that a tensor has become, in place, a view of `before`, an alias of its old self."""
@@ -88,16 +111,35 @@ class FreshTensors:
         assert shared is not None
 
         def copy_for_each_lane() -> Batched:
-            return with_separate_lanes(Batched(shared.expand(batch_size, *shared.shape)))
+            lanes = with_separate_lanes(Batched(shared.expand(batch_size, *shared.shape)))
+            if shared.requires_grad and shared.is_leaf:
+                return Batched(run_on(layer.below, lambda: lanes.value.detach().requires_grad_()))
+            return lanes
 
         # The copy must keep the tensor's history even if the write comes under no_grad.
         lanes = with_grad_modes(True, True, lambda: under(layer.below, copy_for_each_lane))
         base.stand_in, self.any_promoted = batch(lanes, layer.token), True
         for origin, reference in list(self._origins.values()):
-            alias = reference()
-            if _base(origin) is base and type(alias) is Tensor:
-                vars(alias)["seats"] = layer.token.seats
-                alias.__class__ = Promoted
+            if _base(origin) is base:
+                _mark_promoted(layer, reference())
+
+    def separate(self, layer: Interpreter, tensor: Tensor, batch_size: int) -> Tensor:
+        """Give a local tensor a stand-in that lasts, and so can carry autograd state per lane."""
+        if tensor not in self:
+            lanes = under(layer.below, lambda: Batched(tensor.expand(batch_size, *tensor.shape)))
+            stand_in: Any = batch(lanes, layer.token)
+        else:
+            origin = self._origins[id(tensor)][0]
+            if _base(origin).stand_in is None:
+                self.promote(layer, tensor, batch_size)
+            stand_in = self.current(layer, tensor)
+            if isinstance(origin, Base):
+                return self.current(layer, tensor)
+        base = Base(tensor)
+        base.stand_in, self.any_promoted = stand_in, True
+        self._note(tensor, base)
+        _mark_promoted(layer, tensor)
+        return self.current(layer, tensor)
 
     def current(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         """Return the stand-in for a tensor whose base was promoted, or else the tensor."""
@@ -124,6 +166,22 @@ def _base(origin: Base | View) -> Base:
     return origin if isinstance(origin, Base) else origin.base
 
 
+def _storage_of(tensor: Tensor) -> int:
+    with private.no_torch_function():
+        return private.storage_id(tensor)
+
+
+def _mark_promoted(layer: Interpreter, alias: Tensor | None) -> None:
+    if alias is not None:
+        vars(alias)["vmap_seats"] = layer.token.seats
+        alias.__class__ = _PROMOTED_CLASSES.get(type(alias), type(alias))
+
+
+def is_promoted(tensor: Tensor) -> bool:
+    """Whether a running vmap has a stand-in for this tensor, plain or a lower layer's."""
+    return bool(getattr(tensor, "vmap_seats", None))
+
+
 def _forget(table: weakref.ref[FreshTensors], key: int, _: object) -> None:
     if (fresh := table()) is not None:
         fresh._origins.pop(key, None)
@@ -132,15 +190,22 @@ def _forget(table: weakref.ref[FreshTensors], key: int, _: object) -> None:
 class Promoted(Tensor):
     """A plain tensor whose own memory went out of date when it was promoted."""
 
-    seats: set[Interpreter]
+    vmap_seats: set[Interpreter]
 
     @property
     def __torch_function__(self) -> Any:  # type: ignore[override]
-        return private.DISABLED_TORCH_FUNCTION if self.seats else _refuse_escaped
+        return private.DISABLED_TORCH_FUNCTION if self.vmap_seats else _refuse_escaped
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         with private.no_torch_function():
             return f"vmap[written by each example](size={tuple(self.shape)})"
+
+
+class PromotedParameter(Promoted, nn.Parameter):
+    pass
+
+
+_PROMOTED_CLASSES: dict[type, type[Tensor]] = {Tensor: Promoted, nn.Parameter: PromotedParameter}
 
 
 def _refuse_escaped(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:

@@ -23,10 +23,6 @@ def _deep_copy(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
     return deep_copy(tensor, memo) if top() else func(tensor, memo)
 
 
-def _data(func: Any, tensor: Tensor) -> Any:
-    return tensor.detach() if top() else func(tensor)
-
-
 def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`tensor_split` reads a tensor of split points straight from memory."""
     points = args[1] if len(args) > 1 else None
@@ -38,4 +34,3 @@ def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
 REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
 REWRITES[torch.tensor_split] = REWRITES[Tensor.tensor_split] = _split
 REWRITES[Tensor.__deepcopy__] = _deep_copy
-REWRITES[getattr(Tensor, "data").__get__] = _data  # noqa: B009

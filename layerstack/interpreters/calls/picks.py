@@ -1,0 +1,107 @@
+"""Views at a position that differs between lanes, such as `y[i]` with a mapped `i`.
+
+NOTE [Picks]
+No strides describe such a view, so it is gathered into a copy: a *pick*. From the first one on,
+the layer on top watches writes. A write to a pick is scattered back into its source, and a write to
+a source is gathered again into its live picks. Both are ordinary ops, so every layer sees them and
+derivatives come out as for a real view.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, OpHandler
+from layerstack.core.mode_stack import find_mode
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, tensors_in
+from layerstack.interpreters.calls.mapped import memory_of
+
+aten = torch.ops.aten
+
+
+class Pick(NamedTuple):
+    """`copy` stands for the view `source[indices]`, for as long as the user holds it or a view."""
+
+    copy: weakref.ref[Tensor]
+    source: Tensor
+    indices: Sequence[Tensor]
+
+
+def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """From user code, gather along the leading dims of `source`, with the meaning of a view."""
+    copy: Tensor = aten.index.Tensor(source, indices)
+    found = find_mode()
+    if found is not None:
+        mode = found[1]
+        layer = mode.layer
+        watch = layer.handlers.process
+        if not isinstance(watch, Watch):
+            watch = Watch(watch)
+            layer.handlers = dataclasses.replace(layer.handlers, process=watch)
+        if mode.handler is watch.process:
+            mode.handler = watch
+        watch.add(copy, source, indices)
+    return copy
+
+
+class Watch:
+    """A layer's `process`, which also keeps picks and their sources equal. See NOTE [Picks]."""
+
+    def __init__(self, process: OpHandler) -> None:
+        self.process = process
+        self._picks: dict[int, Pick] = {}
+        self._is_busy = False
+
+    def add(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor]) -> None:
+        key, watch = id(copy), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (alive := watch()) is not None:
+                alive._picks.pop(key, None)
+
+        self._picks[key] = Pick(weakref.ref(copy, forget), source, indices)
+
+    def __call__(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if not self._picks or self._is_busy or op.is_pure:
+            return self.process(layer, op, args, kwargs)
+        if op.writes and not op.is_inplace_view:
+            return self._write(layer, op, args, kwargs)
+        results = self.process(layer, op, args, kwargs)
+        if op.is_view and not op.is_composite:
+            copy = args[0] if id(args[0]) in self._picks else getattr(args[0], "viewed_pick", None)
+            for view in tensors_in(results) if copy is not None else ():
+                vars(view)["viewed_pick"] = copy  # A write through the view will need it.
+        return results
+
+    def _write(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            self._is_busy = True
+            results = self.process(layer, op, args, kwargs)
+            with private.no_torch_function():
+                under(layer, self._spread, op.written(args, kwargs))
+            return results
+        finally:
+            self._is_busy = False
+
+    def _spread(self, written: Sequence[Tensor]) -> None:
+        live = [(p.copy(), p.source, p.indices) for p in list(self._picks.values())]
+        changed = {memory_of(tensor) for tensor in written}
+        others = []
+        for copy, source, indices in reversed(live):  # A pick is younger than its source.
+            if copy is not None and memory_of(copy) in changed:
+                aten.index_put_.default(source, indices, copy)
+                changed.add(memory_of(source))
+            elif copy is not None:
+                others.append((copy, source, indices))
+        for copy, source, indices in reversed(others):
+            if memory_of(source) in changed:
+                copy.copy_(aten.index.Tensor(source, indices))
+                changed.add(memory_of(copy))

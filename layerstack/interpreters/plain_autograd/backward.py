@@ -1,0 +1,99 @@
+"""`backward()` inside a transform. See NOTE [Whose graph]."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.modes import REWRITES
+from layerstack.interpreters.plain_autograd.engine import Pass, run_engine
+from layerstack.interpreters.plain_autograd.flags import holds_state
+from layerstack.interpreters.plain_autograd.gradients import (
+    gradients,
+    new_pass,
+    on_lanes,
+    on_lifted,
+    on_values,
+    passes_by,
+)
+from layerstack.interpreters.plain_autograd.levels import (
+    as_user_code,
+    below,
+    has_graph,
+    leaves_under,
+    top,
+    wrapper_of,
+)
+
+
+def _backward(
+    func: Any,
+    tensors: Any,
+    *,
+    grad_tensors: Any,
+    retain_graph: bool | None,
+    create_graph: bool,
+    inputs: Any,
+) -> None:
+    accumulate(new_pass(tensors, grad_tensors, inputs or (), retain_graph, create_graph))
+
+
+def _backward_method(func: Any, tensor: Tensor, *, gradient: Any, **options: Any) -> None:
+    as_user_code(lambda: torch.autograd.backward(tensor, gradient, **options))
+
+
+def accumulate(task: Pass) -> None:
+    """Add gradients to the `.grad` of the inputs, or if there are none, of all leaves."""
+    layer = top()
+    if layer is None:
+        run_engine(task, accumulate=True)
+    elif has_graph(layer) and not passes_by(layer, task):
+        _on_own_graph(layer, task)
+    elif layer.key is TransformType.VMAP:
+        _for_each_lane(layer, task)
+    else:
+        lowered = on_values(layer, task)
+        below(layer, lambda: accumulate(lowered))
+
+
+def _on_own_graph(layer: Interpreter, task: Pass) -> None:
+    here = on_lifted(layer, task)
+    pairs = zip(task.inputs, here.inputs, strict=True)
+    outside = [given for given, leaf in pairs if given is not leaf and not holds_state(leaf)]
+    with private.no_torch_function():
+        wrappers = list(layer.token.state.wrappers.values())
+        leaves = [leaf for leaf in wrappers if leaf.requires_grad and not holds_state(leaf)]
+    run_engine(here._replace(inputs=[*here.inputs, *leaves]) if outside else here, accumulate=True)
+    with private.no_torch_function():
+        reached = [leaf for leaf in leaves if leaf.grad is not None]
+        onward = task._replace(
+            outputs=[leaf.value for leaf in reached],
+            seeds=[leaf.grad for leaf in reached],
+            inputs=outside,
+        )
+        for leaf in reached:
+            leaf.grad, vars(leaf)["lost_graph"] = None, task.create_graph
+    if reached:
+        lowered = on_values(layer, onward)
+        below(layer, lambda: accumulate(lowered))
+
+
+def _for_each_lane(layer: Interpreter, task: Pass) -> None:
+    """Shared leaves get the sum over the lanes, as in a loop, unless the function made them."""
+    fresh, lowered = layer.token.state.fresh, on_lanes(layer, task)
+    leaves = task.inputs or list(leaves_under(lowered.outputs))
+    physical = {id(t.value) for t in leaves if wrapper_of(layer, t) is t}
+    shared = [t for t in leaves if wrapper_of(layer, t) is None and id(t) not in physical]
+    local = [t for t in shared if fresh.is_local(t)]
+    fresh.summed_leaves.update({id(t): t for t in shared if not fresh.is_local(t)})
+    grads = gradients(task._replace(inputs=local, retain_graph=True)) if local else ()
+    below(layer, lambda: accumulate(lowered))
+    for leaf, grad in zip(local, grads, strict=True):
+        as_user_code(lambda: setattr(leaf, "grad", grad))  # noqa: B023
+
+
+REWRITES[torch.autograd.backward], REWRITES[Tensor.backward] = _backward, _backward_method

@@ -1,0 +1,75 @@
+"""`x.data`: a detached alias to read, and to assign, new memory under the same autograd state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from layerstack.core import private, private_programs
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.modes import REWRITES
+from layerstack.core.stack import with_grad_modes
+from layerstack.core.wrapper import Wrapper, without_dead_wrappers
+from layerstack.errors import SharedWriteError
+from layerstack.interpreters.plain_autograd.levels import (
+    below,
+    has_graph,
+    lay_out_like,
+    lifted,
+    top,
+    value_of,
+    wrapper_of,
+)
+
+_DATA: Any = private_programs.native_tensor.data
+
+
+def _read_data(func: Any, tensor: Tensor) -> Any:
+    return tensor.detach() if top() else func(tensor)
+
+
+def _assign_data(func: Any, tensor: Tensor, data: Tensor) -> None:
+    layer = top()
+    if layer is None:
+        with private.no_torch_function():
+            _DATA.__set__(without_dead_wrappers(tensor), without_dead_wrappers(data))
+        return
+    is_vmap = layer.key is TransformType.VMAP
+    differs = is_vmap and wrapper_of(layer, data) is not None
+    wrapper = wrapper_of(layer, tensor, separate=differs)
+    if wrapper is not None:
+        # A shared value is copied, so that the lanes can write it.
+        _swap_value(layer, wrapper, lay_out_like(layer, wrapper, data), is_vmap and not differs)
+    elif differs:
+        raise SharedWriteError(
+            "vmap cannot assign this tensor's .data.",
+            "The tensor is shared by all examples, but the new data differs between them.",
+            "Make the tensor inside the function, or pass it as a mapped argument.",
+        )
+    else:
+        value = value_of(layer, data)
+        below(layer, lambda: _assign_data(func, tensor, value))
+        if has_graph(layer) and (leaf := lifted(layer, tensor)) is not None:
+            _become(leaf, tensor)
+
+
+def _swap_value(layer: Interpreter, wrapper: Wrapper, data: Tensor, copies: bool) -> None:
+    old = wrapper.value
+
+    def new_value() -> Tensor:
+        # A clone keeps the history and spares the caller's tensor, but a leaf must stay itself.
+        is_leaf = not has_graph(layer) and old.requires_grad and old.is_leaf
+        value = old if is_leaf else with_grad_modes(True, True, old.clone)
+        _assign_data(None, value, data.clone() if copies else data)
+        return value
+
+    _become(wrapper, below(layer, new_value))
+
+
+def _become(wrapper: Wrapper, value: Tensor) -> None:
+    with private.no_torch_function():
+        wrapper.become(wrapper.like(value))
+
+
+REWRITES[_DATA.__get__], REWRITES[_DATA.__set__] = _read_data, _assign_data

@@ -1,0 +1,58 @@
+"""Running torch's autograd engine under the layers that are seated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.stack import seat
+from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.plain_autograd.levels import with_lanes_at
+from layerstack.rules.batched import Batched
+
+Gradients = Sequence[Tensor | None]
+
+
+class Pass(NamedTuple):
+    """One backward pass, as one layer sees it."""
+
+    outputs: Sequence[Any]
+    seeds: Sequence[Any]
+    inputs: Sequence[Any]
+    retain_graph: bool
+    create_graph: bool
+    # How many leading dims the seeds and gradients have. Each row of them is a pass of its own.
+    row_dims: int = 0
+
+
+def run_engine(task: Pass, accumulate: bool = False) -> Gradients:
+    if task.row_dims:
+        size = task.seeds[0].shape[0]
+        return seat(Interpreter.vmap(size, "same"), lambda layer: _run_rows(layer, task))
+    threaded = private.is_multithreading_enabled()
+    try:
+        private.set_multithreading_enabled(False)  # So that an error can name the user's line.
+        with private.no_torch_function():
+            grads: Gradients = private.run_backward(
+                tuple(task.outputs),
+                tuple(task.seeds),
+                task.retain_graph,
+                task.create_graph,
+                tuple(task.inputs),
+                allow_unreachable=True,
+                accumulate_grad=accumulate,
+            )
+        return grads
+    finally:
+        private.set_multithreading_enabled(threaded)
+
+
+def _run_rows(layer: Interpreter, task: Pass) -> Gradients:
+    with private.no_torch_function():
+        seeds = [batch(Batched(seed), layer.token) for seed in task.seeds]
+    grads = run_engine(task._replace(seeds=seeds, row_dims=task.row_dims - 1))
+    return [None if grad is None else with_lanes_at(layer, grad, 0) for grad in grads]

@@ -1,0 +1,179 @@
+"""Tensor hooks inside a transform.
+
+A hook goes on every graph that records the tensor, so it runs in each backward pass that crosses
+it. A layer that keeps no graph is seated again around the hook, which then sees one example.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from layerstack.core import private, private_programs
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import REWRITES
+from layerstack.core.stack import seat
+from layerstack.core.wrapper import Wrapper, owns
+from layerstack.errors import TransformError, UnsupportedError
+from layerstack.interpreters.plain_autograd.flags import holds_state, state_holder
+from layerstack.interpreters.plain_autograd.levels import (
+    as_user_code,
+    below,
+    has_graph,
+    is_recorded,
+    lay_out_like,
+    lifted,
+    top,
+    value_of,
+    wrapper_of,
+)
+from layerstack.interpreters.tracked import lift
+
+Hook = Callable[[Any], Any]
+
+
+class Handles:
+    """Removes a hook from all the graphs that it is on, as torch's own handle does from one."""
+
+    def __init__(self, handles: list[Any]) -> None:
+        self._handles = handles
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def __enter__(self) -> Handles:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Handles:
+    handles = _register(tensor, hook)
+    if not handles:
+        raise TransformError(
+            "Autograd cannot register a hook on a tensor that doesn't require gradient.",
+            "No backward pass would ever call it.",
+            "Check tensor.requires_grad first.",
+        )
+    return Handles(handles)
+
+
+def _register(tensor: Tensor, hook: Hook) -> list[Any]:
+    layer = top()
+    if layer is None:
+        return _on_graph(tensor, hook)
+    if not has_graph(layer):
+        wrapper = wrapper_of(layer, tensor, separate=is_recorded(tensor))
+        value = value_of(layer, tensor)
+        return below(layer, lambda: _register(value, _reseating(layer, wrapper, hook)))
+    if not owns(layer, tensor) and not holds_state(lifted(layer, tensor)):
+        return below(layer, lambda: _register(tensor, hook))
+    wrapper = lift(layer.token, tensor)
+    handles = _on_graph(wrapper, hook)
+    with private.no_torch_function():
+        is_input = wrapper.requires_grad and wrapper.is_leaf
+    # The value of an input is the caller's own tensor, which would keep the hook for good.
+    return handles if is_input else handles + below(layer, lambda: _register(wrapper.value, hook))
+
+
+def _on_graph(tensor: Tensor, hook: Hook) -> list[Any]:
+    with private.no_torch_function():
+        if not tensor.requires_grad:
+            return []
+        return [tensor.register_hook(lambda grad: as_user_code(lambda: hook(grad)))]
+
+
+def _model_of(wrapper: Wrapper) -> Wrapper:
+    """A hook lives on the wrapper's value, and so may keep only a copy without history."""
+    blank = wrapper.value.detach()
+    with private.no_torch_function():
+        return wrapper.like(blank)
+
+
+def _reseating(layer: Interpreter, wrapper: Wrapper | None, hook: Hook) -> Hook:
+    if wrapper is None:
+        return hook
+    on_values = _reseating_all(layer, {0: _model_of(wrapper)}, lambda grads: [hook(grads[0])])
+    return lambda grad: on_values([grad])[0]
+
+
+def _reseating_all(layer: Interpreter, models: dict[int, Wrapper], hook: Hook) -> Hook:
+    """Adapt a hook on several gradients, of which those with a model are the layer's."""
+    unseated = layer.with_meta(layer.meta)
+
+    def body(seated: Interpreter, grads: Any) -> Any:
+        def each(fn: Callable[[Wrapper, Tensor], Tensor], grads: Any) -> tuple[Any, ...]:
+            pairs = ((models.get(i), grad) for i, grad in enumerate(grads))
+            return tuple(g if model is None or g is None else fn(model, g) for model, g in pairs)
+
+        with private.no_torch_function():
+            wrapped = each(lambda model, grad: model.like(grad), grads)
+        results = hook(wrapped)
+        return results and each(lambda model, grad: lay_out_like(seated, model, grad), results)
+
+    return lambda grads: seat(unseated, lambda seated: body(seated, grads))
+
+
+class Node:
+    """The `grad_fn` of a tensor whose layer keeps no graph: that of its value, but for hooks."""
+
+    def __init__(self, node: Any, layer: Interpreter) -> None:
+        self._node, self._layer = node, layer.with_meta(layer.meta)
+        # The layer's wrappers for those outputs of the node that have been asked for it.
+        self.models: dict[int, Wrapper] = node.metadata.setdefault(layer.token, {})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._node, name)
+
+    def __repr__(self) -> str:
+        return repr(self._node)
+
+    def register_prehook(self, hook: Hook) -> Any:
+        return self._node.register_prehook(_reseating_all(self._layer, self.models, hook))
+
+    def register_hook(self, hook: Callable[[Any, Any], Any]) -> Any:
+        if self.name() != "BackwardHookFunctionBackward":
+            raise UnsupportedError(
+                f"{self._layer.key.value} cannot register a hook on {self.name()}.",
+                "The node belongs to the op that ran in place of the function's own.",
+                "Use tensor.register_hook or module.register_full_backward_hook.",
+            )
+        # Modules put their backward hooks on this node, which passes gradients on unchanged.
+        return self.register_prehook(lambda grads: hook(grads, grads))
+
+
+def _grad_fn(func: Any, tensor: Tensor) -> Any:
+    layer = top()
+    if layer is None:
+        return func(tensor)
+    if has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
+        return func(holder)
+    wrapper, value = wrapper_of(layer, tensor), value_of(layer, tensor)
+    node = below(layer, lambda: value.grad_fn)
+    if node is None or wrapper is None or has_graph(layer):
+        return node
+    node = Node(node, layer)
+    node.models[below(layer, lambda: value.output_nr)] = _model_of(wrapper)
+    return node
+
+
+def _register_accumulate_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
+    layer = top()
+    if layer is not None and not has_graph(layer):
+        if wrapper_of(layer, tensor, separate=True) is not None:
+            raise UnsupportedError(
+                f"{layer.key.value} cannot run register_post_accumulate_grad_hook on its tensors.",
+                "The hook would be handed the leaf of the layer below.",
+                "Use register_hook, or read .grad after backward().",
+            )
+        return below(layer, lambda: tensor.register_post_accumulate_grad_hook(hook))
+    return func(tensor, hook)
+
+
+REWRITES[private_programs.native_tensor.grad_fn.__get__] = _grad_fn
+REWRITES[Tensor.register_hook] = _register_hook
+REWRITES[Tensor.register_post_accumulate_grad_hook] = _register_accumulate_hook
