@@ -5,22 +5,26 @@ See NOTE [Orders] for the table that this reads.
 
 from __future__ import annotations
 
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from layerstack.core import private
-from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
+from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import innermost
 from layerstack.interpreters.transposition import pull_back
 from layerstack.rules.derivatives.registry import ANY, Derivation, Pullback, call
 
+# The decompositions that are running, so that one may call its own op.
+_RUNNING: ContextVar[tuple[tuple[Token, Op], ...]] = ContextVar("decompositions", default=())
 
-def applies(entry: Derivation, args: Args, kwargs: Kwargs) -> bool:
-    return entry.when is None or entry.when(*args, **kwargs)
+
+def applies(layer: Interpreter, entry: Derivation, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    chosen = entry.when is None or entry.when(*args, **kwargs)
+    return chosen and (layer.token, op) not in _RUNNING.get()
 
 
 def order_at(layer: Interpreter, args: Args, kwargs: Kwargs) -> float:
@@ -54,7 +58,9 @@ def floor_has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
 
 def decompose(layer: Interpreter, entry: Derivation, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """From inside a handler, compute an op by its decomposition."""
-    result = under(layer, call, entry, op, args, kwargs)
+    context = copy_context()
+    context.run(_RUNNING.set, (*_RUNNING.get(), (layer.token, op)))
+    result = context.run(under, layer, call, entry, op, args, kwargs)
     if not isinstance(result, Pullback):
         return result
     grads = under(layer, pull_back, *result)

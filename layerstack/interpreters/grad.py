@@ -14,7 +14,7 @@ from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.interpreters import derived
 from layerstack.interpreters.jvp import unpack
 from layerstack.interpreters.tracked import Lifts, TrackedTensor, lift, record, reveal, send_down
-from layerstack.rules.derivatives.registry import DERIVATIONS
+from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
 _MAKE_DUAL = op_of(aten._make_dual.default)
@@ -72,7 +72,9 @@ def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
 def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
     entry = DERIVATIONS[op]
-    if entry.decomposition is None or not derived.applies(entry, args, kwargs):
+    if entry.reverse == ANY and (entry.forward or private.dual_level() < 0):
+        return False
+    if entry.decomposition is None or not derived.applies(layer, entry, op, args, kwargs):
         return False
     if op.is_composite:
         return True

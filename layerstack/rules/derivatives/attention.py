@@ -12,6 +12,7 @@ from torch import Tensor
 from layerstack.core.ops import op_of
 from layerstack.core.private import OpOverload
 from layerstack.errors import UnsupportedError
+from layerstack.rules.derivatives.limits import safe_softmax
 from layerstack.rules.derivatives.registry import Pullback, beside_kernel, register, widened
 from layerstack.rules.nn.folding import available
 
@@ -40,17 +41,13 @@ def attention(op: OpOverload, query: Tensor, key: Tensor, value: Tensor, **named
     mask = named.get("attn_mask", named.get("attn_bias"))
     if mask is not None:
         scores = scores + mask
+    queries, keys = scores.shape[-2:]
+    # CUDA's flash kernel lines the last query up with the last key; the others, the first.
+    shift = keys - queries if op_of(op).name.removesuffix("_backward") == _KERNELS[1] else 0
     if named["is_causal"]:
-        queries, keys = scores.shape[-2:]
-        # CUDA's flash kernel lines the last query up with the last key; the others, the first.
-        shift = keys - queries if op_of(op).name.removesuffix("_backward") == _KERNELS[1] else 0
         ahead = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(1 + shift)
         scores = scores.masked_fill(ahead, -math.inf)
-    if mask is None and not named["is_causal"]:
-        weights = scores.softmax(-1)
-    else:  # A query that may see no key gets zeros, and so do its derivatives.
-        blind = scores.detach().amax(-1, keepdim=True) == -math.inf
-        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    weights = scores.softmax(-1) if mask is None and shift >= 0 else safe_softmax(scores, -1)
     return torch.dropout(weights, named["dropout_p"], True) @ value
 
 

@@ -27,6 +27,9 @@ for _name, _function in {
 
 decomposition(*available("mkldnn_rnn_layer"), reverse=1)(recurrent.mkldnn_layer)
 
+# Torch picks this kernel when the innermost level does not differentiate; a lower one may.
+decomposition(aten._embedding_bag_forward_only)(aten._embedding_bag.default)
+
 
 def _is_on_accelerator(x: Tensor, *rest: Any) -> bool:
     """There torch looks up the weights' addresses for cuDNN, and a wrapper has none."""

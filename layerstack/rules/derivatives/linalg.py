@@ -1,4 +1,4 @@
-"""Determinants and linear systems.
+"""Determinants, linear systems and factorizations.
 
 PyTorch's forward formulas reuse an LU factorization that carries no derivative, and those of `det`
 divide by singular values or by their differences.
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.rules.derivatives.registry import ANY, decomposition, formula
+from layerstack.rules.derivatives.registry import ANY, decomposition, formula, register, with_value
 
 aten = torch.ops.aten
 
@@ -72,9 +72,7 @@ def _by_blocks(matrix: Tensor) -> Tensor:
 def det(matrix: Tensor) -> tuple[Tensor, ...]:
     value, *factorization = aten._linalg_det(matrix.detach())
     derived = _multiplied_out(matrix) if matrix.shape[-1] <= _EXPANDED else _by_blocks(matrix)
-    # The kernel's value, to the last bit, with the derivatives of ours.
-    change = (derived - derived.detach()).masked_fill(~derived.isfinite(), 0)
-    return value + change, *factorization
+    return with_value(value, derived), *factorization
 
 
 @formula(aten._linalg_slogdet, reverse=ANY, forward=1)
@@ -99,7 +97,7 @@ def _is_dense(b: Tensor, matrix: Tensor, *options: bool) -> bool:
     return matrix.layout is torch.strided
 
 
-@formula(aten.triangular_solve, when=_is_dense)
+@formula(aten.triangular_solve, reverse=ANY, when=_is_dense)
 def triangular_solve(
     self: Tensor, A: Tensor, upper: bool, transpose: bool, unitriangular: bool
 ) -> tuple[Tensor, Tensor]:
@@ -108,3 +106,41 @@ def triangular_solve(
         A.mT if transpose else A, self, upper=upper != transpose, unitriangular=unitriangular
     )
     return solution, A.expand(*solution.shape[:-2], -1, -1).clone()
+
+
+@formula(aten.cholesky_inverse, reverse=ANY)
+def cholesky_inverse(self: Tensor, upper: bool) -> Tensor:
+    identity = torch.eye(self.shape[-1], dtype=self.dtype, device=self.device)
+    inverse = torch.linalg.solve_triangular(self.mH if upper else self, identity, upper=False)
+    product: Tensor = inverse.mH @ inverse
+    return product
+
+
+def _reflected(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False) -> Tensor:
+    """Multiply `x` by a product of Householder reflections, all at once, or by its adjoint."""
+    rows, count = reflectors.shape[-2], tau.shape[-1]
+    ones = torch.eye(rows, count, dtype=x.dtype, device=x.device)
+    vectors, tau = reflectors[..., :count].tril(-1) + ones, tau.unsqueeze(-1)
+    coupling = (tau * (vectors.mH @ vectors)).triu(1)
+    weighted = torch.linalg.solve_triangular(
+        coupling, tau * vectors.mH, upper=True, unitriangular=True
+    )
+    result: Tensor = x - (weighted.mH @ (vectors.mH @ x) if adjoint else vectors @ (weighted @ x))
+    return result
+
+
+@formula(aten.linalg_householder_product, reverse=1)
+def householder_product(input: Tensor, tau: Tensor) -> Tensor:
+    identity = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
+    return _reflected(input, tau, identity)
+
+
+@formula(aten.ormqr, reverse=1)
+def ormqr(self: Tensor, input2: Tensor, input3: Tensor, left: bool, transpose: bool) -> Tensor:
+    if left:
+        return _reflected(self, input2, input3, transpose)
+    return _reflected(self, input2, input3.mH, not transpose).mH.resolve_conj()
+
+
+# Their forward formulas divide by 0 and then overwrite the result, which a gradient cannot undo.
+register(None, aten._linalg_eigh, aten.linalg_eig, reverse=ANY, forward=1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload, torch_decomposition
+from layerstack.core.private import OpOverload
 from layerstack.rules.derivatives.registry import (
     ANY,
     Pullback,
@@ -46,15 +46,6 @@ def nll_loss_backward(op: OpOverload, grad: Tensor, *rest: Any) -> Any:
 
 
 register(nll_loss_backward, aten.nll_loss_backward, aten.nll_loss2d_backward, reverse=ANY)
-
-
-def by_torch_decomposition(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    function = torch_decomposition(op)
-    assert function is not None
-    return function(*args, **kwargs)
-
-
-register(by_torch_decomposition, aten._addmm_activation, aten._chunk_cat)
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Layer, batch, instance and weight norm.
+"""Layer, group, RMS, batch, instance and weight norm.
 
 PyTorch's formulas take the saved mean and deviation for constants, so they lose terms as soon as
 they are themselves differentiated.
@@ -50,16 +50,53 @@ def layer_norm(
     return _affine(x * (variance + eps).rsqrt(), weight, bias)
 
 
+def _eps(rstd: Tensor, variance: Tensor) -> Tensor:
+    """Work out the constant that the forward kernel added, which its backward is not told."""
+    return (widened(rstd).reshape(variance.shape).pow(-2) - variance).detach()
+
+
 @decomposition(aten.native_layer_norm_backward)
 def layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Pullback:
     _, rstd, weight, bias, _ = rest
-    variance = _centred(x.detach(), tuple(range(-len(shape), 0)))[1]
-    eps = widened(rstd.detach()).reshape(variance.shape).pow(-2) - variance  # It is not passed.
+    eps = _eps(rstd, _centred(x, tuple(range(-len(shape), 0)))[1])
     return Pullback(lambda x, w, b: layer_norm(x, shape, w, b, eps), (x, weight, bias), grad)
 
 
 def _along_channels(vector: Tensor | None, x: Tensor) -> Any:
     return None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+@decomposition(aten.native_group_norm_backward)
+def group_norm_backward(
+    grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, *rest: Any
+) -> Pullback:
+    weight, samples, channels, area, groups, _ = rest
+    grouped = samples, groups, channels // groups * area
+    eps = _eps(rstd, _centred(x.reshape(grouped), [-1])[1])
+
+    def group_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        normalized = layer_norm(x.reshape(grouped), grouped[2:], None, None, eps).reshape(x.shape)
+        return _affine(normalized, _along_channels(weight, x), _along_channels(bias, x))
+
+    return Pullback(group_norm, _with_affine(x, weight), grad)
+
+
+@decomposition(*available("_fused_rms_norm_backward"))
+def rms_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Pullback:
+    rstd, weight, _ = rest
+
+    def power(x: Tensor) -> Tensor:
+        return widened(x).square().mean(tuple(range(-len(shape), 0)), keepdim=True)
+
+    eps = _eps(rstd, power(x))
+    return Pullback(lambda x, w: _affine(x * (power(x) + eps).rsqrt(), w, None), (x, weight), grad)
+
+
+def _with_affine(x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Make up the weight and bias that a backward kernel gives gradients for but is not given."""
+    if weight is None:
+        weight = torch.ones(x.shape[1], dtype=x.dtype, device=x.device)
+    return x, weight, torch.zeros_like(weight)
 
 
 def _batch_norm(
@@ -96,9 +133,7 @@ def batch_norm_backward(
     grad_out: Tensor, input: Tensor, weight: Tensor | None, train: bool, eps: float, **rest: Any
 ) -> Pullback:
     running = None if train else (rest["running_mean"], rest["running_var"])
-    if weight is None:
-        weight = torch.ones(input.shape[1], dtype=input.dtype, device=input.device)
-    primals = input, weight, torch.zeros_like(weight)
+    primals = _with_affine(input, weight)
     return Pullback(lambda x, w, b: _batch_norm(x, w, b, running, eps), primals, grad_out)
 
 
@@ -109,7 +144,7 @@ register(
 )
 
 
-@formula(aten._weight_norm_interface, reverse=1)
+@formula(aten._weight_norm_interface)
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
     v = widened(v)
     others = [d for d in range(v.ndim) if d != dim % v.ndim]

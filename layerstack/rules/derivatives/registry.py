@@ -5,7 +5,8 @@ The order of an op is the number of levels that may differentiate it: the Grad a
 the current one down. Ordinary autograd can go on differentiating for as long as it likes, so where
 it records, the order is `ANY`. Each entry names the highest order at which a Grad layer, and a Jvp
 layer, may leave the op to PyTorch. Above that the layer runs the entry's decomposition, as ordinary
-code that it and all layers below differentiate.
+code that it and all layers below differentiate. A decomposition may call its own op, on operands
+for which the formulas hold: the layer leaves that call to PyTorch.
 """
 
 from __future__ import annotations
@@ -124,6 +125,11 @@ def call(entry: Derivation, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
 
 def detached(value: Any) -> Any:
     return map_tensors(lambda x: x.detach(), value)
+
+
+def with_value(value: Tensor, derived: Tensor) -> Tensor:
+    """Return the kernel's `value`, to the last bit, with the derivatives of `derived`."""
+    return value + (derived - derived.detach()).masked_fill(~derived.isfinite(), 0)
 
 
 def widened(x: Tensor) -> Tensor:

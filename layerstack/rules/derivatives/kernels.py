@@ -1,0 +1,115 @@
+"""Small kernels whose formulas are missing or mistaken."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.ops import op_of
+from layerstack.core.private import OpOverload, torch_decomposition
+from layerstack.rules.derivatives.registry import ANY, Pullback, decomposition, formula, register
+
+aten = torch.ops.aten
+
+
+def out_of_place(op: OpOverload, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Decompose an in-place op whose functional twin has the derivatives that it lacks."""
+    functional = op_of(op).functional
+    assert functional is not None
+    return target.copy_(functional.overload(target.clone(), *args, **kwargs))
+
+
+def by_composite_kernel(op: OpOverload, *args: Any) -> Any:
+    return op_of(op).run_composite(*args)
+
+
+def by_torch_decomposition(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    function = torch_decomposition(op)
+    assert function is not None
+    return function(*args, **kwargs)
+
+
+register(out_of_place, aten.acosh_, aten.asinh_, aten.atanh_, aten.igamma_, aten.igammac_)
+register(by_composite_kernel, aten.silu_backward, aten.mish_backward)
+register(by_torch_decomposition, aten._addmm_activation, aten._chunk_cat)
+# These are transposed at once, since trying their forward formula first would draw twice.
+register(None, aten._standard_gamma, aten._fused_dropout, reverse=ANY)
+register(None, aten.rrelu_with_noise_functional, reverse=ANY)
+# Its forward formula gives a tangent of the wrong shape.
+register(None, aten.masked_scatter_backward, reverse=ANY)
+
+
+@decomposition(aten.rrelu_with_noise_, reverse=ANY)
+def rrelu_in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x.copy_(aten.rrelu_with_noise(x.clone(), *args, **kwargs))
+
+
+@decomposition(aten.native_dropout_backward, aten._masked_scale)
+def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return grad * mask * scale
+
+
+@formula(aten.hardsigmoid, reverse=1, forward=1)
+def hardsigmoid(self: Tensor) -> Tensor:
+    return (self / 6 + 0.5).masked_fill(self <= -3, 0).masked_fill(self >= 3, 1)
+
+
+@decomposition(aten.hardsigmoid_backward)
+def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return (grad / 6).masked_fill(x.abs() >= 3, 0)
+
+
+@formula(aten.glu, reverse=1, forward=1)
+def glu(self: Tensor, dim: int) -> Tensor:
+    values, gates = self.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+@decomposition(aten.glu_backward, reverse=ANY, forward=1)
+def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Pullback:
+    return Pullback(lambda x: glu(x, dim), [x], grad)
+
+
+@decomposition(aten.logit_backward)
+def logit_backward(grad: Tensor, x: Tensor, eps: float | None) -> Tensor:
+    margin = 0.0 if eps is None else eps
+    outside = (x < margin) | (x > 1 - margin)
+    x = x.masked_fill(outside, 0.5)
+    return (grad / (x * (1 - x))).masked_fill(outside, torch.nan if eps is None else 0.0)
+
+
+@decomposition(aten.div.Tensor, reverse=ANY, forward=1, when=lambda x, y: isinstance(y, Tensor))
+def quotient(x: Tensor, y: Tensor) -> Any:
+    """Its tangent is computed from its result, which other formulas then overwrite."""
+    return aten.div.Tensor(x, y).clone()
+
+
+def _scatters_real_into_complex(x: Tensor, source: Tensor, *place: Any) -> bool:
+    return x.is_complex() and not source.is_complex()
+
+
+def scatter_as_complex(op: OpOverload, x: Tensor, source: Tensor, *place: Any) -> Any:
+    """PyTorch would give the real source a complex gradient. The backward of `eigh` does this."""
+    return op(x, source.to(x.dtype), *place)
+
+
+register(
+    scatter_as_complex,
+    *(aten.diagonal_scatter, aten.select_scatter, aten.slice_scatter),
+    when=_scatters_real_into_complex,
+)
+
+
+def _has_idle_padding(*args: Any) -> bool:
+    transposed, output_padding = args[6:8]
+    return not transposed and any(output_padding)
+
+
+@decomposition(aten.convolution, forward=ANY, when=_has_idle_padding)
+def convolution(*args: Any) -> Any:
+    """The double backward of a transposed one leaves a padding that only the backward rejects."""
+    padding: Sequence[int] = args[7]
+    return aten.convolution(*args[:7], [0] * len(padding), args[8])
