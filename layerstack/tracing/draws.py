@@ -6,7 +6,6 @@ can repeat. Any other jump is a new seed, and that may differ from call to call.
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -14,7 +13,7 @@ from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core import private
-from layerstack.errors import SourceLine
+from layerstack.errors import user_line
 from layerstack.tracing.graph import add_call
 
 
@@ -45,37 +44,32 @@ class Stream:
     def __init__(self, generator: Generator) -> None:
         self.generator = generator
         self.current = self._state()
-        # For each state that a draw started from, the last node before that draw.
-        self.places: dict[object, Node] = {}
+        # For each earlier state, the node that moved the generator on from it.
+        self.places: dict[bytes, Node] = {}
 
-    def _state(self) -> object:
-        state = bytes(self.generator.get_state().tolist())
-        return hash(state), zlib.crc32(state)
+    def _state(self) -> bytes:
+        with private.no_torch_function():
+            return bytes(self.generator.get_state().tolist())
 
-    def catch_up(self, graph: Graph, line: SourceLine | None) -> bool:
+    def catch_up(self, graph: Graph) -> bool:
         """Record what was done to the generator since its last draw, if a graph can repeat it."""
         state = self._state()
         if state == self.current:
             return True
         if state not in self.places:
             return False
-        self.places.setdefault(self.current, _last(graph))
-        with graph.inserting_after(self.places[state]):
+        line = user_line()
+        with graph.inserting_before(self.places[state]):
             saved = add_call(graph, save_state, (self.generator,), None, line)
-        add_call(graph, restore_state, (self.generator, saved), None, line)
-        self.current = state
+        self.note_draw(add_call(graph, restore_state, (self.generator, saved), None, line))
         return True
 
     def note_draw(self, call: Node) -> bool:
-        """Note that `call` has just run. Return whether it drew from this generator."""
+        """Note that `call` has just run. Return whether it moved this generator."""
         before, self.current = self.current, self._state()
         if before != self.current:
-            self.places.setdefault(before, call.prev)
+            self.places.setdefault(before, call)
         return before != self.current
-
-
-def _last(graph: Graph) -> Node:
-    return next(iter(reversed(graph.nodes)))
 
 
 class Streams:

@@ -14,6 +14,7 @@ A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -189,7 +190,7 @@ def add_call(
     """Add a call at the graph's insertion point. The caller says what it returns."""
     name = getattr(target, "__name__", "call").partition(".")[0].strip("_")
     node = graph.create_node("call_function", target, tuple(args), kwargs, name)
-    _set_line(node, line)
+    set_line(node, line)
     return node
 
 
@@ -197,16 +198,17 @@ def add_constant(graph: Graph, value: Tensor, line: SourceLine | None) -> Node:
     node = graph.create_node("get_attr", "constant")
     node.target = node.name
     node.meta.update(constant=value, info=Info.of(value))
-    _set_line(node, line)
+    set_line(node, line)
     return node
 
 
-def _set_line(node: Node, line: SourceLine | None) -> None:
+def set_line(node: Node, line: SourceLine | None) -> None:
     node.meta["line"] = line
     if line is not None:
-        node.stack_trace = _spelled(line)
+        node.meta["stack_trace"] = _spelled(line)
 
 
+@functools.lru_cache(maxsize=256)
 def _spelled(line: SourceLine) -> str:
     return f"{line}\n"
 

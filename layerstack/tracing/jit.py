@@ -13,15 +13,16 @@ from torch.fx import GraphModule
 from typing_extensions import ParamSpec
 
 from layerstack.core import private, private_jit
-from layerstack.core.modes import find_mode
+from layerstack.core.mode_stack import find_mode
 from layerstack.errors import ArgumentTypeError, RetraceWarning, SourceLine, UnsupportedError, warn
 from layerstack.tracing import inductor, keys, passes
 from layerstack.tracing.compiled import Compiled, Lowering, in_plain_state
 from layerstack.tracing.graph_module import module_of
 from layerstack.tracing.guards import GuardFailed
-from layerstack.tracing.recorder import is_plain
+from layerstack.tracing.recorder import Refusal
 from layerstack.tracing.surroundings import FRAMEWORKS
-from layerstack.tracing.trace import Refusal, Trace, trace
+from layerstack.tracing.tensors import is_plain
+from layerstack.tracing.trace import Trace, trace
 from layerstack.transforms.arguments import check_choice, describe
 
 P = ParamSpec("P")

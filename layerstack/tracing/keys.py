@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Hashable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -59,7 +60,10 @@ def frozen(value: Any) -> Hashable:
         return kind, value.dtype, value.shape, value.tobytes()
     if dataclasses.is_dataclass(kind) and not isinstance(value, nn.Module):
         return kind, *(frozen(getattr(value, f.name, None)) for f in dataclasses.fields(value))
-    if isinstance(value, Hashable) and not isinstance(value, Tensor):
+    # An object with attributes may equal another, and still hold other tensors.
+    if isinstance(value, MethodType) or (
+        isinstance(value, Hashable) and not hasattr(value, "__dict__")
+    ):
         return kind, value
     return Same(value)
 

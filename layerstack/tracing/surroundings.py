@@ -45,7 +45,7 @@ class Slot(NamedTuple):
 
 
 class Surroundings:
-    """One search. It holds what it finds, so it should not outlive the trace."""
+    """One search."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.slots: list[Slot] = []
@@ -68,6 +68,11 @@ class Surroundings:
             if not isinstance(value, (*SCALARS, Tensor)) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
+
+    def forget(self) -> None:
+        """Let go of all that was found, the tensors above all."""
+        for held in (self.slots, self.modules, self._seen, self._pending, self._unnamed):
+            held.clear()
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, types.FunctionType):
@@ -104,7 +109,7 @@ class Surroundings:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             read = functools.partial(_contents, cell)
             self._pending.append(read())
-            if own:
+            if not code.co_filename.startswith(FRAMEWORKS):
                 self.slots.append(Slot(name, read, read()))
         if own:
             self.own_names |= names
@@ -126,12 +131,17 @@ class Surroundings:
 
     def _visit_object(self, value: Any) -> None:
         self._pending.append(type(value))
+        if type(value).__module__.startswith("layerstack.") and not hasattr(value, "__wrapped__"):
+            return
         namespace = getattr(value, "__dict__", None)
         if isinstance(value, nn.Module):
             self.modules.append(value)
             self._pending += (vars(value).get(name) for name in private_jit.MODULE_TABLES)
         if isinstance(namespace, dict):
             self._visit_namespace(namespace)
+        for name in getattr(type(value), "__slots__", ()):
+            if isinstance(vars(type(value)).get(name), types.MemberDescriptorType):
+                self._add(name, functools.partial(getattr, value, name, _MISSING))
 
     def _visit_container(self, items: list[Any] | dict[Any, Any] | deque[Any]) -> None:
         self.slots.append(

@@ -29,10 +29,10 @@ PIPELINE: list[Callable[[Graph], None]] = [
 
 def simplify(graph: Graph, differentiable: bool) -> None:
     """Run the passes that suit every back end."""
+    results = Results(graph)
     if not differentiable:
         forget_autograd(graph)
     remove_dead_code(graph)
-    results = Results(graph)
     for run_pass in PIPELINE:
         run_pass(graph)
         remove_dead_code(graph)

@@ -20,6 +20,7 @@ class Results:
     def __init__(self, graph: Graph) -> None:
         memory = Memory(graph)
         self._graph = graph
+        self._tracked = {n for n in graph.find_nodes(op="placeholder") if info(n).requires_grad}
         self._before = [(node, memory.root(node), info(node)) for node in outputs_of(graph)]
 
     def restore(self) -> None:
@@ -38,6 +39,8 @@ class Results:
                 or info(node).steps != wanted.steps
             ):
                 node = copy_as(build, node, wanted)
+            elif root in self._tracked and not wanted.requires_grad:
+                node = build.known(wanted, aten.detach.default, node)
             elif node in objects or (node.op == "placeholder" and node is not was):
                 node = build.known(wanted, aten.alias.default, node)
             objects.add(node)

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph
 
 from layerstack.tracing.graph import info, is_tensor
-from layerstack.tracing.recorder import set_requires_grad
+from layerstack.tracing.tensors import set_requires_grad
 
 
 def forget_autograd(graph: Graph) -> None:
