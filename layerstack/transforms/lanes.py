@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import seat
 from layerstack.errors import DivergenceError
+from layerstack.interpreters.axes import Axis, named_layer
 from layerstack.interpreters.batched_tensor import batch
 from layerstack.interpreters.reruns import Rerun, Rewinds, Split
 from layerstack.interpreters.vmap import lanes_of
@@ -41,6 +42,7 @@ class Mapping:
     randomness: RandomnessType
     chunk_size: int | None = None
     may_split: bool = False
+    axis: Axis | None = None
     rewinds: Rewinds = field(default_factory=dict)
 
     def run(self, inputs: Sequence[Any], size: int) -> Results:
@@ -59,17 +61,17 @@ class Mapping:
             return self._run_whole(chunk(0, size), size)
         starts = range(0, size or 1, self.chunk_size)
         counts = [min(self.chunk_size, size - start) for start in starts]
-        parts = [self._run_whole(chunk(s, n), n) for s, n in zip(starts, counts, strict=True)]
+        parts = [self._run_whole(chunk(s, n), n, s) for s, n in zip(starts, counts, strict=True)]
         return _joined(parts, counts)
 
-    def _run_whole(self, inputs: Sequence[Any], size: int) -> Results:
-        outcome = self._attempt(inputs, size, is_group=False)
+    def _run_whole(self, inputs: Sequence[Any], size: int, start: int = 0) -> Results:
+        outcome = self._attempt(inputs, size, start, None)
         if isinstance(outcome, tuple):
             return outcome
         pending, parts, done = outcome, [], []
         while pending:
             group = pending.pop()
-            outcome = self._attempt(_picked(inputs, group), len(group), is_group=True)
+            outcome = self._attempt(_picked(inputs, group), len(group), start, group)
             if isinstance(outcome, tuple):
                 parts.append(outcome)
                 done.append(group)
@@ -80,13 +82,13 @@ class Mapping:
         return _picked(leaves, sorted(range(size), key=order.__getitem__)), structure
 
     def _attempt(
-        self, inputs: Sequence[Any], size: int, is_group: bool
+        self, inputs: Sequence[Any], size: int, start: int, group: list[int] | None
     ) -> Results | list[list[int]]:
         """Return the results, or else the groups of lanes that agree so far."""
-        layer = Interpreter.vmap(size, self.randomness)
+        layer = self._new_layer(size, start, group)
         given = [_own_node(x) if type(x) is Batched else x for x in inputs]
         originals = {id(new): x for new, x in zip(given, inputs, strict=True) if new is not x}
-        rerun = None
+        rerun, is_group = None, group is not None
         if self.may_split or self.chunk_size is not None:
             mapped = [x.value for x in inputs if isinstance(x, Batched)]
             rerun = layer.token.state.rerun = Rerun(self.rewinds, mapped, self.may_split, is_group)
@@ -108,6 +110,13 @@ class Mapping:
         for lane, outcome in enumerate(outcomes.tolist()):
             groups.setdefault(repr(outcome), []).append(lane)
         return list(groups.values())
+
+    def _new_layer(self, size: int, start: int, group: list[int] | None) -> Interpreter:
+        if self.axis is None:
+            return Interpreter.vmap(size, self.randomness)
+        partial = "chunk_size" if self.chunk_size else 'divergence="split"' if group else None
+        axis = replace(self.axis, start=start, group=group, partial=partial)
+        return named_layer(axis, size, self.randomness)
 
 
 def _own_node(x: Batched) -> Batched:

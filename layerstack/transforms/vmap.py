@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
+from layerstack.interpreters.axes import Axis
 from layerstack.rules.batched import Batched
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
@@ -20,7 +21,11 @@ from layerstack.transforms.arguments import (
     describe,
     named_after,
 )
+from layerstack.transforms.collectives import check_axis, with_axis
 from layerstack.transforms.lanes import Mapping, SharedByRun
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 def vmap(
@@ -31,6 +36,8 @@ def vmap(
     *,
     chunk_size: int | None = None,
     divergence: str = "error",
+    axis_name: str | None = None,
+    mesh: DeviceMesh | None = None,
 ) -> Function:
     """Map `func` over a dim of its inputs: the stacked results of a loop, computed at once.
 
@@ -43,10 +50,13 @@ def vmap(
         chunk_size: Run at most this many examples at a time, to bound memory.
         divergence: What to do if Python reads a value on which the examples disagree: raise an
             "error", or "split" them into groups that agree and rerun `func` on each.
+        axis_name: The name by which `psum` and the other collectives reach the examples.
+        mesh: The processes that the axis spans. Each makes the same call, on its own examples.
     """
     mode = as_randomness("vmap", randomness)
     check_chunk_size("vmap", chunk_size)
     check_choice("vmap", "divergence", divergence, ("error", "split"))
+    check_axis(axis_name, mesh)
 
     @named_after(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:
@@ -55,8 +65,14 @@ def vmap(
         def on_leaves(leaves: list[Any]) -> Any:
             return func(*rebuild(leaves), **kwargs)
 
-        mapping = Mapping(on_leaves, mode, chunk_size, may_split=divergence == "split")
-        return _place_results(out_dims, *mapping.run(inputs, size), size)
+        def run(axis: Axis | None) -> Any:
+            mapping = Mapping(on_leaves, mode, chunk_size, divergence == "split", axis)
+            return _place_results(out_dims, *mapping.run(inputs, size), size)
+
+        if axis_name is None and mesh is None:
+            return run(None)
+        tensors = [x.value for x in inputs if isinstance(x, Batched)]
+        return with_axis(axis_name, mesh, tensors, size, mode, run)
 
     return mapped
 

@@ -1,0 +1,220 @@
+"""The layer around code that only some lanes should run: a branch, or one turn of a loop.
+
+NOTE [Donors]
+All lanes run the code, since the layers around it keep one batch size, and the results of those
+that should not are thrown away afterwards. That alone is not enough: on their values the code may
+raise, and a NaN survives being multiplied by a zero cotangent. So those lanes never see their own
+values. Each tensor from outside, be it an operand or captured, is replaced on first use by a
+*stand-in*, in which they hold a detached copy from a *donor*, a lane that does run the code.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core.interpreter import (
+    CustomInterpreterMeta,
+    Handlers,
+    Interpreter,
+    RandomnessType,
+    TransformType,
+)
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
+from layerstack.core.wrapper import Wrapper
+from layerstack.errors import UnsupportedError
+from layerstack.interpreters.axes import axis_of
+from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.collective_ops import NAMESPACE
+from layerstack.interpreters.vmap import lanes_of
+from layerstack.rules.batched import Batched
+
+T = TypeVar("T")
+
+
+class Fork:
+    """One vmap whose lanes each decide for themselves. `layers` runs from the top down to it."""
+
+    def __init__(self, layers: list[Interpreter], mask: Tensor, lanes: Batched) -> None:
+        self.layers, self.vmap, self.mask, self._lanes = layers, layers[-1], mask, lanes
+
+    @cached_property
+    def _donor(self) -> Tensor:
+        return self._lanes.value.byte().argmax(0, keepdim=True)
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        """From user code on the top layer, replace the other lanes. See NOTE [Donors]."""
+        if not self._concerns(x):
+            return x
+        donated = self._donated(self.layers, x.detach())
+        for tensor in (self.mask, donated):  # Made beneath any enclosing branch, but part of it.
+            for layer in self.layers:
+                if isinstance(layer.token.state, Branch):
+                    layer.token.state.note(tensor, may_write=False)
+        return torch.where(self.mask.to(x.device), x, donated)
+
+    def _concerns(self, x: Tensor) -> bool:
+        """Whether each lane has its own value of `x`, or will have its own gradient."""
+        grads = [layer.token for layer in self.layers if layer.key is TransformType.GRAD]
+        fresh = self.vmap.token.state.fresh
+        while isinstance(x, Wrapper):
+            if x.token is self.vmap.token or (x.token in grads and x.requires_grad):
+                return True
+            if fresh.any_promoted and x in fresh:
+                break
+            x = x.value
+        if fresh.any_promoted and x in fresh:
+            return isinstance(run_on(self.vmap, lambda: lanes_of(self.vmap, x)), Batched)
+        return False
+
+    def _donated(self, layers: list[Interpreter], x: Tensor) -> Tensor:
+        """Take `x` down to the vmap, and bring the donor's value back up."""
+        layer, rest = layers[0], layers[1:]
+
+        def below(fn: Callable[[], Tensor]) -> Tensor:
+            return run_on(layer.below, fn)
+
+        if layer.key is not TransformType.VMAP:
+            return below(lambda: self._donated(rest, layer.handlers.reveal(layer, x)))
+        lanes = lanes_of(layer, x)
+        if not isinstance(lanes, Batched):
+            return below(lambda: self._donated(rest, lanes)) if rest else lanes
+        value, dim = lanes.value, lanes.dim
+        if rest:
+            return batch(Batched(below(lambda: self._donated(rest, value)), dim), layer.token)
+        return below(lambda: value.index_select(dim, self._donor.to(value.device)).squeeze(dim))
+
+
+class Takers:
+    """The lanes, of all enclosing vmaps, in which a 0-d boolean tensor is true."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.forks: list[Fork] = []
+        stack = list(reversed(current_stack()))
+        while stack and stack[-1].key is not TransformType.VMAP:
+            stack.pop()
+        for depth, layer in enumerate(stack):
+            mask = self._lower(stack[: depth + 1], mask)
+        # Whether there is any, as a tensor of the layer beneath the outermost vmap.
+        self._any = mask
+
+    def _lower(self, layers: list[Interpreter], mask: Tensor) -> Tensor:
+        layer = layers[-1]
+        if layer.key is not TransformType.VMAP:
+            return run_on(layer.below, lambda: layer.handlers.reveal(layer, mask))
+        lanes = run_on(layer, lambda: lanes_of(layer, mask))
+        if not isinstance(lanes, Batched):
+            return lanes
+        self.forks.append(Fork(layers, mask, lanes))
+        return run_on(layer.below, lanes.value.any)
+
+    def exist(self) -> bool:
+        return bool(self._any)
+
+    def run(self, who: str, fn: Callable[[], T], are_all: bool) -> T:
+        """Run `fn` for these lanes. What the others get from it is to be thrown away."""
+        if not self.forks:
+            return fn()
+        state = Branch(who, self.forks, are_all)
+        handlers = Handlers(process, send_to_next, reveal, new_state=lambda: state)
+        try:
+            return seat(Interpreter.custom(CustomInterpreterMeta(who), handlers), lambda _: fn())
+        finally:
+            state.stand_ins.clear()
+
+
+class Branch:
+    """Tells the tensors that were made under the layer from those that need a stand-in."""
+
+    def __init__(self, who: str, forks: list[Fork], all_take_it: bool) -> None:
+        self.who, self.forks, self.all_take_it = who, forks, all_take_it
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._inside: dict[int, tuple[weakref.ref[Tensor], bool]] = {}
+
+    def note(self, tensor: Tensor, may_write: bool) -> None:
+        self._inside[id(tensor)] = weakref.ref(tensor), may_write
+
+    def is_inside(self, tensor: Tensor) -> bool:
+        entry = self._inside.get(id(tensor))
+        return entry is not None and entry[0]() is tensor
+
+    def may_write(self, tensor: Tensor) -> bool:
+        return self.is_inside(tensor) and self._inside[id(tensor)][1]
+
+    def needs_stand_in(self, tensor: Tensor) -> bool:
+        return not self.all_take_it and not self.is_inside(tensor)
+
+
+def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    branch: Branch = layer.token.state
+    if not branch.needs_stand_in(tensor):
+        return tensor
+
+    def replace() -> Tensor:
+        stand_in = tensor
+        for fork in branch.forks:
+            stand_in = fork.stand_in(stand_in)
+        return stand_in
+
+    if id(tensor) not in branch.stand_ins:
+        # A first use under no_grad must not cut the later ones off.
+        branch.stand_ins[id(tensor)] = tensor, with_grad_modes(True, True, replace)
+    return branch.stand_ins[id(tensor)][1]
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    branch, below = layer.token.state, layer.below
+
+    def value_of(tensor: Tensor) -> Tensor:
+        return under(below, reveal, layer, tensor) if branch.needs_stand_in(tensor) else tensor
+
+    return below.handlers.process(below, op, *map_tensors(value_of, (args, kwargs)))
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op.is_composite:
+        return under(layer, op.run_composite, *args, **kwargs)
+    branch: Branch = layer.token.state
+    if op.writes and not all(map(branch.may_write, op.written(args, kwargs))):
+        raise UnsupportedError(
+            f"{branch.who} cannot run {op} here.",
+            "It writes an operand or a captured tensor, in code that each example decides for "
+            "itself whether to run.",
+            "Return the new value instead, or write a clone.",
+        )
+    if op.is_random or op.namespace == NAMESPACE:
+        _check_reach(branch, op, op.bind(args, kwargs))
+    results = send_to_next(layer, op, args, kwargs)
+    if op.namespace != NAMESPACE or op.name != "axis_index":  # That one needs a stand-in.
+        may_write = not op.is_view or branch.may_write(args[0])
+        for result in tensors_in(results):
+            if not branch.is_inside(result):
+                branch.note(result, may_write)
+    return results
+
+
+def _check_reach(branch: Branch, op: Op, named: Kwargs) -> None:
+    """Refuse what needs every lane of an axis to take part."""
+    for axis in filter(None, (axis_of(fork.vmap) for fork in branch.forks)):
+        if op.name in ("psum", "all_gather") and named["name"] == axis.name:
+            raise UnsupportedError(
+                f"{op.name} cannot reach all the examples of the axis {axis.name!r}.",
+                f"It is inside a {branch.who} whose predicate may differ between them.",
+                f"Call it outside the {branch.who}, or decide by a value that they share, such as "
+                "the result of a psum.",
+            )
+        draws = op.is_random and named.get("dropout_p", named.get("dropout")) != 0
+        if draws and axis.shard is not None:
+            if axis.shard.randomness is RandomnessType.SAME or named.get("generator") is not None:
+                raise UnsupportedError(
+                    f"{branch.who} cannot run {op} here.",
+                    "The ranks of the mesh must make this draw together, and some may skip it.",
+                    f"Draw the numbers before the {branch.who}.",
+                )

@@ -1,0 +1,81 @@
+"""One process's part of an axis that spans a mesh, and the random numbers that go with it.
+
+NOTE [Randomness across ranks]
+Ranks may be seeded alike or not, and neither may decide whether their lanes share random numbers.
+So rank 0 draws one seed from each generator that the function uses, and for the length of the call
+every rank reseeds its own: with that seed under "same", and with one derived from its rank under
+"different". Afterwards each generator is where it was, but for the draw of a seed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+
+from layerstack.core import private
+from layerstack.core.interpreter import RandomnessType
+from layerstack.interpreters.ranks import Ranks, unseen
+
+T = TypeVar("T")
+
+
+class Shard:
+    """Making one is a collective call, in which the ranks learn each other's sizes."""
+
+    def __init__(self, ranks: Ranks, size: int, randomness: RandomnessType) -> None:
+        self.ranks, self.randomness = ranks, randomness
+        self._saved: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
+        self._is_running = False
+        seed = 0 if randomness is RandomnessType.ERROR else _draw_seed(torch.default_generator)
+        table = ranks.exchange(f'a vmap with randomness="{randomness.value}"', (size, seed))
+        sizes = [size for size, _ in table]
+        self.start, self.total, self._seed = sum(sizes[: ranks.rank]), sum(sizes), table[0][1]
+
+    def seeded(self, devices: Iterable[torch.device], fn: Callable[[], T]) -> T:
+        """Run `fn` with the generators of `devices` reseeded. See NOTE [Randomness across ranks]."""
+        if self.randomness is RandomnessType.ERROR:
+            return fn()
+        try:
+            self._is_running = True
+            for device in {torch.device("cpu"), torch.device(self.ranks.device_type), *devices}:
+                self._reseed(_default_generator(device), self._seed, device.type)
+            return fn()
+        finally:
+            self._is_running = False
+            unseen(self._restore)
+
+    def adopt(self, generator: torch.Generator) -> None:
+        """Reseed a generator of the user's when it is first used, which is a collective call."""
+        if self._is_running and private.generator_id(generator) not in self._saved:
+            table = self.ranks.exchange("a draw from a generator", (0, _draw_seed(generator)))
+            self._reseed(generator, table[0][1], str(len(self._saved)))
+
+    def _reseed(self, generator: torch.Generator, seed: int, stream: str) -> None:
+        if private.generator_id(generator) not in self._saved:
+            self._saved[private.generator_id(generator)] = generator, unseen(generator.get_state)
+            rank = self.ranks.rank if self.randomness is RandomnessType.DIFFERENT else 0
+            base = hashlib.blake2b(f"{seed} {stream}".encode(), digest_size=7).digest()
+            # Adding the rank keeps the seeds apart in the 32 bits that the CPU's generator reads.
+            generator.manual_seed(int.from_bytes(base, "little") + rank)
+
+    def _restore(self) -> None:
+        for generator, state in self._saved.values():
+            generator.set_state(state)
+
+
+def _draw_seed(generator: torch.Generator) -> int:
+    return unseen(
+        lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    )
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    index = module.current_device() if device.index is None else device.index
+    generator: torch.Generator = module.default_generators[index]
+    return generator

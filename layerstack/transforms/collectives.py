@@ -1,0 +1,129 @@
+"""Named axes: `psum`, `pmean`, `all_gather` and `axis_index`, and how a vmap gets its axis."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import RandomnessType
+from layerstack.core.stack import current_stack
+from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from layerstack.interpreters.axes import Axis, axis_of
+from layerstack.interpreters.collective_ops import collectives
+from layerstack.interpreters.ranks import Ranks
+from layerstack.interpreters.shards import Shard
+from layerstack.transforms import trees
+from layerstack.transforms.arguments import describe
+
+T = TypeVar("T")
+
+
+def psum(x: Any, axis_name: str) -> Any:
+    """Sum each tensor in `x` over the examples of the vmap named `axis_name`."""
+    return _each("psum", x, axis_name, collectives().psum)
+
+
+def pmean(x: Any, axis_name: str) -> Any:
+    """Average each tensor in `x` over the examples of the vmap named `axis_name`."""
+    count = _each("pmean", 1, axis_name, collectives().psum)
+
+    def mean(leaf: Tensor, name: str) -> Tensor:
+        # As in `Tensor.mean`, a half-precision sum must not overflow before it is divided.
+        is_narrow = leaf.dtype.is_floating_point and leaf.dtype.itemsize < 4
+        total = collectives().psum(leaf.float() if is_narrow else leaf, name)
+        average: Tensor = total / count.to(leaf.device)
+        return average.to(leaf.dtype) if is_narrow else average
+
+    return _each("pmean", x, axis_name, mean)
+
+
+def all_gather(x: Any, axis_name: str) -> Any:
+    """Stack each tensor in `x` from all examples of the vmap named `axis_name`, along dim 0."""
+    return _each("all_gather", x, axis_name, collectives().all_gather)
+
+
+def axis_index(axis_name: str) -> Tensor:
+    """Return this example's place among those of the vmap named `axis_name`, as a 0-d tensor."""
+    _check_name("axis_index", axis_name)
+    index: Tensor = collectives().axis_index(axis_name)
+    return index
+
+
+def _each(who: str, x: Any, axis_name: str, fn: Callable[[Tensor, str], Tensor]) -> Any:
+    _check_name(who, axis_name)
+    leaves, structure = trees.flatten(x)
+    for i, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor | int | float | complex):
+            raise ArgumentTypeError(
+                f"{who} cannot use x{trees.paths(structure)[i]}.",
+                f"It is {describe(leaf)}.",
+                "Pass tensors or numbers, in containers if you like.",
+            )
+    tensors = [leaf if isinstance(leaf, Tensor) else torch.tensor(leaf) for leaf in leaves]
+    return trees.unflatten(structure, [fn(tensor, axis_name) for tensor in tensors])
+
+
+def _check_name(who: str, axis_name: Any) -> None:
+    if not isinstance(axis_name, str):
+        raise ArgumentTypeError(
+            f"{who} got axis_name={axis_name!r}.",
+            "The name of an axis is a string.",
+            'Pass one such as "batch", to both the vmap and its collectives.',
+        )
+
+
+def check_axis(axis_name: Any, mesh: Any) -> None:
+    """Check the arguments of `vmap`."""
+    if axis_name is not None:
+        _check_name("vmap", axis_name)
+    if mesh is None:
+        return
+    if not isinstance(mesh, torch.distributed.device_mesh.DeviceMesh):
+        raise ArgumentTypeError(
+            "vmap cannot use its mesh.",
+            f"It is {describe(mesh)}, not a DeviceMesh.",
+            "Make one with torch.distributed.device_mesh.init_device_mesh.",
+        )
+    if mesh.ndim > 1 and axis_name not in (mesh.mesh_dim_names or ()):
+        raise ArgumentError(
+            f"vmap cannot tell which of the mesh's {mesh.ndim} dims its axis spans.",
+            f"They are named {mesh.mesh_dim_names}, and the axis {axis_name!r}.",
+            'Name the axis after one of them, or pass a part of the mesh, such as mesh["dp"].',
+        )
+
+
+def with_axis(
+    name: str | None,
+    mesh: Any,
+    mapped: Sequence[Tensor],
+    size: int,
+    randomness: RandomnessType,
+    run: Callable[[Axis], T],
+) -> T:
+    """Set up the axis of one call of a vmap, and call `run` with it."""
+    stack = current_stack()
+    if name is not None and any((a := axis_of(layer)) and a.name == name for layer in stack):
+        raise ArgumentError(
+            f"vmap cannot use axis_name={name!r}.",
+            "A vmap around it has the same name, so a collective could mean either.",
+            "Give each of the nested vmaps its own name.",
+        )
+    axis = Axis(name, mapped[0].device)
+    if mesh is None:
+        return run(axis)
+    if private.proxy_mode() is not None:
+        raise UnsupportedError(
+            "A vmap over a mesh cannot be traced.",
+            "Each call begins by asking the other ranks for their sizes and seed, and a trace "
+            "would keep the first answer for ever.",
+            "Put jit inside the vmap, or around the parts of the program that need no mesh.",
+        )
+    ranks = Ranks(mesh.get_group(name if mesh.ndim > 1 else None), mesh.device_type)
+    shard = Shard(ranks, size, randomness)
+    axis = dataclasses.replace(axis, shard=shard)
+    return shard.seeded([x.device for x in mapped], lambda: run(axis))

@@ -1,0 +1,77 @@
+"""The constructs as Python control flow, on flat leaves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.interpreters.branch import Takers
+from layerstack.transforms.control.forms import Flat, Leaves
+
+# Gives a Python bool, or a 0-d boolean tensor.
+Test = Callable[..., Any]
+
+
+def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leaves:
+    takers = Takers(pred)
+    if not takers.forks:
+        return (true_fn if takers.exist() else false_fn)(*operands)
+    others = Takers(~pred)
+    if not others.exist():  # As in an empty batch.
+        return takers.run("cond", lambda: true_fn(*operands), are_all=True)
+    if not takers.exist():
+        return others.run("cond", lambda: false_fn(*operands), are_all=True)
+    if_true = takers.run("cond", lambda: true_fn(*operands), are_all=False)
+    return select(pred, if_true, others.run("cond", lambda: false_fn(*operands), are_all=False))
+
+
+def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
+    def turn(carry: Leaves) -> tuple[Leaves, Any]:
+        carry = body(*carry)
+        return carry, test(*carry)
+
+    # The lanes that are still going get `carry`, which stays shared where they agree on it.
+    results, going, are_all = carry, test(*carry), True
+    while going is not False:
+        if going is True:
+            carry, going = turn(carry)
+            results = carry
+            continue
+        takers = Takers(going)
+        if not takers.exist():
+            break
+        are_all = are_all and not (takers.forks and Takers(~going).exist())
+        carry, goes_on = takers.run("while_loop", functools.partial(turn, carry), are_all)
+        results = carry if are_all else select(going, carry, results)
+        going = going & goes_on if takers.forks else goes_on
+    return results
+
+
+def scan(
+    step: Callable[[Leaves, Leaves], tuple[Leaves, Leaves]], carry: Leaves, xs: Leaves, length: int
+) -> tuple[Leaves, Leaves]:
+    if length == 0:  # One made-up step shows the shapes of the outputs.
+        _, ys = step(carry, [x.new_zeros(x.shape[1:]) for x in xs])
+        return carry, [torch.as_tensor(y)[None][:0] for y in ys]
+    rows = []
+    # `unbind` has one backward for all steps, where indexing would fill a whole gradient in each.
+    slices = [x.unbind(0) for x in xs]
+    for i in range(length):
+        carry, ys = step(carry, [each[i] for each in slices])
+        rows.append([y if isinstance(y, Tensor) else torch.tensor(y) for y in ys])
+    return carry, [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def select(pred: Tensor, if_true: Sequence[Any], if_false: Sequence[Any]) -> Leaves:
+    return [_select(pred, a, b) for a, b in zip(if_true, if_false, strict=True)]
+
+
+def _select(pred: Tensor, a: Any, b: Any) -> Any:
+    like = next((x for x in (a, b) if isinstance(x, Tensor)), None)
+    if a is b or (like is None and a == b):
+        return a
+    return torch.where(pred if like is None else pred.to(like.device), a, b)
