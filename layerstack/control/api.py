@@ -11,8 +11,8 @@ from torch import Tensor
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, describe
-from layerstack.transforms.control import eager
-from layerstack.transforms.control.forms import Flat, Form, Leaves
+from layerstack.control import eager
+from layerstack.control.forms import Flat, Form, Leaves
 
 
 def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack.interpreters.branch import Takers
-from layerstack.transforms.control.forms import Flat, Leaves
+from layerstack.control.forms import Flat, Leaves
 
 # Gives a Python bool, or a 0-d boolean tensor.
 Test = Callable[..., Any]
