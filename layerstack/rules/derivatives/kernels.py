@@ -38,8 +38,8 @@ register(by_torch_decomposition, aten._addmm_activation, aten._chunk_cat)
 # These are transposed at once, since trying their forward formula first would draw twice.
 register(None, aten._standard_gamma, aten._fused_dropout, reverse=ANY)
 register(None, aten.rrelu_with_noise_functional, reverse=ANY)
-# Its forward formula gives a tangent of the wrong shape.
-register(None, aten.masked_scatter_backward, reverse=ANY)
+# Their forward formulas give a tangent of the wrong shape.
+register(None, aten.masked_scatter_backward, aten._foreach_norm, reverse=ANY)
 
 
 @decomposition(aten.rrelu_with_noise_, reverse=ANY)
@@ -50,6 +50,34 @@ def rrelu_in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @decomposition(aten.native_dropout_backward, aten._masked_scale)
 def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     return grad * mask * scale
+
+
+@decomposition(aten.floor_divide)
+def floor_divide(x: Tensor, y: Any) -> Tensor:
+    return torch.div(x, y, rounding_mode="floor")
+
+
+@decomposition(aten.remainder.Scalar_Tensor)
+def remainder_of_number(number: float, y: Tensor) -> Tensor:
+    return torch.full_like(y, number) % y
+
+
+@formula(aten.heaviside)
+def heaviside(self: Tensor, values: Tensor) -> Tensor:
+    return torch.where(self == 0, values, self > 0)
+
+
+register(out_of_place, aten.floor_divide_, aten.heaviside_)
+
+
+def unpool(op: OpOverload, x: Tensor, indices: Tensor, *sizes: Any) -> Any:
+    """Its backward takes a view that only dense indices allow."""
+    return op(x, indices.contiguous(), *sizes)
+
+
+register(
+    unpool, aten.max_unpool2d, aten.max_unpool3d, when=lambda x, at, *_: not at.is_contiguous()
+)
 
 
 @formula(aten.hardsigmoid, reverse=1, forward=1)

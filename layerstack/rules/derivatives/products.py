@@ -41,7 +41,7 @@ def cumprod(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     return _cumulative(self.to(dtype or self.dtype), dim, torch.mul)
 
 
-@formula(aten.logcumsumexp.default, reverse=1, forward=1)
+@formula(aten.logcumsumexp.default, reverse=1)
 def logcumsumexp(self: Tensor, dim: int) -> Tensor:
     """Its backward takes the logarithm of the cotangent, which may well be 0."""
     return with_value(self.detach().logcumsumexp(dim), _cumulative(self, dim, torch.logaddexp))

@@ -83,6 +83,8 @@ CASES = {
     "instance norm": lambda: (F.instance_norm, rand(2, 2, 5)),
     "group norm": lambda: (lambda x, w: F.group_norm(x, 2, w), rand(2, 4, 3), rand(4)),
     "rms norm": lambda: (lambda x, w: F.rms_norm(x, (4,), w), rand(2, 4), rand(4)),
+    "fused rms norm": lambda: (
+        lambda x, w: aten._fused_rms_norm(x, [4], w, 0.1)[0], rand(2, 4), rand(4)),
     "weight norm": lambda: (torch._weight_norm, rand(3, 4), rand(3, 1)),
     "causal attention": lambda: (attention(is_causal=True, scale=0.3), *heads()),
     "grouped attention": lambda: (attention(enable_gqa=True), *heads(4)),
@@ -119,6 +121,11 @@ CASES = {
     "negative base": lambda: (lambda z: (-2.0) ** z, complex_rand(2)),
     "real base": lambda: (torch.pow, exactly(2, 3), complex_rand(2)),
     "acosh in place": lambda: (in_place("acosh_"), exactly(2, 3)),
+    "floor division": lambda: (lambda x: x * (x // 2) + 5 % x + x.heaviside(x), exactly(1.5, 3.5)),
+    "foreach norm": lambda: (lambda x: torch._foreach_norm([x])[0], rand(2, 3)),
+    "unpooling": lambda: (
+        lambda x: F.max_unpool2d(x, whole([[0, 8], [2, 11]]).mT, 2), rand(1, 2, 2)),
+    "complex logcumsumexp": lambda: (lambda z: z.logcumsumexp(0), complex_rand(4)),
     "glu": lambda: (F.glu, rand(2, 4)),
     "hardsigmoid": lambda: (F.hardsigmoid, exactly(-4, 1, 4)),
     "norm": lambda: (torch.norm, rand(3)),

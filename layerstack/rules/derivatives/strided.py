@@ -1,0 +1,32 @@
+"""Writing through an `as_strided` view, as functionalize spells it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Ints = Sequence[int]
+
+
+def _places(size: Ints, stride: Ints, offset: int, device: torch.device) -> Tensor:
+    """List where in storage the elements of a view lie."""
+    places = torch.full((), offset, device=device)
+    for count, step in zip(size, stride, strict=True):
+        places = places.unsqueeze(-1) + torch.arange(count, device=device) * step
+    return places.flatten()
+
+
+def scatter_window(
+    x: Tensor, source: Tensor, size: Ints, stride: Ints, offset: int | None = None
+) -> Tensor:
+    """`as_strided_scatter`, whose own backward gives `x` the gradient of the overwritten part."""
+    own = x.shape, x.stride(), x.storage_offset()
+    window = size, stride, own[2] if offset is None else offset
+    room = 1 + max(
+        start + sum(max(count - 1, 0) * step for count, step in zip(counts, steps, strict=True))
+        for counts, steps, start in (own, window)
+    )
+    storage = x.new_zeros(room).scatter(0, _places(*own, x.device), x.flatten())
+    return storage.scatter(0, _places(*window, x.device), source.flatten()).as_strided(*own)

@@ -1,0 +1,34 @@
+"""What the conformance tests let pass, and why. No other result may be wrong, refused or looped."""
+
+from layerstack import RandomnessError
+
+_FLOOR = "autograd_autograd_grad"
+
+# For each operator, a pattern for the checks that may raise, and what they may raise.
+REFUSED = {
+    # They are random ops even for the samples that happen to draw nothing.
+    "nn.functional.rrelu": ("vmap", RandomnessError),
+    "nn.functional.alpha_dropout": ("vmap", RandomnessError),
+    "nn.functional.feature_alpha_dropout.with_train": ("vmap", RandomnessError),
+    # PyTorch has no sparse tangents, and no third derivative of a sparse result.
+    "to_sparse": ("jvp|grad_grad|" + _FLOOR, RuntimeError),
+    # Here it is plain autograd, outside the transform, that fails to differentiate twice.
+    "nn.functional.embedding_bag": (_FLOOR, NotImplementedError),
+    "nn.functional.conv_transpose1d": (_FLOOR, RuntimeError),
+    "nn.functional.conv_transpose2d": (_FLOOR, RuntimeError),
+    "nn.functional.conv_transpose3d": (_FLOOR, RuntimeError),
+}
+
+# The number of stored elements differs between lanes.
+LOOPED = {"to_sparse"}
+
+# For each operator, a pattern for the checks whose oracle is at fault.
+NO_ORACLE = {
+    # Its backward reads a lane's cotangent at an offset into the storage of all lanes.
+    "as_strided_scatter": "vmap_vjp|vjp_vmap",
+    # The chunked kernel's gradient is a constant to autograd. Finite differences check these.
+    "nn.functional.linear_cross_entropy.chunked": "vmap_jvp",
+    "nn.functional.linear_cross_entropy.chunked_none": "vmap_jvp",
+    # At the tip of a cone, central differences cancel.
+    "linalg.norm.subgradients_at_zero": "grad|jvp",
+}

@@ -1,0 +1,124 @@
+"""Every operator of PyTorch's database, under every composition of transforms.
+
+By default a seeded slice of the operators runs. These variables change that:
+
+    CONFORMANCE_OPS      "all", or a regular expression for the operators' names
+    CONFORMANCE_CHECKS   a regular expression for the checks' names
+    CONFORMANCE_SAMPLES  samples for each operator and check (1)
+    CONFORMANCE_SEED     picks the slice, the samples, their values and the batch dims (0)
+"""
+
+import functools
+import os
+import random
+import re
+import warnings
+
+import pytest
+import torch
+
+import layerstack
+from tests.conformance.compositions import (
+    composed,
+    differenced,
+    functionalize,
+    jvp,
+    on_view,
+    op_count,
+    views,
+    vjp,
+    vmap,
+)
+from tests.conformance.database import DRAWS, DTYPES, OPERATORS, program_of, samples_of
+from tests.conformance.exceptions import LOOPED, NO_ORACLE, REFUSED
+
+SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
+SAMPLES = int(os.environ.get("CONFORMANCE_SAMPLES", "1"))
+SLICE = 170
+TRIES = 6  # Samples offered to the oracle for each one wanted.
+COMPLEX = (torch.complex128,)
+
+
+def _orders(*spellings, dtypes=DTYPES):
+    suffix = " complex" if dtypes is COMPLEX else ""
+    return {
+        spelling + suffix: ("smooth", dtypes, differenced(*spelling.split("_")))
+        for spelling in spellings
+    }
+
+
+# The form of the operator, the dtypes to prefer, and the check. Names go from the outside in.
+CHECKS = {
+    "vmap": ("plain", DTYPES, composed(vmap)),
+    "vmap_vmap": ("plain", DTYPES, composed(vmap, vmap)),
+    "vmap in place": ("inplace", DTYPES, composed(on_view, vmap)),
+    "vmap op count": ("plain", DTYPES, op_count),
+    "vmap views": ("plain", DTYPES, views),
+    "functionalize in place": ("inplace", DTYPES, composed(on_view, functionalize)),
+    "vmap_vjp": ("smooth", DTYPES, composed(vjp, vmap)),
+    "vmap_jvp": ("smooth", DTYPES, composed(jvp, vmap)),
+    "vjp_vmap": ("smooth", DTYPES, composed(vmap, vjp)),
+    "jvp in place": ("inplace", DTYPES, composed(on_view, jvp)),
+    **_orders("jvp", "idle", "linearize", "jvp_jvp", "grad_jvp", "jvp_grad"),
+    **_orders("jvp_jvp_jvp", "grad_grad_grad", "jvp_grad_grad", "autograd_autograd_grad"),
+    **_orders("jvp", "jvp_jvp", "grad_jvp_grad", dtypes=COMPLEX),
+}
+CHECKS = {k: v for k, v in CHECKS.items() if re.search(os.environ.get("CONFORMANCE_CHECKS", ""), k)}
+
+
+def chosen_operators():
+    pattern = os.environ.get("CONFORMANCE_OPS")
+    if pattern is None:
+        return sorted(random.Random(SEED).sample(sorted(OPERATORS), SLICE))
+    return [name for name in OPERATORS if pattern == "all" or re.search(pattern, name)]
+
+
+def trials(name, check, samples, device):
+    """Yield the runs of a check, for samples on which the oracle has an answer."""
+    form, _, prepare = CHECKS[check]
+    rng, found = random.Random(f"{SEED} {name} {check}"), 0
+    for index in rng.sample(range(len(samples)), min(len(samples), SAMPLES * TRIES)):
+        torch.manual_seed(rng.getrandbits(32))
+        try:
+            run = prepare(program_of(OPERATORS[name], samples[index], form, device), rng)
+        except Exception:  # Nothing of layerstack has run yet.
+            continue
+        yield index, run
+        found += 1
+        if found == SAMPLES:
+            return
+
+
+def fault(name, check, run):
+    """Run a trial, and say what is wrong, if anything."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore" if name in LOOPED else "error", layerstack.LoopWarning)
+        try:
+            run()
+        except Exception as error:
+            checks, allowed = REFUSED.get(name, ("", ()))
+            if not (re.search(checks, check) and isinstance(error, allowed)):
+                return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", chosen_operators())
+def test_operator_agrees_with_loops_autograd_and_differences(name):
+    device = torch.get_default_device().type
+
+    @functools.cache
+    def samples(dtypes):
+        return samples_of(OPERATORS[name], device, SEED, dtypes, 1 if dtypes is COMPLEX else DRAWS)
+
+    outcomes = [
+        (check, index, fault(name, check, run))
+        for check, (_, dtypes, _) in CHECKS.items()
+        if name not in NO_ORACLE or not re.search(NO_ORACLE[name], check)
+        for index, run in trials(name, check, samples(dtypes), device)
+    ]
+    if not outcomes:
+        pytest.skip("it is random, or takes no dense tensor")
+    faults = [f"{name}, {check}, sample {i}: {text}" for check, i, text in outcomes if text]
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
