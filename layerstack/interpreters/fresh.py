@@ -12,7 +12,8 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,6 +22,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.core.wrapper import innermost
 from layerstack.errors import EscapedTensorError
 from layerstack.interpreters.batched_tensor import BatchedTensor, batch, with_separate_lanes
 from layerstack.rules.batched import Batched
@@ -36,7 +38,8 @@ class Base:
         self.stand_in: BatchedTensor | None = None
 
 
-class View(NamedTuple):
+@dataclass(slots=True)
+class View:
     """How a view was taken. `source` keeps the base alive for as long as it can be promoted."""
 
     source: Tensor
@@ -46,6 +49,8 @@ class View(NamedTuple):
     rest: Args
     kwargs: Kwargs
     output: int | None
+    # Kept, since a view can have autograd state of its own: a detached one, its history.
+    stand_in: BatchedTensor | None = None
 
 
 class FreshTensors:
@@ -124,42 +129,39 @@ class FreshTensors:
                 _mark_promoted(layer, reference())
 
     def separate(self, layer: Interpreter, tensor: Tensor, batch_size: int) -> Tensor:
-        """Give a local tensor a stand-in that lasts, and so can carry autograd state per lane."""
+        """Give a local tensor a stand-in, which can carry autograd state for each lane."""
         if tensor not in self:
             lanes = under(layer.below, lambda: Batched(tensor.expand(batch_size, *tensor.shape)))
-            stand_in: Any = batch(lanes, layer.token)
-        else:
-            origin = self._origins[id(tensor)][0]
-            if _base(origin).stand_in is None:
-                self.promote(layer, tensor, batch_size)
-            stand_in = self.current(layer, tensor)
-            if isinstance(origin, Base):
-                return self.current(layer, tensor)
-        base = Base(tensor)
-        base.stand_in, self.any_promoted = stand_in, True
-        self._note(tensor, base)
-        _mark_promoted(layer, tensor)
+            base = Base(tensor)
+            base.stand_in, self.any_promoted = batch(lanes, layer.token), True
+            self._note(tensor, base)
+            _mark_promoted(layer, tensor)
+        elif _base(self._origins[id(tensor)][0]).stand_in is None:
+            self.promote(layer, tensor, batch_size)
         return self.current(layer, tensor)
+
+    def give_away(self, tensor: Tensor) -> None:
+        """Note that an outside tensor has taken over this one's memory."""
+        self._storages.discard(_storage_of(innermost(tensor)))
 
     def current(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         """Return the stand-in for a tensor whose base was promoted, or else the tensor."""
         origin = self._origins.get(id(tensor), (None,))[0]
-        stand_in = None if origin is None else _base(origin).stand_in
-        if stand_in is None:
+        if origin is None or _base(origin).stand_in is None:
             return tensor
         views = []
-        while isinstance(origin, View):
+        while isinstance(origin, View) and origin.stand_in is None:
             views.append(origin)
             origin = origin.of
-
-        def replay() -> Any:
-            result: Any = stand_in
-            for view in reversed(views):
-                result = layer.handlers.process(layer, view.op, (result, *view.rest), view.kwargs)
-                result = result if view.output is None else result[view.output]
-            return result
-
-        return with_grad_modes(True, True, replay) if views else stand_in
+        result: Any = origin.stand_in
+        for view in reversed(views):
+            call = functools.partial(
+                layer.handlers.process, layer, view.op, (result, *view.rest), view.kwargs
+            )
+            result = with_grad_modes(True, True, call)
+            result = view.stand_in = result if view.output is None else result[view.output]
+        stand_in: Tensor = result
+        return stand_in
 
 
 def _base(origin: Base | View) -> Base:
@@ -194,11 +196,19 @@ class Promoted(Tensor):
 
     @property
     def __torch_function__(self) -> Any:  # type: ignore[override]
-        return private.DISABLED_TORCH_FUNCTION if self.vmap_seats else _refuse_escaped
+        return private.DISABLED_TORCH_FUNCTION if self.vmap_seats else refuse_promoted
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
+        if self.vmap_seats:
+            return repr(self.detach())
         with private.no_torch_function():
             return f"vmap[written by each example](size={tuple(self.shape)})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach() if self.vmap_seats else repr(self), spec)
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
 
 
 class PromotedParameter(Promoted, nn.Parameter):
@@ -208,7 +218,7 @@ class PromotedParameter(Promoted, nn.Parameter):
 _PROMOTED_CLASSES: dict[type, type[Tensor]] = {Tensor: Promoted, nn.Parameter: PromotedParameter}
 
 
-def _refuse_escaped(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+def refuse_promoted(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     raise EscapedTensorError(
         f"{getattr(func, '__name__', func)} cannot use this tensor.",
         "It was made inside a vmap that has ended, and each example wrote its own values into it.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Rerun:
         self._arguments = arguments
         self._may_split, self._is_group = may_split, is_group
         self._effect: str | None = None
+        self._old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     def note_draw(self, randomness: RandomnessType, op: Op, args: Args, kwargs: Kwargs) -> None:
         named = op.bind(args, kwargs)
@@ -65,9 +66,21 @@ class Rerun:
             if self._is_group:
                 raise self._cannot_split("The examples took different paths.")
 
+    def note_backward(self, leaves: Iterable[Tensor]) -> None:
+        """Outside all layers, keep the `.grad` of plain leaves, to put back if this run is dropped."""
+        for leaf in leaves if self._may_split else ():
+            if id(leaf) not in self._old_grads:
+                self._old_grads[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
+
     def split(self, outcomes: Tensor, error: DivergenceError) -> None:
-        if self._may_split:
-            raise self._cannot_split(error.cause) if self._effect else Split(self, outcomes)
+        if not self._may_split:
+            return
+        if self._effect:
+            raise self._cannot_split(error.cause)
+        with private.no_torch_function():
+            for leaf, grad in self._old_grads.values():
+                leaf.grad = grad
+        raise Split(self, outcomes)
 
     def _cannot_split(self, cause: str) -> DivergenceError:
         return DivergenceError(

@@ -1,14 +1,16 @@
 """Nested containers of tensors.
 
-Containers are whatever torch's pytree registry knows, and dataclasses. `None` is a container with
-nothing in it, dicts match by key whatever their order, and a cycle is an error.
+Containers are whatever torch's pytree registry knows, and *records* that hold a tensor: dataclasses,
+namespaces, and the user's own kinds of dict and list. `None` is a container with nothing in it,
+dicts match by key whatever their order, and a cycle is an error.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+from collections import OrderedDict, UserDict, UserList, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,6 +31,20 @@ class Node(NamedTuple):
 
 
 Structure = Node | None
+
+
+class Record(NamedTuple):
+    """The context of a record. Its children are the named attributes, then its items if any."""
+
+    cls: type
+    names: tuple[str, ...]
+    # Attributes that hold no tensor belong to the structure.
+    settings: tuple[tuple[str, Any], ...]
+    # Attributes that repeat the item of the same name, as in the outputs of Hugging Face models.
+    mirrors: tuple[str, ...]
+
+
+_RECORDS = (dict, list, UserDict, UserList, SimpleNamespace)
 
 
 class Mismatch(Exception):
@@ -71,30 +87,57 @@ def _open(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
     if registered in private.PYTREE_NODES:
         children, context = private.PYTREE_NODES[registered].flatten_fn(tree)
         return registered, context, children
-    if dataclasses.is_dataclass(kind) and not isinstance(tree, nn.Module):
-        return _open_dataclass(tree, depth)
+    if isinstance(tree, _RECORDS) or dataclasses.is_dataclass(kind):
+        return None if isinstance(tree, nn.Module) else _open_record(tree, depth)
     return None
 
 
-def _open_dataclass(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
-    """Attributes that hold no tensor are settings, and belong to the structure."""
-    names = [f.name for f in dataclasses.fields(tree) if hasattr(tree, f.name)]
+def _open_record(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
+    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
+    names = [f.name for f in fields if hasattr(tree, f.name)]
+    items = _items_of(tree)
     holding: dict[str, Any] = {}
     settings: dict[str, Any] = {}
+    mirrors = []
     for name in dict.fromkeys([*names, *getattr(tree, "__dict__", ())]):
         value = getattr(tree, name)
-        (holding if _holds_tensor(value, depth + 1) else settings)[name] = value
-    if not holding:
+        if isinstance(tree, dict) and name in items[0] and items[0][name] is value:
+            mirrors.append(name)
+        else:
+            (holding if _holds_tensor(value, depth + 1) else settings)[name] = value
+    if not holding and not _holds_tensor(items, depth):
         return None
-    context = type(tree), tuple(holding), tuple(settings.items())
-    return dataclasses.dataclass, context, tuple(holding.values())
+    context = Record(type(tree), tuple(holding), tuple(settings.items()), tuple(mirrors))
+    return Record, context, (*holding.values(), *items)
+
+
+def _items_of(tree: Any) -> tuple[Any, ...]:
+    if isinstance(tree, dict):
+        return (dict(tree.items()),)
+    return (list(tree),) if isinstance(tree, list) else ()
 
 
 def _holds_tensor(tree: Any, depth: int) -> bool:
     if isinstance(tree, Tensor):
         return True
     kind, _, children = _open(tree, depth) or (None, None, ())
-    return kind is dataclasses.dataclass or any(_holds_tensor(c, depth + 1) for c in children)
+    return kind is Record or any(_holds_tensor(c, depth + 1) for c in children)
+
+
+def _close_record(record: Record, children: list[Any]) -> Any:
+    """None of the class's own code runs: its `__init__` has had its turn."""
+    builtins = (OrderedDict, dict, list, SimpleNamespace, object)
+    base: Any = next(each for each in builtins if issubclass(record.cls, each))
+    instance = base.__new__(record.cls)
+    if base is list:
+        list.extend(instance, children[-1])
+    elif issubclass(base, dict):
+        for key, item in children[-1].items():
+            base.__setitem__(instance, key, item)
+    mirrored = [(name, children[-1][name]) for name in record.mirrors]
+    for name, value in (*zip(record.names, children, strict=False), *record.settings, *mirrored):
+        object.__setattr__(instance, name, value)
+    return instance
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -112,12 +155,8 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return dict(zip(context, children, strict=True))
     if kind is type(None):
         return None
-    if kind is dataclasses.dataclass:
-        cls, names, settings = context
-        instance = object.__new__(cls)  # `__post_init__` has had its turn.
-        for name, value in (*zip(names, children, strict=True), *settings):
-            object.__setattr__(instance, name, value)
-        return instance
+    if kind is Record:
+        return _close_record(context, children)
     return private.PYTREE_NODES[kind].unflatten_fn(children, context)
 
 
@@ -150,8 +189,10 @@ def broadcast(prefix: Any, structure: Structure) -> list[Any]:
 
 
 def _matching_children(node: Node, tree: Any) -> Sequence[Any]:
-    if node.kind is dataclasses.dataclass and type(tree) is node.context[0]:
-        return [getattr(tree, name) for name in node.context[1]]
+    if node.kind is Record and type(tree) is node.context.cls:
+        return [*(getattr(tree, name) for name in node.context.names), *_items_of(tree)]
+    if node.kind is Record and type(tree) in (dict, list) and len(node.children) == 1:
+        return [tree]  # A plain dict or list can stand for one of the user's.
     keys = _keys(node)
     if keys is not None and isinstance(tree, dict):
         if set(keys) != set(tree):
@@ -173,7 +214,7 @@ def _keys(node: Node) -> Sequence[Any] | None:
 
 
 def _describe(kind: Any, context: Any, children: Sequence[Any]) -> str:
-    cls = context[0] if kind is dataclasses.dataclass else kind
+    cls = context.cls if kind is Record else kind
     return f"a {cls.__name__}" + (f" of length {len(children)}" if children else "")
 
 
@@ -181,8 +222,8 @@ def paths(structure: Structure, prefix: str = "") -> list[str]:
     """Spell the way to each leaf, such as `[0]['pos']`."""
     if structure is None:
         return [prefix]
-    if structure.kind is dataclasses.dataclass:
-        steps = [f".{name}" for name in structure.context[1]]
+    if structure.kind is Record:
+        steps = [*(f".{name}" for name in structure.context.names), ""][: len(structure.children)]
     elif hasattr(structure.context, "_fields"):
         steps = [f".{name}" for name in structure.context._fields]
     else:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core import private
 from layerstack.core.modes import REWRITES
-from layerstack.core.stack import top
+from layerstack.core.stack import floor_of, run_on, top
 from layerstack.core.wrapper import RAW_READS, deep_copy, read
 
 
@@ -31,6 +32,23 @@ def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
+def _repr(func: Any, tensor: Tensor, **kwargs: Any) -> Any:
+    """Torch's printer runs ops with the modes off, which the layers' keys are not set for."""
+    layer = top()
+    if layer is None:
+        return func(tensor, **kwargs)
+    return run_on(floor_of(layer), lambda: func(tensor, **kwargs))
+
+
+def _number(func: Any, tensor: Tensor) -> Any:
+    """Constructors such as `torch.Tensor([a, b])` read their elements with the modes shut out."""
+    layer = top() if private.is_key_excluded(private.DispatchKey.Python) else None
+    return func(tensor) if layer is None else run_on(layer, lambda: func(tensor))
+
+
+for _name in ("__float__", "__int__", "__index__", "__complex__"):
+    REWRITES[getattr(Tensor, _name)] = _number
+REWRITES[Tensor.__repr__] = _repr
 REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
 REWRITES[torch.tensor_split] = REWRITES[Tensor.tensor_split] = _split
 REWRITES[Tensor.__deepcopy__] = _deep_copy

@@ -10,6 +10,8 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
+from layerstack.core.stack import floor_of, run_on
+from layerstack.core.wrapper import innermost
 from layerstack.interpreters.plain_autograd.engine import Pass, run_engine
 from layerstack.interpreters.plain_autograd.flags import holds_state
 from layerstack.interpreters.plain_autograd.gradients import (
@@ -30,16 +32,14 @@ from layerstack.interpreters.plain_autograd.levels import (
 )
 
 
-def _backward(
-    func: Any,
-    tensors: Any,
-    *,
-    grad_tensors: Any,
-    retain_graph: bool | None,
-    create_graph: bool,
-    inputs: Any,
-) -> None:
-    accumulate(new_pass(tensors, grad_tensors, inputs or (), retain_graph, create_graph))
+def _backward(func: Any, tensors: Any, **options: Any) -> None:
+    if top() is None:
+        func(tensors, **options)
+    else:
+        seeds, inputs = options["grad_tensors"], options["inputs"] or ()
+        accumulate(
+            new_pass(tensors, seeds, inputs, options["retain_graph"], options["create_graph"])
+        )
 
 
 def _backward_method(func: Any, tensor: Tensor, *, gradient: Any, **options: Any) -> None:
@@ -49,8 +49,9 @@ def _backward_method(func: Any, tensor: Tensor, *, gradient: Any, **options: Any
 def accumulate(task: Pass) -> None:
     """Add gradients to the `.grad` of the inputs, or if there are none, of all leaves."""
     layer = top()
-    if layer is None:
-        run_engine(task, accumulate=True)
+    if layer is None:  # By the public name, which other function modes listen for.
+        outputs, seeds, inputs, retain_graph, create_graph, _ = task
+        torch.autograd.backward(outputs, seeds, retain_graph, create_graph, inputs=inputs or None)
     elif has_graph(layer) and not passes_by(layer, task):
         _on_own_graph(layer, task)
     elif layer.key is TransformType.VMAP:
@@ -90,6 +91,10 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> None:
     shared = [t for t in leaves if wrapper_of(layer, t) is None and id(t) not in physical]
     local = [t for t in shared if fresh.is_local(t)]
     fresh.summed_leaves.update({id(t): t for t in shared if not fresh.is_local(t)})
+    if (rerun := layer.token.state.rerun) is not None:
+        plain = [innermost(t) for t in lowered.outputs]
+        with private.no_torch_function():
+            run_on(floor_of(layer), lambda: rerun.note_backward(leaves_under(plain)))
     grads = gradients(task._replace(inputs=local, retain_graph=True)) if local else ()
     below(layer, lambda: accumulate(lowered))
     for leaf, grad in zip(local, grads, strict=True):

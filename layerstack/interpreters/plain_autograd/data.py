@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from layerstack.core import private, private_programs
+from layerstack.core import private, private_programs, stack
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
-from layerstack.core.stack import with_grad_modes
+from layerstack.core.stack import floor_of, run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import SharedWriteError
 from layerstack.interpreters.plain_autograd.levels import (
@@ -26,14 +28,13 @@ _DATA: Any = private_programs.native_tensor.data
 
 
 def _read_data(func: Any, tensor: Tensor) -> Any:
-    return tensor.detach() if top() else func(tensor)
+    return func(tensor) if stack.top() is None or is_lazy(tensor) else tensor.detach()
 
 
 def _assign_data(func: Any, tensor: Tensor, data: Tensor) -> None:
     layer = top()
     if layer is None:
-        with private.no_torch_function():
-            _DATA.__set__(without_dead_wrappers(tensor), without_dead_wrappers(data))
+        _DATA.__set__(without_dead_wrappers(tensor), without_dead_wrappers(data))
         return
     is_vmap = layer.key is TransformType.VMAP
     differs = is_vmap and wrapper_of(layer, data) is not None
@@ -49,6 +50,8 @@ def _assign_data(func: Any, tensor: Tensor, data: Tensor) -> None:
         )
     else:
         value = value_of(layer, data)
+        if is_vmap and not layer.token.state.fresh.is_local(tensor):
+            layer.token.state.fresh.give_away(value)
         below(layer, lambda: _assign_data(func, tensor, value))
         if has_graph(layer) and (leaf := lifted(layer, tensor)) is not None:
             _become(leaf, tensor)
@@ -72,4 +75,17 @@ def _become(wrapper: Wrapper, value: Tensor) -> None:
         wrapper.become(wrapper.like(value))
 
 
+def _set_storage(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Unpickling makes an empty tensor, which here is a wrapper, and points it at a storage."""
+    layer = top()
+    is_storage = bool(args) and isinstance(args[0], torch.UntypedStorage | torch.TypedStorage)
+    if layer is None or not is_storage:
+        return func(tensor, *args, **kwargs)
+    options: Any = {"dtype": tensor.dtype, "device": tensor.device}
+    plain = run_on(floor_of(layer), lambda: func(torch.empty(0, **options), *args, **kwargs))
+    _assign_data(None, tensor, plain)
+    return tensor
+
+
+REWRITES[Tensor.set_] = _set_storage
 REWRITES[_DATA.__get__], REWRITES[_DATA.__set__] = _read_data, _assign_data

@@ -17,6 +17,7 @@ from layerstack.errors import UnsupportedError
 from layerstack.interpreters.plain_autograd.levels import (
     below,
     has_graph,
+    refuse_payloads,
     top,
     value_of,
     wrapper_of,
@@ -27,6 +28,7 @@ def _unpack_dual(func: Any, tensor: Tensor, level: int) -> Any:
     layer = top()
     if layer is None or layer.key is TransformType.JVP:
         return func(tensor, level)
+    refuse_payloads(layer, "unpack_dual", [tensor])
     wrapper, value = wrapper_of(layer, tensor), value_of(layer, tensor)
     if has_graph(layer):
         primal, tangent = func(tensor, level)

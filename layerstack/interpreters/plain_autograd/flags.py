@@ -151,7 +151,7 @@ def _read_grad(func: Any, tensor: Tensor) -> Any:
     grad = below(layer, lambda: value.grad)
     if grad is None or isinstance(grad, SumOverLanes):
         return grad
-    if wrapper is not None:
+    if wrapper is not None and layer.key is not TransformType.CUSTOM:
         with private.no_torch_function():
             return wrapper.like(grad)
     if layer.key is TransformType.VMAP and id(tensor) in layer.token.state.fresh.summed_leaves:

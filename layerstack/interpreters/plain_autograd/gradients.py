@@ -21,6 +21,7 @@ from layerstack.interpreters.plain_autograd.levels import (
     below,
     has_graph,
     leaves_under,
+    refuse_payloads,
     top,
     value_of,
     with_lanes_at,
@@ -102,6 +103,7 @@ def gradients(task: Pass) -> Gradients:
 
 
 def on_values(layer: Interpreter, task: Pass) -> Pass:
+    refuse_payloads(layer, "a backward pass", [*task.outputs, *task.seeds])
     outputs, seeds, inputs = ([value_of(layer, t) for t in ends] for ends in task[:3])
     return task._replace(outputs=outputs, seeds=seeds, inputs=inputs)
 
@@ -212,7 +214,7 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> Gradients:
     own = [wrapper.value for wrapper in wrappers if wrapper is not None]
 
     def run() -> Gradients:
-        first = lowered._replace(inputs=own, retain_graph=task.retain_graph or bool(shared))
+        first = lowered._replace(inputs=own, retain_graph=lowered.retain_graph or bool(shared))
         of_own = iter(gradients(first) if own else ())
         of_shared = iter(lane_by_lane(lowered._replace(inputs=shared)) if shared else ())
         return [next(of_shared if wrapper is None else of_own) for wrapper in wrappers]
@@ -226,7 +228,9 @@ def on_lanes(layer: Interpreter, task: Pass) -> Pass:
     modes = True, private.is_fwd_grad_enabled()
     outputs = with_grad_modes(*modes, lambda: [with_lanes_at(layer, t, 0) for t in task.outputs])
     seeds = [with_lanes_at(layer, seed, task.row_dims) for seed in task.seeds]
-    return on_values(layer, task)._replace(outputs=outputs, seeds=seeds)
+    # Another run of the function may pass through the part of the graph that came before this one.
+    retain = task.retain_graph or layer.token.state.rerun is not None
+    return on_values(layer, task)._replace(outputs=outputs, seeds=seeds, retain_graph=retain)
 
 
 def lane_by_lane(task: Pass) -> Gradients:

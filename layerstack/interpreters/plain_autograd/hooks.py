@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from layerstack.core import private, private_programs
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import seat
 from layerstack.core.wrapper import Wrapper, owns
@@ -51,7 +51,9 @@ class Handles:
         self.remove()
 
 
-def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Handles:
+def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
+    if top() is None:
+        return func(tensor, hook)
     handles = _register(tensor, hook)
     if not handles:
         raise TransformError(
@@ -65,7 +67,7 @@ def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Handles:
 def _register(tensor: Tensor, hook: Hook) -> list[Any]:
     layer = top()
     if layer is None:
-        return _on_graph(tensor, hook)
+        return [tensor.register_hook(hook)] if tensor.requires_grad else []
     if not has_graph(layer):
         wrapper = wrapper_of(layer, tensor, separate=is_recorded(tensor))
         value = value_of(layer, tensor)
@@ -95,7 +97,7 @@ def _model_of(wrapper: Wrapper) -> Wrapper:
 
 
 def _reseating(layer: Interpreter, wrapper: Wrapper | None, hook: Hook) -> Hook:
-    if wrapper is None:
+    if wrapper is None or layer.key is TransformType.CUSTOM:
         return hook
     on_values = _reseating_all(layer, {0: _model_of(wrapper)}, lambda grads: [hook(grads[0])])
     return lambda grad: on_values([grad])[0]
@@ -154,7 +156,7 @@ def _grad_fn(func: Any, tensor: Tensor) -> Any:
         return func(holder)
     wrapper, value = wrapper_of(layer, tensor), value_of(layer, tensor)
     node = below(layer, lambda: value.grad_fn)
-    if node is None or wrapper is None or has_graph(layer):
+    if node is None or wrapper is None or has_graph(layer) or layer.key is TransformType.CUSTOM:
         return node
     node = Node(node, layer)
     node.models[below(layer, lambda: value.output_nr)] = _model_of(wrapper)

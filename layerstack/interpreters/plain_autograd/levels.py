@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from layerstack.core import private, stack
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.keys import LocalKeys
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.stack import run_on
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
+from layerstack.errors import UnsupportedError
 from layerstack.interpreters.tracked import TrackedTensor
 from layerstack.interpreters.vmap import meta_of
 
@@ -23,8 +24,26 @@ T = TypeVar("T")
 
 
 def top() -> Interpreter | None:
-    """Return the layer that autograd calls go to: none, while a torch.func transform is on top."""
-    return None if private.are_functorch_transforms_active() else stack.top()
+    """Return the layer that must handle autograd's calls, or None if torch can take them as is.
+
+    It can under a torch.func transform, and under a lone layer that only looks on, such as jit's,
+    which should see the backward pass too.
+    """
+    layer = stack.top()
+    if layer is None or private.are_functorch_transforms_active():
+        return None
+    meta = layer.meta
+    looks_on = isinstance(meta, CustomInterpreterMeta) and not meta.differentiates
+    return None if looks_on and layer.level == 1 else layer
+
+
+def refuse_payloads(layer: Interpreter, what: str, tensors: Sequence[Tensor]) -> None:
+    if layer.key is TransformType.CUSTOM and any(owns(layer, t) for t in tensors):
+        raise UnsupportedError(
+            f"{getattr(layer.meta, 'name', None)} cannot run {what}.",
+            "Plain autograd would work on the values alone, and drop what the transform carries.",
+            "Use layerstack.grad, vjp or jvp.",
+        )
 
 
 def has_graph(layer: Interpreter) -> bool:
