@@ -4,6 +4,7 @@ A program takes a vector of four numbers and returns a tensor. Each nesting retu
 """
 
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -62,6 +63,14 @@ def functionalize_vmap(f):
     return ls.functionalize(ls.vmap(f))(xs), loop(f, xs)
 
 
+def jit_vmap(f):
+    mapped, xs = ls.jit(ls.vmap(f)), rand(3, 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ls.RetraceWarning)
+        mapped(rand(3, 4))
+        return mapped(xs), loop(f, xs)
+
+
 def grad(f):
     x = rand(4)
     return ls.grad(scalar(f))(x), plain_grad(scalar(f), x)
@@ -104,7 +113,7 @@ def vmap_hessian(f):
     return ls.vmap(ls.hessian(scalar(f)))(xs), want
 
 
-MAPPED = [vmap, vmap_last_dim, vmap_chunks, vmap_vmap]
+MAPPED = [vmap, vmap_last_dim, vmap_chunks, vmap_vmap, jit_vmap]
 FUNCTIONAL = [functionalize, vmap_functionalize, functionalize_vmap]
 REVERSE = [grad, vmap_grad, grad_vmap, backward_vmap, jacrev]
 FORWARD = [jvp_vmap, vmap_jvp, vmap_hessian]

@@ -50,6 +50,14 @@ def test_writes_through_a_row(x):
     return m
 
 
+@program(MAPPED)
+def test_writes_through_a_detached_row(x):
+    m = grid(x)
+    m[x.argmax()].data.add_(1)
+    m[x.argmin()].detach()[1:].zero_()
+    return m
+
+
 @program(ALL)
 def test_a_row_sees_later_writes(x):
     m, i, j = grid(x), x.argmax(), x.argmin()
