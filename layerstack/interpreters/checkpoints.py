@@ -1,0 +1,107 @@
+"""Activation checkpointing: running a region again on the stack that it first ran on.
+
+Torch's own machinery does the work, for the innermost level that differentiates. See
+NOTE [Hooks and levels].
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.ops import Args
+from layerstack.core.private_function import Hooks, saved_tensors_hooks
+from layerstack.core.stack import current_stack, floor_of, run_on, seat, top, with_grad_modes
+from layerstack.core.wrapper import Wrapper
+from layerstack.interpreters.saved_tensors import for_level, with_hooks, without_lanes
+from layerstack.interpreters.swapped_modules import running_swaps
+
+_REPEATABLE = (TransformType.VMAP, TransformType.GRAD, TransformType.JVP)
+# Owns no tensor, so every level keeps what it saves.
+_NOBODY = Token(TransformType.CUSTOM, None)
+
+
+class Held(NamedTuple):
+    """An input of a region that is kept as it is, out of torch's sight."""
+
+    tensor: Tensor
+
+
+def _owner() -> Token | None:
+    """Return the level whose saved tensors are recomputed. None is the floor."""
+    stack = current_stack()
+    # Another layer may keep state that a second run would disturb, or not replay the generators.
+    if any(layer.key not in _REPEATABLE for layer in stack):
+        return _NOBODY
+    return next(
+        (each.token for each in reversed(stack) if each.key is not TransformType.VMAP), None
+    )
+
+
+def region_hooks(hooks: Hooks) -> Hooks:
+    """Return a region's hooks as they must be on the current stack."""
+    return for_level(hooks, _owner())
+
+
+def prepare_region(
+    recompute: Callable[..., None], args: Args
+) -> tuple[Callable[..., None], list[Any]]:
+    """Return how to run a region again from anywhere, and the inputs for torch to save."""
+    owner, stack, swaps = _owner(), current_stack(), running_swaps()
+    forward_ad = private.is_fwd_grad_enabled()
+    draws = [
+        (rerun, rerun.mark_draws())
+        for each in stack
+        if (rerun := getattr(each.token.state, "rerun", None))
+    ]
+    saved, rewraps = [], []
+    for arg in args:
+        value, rewrap = without_lanes(arg)
+        belongs = (value.token if isinstance(value, Wrapper) else None) is owner
+        saved.append(Held(value) if isinstance(value, Tensor) and not belongs else value)
+        rewraps.append(rewrap)
+
+    def run_again(*inputs: Any) -> None:
+        hooks = saved_tensors_hooks()
+        assert hooks is not None
+
+        def run() -> None:
+            with private.no_torch_function():
+                values = [x.tensor if type(x) is Held else x for x in inputs]
+                args = [rewrap(x) for rewrap, x in zip(rewraps, values, strict=True)]
+            body = functools.partial(recompute, *args)
+            for swap in swaps:
+                body = functools.partial(swap.run, body)
+            for rerun, mark in draws:
+                body = functools.partial(rerun.with_draws_at, mark, body)
+            with_hooks(for_level(hooks, owner), body)
+
+        with_grad_modes(True, forward_ad, lambda: _on_stack(stack, owner, run))
+
+    return run_again, saved
+
+
+def _on_stack(layers: Sequence[Interpreter], owner: Token | None, fn: Callable[[], None]) -> None:
+    """Run `fn` under exactly these layers. Those that are still in place are not seated again."""
+    current, shared = current_stack(), 0
+    for now, then in zip(current, layers, strict=False):
+        if now.token is not then.token or now.meta != then.meta:
+            break
+        shared += 1
+    # A derivative that was finished before this backward pass began has nothing more to record.
+    wanted = [
+        each
+        for each in layers[shared:]
+        if each.key is TransformType.VMAP or each.token is owner or each.token.seats
+    ]
+    for layer in reversed(wanted):
+        fn = functools.partial(seat, layer, lambda _, body=fn: body())
+    if (innermost := top()) is None:
+        fn()
+    else:
+        run_on(current[shared - 1] if shared else floor_of(innermost), fn)

@@ -1,0 +1,1 @@
+"""`torch.autograd.Function` under the stack. Begin with NOTE [A call goes down the stack]."""

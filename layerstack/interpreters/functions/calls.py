@@ -1,0 +1,245 @@
+"""A call of a Function, as a unit that each layer handles.
+
+NOTE [A call goes down the stack]
+A Function is not an op, but takes the same way. Each layer unwraps the inputs and hands the layer
+below a *lowered* call: one that works on those values, and does again whatever the layer must do
+around the user's code. So `forward` runs once, at the floor, with the vmaps seated again around it.
+On the way back each layer wraps the results, and each that differentiates adds a node to its graph.
+
+No node keeps a tensor of another level. The *ends* of a call are its inputs, its outputs and the
+other tensors that it kept, in that order. The user's ctx refers to them by position, and each node
+supplies those of its own level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
+
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import (
+    CustomInterpreterMeta,
+    Handlers,
+    Interpreter,
+    OpHandler,
+    Token,
+    TransformType,
+)
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors
+from layerstack.core.stack import run_on, seat, top
+from layerstack.core.wrapper import Wrapper
+
+T = TypeVar("T")
+Direction = Literal["backward", "jvp"]
+
+
+class Rules(Protocol):
+    """The derivatives of one call that has run."""
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        """Map the outputs' cotangents to the inputs', or the inputs' tangents to the outputs'.
+
+        None stands for zeros. "backward" is given only the ends that were saved or held.
+        """
+
+    def fingerprint(self) -> Hashable:
+        """Return a value that two runs share only if their rules can stand in for each other."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call gave at one level. Numbers are positions among the ends."""
+
+    outputs: list[Any]
+    rules: Rules
+    kept: list[Tensor] = field(default_factory=list)
+    # The ends that `backward` needs: saved ones must not change meanwhile, held ones may.
+    saved: frozenset[int] = frozenset()
+    held: frozenset[int] = frozenset()
+    # From the index of an output to that of the input which it is, and which the call wrote.
+    dirty: dict[int, int] = field(default_factory=dict)
+    # The indices of the outputs that have a derivative.
+    differentiable: frozenset[int] = frozenset()
+    # Whether the user's `forward` returned one value and not a tuple.
+    is_single: bool = False
+    # The inputs that were given a new value instead of being written, and where that value is.
+    moves: dict[int, int] = field(default_factory=dict)
+    # For a lowered call, what the call that it came from gave.
+    above: Outcome | None = None
+
+    def upper(self) -> Outcome:
+        assert self.above is not None
+        return self.above
+
+
+class Call:
+    """A Function, as one level sees it. It keeps nothing from a run, so it can run again."""
+
+    name: str
+
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        """Compute, with both AD modes off. `needs` marks the inputs that are differentiated."""
+        raise NotImplementedError
+
+    def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
+        """Return the user's `vmap` staticmethod, if it can take the place of `forward`."""
+        return None
+
+    def giving(self, result: Any) -> Call:
+        """Return this call with `forward` replaced by what its vmap rule has computed."""
+        raise NotImplementedError
+
+
+# Is called as user code with the layer on top, and returns the outcome at that level.
+CallHandler = Callable[[Interpreter, Call, Args], Outcome]
+CALL_HANDLERS: dict[TransformType, CallHandler] = {}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HandlersWithCalls(Handlers):
+    """The handlers of a layer that has its own way with calls."""
+
+    process_call: CallHandler
+
+
+def process_call(call: Call, inputs: Args) -> Outcome:
+    """From user code, interpret a call at every level of the current stack."""
+    layer = top()
+    if layer is None:
+        return CALL_HANDLERS[TransformType.TORCH](Interpreter.torch(), call, inputs)
+    return (own_call_handler(layer) or CALL_HANDLERS[layer.key])(layer, call, inputs)
+
+
+def own_call_handler(layer: Interpreter) -> CallHandler | None:
+    handlers = layer.handlers.unwatched or layer.handlers
+    return handlers.process_call if isinstance(handlers, HandlersWithCalls) else None
+
+
+def beneath(layer: Interpreter, fn: Callable[[], T]) -> T:
+    """Run user code as if the top layer had left, so that its tensors act as their values."""
+    seats = layer.token.seats
+    lifted = [each for each in tuple(seats) if each.below is layer.below]
+    try:
+        seats.difference_update(lifted)
+        with private.with_torch_function():
+            return run_on(layer.below, fn)
+    finally:
+        seats.update(lifted)
+
+
+def value_in(token: Token, leaf: Any) -> Any:
+    """Take one layer's wrapper off a tensor, if it has one."""
+    return leaf.value if isinstance(leaf, Wrapper) and leaf.token is token else leaf
+
+
+def stand_in(
+    reveal: Callable[[Tensor], Tensor],
+    fn: Callable[[], T],
+    state: Any = None,
+    check: OpHandler | None = None,
+) -> T:
+    """Run `fn` under a layer that only passes each tensor through `reveal`, and wraps nothing.
+
+    It takes the place of a layer whose tensors the code may have closed over.
+    """
+
+    def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if check is not None:
+            check(layer, op, args, kwargs)
+        values, options = map_tensors(reveal, (args, kwargs))
+        results = layer.below.handlers.process(layer.below, op, values, options)
+        return op.hand_back(args, kwargs, results) if op.writes else results
+
+    def pass_on(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+        values = beneath(layer, lambda: [reveal(x) if isinstance(x, Tensor) else x for x in inputs])
+        lowered = Lowered(call, lambda body: stand_in(reveal, body, state, check), reveal)
+        return raised(beneath(layer, lambda: process_call(lowered, values)), inputs)
+
+    handlers = HandlersWithCalls(
+        process, process, lambda _, x: reveal(x), new_state=lambda: state, process_call=pass_on
+    )
+    return seat(Interpreter.custom(CustomInterpreterMeta("Function"), handlers), lambda _: fn())
+
+
+def seeing_values(token: Token) -> Callable[[Callable[[], T]], T]:
+    """Return a way to run code in which a layer that is not seated has plain values."""
+
+    def run(fn: Callable[[], T]) -> T:
+        # With no layer left to confuse, its wrappers fall away by themselves.
+        return stand_in(lambda x: value_in(token, x), fn) if top() else fn()
+
+    return run
+
+
+@dataclass(frozen=True)
+class RulesAround:
+    """Rules that run inside `around`, and whose results are passed through `reveal`."""
+
+    inner: Rules
+    around: Callable[[Callable[[], Any]], Any]
+    reveal: Callable[[Tensor], Tensor]
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        results = self.around(lambda: self.inner.run(direction, ends, seeds))
+        return revealed(self.reveal, results)
+
+    def fingerprint(self) -> Hashable:
+        return self.inner.fingerprint()
+
+
+@dataclass(frozen=True)
+class Lowered(Call):
+    """A call whose user code runs on the values of a layer, inside `around`."""
+
+    inner: Call
+    around: Callable[[Callable[[], Any]], Any]
+    reveal: Callable[[Tensor], Tensor]
+    # The inputs that the layer differentiates.
+    needs: Sequence[bool] = ()
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.inner.name
+
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        either = [a or b for a, b in zip(needs, self.needs or needs, strict=True)]
+        above: Outcome = self.around(lambda: self.inner.forward(inputs, either))
+        rules = RulesAround(above.rules, self.around, self.reveal)
+        outputs, kept = revealed(self.reveal, above.outputs), revealed(self.reveal, above.kept)
+        return lower(above, outputs=outputs, kept=kept, rules=rules)
+
+    def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
+        return self.inner.vmap_rule(fills_context or any(self.needs))
+
+    def giving(self, result: Any) -> Call:
+        return Lowered(self.inner.giving(result), self.around, self.reveal, self.needs)
+
+
+def revealed(reveal: Callable[[Tensor], Tensor], leaves: Args) -> list[Any]:
+    return [reveal(x) if isinstance(x, Tensor) else x for x in leaves]
+
+
+def lower(above: Outcome, **changes: Any) -> Outcome:
+    """Return the outcome of a lowered call, given that of the call which it came from."""
+    return Outcome(**{**vars(above), "above": above, **changes})
+
+
+def raised(
+    below: Outcome, inputs: Args, wrap: Callable[[Any, Tensor], Tensor] = lambda like, x: x
+) -> Outcome:
+    """Return a layer's outcome, given the one below. `wrap(like, value)` wraps each tensor."""
+    above = below.upper()
+
+    def wrapped(likes: Args, values: Args) -> list[Any]:
+        pairs = zip(likes, values, strict=False)
+        return [wrap(like, x) if isinstance(x, Tensor) else x for like, x in pairs]
+
+    outputs, kept = wrapped(above.outputs, below.outputs), wrapped(above.kept, below.kept)
+    for output, index in above.dirty.items():
+        if output not in below.dirty:  # The layer kept the write from those below.
+            inputs[index].copy_(outputs[output])
+        outputs[output] = inputs[index]
+    return Outcome(**{**vars(above), "outputs": outputs, "kept": kept})

@@ -1,0 +1,159 @@
+"""User code that leaves PyTorch, for NumPy or a kernel of its own.
+
+NOTE [Opaque code]
+Nothing declares it, so the code is simply tried, and stopped when it asks for the memory of a
+tensor that it cannot have. A vmap then runs a `forward` once for each lane. A `backward` or `jvp`
+is *sealed*: made a call of its own, which gets plain tensors like any other, and has no derivative.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in, tensors_in
+from layerstack.core.private_function import NO_POINTER, forbid_pointer
+from layerstack.core.stack import run_on, top
+from layerstack.core.wrapper import Wrapper, innermost
+from layerstack.errors import DivergenceError, UnsupportedError
+from layerstack.interpreters.functions.calls import Call, Direction, Outcome, process_call
+
+T = TypeVar("T")
+Rule = Callable[[Args, Args], list[Any]]
+LEAVES_TORCH = "It reads its tensors outside PyTorch, or its examples take different paths."
+
+
+class Opaque(BaseException):
+    """Unwinds to the `attempt` for `token`. No `except Exception` of the user's stops it."""
+
+    def __init__(self, token: Token | None) -> None:
+        self.token = token
+
+
+def attempt(
+    name: str,
+    fn: Callable[[], T],
+    operands: Args,
+    token: Token | None,
+    hidden: Callable[[Any], bool],
+) -> T | None:
+    """Return `fn()`, or None if it reads a `hidden` tensor, or one that the lanes disagree on."""
+    layer = top()
+    assert layer is not None
+    handlers = layer.handlers
+
+    def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        results = handlers.process(layer, op, args, kwargs)
+        _forbid_pointers(results)
+        return results
+
+    def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+        if hidden(tensor):
+            raise Opaque(token)
+        return handlers.reveal(layer, tensor)
+
+    watching = copy.copy(layer)
+    watching.handlers = replace(handlers, process=process, reveal=reveal)
+    _forbid_pointers(operands)
+    written = watch_writes(operands)
+    try:
+        return run_on(watching, fn)
+    except Opaque as opaque:
+        if opaque.token is not token:
+            raise
+    except RuntimeError as error:
+        if not isinstance(error, DivergenceError) and NO_POINTER not in str(error):
+            raise
+    if written():
+        raise UnsupportedError(
+            f"{name} cannot be run again on plain tensors.",
+            f"{LEAVES_TORCH} By then it had written one of them, which a second run would repeat.",
+            "Make the write after the read, or write a clone.",
+        )
+    return None
+
+
+def _forbid_pointers(tree: Any) -> None:
+    """A kernel would otherwise get a null pointer from a wrapper, and crash."""
+    with private.no_torch_function():
+        for wrapper in leaves_in(Wrapper, tree):
+            if wrapper.layout is torch.strided:
+                forbid_pointer(wrapper)
+
+
+def watch_writes(operands: Args) -> Callable[[], list[Tensor]]:
+    """Return a function that lists the operands which have been written since this call."""
+
+    def state(tensor: Tensor) -> tuple[Tensor, int]:
+        with private.no_torch_function():
+            plain = innermost(tensor)  # Under functionalize, a write replaces it.
+            return plain, private.version_of(plain)
+
+    def is_written(tensor: Tensor, plain: Tensor, version: int) -> bool:
+        now = state(tensor)
+        return now[0] is not plain or now[1] != version
+
+    before = [(x, *state(x)) for x in tensors_in(operands)]
+    return lambda: [entry[0] for entry in before if is_written(*entry)]
+
+
+def run_or_seal(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+    """Run a derivative rule where the layers see its ops, or else on plain tensors."""
+    if top() is None:
+        return rule(ends, seeds)
+    results = attempt(name, lambda: rule(ends, seeds), (ends, seeds), None, _is_transformed)
+    return sealed(name, LEAVES_TORCH, rule, ends, seeds) if results is None else results
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    """Whether the memory alone would leave out a derivative, or other lanes."""
+    while isinstance(tensor, Wrapper):
+        if tensor.token.key is TransformType.VMAP or _is_inexact(tensor):
+            return True
+        tensor = tensor.value
+    return False
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)
+
+
+def sealed(name: str, reason: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+    """Run a derivative rule as a call. `reason` says why that has no derivative."""
+    return process_call(Sealed(name, reason, rule, len(ends)), [*ends, *seeds]).outputs
+
+
+@dataclass(frozen=True)
+class Sealed(Call):
+    name: str
+    reason: str
+    rule: Rule
+    end_count: int
+
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        outputs = self.rule(inputs[: self.end_count], inputs[self.end_count :])
+        varying = frozenset(i for i, y in enumerate(outputs) if _is_inexact(y))
+        return Outcome(outputs, NoDerivative(self.name, self.reason), differentiable=varying)
+
+
+@dataclass(frozen=True)
+class NoDerivative:
+    name: str
+    reason: str
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        raise UnsupportedError(
+            f"{self.name} cannot be differentiated, which is needed to differentiate twice.",
+            self.reason,
+            "Write it with differentiable torch ops, or as another Function with its own backward.",
+        )
+
+    def fingerprint(self) -> Hashable:
+        return self

@@ -1,0 +1,308 @@
+"""The top of a call: the user's own methods, and the ctx that they see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
+
+from layerstack.core import private
+from layerstack.core.ops import Args, Kwargs, leaves_in
+from layerstack.core.private_function import base_of, is_once_differentiable
+from layerstack.core.wrapper import Wrapper, without_dead_wrappers
+from layerstack.errors import TransformError
+from layerstack.interpreters.functions.calls import Call, Direction, Outcome
+from layerstack.interpreters.functions.opaque import run_or_seal, sealed
+from layerstack.interpreters.functions.transposing import transpose
+from layerstack.interpreters.tracked import TrackedTensor
+
+_SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
+_ONCE = "It is marked @once_differentiable."
+
+
+class Context(FunctionCtx):
+    """The ctx of user code. Torch's own would belong to one level's graph."""
+
+    to_save: Any = ()
+    saved_for_forward: Any = ()
+    dirty_tensors: Any = ()
+    non_differentiable: Any = ()
+    materialize_grads = True
+    output_grad_dtypes = None
+    needs_input_grad: tuple[Any, ...]
+    saved_tensors: tuple[Any, ...]
+
+
+class End(NamedTuple):
+    """Stands on a ctx for the tensor at this position among the ends."""
+
+    position: int
+
+
+class Refilled(NamedTuple):
+    """Stands on a ctx for a container that holds an `End`."""
+
+    container: Any
+
+
+class Blank(NamedTuple):
+    """What it takes to make zeros like a tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+
+def _blanks(leaves: Args) -> tuple[Blank | None, ...]:
+    return tuple(
+        Blank(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in leaves
+    )
+
+
+def has_derivative(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | Blank) and (
+        leaf.dtype.is_floating_point or leaf.dtype.is_complex
+    )
+
+
+@dataclass(frozen=True)
+class UserRules:
+    function: Any
+    name: str
+    attributes: Kwargs
+    inputs: tuple[Blank | None, ...]
+    outputs: tuple[Blank | None, ...]
+    differentiable: frozenset[int]
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        if direction == "jvp" and self.function.jvp is not Function.jvp:
+            return run_or_seal(f"{self.name}.jvp", self._jvp, ends, seeds)
+        name = f"{self.name}.backward"
+        rule = self._backward if direction == "backward" else self._transposed
+        if is_once_differentiable(backward_of(self.function)):
+            return sealed(name, _ONCE, rule, ends, seeds)
+        return run_or_seal(name, rule, ends, seeds)
+
+    def fingerprint(self) -> Hashable:
+        return _fingerprint(self.attributes), self.differentiable
+
+    def _context(self, ends: Args, saved: str) -> Context:
+        ctx = Context()
+        vars(ctx).update({name: _filled(value, ends) for name, value in self.attributes.items()})
+        ctx.saved_tensors = getattr(ctx, saved)
+        return ctx
+
+    def _backward(self, ends: Args, cotangents: Args) -> list[Any]:
+        ctx = self._context(ends, "to_save")
+        grads = _dense(cotangents, self.outputs) if ctx.materialize_grads else list(cotangents)
+        given = [grads] if getattr(self.function, "boxed_grads_call", False) else grads
+        needs = ctx.needs_input_grad
+        result = backward_of(self.function)(ctx, *given)
+        results = self._checked("backward", result, len(self.inputs))
+        for i, (grad, like) in enumerate(zip(results, self.inputs, strict=True)):
+            if grad is not None and (like is None or not isinstance(grad, Tensor)):
+                raise self._bad_result("backward", f"Result {i} or its input is not a tensor.")
+            if grad is not None and like is not None:
+                results[i] = self._fitted(grad, like, i) if needs[i] else None
+        return results
+
+    def _fitted(self, grad: Tensor, like: Blank, index: int) -> Tensor:
+        """Undo broadcasting here, where shapes are still those of one example."""
+        if grad.shape == like.shape:
+            return grad
+        try:
+            return grad.sum_to_size(like.shape)
+        except RuntimeError:
+            cause = f"Result {index} has shape {tuple(grad.shape)}, not {tuple(like.shape)}."
+            raise self._bad_result("backward", cause) from None
+
+    def _jvp(self, ends: Args, tangents: Args) -> list[Any]:
+        ctx = self._context(ends, "saved_for_forward")
+        if ctx.materialize_grads:
+            tangents = _dense(tangents, [x if has_derivative(x) else None for x in self.inputs])
+        return self._checked("jvp", self.function.jvp(ctx, *tangents), len(self.outputs))
+
+    def _transposed(self, ends: Args, tangents: Args) -> list[Any]:
+        likes = enumerate(self.outputs)
+        zeros = [x.zeros() if x and i in self.differentiable else None for i, x in likes]
+        return transpose(self.name, lambda seeds: self._backward(ends, seeds), zeros, tangents)
+
+    def _checked(self, method: str, result: Any, count: int) -> list[Any]:
+        results = list(result) if isinstance(result, tuple) else [result]
+        if len(results) < count or any(extra is not None for extra in results[count:]):
+            cause = f"It gave an incorrect number of gradients: {len(results)}, not {count}."
+            raise self._bad_result(method, cause)
+        return results[:count]
+
+    def _bad_result(self, method: str, cause: str) -> TransformError:
+        each = "input" if method == "backward" else "output"
+        return TransformError(
+            f"The result of {self.name}.{method} cannot be used.",
+            cause,
+            f"Return, for each {each} of forward, a tensor of its shape or None.",
+        )
+
+
+def backward_of(function: Any) -> Any:
+    return function.backward if function.vjp is Function.vjp else function.vjp
+
+
+def _dense(seeds: Args, likes: Sequence[Blank | None]) -> list[Any]:
+    return [x.zeros() if g is None and x else g for g, x in zip(seeds, likes, strict=True)]
+
+
+@dataclass(frozen=True)
+class UserCall(Call):
+    function: Any
+    name: str
+    # None if `forward` takes the ctx itself.
+    setup_context: Callable[..., Any] | None
+    keywords: Kwargs
+    # What a vmap rule has computed in place of `forward`, in a tuple.
+    given: tuple[Any, ...] = ()
+
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        ctx = Context()
+        ctx.needs_input_grad = tuple(needs)
+        pairs = zip(inputs, needs, strict=True)
+        shown = tuple(_requiring_grad(x) if need and not self.given else x for x, need in pairs)
+        if self.given:
+            result = self.given[0]
+        elif self.setup_context is None:
+            result = self.function.forward(ctx, *shown, **self.keywords)
+        else:
+            result = self.function.forward(*shown, **self.keywords)
+        if self.setup_context is not None:
+            self.setup_context(ctx, shown, result)
+        with private.no_torch_function():
+            return self._outcome(ctx, inputs, shown, result)
+
+    def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
+        if self.function.vmap is Function.vmap:
+            return None
+        if self.function.generate_vmap_rule:
+            raise TransformError(
+                f"vmap cannot run {self.name}.",
+                "It has both generate_vmap_rule=True and a vmap staticmethod.",
+                "Remove one of them.",
+            )
+        # An old-style forward is all that can fill the ctx.
+        rule: Callable[..., Any] = self.function.vmap
+        return rule if self.setup_context or not fills_context else None
+
+    def giving(self, result: Any) -> Call:
+        return replace(self, given=(result,))
+
+    def _outcome(self, ctx: Context, inputs: Args, shown: Args, result: Any) -> Outcome:
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        as_input = {id(x): i for i, x in enumerate(shown) if isinstance(x, Tensor)}
+        as_output = {id(y): i for i, y in enumerate(outputs) if isinstance(y, Tensor)}
+        if not all(id(x) in as_input and id(x) in as_output for x in ctx.dirty_tensors):
+            raise TransformError(
+                f"{self.name} cannot mark this tensor as dirty.",
+                "Only an input that is also returned as an output can be.",
+                "Return each input that forward writes.",
+            )
+        dirty = {as_output[id(x)]: as_input[id(x)] for x in ctx.dirty_tensors}
+        constant = {id(y) for y in ctx.non_differentiable}
+        varying = [i for i, y in enumerate(outputs) if has_derivative(y) and id(y) not in constant]
+
+        first_output = len(inputs)
+        positions = {key: first_output + i for key, i in as_output.items()} | as_input
+        positions |= {id(outputs[i]): first_output + i for i in dirty}
+        ends = _Ends(positions, first_output + len(outputs))
+        ctx.dirty_tensors = ctx.non_differentiable = ()
+        attributes = {name: ends.mark(name, value) for name, value in vars(ctx).items()}
+        saved = ends.used.pop("to_save", set())
+        ends.used.pop("saved_for_forward", None)
+        held = set[int]().union(*ends.used.values())
+        if is_once_differentiable(backward_of(self.function)):
+            # So that a second derivative reaches the backward and raises, whatever was saved.
+            held |= {i for i, need in enumerate(ctx.needs_input_grad) if need}
+
+        is_single = not isinstance(result, tuple)
+        likes = _blanks(inputs), _blanks(outputs)
+        rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying))
+        outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
+        tables = frozenset(saved), frozenset(held - saved), dirty, frozenset(varying)
+        return Outcome(outputs, rules, ends.kept, *tables, is_single)
+
+
+def _alive(leaf: Any) -> Any:
+    return without_dead_wrappers(leaf) if isinstance(leaf, Tensor) else leaf
+
+
+def _requiring_grad(tensor: Tensor) -> Tensor:
+    """A `forward` may ask its inputs whether they require grad, and must hear of every level."""
+    with private.no_torch_function():
+        if tensor.requires_grad or tensor.is_inference():
+            return tensor
+        alias = tensor.shallow_copy() if isinstance(tensor, Wrapper) else tensor.detach()
+        alias.requires_grad = True
+        return alias
+
+
+class _Ends:
+    """Replaces the tensors on a ctx by their positions."""
+
+    def __init__(self, positions: dict[int, int], first_kept: int) -> None:
+        self.positions, self.first_kept = positions, first_kept
+        self.kept: list[Tensor] = []
+        # The positions that each attribute refers to.
+        self.used: dict[str, set[int]] = {}
+
+    def mark(self, name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in self.positions:
+                if _has_history(value):
+                    return value
+                self.positions[id(value)] = self.first_kept + len(self.kept)
+                self.kept.append(value.detach() if value.requires_grad else value)
+            self.used.setdefault(name, set()).add(self.positions[id(value)])
+            return End(self.positions[id(value)])
+        # Any other list or dict may be shared with the user's program, so it is not copied.
+        holds_end = (self.positions.get(id(x), self.first_kept) for x in leaves_in(Tensor, value))
+        if type(value) is tuple or (
+            type(value) in (list, dict) and any(i < self.first_kept for i in holds_end)
+        ):
+            return Refilled(_each(lambda item: self.mark(name, item), value))
+        return value
+
+
+def _has_history(tensor: Tensor) -> bool:
+    """Such a tensor was closed over, or has a graph that `forward` recorded for itself."""
+    while not isinstance(tensor, TrackedTensor):
+        if tensor.requires_grad and (tensor.grad_fn is not None or base_of(tensor) is None):
+            return True
+        if not isinstance(tensor, Wrapper):
+            return False
+        tensor = tensor.value
+    return True
+
+
+def _each(fn: Callable[[Any], Any], container: Any) -> Any:
+    if isinstance(container, dict):
+        return {key: fn(item) for key, item in container.items()}
+    return type(container)(map(fn, container))
+
+
+def _filled(value: Any, ends: Args) -> Any:
+    if type(value) is Refilled:
+        return _each(lambda item: _filled(item, ends), value.container)
+    return ends[value.position] if type(value) is End else value
+
+
+def _fingerprint(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return tuple((key, _fingerprint(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(_fingerprint, value))
+    return (type(value), value) if isinstance(value, _SIMPLE) else id(value)

@@ -1,0 +1,245 @@
+"""The only places where torch is changed. The first transform installs them.
+
+Each patch calls the original unless a layer is seated.
+
+NOTE [The shell of a call]
+`Function.apply` is native code, and libraries bind it to names early, so it cannot be replaced.
+It does read two attributes of the class: first the type of its ctx, then `forward`. Under a
+transform it is given an empty ctx, and a `forward` that sends the call down the stack. The results
+have their graphs by then, so the native code that follows must leave them as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import FunctionMeta
+
+from layerstack.core import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.mode_stack import find_mode
+from layerstack.core.modes import Front
+from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.core.private_function import (
+    ATTACH_MODULE_HOOK,
+    CONTEXT_CLASS,
+    base_of,
+    checkpoint_classes,
+)
+from layerstack.core.stack import ON_START, with_grad_modes
+from layerstack.core.wrapper import Wrapper, without_dead_wrappers
+from layerstack.interpreters.checkpoints import prepare_region, region_hooks
+from layerstack.interpreters.functions.calls import process_call
+from layerstack.interpreters.functions.nodes import Node
+from layerstack.interpreters.functions.user_call import UserCall
+
+_lock = threading.Lock()
+_installed = False
+_starting = threading.local()
+_class_attribute = type.__getattribute__
+
+
+def install() -> None:
+    global _installed
+    if _installed:
+        return
+    with _lock:
+        if not _installed:
+            frame, hooks, selective_modes = checkpoint_classes()
+            _patch(frame, "save_inputs", _save_inputs)
+            _patch(hooks, "__init__", _make_region_hooks)
+            for mode in selective_modes:
+                _patch(mode, "__enter__", _enter_beneath)
+                _patch(mode, "__exit__", _exit_beneath)
+            _patch(torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, _attach_module_hook)
+            setattr(FunctionMeta, "__getattribute__", _function_attribute)  # noqa: B010
+            _installed = True
+
+
+ON_START.append(install)
+
+
+def _patch(cls: type, name: str, replacement: Callable[..., Any]) -> None:
+    """Under a transform, call `replacement(original, *args)` in place of a method."""
+    original = getattr(cls, name)
+
+    @functools.wraps(original)
+    def method(*args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _front() is None:
+            return original(*args)
+        return replacement(original, *args)
+
+    setattr(cls, name, method)
+
+
+def _front() -> Front | None:
+    """Return our mode, if user code is running and no torch.func transform handles it first."""
+    found = find_mode()
+    if (
+        found is None
+        or not isinstance(found[1], Front)
+        or private.are_functorch_transforms_active()
+    ):
+        return None
+    return found[1]
+
+
+# Functions. See NOTE [The shell of a call].
+
+
+class _Shell(Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return (None,) * ctx.output_count
+
+
+_ShellContext = getattr(_Shell, CONTEXT_CLASS)
+
+
+def _function_attribute(cls: Any, name: str) -> Any:
+    value = _class_attribute(cls, name)
+    if name == "forward":
+        shell = vars(_starting).pop("shell", None)
+        return value if shell is None else functools.partial(_forward, cls, *shell)
+    if name == CONTEXT_CLASS:
+        return _new_shell if _front() and not issubclass(cls, Node) else value
+    if name == "setup_context" and _front() and value is not _class_attribute(Function, name):
+        return functools.partial(_setup_context, value)
+    return value
+
+
+def _new_shell() -> Any:
+    ctx = _ShellContext()
+    _starting.shell = ctx, (torch.is_grad_enabled(), private.is_fwd_grad_enabled())
+    return ctx
+
+
+def _setup_context(setup_context: Any, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if type(ctx) is _ShellContext else setup_context(ctx, *args, **kwargs)
+
+
+def _forward(cls: Any, ctx: Any, modes: tuple[bool, bool], /, *args: Any, **kwargs: Any) -> Any:
+    args = args[1:] if args and args[0] is ctx else args
+    result = with_grad_modes(*modes, lambda: _apply(cls, args, kwargs))
+    outputs = result if isinstance(result, tuple) else (result,)
+    tensors = [y for y in outputs if isinstance(y, Tensor)]
+    ctx.output_count = len(outputs)
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*tensors)
+    with private.no_torch_function():
+        given = {id(x) for x in args}
+        _spare([y for y in tensors if id(y) in given or (y.requires_grad and base_of(y) is None)])
+    return result
+
+
+def _apply(cls: Any, args: Args, kwargs: Kwargs) -> Any:
+    if cls is torch.utils.checkpoint.CheckpointFunction:
+        # Its backward starts another backward pass, which no transform could follow.
+        function, preserve_rng_state, *inputs = args
+        return torch.utils.checkpoint.checkpoint(
+            function, *inputs, use_reentrant=False, preserve_rng_state=preserve_rng_state
+        )
+    setup_context = _class_attribute(cls, "setup_context")
+    if setup_context is _class_attribute(Function, "setup_context"):
+        setup_context = None
+    inputs = [without_dead_wrappers(x) if isinstance(x, Tensor) else x for x in args]
+    outcome = process_call(UserCall(cls, cls.__name__, setup_context, kwargs), inputs)
+    return outcome.outputs[0] if outcome.is_single else tuple(outcome.outputs)
+
+
+def _spare(outputs: list[Tensor]) -> None:
+    """Ignore the one op with which native code is about to detach or replace each of these."""
+    front = _front()
+    if not outputs or front is None:
+        return
+    handler = front.handler
+
+    def sparing(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.name not in ("detach", "detach_", "view_as") or args[0] is not outputs[0]:
+            front.handler = handler
+            return handler(layer, op, args, kwargs)
+        if len(outputs) == 1:
+            front.handler = handler
+        return outputs.pop(0)
+
+    front.handler = sparing
+
+
+# Backward hooks of modules. Torch hangs them on the node of one level, if it sees requires_grad.
+
+
+class BackwardHookFunction(Function):
+    @staticmethod
+    def forward(ctx: Any, hook: Any, *tensors: Tensor) -> Any:
+        ctx.hook = hook
+        ctx.set_materialize_grads(False)
+        needs = zip(tensors, ctx.needs_input_grad[1:], strict=True)
+        ctx.mark_non_differentiable(*(x for x, need in needs if not need))
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, *(ctx.hook(grads, grads) or grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[1:]
+
+
+def _attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> Any:
+    indices = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
+    if not torch.is_grad_enabled() or not any(_requires_grad(args[i]) for i in indices):
+        return args, None
+    hooks: list[Any] = []
+    register(SimpleNamespace(register_hook=hooks.append))
+    hooked = BackwardHookFunction.apply(hooks[0], *(args[i] for i in indices))
+    replaced = dict(zip(indices, hooked, strict=True))
+    results = [replaced.get(i, arg) for i, arg in enumerate(args)]
+    return tuple(results) if type(args) is tuple else type(args)(*results), indices
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    with private.no_torch_function():
+        while isinstance(tensor, Wrapper) and not tensor.requires_grad:
+            tensor = tensor.value
+        return tensor.requires_grad
+
+
+# Checkpointing
+
+
+def _save_inputs(original: Any, frame: Any, *args: Any) -> None:
+    frame.recompute_fn, saved = prepare_region(frame.recompute_fn, args)
+    original(frame, *saved)
+
+
+def _make_region_hooks(original: Any, hooks: Any, frame: Any) -> None:
+    original(hooks, frame)
+    hooks.pack_hook, hooks.unpack_hook = region_hooks((hooks.pack_hook, hooks.unpack_hook))
+
+
+def _enter_beneath(original: Any, mode: Any) -> Any:
+    """A selective checkpoint caches results, and must do so below every level's autograd."""
+    return _beneath_ours(lambda: original(mode))
+
+
+def _exit_beneath(original: Any, mode: Any, *error: Any) -> Any:
+    return _beneath_ours(lambda: original(mode, *error))
+
+
+def _beneath_ours(fn: Callable[[], Any]) -> Any:
+    found = find_mode()
+    assert found is not None
+    lifted = [private.pop_mode(None) for _ in range(private.mode_count() - found[0])]
+    try:
+        return fn()
+    finally:
+        for mode in reversed(lifted):
+            private.push_mode(mode)
