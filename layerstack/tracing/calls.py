@@ -49,7 +49,7 @@ class Watch(TorchFunctionMode):
 
 
 def _leaves_torch(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    watch.recorder.spoil(f"it leaves PyTorch through Tensor.{func.__name__}()")
+    watch.recorder.leave(f"it leaves PyTorch through Tensor.{func.__name__}()")
     return func(*args, **kwargs)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from layerstack.core import keys, private, private_jit
 from layerstack.core.stack import with_grad_modes
@@ -52,14 +53,18 @@ class Compiled:
         self.has_effects = bool(trace.writes or trace.generators)
         self._offsets = _inputs_read_by_offset(graph)
         self._excluded = keys.AUTOCAST
-        if not trace.differentiable:
+        # Foreign code may use autograd inside, so it can only be asked to keep grad mode off.
+        is_foreign = any(map(_is_foreign, graph.nodes))
+        if not trace.differentiable and not is_foreign:
             self._excluded |= keys.AUTOGRAD
             if trace.writes or _returns_view_of_input(graph):
                 self._excluded -= _VIEW_TRACKING
         self.program: Program = in_plain_state(lambda: _program(graph, trace, lower))
         self._result = _result_builder(trace)
-        self._changes_grad_mode = trace.differentiable and not torch.is_grad_enabled()
-        self._has_modes = bool(private.function_mode_count())
+        self._grad_mode = trace.differentiable
+        self._changes_modes = (
+            is_foreign or trace.differentiable
+        ) and torch.is_grad_enabled() != trace.differentiable
         trace.graph = Graph()  # The program has all that it needs.
 
     def is_alive(self) -> bool:
@@ -112,15 +117,20 @@ class Compiled:
 
     def _run(self, inputs: list[Tensor]) -> Any:
         with private_jit.exclude_keys(self._excluded):
-            if not (self._changes_grad_mode or self._has_modes):
+            if not self._changes_modes:
                 return self._result(self.program.run(*inputs))
-            with private.no_torch_function():
-                return self._result(with_grad_modes(True, True, lambda: self.program.run(*inputs)))
+            run = functools.partial(self.program.run, *inputs)
+            return self._result(with_grad_modes(self._grad_mode, True, run))
 
 
 def _program(graph: Graph, trace: Trace, lower: Lowering) -> Program:
     lower(graph, trace.differentiable)
     return Program(graph)
+
+
+def _is_foreign(node: Node) -> bool:
+    op = op_in(node)
+    return bool(node.meta.get("writes")) if op is None else not op.is_builtin
 
 
 def _overlap(inputs: Sequence[Tensor]) -> object:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,15 @@ class Refusal(NamedTuple):
     line: SourceLine | None
 
 
+@dataclass
+class Facts:
+    """What is known only once a recording has ended, and which its nodes may then consult."""
+
+    differentiates: bool = False
+    # Whether a Function called native code of its own.
+    calls_extension: bool = False
+
+
 class Recorder:
     """One recording: the graph so far, and what a replay must know besides."""
 
@@ -62,11 +72,19 @@ class Recorder:
         self.undo: guards.Undo | None = None
         # The arguments, by the ids of the aliases that the function got for them.
         self.originals: dict[int, Tensor] = {}
-        # Whether any op was part of a derivative.
-        self.differentiates = False
+        self.facts = Facts()
+        # Set while the running code can be called again, and so may leave PyTorch.
+        self.on_leaving: Callable[[], None] | None = None
 
     def spoil(self, reason: str) -> None:
         self.spoiled = self.spoiled or Refusal(reason, user_line())
+
+    def leave(self, reason: str) -> None:
+        """Note that tensors go to or come from code outside PyTorch."""
+        if self.on_leaving is None:
+            self.spoil(reason)
+        else:
+            self.on_leaving()
 
     def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
         """Take a step of the recording, unless that is spoiled or the step spoils it."""
@@ -113,7 +131,7 @@ class Recorder:
                 self.note_write(tensor)
         node = add_call(self.graph, target, values, options, line)
         node.meta["derivative"] = private_jit.in_backward() or private.dual_level() >= 0
-        self.differentiates |= node.meta["derivative"]
+        self.facts.differentiates |= node.meta["derivative"]
         return node, streams
 
     def after_op(
@@ -167,7 +185,7 @@ class Recorder:
         """Record a `torch.tensor(...)`. Each call gets a copy, which it may write or return."""
         check_plain(tensor)
         if not tensor.untyped_storage().resizable():
-            raise Spoiled("it makes a tensor on a NumPy array's memory")
+            self.leave("it makes a tensor on a NumPy array's memory")
         constant = add_constant(self.graph, tensor.clone(), line)
         return add_call(self.graph, aten.clone.default, (constant,), None, line)
 

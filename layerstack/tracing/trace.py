@@ -13,11 +13,13 @@ from torch import Generator, Tensor, nn
 from torch.fx import Graph
 
 from layerstack.core import private, private_jit
-from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine, user_line
+from layerstack.interpreters.functions.calls import HandlersWithCalls
 from layerstack.tracing.calls import Watch
 from layerstack.tracing.containers import write_back
+from layerstack.tracing.functions import record_call
 from layerstack.tracing.graph import info, set_line
 from layerstack.tracing.guards import Undo
 from layerstack.tracing.keys import SCALARS
@@ -99,7 +101,9 @@ def trace(
 
 
 def _layer(recorder: Recorder) -> Interpreter:
-    handlers = Handlers(process, send_to_next, reveal, new_state=lambda: recorder)
+    handlers = HandlersWithCalls(
+        process, send_to_next, reveal, new_state=lambda: recorder, process_call=record_call
+    )
     return Interpreter.custom(CustomInterpreterMeta("jit"), handlers)
 
 
@@ -170,6 +174,8 @@ def _check_python_effects(
     """Spoil a recording whose function did something in Python that its tensors depend on."""
     if watch.ran_backward and any(info(n).requires_grad for n in watch.recorder.tensors.inputs):
         raise Spoiled("it calls backward(), which adds to .grad (layerstack.grad can be recorded)")
+    if watch.recorder.facts.differentiates and watch.recorder.facts.calls_extension:
+        raise Spoiled("it differentiates a Function whose native code reads memory unseen")
     # A seed that leaves the generator as it already was shows in no other way.
     if watch.recorder.drawn and "manual_seed" in found.own_names:
         raise Spoiled("it seeds a generator")

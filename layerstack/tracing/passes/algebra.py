@@ -194,7 +194,10 @@ def _matrix_product(build: Builder, node: Node, x: Node, y: Node) -> Node | None
         return None
     if fill_of(x) == 0 or fill_of(y) == 0:
         return _filled(build, node, 0)
-    return y if _is_identity(x) else x if _is_identity(y) else None
+    other = y if _is_identity(x) else x if _is_identity(y) else None
+    if other is None:
+        return None
+    return build.known(info(node), aten.clone.default, other, memory_format=torch.contiguous_format)
 
 
 def _is_identity(node: Node) -> bool:

@@ -1,0 +1,44 @@
+"""A jitted function that tells how often its Python body has run."""
+
+import torch
+
+from layerstack import jit
+
+
+class Counted:
+    def __init__(self, fn, backend="replay"):
+        runs = self._runs = []
+
+        def body(*args, **kwargs):
+            runs.append(None)
+            return fn(*args, **kwargs)
+
+        self.jitted = jit(body, backend)
+
+    def __call__(self, *args, **kwargs):
+        return self.jitted(*args, **kwargs)
+
+    @property
+    def runs(self):
+        return len(self._runs)
+
+
+def replayed(fn, *args, backend="replay"):
+    """Trace on copies of the arguments, then return what a replay gives for the arguments."""
+    counted = Counted(fn, backend)
+    counted(*torch.utils._pytree.tree_map_only(torch.Tensor, _other_values, args))
+    result = counted(*args)
+    assert counted.runs == 1
+    return result
+
+
+def _other_values(x):
+    other = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    other.copy_(x.detach() * 0.5 if x.is_floating_point() else x)
+    return other.requires_grad_(x.requires_grad)
+
+
+def ops_of(fn, *args):
+    """Name the ops of a function's simplified graph, in order."""
+    nodes = jit(fn).graph(*args).graph.nodes
+    return [n.target.__name__.partition(".")[0] for n in nodes if n.op == "call_function"]

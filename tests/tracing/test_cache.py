@@ -1,0 +1,306 @@
+"""Everything that a trace depends on is part of its key, or is checked."""
+
+import dataclasses
+import itertools
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from layerstack import RetraceWarning, functional_call, grad, jit
+from layerstack.tracing.jit import MAX_TRACES
+from tests.oracles import rand
+from tests.tracing.counting import Counted
+
+
+def describe(x):
+    """Depends on all of a tensor's metadata."""
+    return x.real.sum() + x.shape[0] + 10 * x.stride(0) + x.element_size() + 100 * x.requires_grad
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: x[:1],
+        lambda x: x.T,
+        lambda x: x.to(torch.complex64),
+        lambda x: x.clone().requires_grad_(),
+        lambda x: x.conj(),
+        lambda x: x.to("meta"),
+    ],
+    ids=["shape", "strides", "dtype", "requires_grad", "conj", "device"],
+)
+def test_each_kind_of_tensor_has_its_own_trace(other):
+    counted = Counted(describe)
+    for _ in range(2):
+        x = torch.randn(2, 2, dtype=torch.complex128)
+        assert_close(counted(x), describe(x))
+        assert_close(counted(other(x)), describe(other(x)))
+    assert counted.runs == 2
+
+
+def test_slices_of_a_data_set_share_a_trace_unless_the_offset_is_used():
+    data = rand(6, 2)
+    plain, addressed = Counted(torch.sin), jit(lambda x: x.as_strided((2,), (1,), 1) * 2)
+    for batch in data.split(2):
+        assert_close(plain(batch), batch.sin())
+        assert_close(addressed(batch), data.view(-1)[1:3] * 2)
+    assert plain.runs == 1
+
+
+def test_the_structure_of_the_arguments_is_in_the_key():
+    def f(tree=None, **named):
+        tree = named or tree
+        values = list(tree.values()) if isinstance(tree, dict) else tree
+        return values[0] - 2 * values[1] + isinstance(tree, list) + ("a" in named)
+
+    fast, x, y = jit(f), rand(2), rand(2)
+    for _ in range(2):
+        for tree in ([x, y], (x, y), {"a": x, "b": y}, {"b": y, "a": x}):
+            assert_close(fast(tree), f(tree))
+        assert_close(fast(a=x, b=y), f(a=x, b=y))
+        assert_close(fast(c=x, b=y), f(c=x, b=y))
+
+
+@pytest.mark.parametrize(
+    "values", [(1, 1.0, True), (0.0, -0.0), (float("nan"), 2), (np.float32(2), np.float32(3))]
+)
+def test_numbers_that_a_program_can_tell_apart_have_their_own_traces(values):
+    counted, x = Counted(lambda x, n: (x * n, 1 / (x * n))), torch.tensor([True])
+    for n in values * 2:
+        assert_close(counted(x, n), (x * n, 1 / (x * n)), equal_nan=True)
+    assert counted.runs == len(values)
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+@pytest.mark.parametrize("settings", [Settings(1.0), types.SimpleNamespace(), Slotted()])
+def test_a_change_inside_a_non_tensor_argument_shows(settings):
+    fast, x = jit(lambda x, settings: x * settings.scale), rand(2)
+    for settings.scale in (2.0, 2.0, 3.0):
+        assert_close(fast(x, settings), x * settings.scale)
+
+
+def test_a_change_inside_an_array_shows():
+    given, captured, x = np.ones(2), np.ones(2), rand(2)
+    fast = jit(lambda x, given: x * float(given[0]) + torch.tensor(captured))
+    for array in (given, captured, given):
+        array += 1
+        assert_close(fast(x, given), x * given[0] + torch.tensor(captured))
+
+
+def test_aliasing_between_arguments_is_in_the_key():
+    def f(a, b):
+        before = b.sin()
+        a.add_(1)
+        return before + b.sin() + (a is b)
+
+    fast = jit(f)
+    for pick in [
+        lambda x: (x[:2], x[2:].clone()),
+        lambda x: (x[:2],) * 2,
+        lambda x: (x[:2], x[1:3]),
+    ] * 2:
+        x = rand(4)
+        assert_close(fast(*pick(x.clone())), f(*pick(x)))
+
+
+def test_an_argument_that_is_also_captured_is_told_apart():
+    captured, other = rand(2), rand(2)
+    counted = Counted(lambda x: x - 2 * captured)
+    assert_close(counted(captured), -captured)
+    assert_close(counted(other), other - 2 * captured)
+    assert counted.runs == 1
+
+
+def test_the_ambient_modes_are_in_the_key():
+    model, x = nn.Linear(3, 3), torch.randn(2, 3)
+
+    def f(x):
+        return model(x) + torch.is_grad_enabled(), torch.ones(1)
+
+    def check():
+        got, want = counted(x), f(x)
+        assert_close(got, want)
+        assert (got[0].requires_grad, got[0].is_inference()) == (
+            want[0].requires_grad,
+            want[0].is_inference(),
+        )
+
+    counted, device = Counted(f), x.device.type
+    modes = torch.enable_grad, torch.no_grad, torch.inference_mode
+    modes += (
+        lambda: torch.autocast(device, torch.bfloat16),
+        lambda: torch.autocast(device, torch.half),
+    )
+    for mode in modes * 2:
+        with mode():
+            check()
+    assert counted.runs == len(modes)
+    try:
+        torch.set_default_dtype(torch.float64)
+        check()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with torch.device("meta"):
+        assert counted(x)[1].is_meta
+
+
+def test_autocast_can_be_switched_inside():
+    def f(x):
+        with torch.autocast(x.device.type, enabled=False):
+            exact = x @ x
+        return exact, x @ x
+
+    fast, x = jit(f), torch.randn(3, 3)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert_close([fast(x), fast(x)], [f(x)] * 2)
+
+
+def test_the_cache_is_bounded_and_keeps_what_is_used():
+    counted, x = Counted(lambda x, n: x + n), rand(1)
+    with pytest.warns(RetraceWarning):
+        for n in range(1, MAX_TRACES + 2):
+            counted(x, 0)
+            counted(x, n)
+    runs = counted.runs
+    counted(x, 0)
+    assert counted.runs == runs
+    counted(x, 1)
+    assert counted.runs == runs + 1
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda f, n: f(rand(n + 1), 1), "the shape of tensor argument 0 changed"),
+        (lambda f, n: f(rand(1), n + 1), "a non-tensor argument changed from 7 to 8"),
+        (lambda f, n: f(rand(1), 0), r"value that keeps changing at\n.*\n.*x.item\(\)"),
+    ],
+)
+def test_constant_retracing_warns_once_with_the_reason(call, reason):
+    def f(x, n):
+        return x * (n or x.item())
+
+    fast = jit(f)
+    with pytest.warns(RetraceWarning, match=reason) as caught:
+        for n in range(20):
+            call(fast, n)
+    assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_a_few_shapes_in_turn_do_not_warn():
+    fast = jit(torch.sin)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for n in range(100):
+            x = rand(n % 5)
+            assert_close(fast(x), x.sin())
+
+
+def test_optimiser_steps_and_loaded_weights_show_with_no_new_trace():
+    model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    counted, optimiser = Counted(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimiser.zero_grad()
+        counted(x).square().sum().backward()
+        optimiser.step()
+        assert_close(counted(x), model(x))
+    model.load_state_dict(nn.Linear(3, 2).state_dict())
+    assert_close(counted(x), model(x))
+    assert counted.runs == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.load_state_dict({k: v + 1 for k, v in m.state_dict().items()}, assign=True),
+        lambda m: m.__setitem__(1, nn.Sigmoid()),
+        lambda m: m.append(nn.Tanh()),
+        lambda m: setattr(m[1], "negative_slope", 0.5),
+        lambda m: setattr(m[0], "bias", None),
+        lambda m: (
+            setattr(m[0].weight, "data", torch.randn(5, 3))
+            or setattr(m[0].bias, "data", torch.ones(5))
+        ),
+        lambda m: m.requires_grad_(False),
+        lambda m: m[0].register_forward_hook(lambda module, args, result: result * 2),
+    ],
+)
+def test_surgery_on_a_module_shows(change):
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.LeakyReLU()), torch.randn(4, 3)
+    fast, kept = jit(model), list(model.parameters())
+    fast(x)
+    change(model)
+    assert_close(fast(x), model(x))
+    assert kept and fast(x).requires_grad == model(x).requires_grad
+
+
+def test_a_functional_call_around_a_jitted_method_shows():
+    class Model(nn.Linear):
+        forward = jit(nn.Linear.forward)
+
+    model, x = Model(3, 3), torch.randn(3)
+    model(x)
+    swapped = {"weight": nn.Parameter(torch.eye(3)), "bias": nn.Parameter(torch.zeros(3))}
+    assert_close(functional_call(model, swapped, x), x)
+
+
+class Noisy(nn.Module):
+    def encode(self, x):
+        return x * 2 if self.training else x
+
+    def forward(self, x):
+        return self.encode(x)
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda m: m,
+        lambda m: lambda x: m.encode(x),
+        lambda m: grad(lambda x: functional_call(m, {}, x).square().sum()),
+        lambda m: (lambda hidden: lambda x: next(hidden)(x))(itertools.repeat(m)),
+    ],
+    ids=["itself", "method", "transformed", "out of sight"],
+)
+def test_train_and_eval_are_noticed(reach):
+    model, x = Noisy(), rand(3)
+    f = reach(model)
+    counted = Counted(f)
+    for mode in (True, False, True, False):
+        model.train(mode)
+        assert_close(counted(x), f(x))
+    assert counted.runs == 2
+
+
+SHIFT = 1.0
+
+
+def test_rebinding_a_variable_shows(monkeypatch):
+    weight, scale, table = rand(2), 2, {"bias": [rand(2)]}
+
+    def f(x):
+        return x * weight * scale + SHIFT + table["bias"][0]
+
+    fast, x, old = jit(f), rand(2), [weight, table["bias"][0]]
+    fast(x)
+    weight = rand(2)
+    assert_close(fast(x), f(x))
+    scale = 3
+    assert_close(fast(x), f(x))
+    table["bias"][0] = old[0]
+    assert_close(fast(x), f(x))
+    monkeypatch.setitem(globals(), "SHIFT", 5.0)
+    assert_close(fast(x), f(x))
