@@ -86,6 +86,10 @@ def prepare_region(
     return run_again, saved
 
 
+def _seated(layer: Interpreter, fn: Callable[[], None]) -> None:
+    seat(layer, lambda _: fn())
+
+
 def _on_stack(layers: Sequence[Interpreter], owner: Token | None, fn: Callable[[], None]) -> None:
     """Run `fn` under exactly these layers. Those that are still in place are not seated again."""
     current, shared = current_stack(), 0
@@ -100,7 +104,7 @@ def _on_stack(layers: Sequence[Interpreter], owner: Token | None, fn: Callable[[
         if each.key is TransformType.VMAP or each.token is owner or each.token.seats
     ]
     for layer in reversed(wanted):
-        fn = functools.partial(seat, layer, lambda _, body=fn: body())
+        fn = functools.partial(_seated, layer, fn)
     if (innermost := top()) is None:
         fn()
     else:

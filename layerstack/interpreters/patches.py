@@ -199,7 +199,8 @@ def _attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> A
         return args, None
     hooks: list[Any] = []
     register(SimpleNamespace(register_hook=hooks.append))
-    hooked = BackwardHookFunction.apply(hooks[0], *(args[i] for i in indices))
+    function: Any = BackwardHookFunction
+    hooked = function.apply(hooks[0], *(args[i] for i in indices))
     replaced = dict(zip(indices, hooked, strict=True))
     results = [replaced.get(i, arg) for i, arg in enumerate(args)]
     return tuple(results) if type(args) is tuple else type(args)(*results), indices

@@ -103,11 +103,10 @@ def _alias(wrapper: Wrapper) -> Tensor:
     """Autograd's own `detach`, with a shallow copy in place of the op that it would send down."""
     layer = top()
     assert layer is not None
-    shallow, own = (
-        Back(layer, lambda *_: wrapper.shallow_copy()),
-        layer.saved_keys.owning(AUTOGRAD).own,
-    )
-    return swap_mode(shallow, lambda: own, lambda: torch.ops.aten.detach.default(wrapper))
+    back = Back(layer, lambda *_: wrapper.shallow_copy())
+    keys = layer.saved_keys.owning(AUTOGRAD).own
+    alias: Tensor = swap_mode(back, lambda: keys, lambda: torch.ops.aten.detach.default(wrapper))
+    return alias
 
 
 def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
@@ -123,7 +122,7 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
     packed = _on_floor(lambda: pack(plain))
 
     def restore() -> Tensor:
-        value = _on_floor(lambda: unpack(packed))
+        value: Tensor = _on_floor(lambda: unpack(packed))
         with private.no_torch_function():
             return rewrap(rewrap_lanes(value))
 

@@ -240,7 +240,7 @@ def _linked(layer: Interpreter, outcome: Outcome, inputs: Args) -> list[Any]:
         source = _alias_among(output, inputs)
         if source is None or not source.requires_grad or layer.key is TransformType.JVP:
             return output
-        view = functools.partial(torch.ops.aten.alias.default, source)
+        view: Callable[[], Tensor] = functools.partial(torch.ops.aten.alias.default, source)
         return _as_autograd(layer, lambda: with_grad_modes(False, False, view), lambda *_: output)
 
     pairs = enumerate(outcome.outputs)

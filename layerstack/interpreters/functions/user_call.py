@@ -1,4 +1,4 @@
-"""The top of a call: the user's own methods, and the ctx that they see."""
+"""The top of a call: the user's own methods."""
 
 from __future__ import annotations
 
@@ -9,45 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import FunctionCtx
 
 from layerstack.core import private
-from layerstack.core.ops import Args, Kwargs, leaves_in
-from layerstack.core.private_function import base_of, is_once_differentiable
+from layerstack.core.ops import Args, Kwargs
+from layerstack.core.private_function import is_once_differentiable
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError
 from layerstack.interpreters.functions.calls import Call, Direction, Outcome
+from layerstack.interpreters.functions.context import Context, Ends, filled, fingerprint
 from layerstack.interpreters.functions.opaque import run_or_seal, sealed
 from layerstack.interpreters.functions.transposing import transpose
-from layerstack.interpreters.tracked import TrackedTensor
 
-_SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 _ONCE = "It is marked @once_differentiable."
-
-
-class Context(FunctionCtx):
-    """The ctx of user code. Torch's own would belong to one level's graph."""
-
-    to_save: Any = ()
-    saved_for_forward: Any = ()
-    dirty_tensors: Any = ()
-    non_differentiable: Any = ()
-    materialize_grads = True
-    output_grad_dtypes = None
-    needs_input_grad: tuple[Any, ...]
-    saved_tensors: tuple[Any, ...]
-
-
-class End(NamedTuple):
-    """Stands on a ctx for the tensor at this position among the ends."""
-
-    position: int
-
-
-class Refilled(NamedTuple):
-    """Stands on a ctx for a container that holds an `End`."""
-
-    container: Any
 
 
 class Blank(NamedTuple):
@@ -92,11 +65,11 @@ class UserRules:
         return run_or_seal(name, rule, ends, seeds)
 
     def fingerprint(self) -> Hashable:
-        return _fingerprint(self.attributes), self.differentiable
+        return fingerprint(self.attributes), self.differentiable
 
     def _context(self, ends: Args, saved: str) -> Context:
         ctx = Context()
-        vars(ctx).update({name: _filled(value, ends) for name, value in self.attributes.items()})
+        vars(ctx).update({name: filled(value, ends) for name, value in self.attributes.items()})
         ctx.saved_tensors = getattr(ctx, saved)
         return ctx
 
@@ -218,7 +191,7 @@ class UserCall(Call):
         first_output = len(inputs)
         positions = {key: first_output + i for key, i in as_output.items()} | as_input
         positions |= {id(outputs[i]): first_output + i for i in dirty}
-        ends = _Ends(positions, first_output + len(outputs))
+        ends = Ends(positions, first_output + len(outputs))
         ctx.dirty_tensors = ctx.non_differentiable = ()
         attributes = {name: ends.mark(name, value) for name, value in vars(ctx).items()}
         saved = ends.used.pop("to_save", set())
@@ -248,61 +221,3 @@ def _requiring_grad(tensor: Tensor) -> Tensor:
         alias = tensor.shallow_copy() if isinstance(tensor, Wrapper) else tensor.detach()
         alias.requires_grad = True
         return alias
-
-
-class _Ends:
-    """Replaces the tensors on a ctx by their positions."""
-
-    def __init__(self, positions: dict[int, int], first_kept: int) -> None:
-        self.positions, self.first_kept = positions, first_kept
-        self.kept: list[Tensor] = []
-        # The positions that each attribute refers to.
-        self.used: dict[str, set[int]] = {}
-
-    def mark(self, name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            if id(value) not in self.positions:
-                if _has_history(value):
-                    return value
-                self.positions[id(value)] = self.first_kept + len(self.kept)
-                self.kept.append(value.detach() if value.requires_grad else value)
-            self.used.setdefault(name, set()).add(self.positions[id(value)])
-            return End(self.positions[id(value)])
-        # Any other list or dict may be shared with the user's program, so it is not copied.
-        holds_end = (self.positions.get(id(x), self.first_kept) for x in leaves_in(Tensor, value))
-        if type(value) is tuple or (
-            type(value) in (list, dict) and any(i < self.first_kept for i in holds_end)
-        ):
-            return Refilled(_each(lambda item: self.mark(name, item), value))
-        return value
-
-
-def _has_history(tensor: Tensor) -> bool:
-    """Such a tensor was closed over, or has a graph that `forward` recorded for itself."""
-    while not isinstance(tensor, TrackedTensor):
-        if tensor.requires_grad and (tensor.grad_fn is not None or base_of(tensor) is None):
-            return True
-        if not isinstance(tensor, Wrapper):
-            return False
-        tensor = tensor.value
-    return True
-
-
-def _each(fn: Callable[[Any], Any], container: Any) -> Any:
-    if isinstance(container, dict):
-        return {key: fn(item) for key, item in container.items()}
-    return type(container)(map(fn, container))
-
-
-def _filled(value: Any, ends: Args) -> Any:
-    if type(value) is Refilled:
-        return _each(lambda item: _filled(item, ends), value.container)
-    return ends[value.position] if type(value) is End else value
-
-
-def _fingerprint(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        return tuple((key, _fingerprint(item)) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return type(value), tuple(map(_fingerprint, value))
-    return (type(value), value) if isinstance(value, _SIMPLE) else id(value)

@@ -1,0 +1,102 @@
+"""The ctx that user code sees, and how the tensors on it become positions among the ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from layerstack.core.ops import Args, leaves_in
+from layerstack.core.private_function import base_of
+from layerstack.core.wrapper import Wrapper
+from layerstack.interpreters.tracked import TrackedTensor
+
+_SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
+
+
+class Context(FunctionCtx):
+    """The ctx of user code. Torch's own would belong to one level's graph."""
+
+    to_save: Any = ()
+    saved_for_forward: Any = ()
+    dirty_tensors: Any = ()
+    non_differentiable: Any = ()
+    materialize_grads = True
+    output_grad_dtypes = None
+    needs_input_grad: tuple[Any, ...]
+    saved_tensors: tuple[Any, ...]
+
+
+class End(NamedTuple):
+    """Stands on a ctx for the tensor at this position among the ends."""
+
+    position: int
+
+
+class Refilled(NamedTuple):
+    """Stands on a ctx for a container that holds an `End`."""
+
+    container: Any
+
+
+class Ends:
+    """Replaces the tensors on a ctx by their positions."""
+
+    def __init__(self, positions: dict[int, int], first_kept: int) -> None:
+        self.positions, self.first_kept = positions, first_kept
+        self.kept: list[Tensor] = []
+        # The positions that each attribute refers to.
+        self.used: dict[str, set[int]] = {}
+
+    def mark(self, name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in self.positions:
+                if _has_history(value):
+                    return value
+                self.positions[id(value)] = self.first_kept + len(self.kept)
+                self.kept.append(value.detach() if value.requires_grad else value)
+            self.used.setdefault(name, set()).add(self.positions[id(value)])
+            return End(self.positions[id(value)])
+        # Any other list or dict may be shared with the user's program, so it is not copied.
+        holds_end = (self.positions.get(id(x), self.first_kept) for x in leaves_in(Tensor, value))
+        if type(value) is tuple or (
+            type(value) in (list, dict) and any(i < self.first_kept for i in holds_end)
+        ):
+            return Refilled(_each(lambda item: self.mark(name, item), value))
+        return value
+
+
+def _has_history(tensor: Tensor) -> bool:
+    """Such a tensor was closed over, or has a graph that `forward` recorded for itself."""
+    while not isinstance(tensor, TrackedTensor):
+        if tensor.requires_grad and (tensor.grad_fn is not None or base_of(tensor) is None):
+            return True
+        if not isinstance(tensor, Wrapper):
+            return False
+        tensor = tensor.value
+    return True
+
+
+def _each(fn: Callable[[Any], Any], container: Any) -> Any:
+    if isinstance(container, dict):
+        return {key: fn(item) for key, item in container.items()}
+    return type(container)(map(fn, container))
+
+
+def filled(value: Any, ends: Args) -> Any:
+    """Undo `Ends.mark`, with the tensors of one level."""
+    if type(value) is Refilled:
+        return _each(lambda item: filled(item, ends), value.container)
+    return ends[value.position] if type(value) is End else value
+
+
+def fingerprint(value: Any) -> Any:
+    """Describe marked attributes so that only interchangeable ones compare equal."""
+    if isinstance(value, dict):
+        return tuple((key, fingerprint(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(fingerprint, value))
+    return (type(value), value) if isinstance(value, _SIMPLE) else id(value)
