@@ -111,12 +111,6 @@ def any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     return _replaced(Tensor, outputs[0], [_paired(y, j, bend.sum(0)) for y, j, bend in parts])
 
 
-@handler(aten.detach)
-def constant(op: Any, x: Paired) -> Tensor:
-    detached: Tensor = op(x.value)
-    return detached
-
-
 # Linear ops
 
 
@@ -155,7 +149,7 @@ handler(
     *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze, aten.flip, aten.roll),
     *(aten.select, aten.slice, aten.diagonal, aten.unfold, aten.tril, aten.triu, aten.diag_embed),
     *(aten.split, aten.split_with_sizes, aten.unbind, aten.cat, aten.stack),
-    *(aten.index.Tensor, aten.index_select, aten.gather, aten.embedding),
+    *(aten.index.Tensor, aten.index_select, aten.gather),
     *(aten.neg, aten.div.Tensor, aten.div.Scalar, aten.sum, aten.mean, aten.cumsum, aten.trace),
     *(aten.avg_pool2d, aten.avg_pool3d, aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
 )(linear_in(0))
@@ -179,10 +173,14 @@ def add(op: Any, left: Any, right: Any, alpha: Any = 1) -> Any:
     jacobians, laplacians = [], []
     for x, weight in zip((left, right), weights[op.overloadpacket], strict=True):
         if isinstance(x, Paired):
-            jet = x.payload if weight == 1 else map_leaves(lambda t, w=weight: t * w, x.payload)  # type: ignore[misc]
+            jet = x.payload if weight == 1 else _scaled(x.payload, weight)
             jacobians.append(_aligned(jet.jacobian, value))
             laplacians.append(jet.laplacian)
     return _paired(value, _total(*jacobians), _total(*laplacians))
+
+
+def _scaled(jet: Jet, weight: Any) -> Jet:
+    return Jet(jet.jacobian * weight, None if jet.laplacian is None else jet.laplacian * weight)
 
 
 # Products
@@ -213,6 +211,16 @@ def affine(op: Any, term: Any, left: Any, right: Any, **scales: Any) -> Any:
     if scales or isinstance(term, Paired):
         return NotImplemented
     return _product_rule(op(term, *_values((left, right))), torch.mm, left, right)
+
+
+@handler(aten.linear)
+def dense_layer(op: Any, x: Any, weight: Any, bias: Any = None) -> Any:
+    """Only a shortcut: the op takes the Jacobian's leading dim as it is."""
+    if isinstance(weight, Paired) or isinstance(bias, Paired):
+        return NotImplemented
+    jacobian, laplacian = x.payload
+    laplacian = None if laplacian is None else op(laplacian, weight)
+    return _paired(op(x.value, weight, bias), op(jacobian, weight), laplacian)
 
 
 @handler(aten.convolution)
@@ -273,7 +281,7 @@ def _sum_of_squares(jacobian: Tensor) -> Tensor:
     return (jacobian * jacobian).sum(0)
 
 
-# Softmax, normalisation and determinants
+# Softmax and determinants
 
 
 @handler(aten._softmax, aten._safe_softmax, aten._log_softmax)
@@ -289,34 +297,6 @@ def softmax(op: Any, x: Paired, dim: int, *options: Any) -> Any:
     if is_log:
         return _paired(value, centred, laplacian)
     return _paired(value, weights * centred, weights * (laplacian + spread))
-
-
-def _standardised(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = x.mean(dims, keepdim=True)
-    centred = x - mean
-    scale = (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
-    return centred * scale, mean, scale
-
-
-def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any) -> Tensor:
-    x = x if weight is None else x * weight.reshape(shape)
-    return x if bias is None else x + bias.reshape(shape)
-
-
-@decomposition(aten.native_layer_norm)
-def layer_norm(op: Any, x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
-    y, mean, scale = _standardised(x, list(range(-len(shape), 0)), eps)
-    return _scaled(y, weight, bias, shape).to(x.dtype), mean, scale
-
-
-@decomposition(aten.native_group_norm)
-def group_norm(op: Any, x: Tensor, weight: Any, bias: Any, *sizes_and_eps: Any) -> Any:
-    samples, channels, positions, groups, eps = sizes_and_eps
-    grouped = x.reshape(samples, groups, channels // groups * positions)
-    y, mean, scale = _standardised(grouped, [2], eps)
-    y = _scaled(y.reshape(samples, channels, positions), weight, bias, (channels, 1))
-    return y.reshape(x.shape).to(x.dtype), mean.squeeze(2), scale.squeeze(2)
 
 
 @handler(aten._linalg_slogdet)

@@ -1,9 +1,10 @@
 """The layer of a user's transform: find the way to take for each op, and keep aliasing honest.
 
 NOTE [What a handler never sees]
-Any layer above may open a composite op, so this one always does, and a handler gets the same
-calls wherever the transform sits. A payload describes one value, and a write would leave those of
-its aliases stale, so a Functionalize layer always sits above a layer that has payloads.
+Any layer above may open a composite op, so a handler for one might silently not run. This layer
+therefore opens them too. With payloads such a handler is allowed as a shortcut, since the op's
+parts cannot slip by. A payload describes one value, and a write would leave those of its aliases
+stale, so a Functionalize layer always sits above a layer that has payloads.
 """
 
 from __future__ import annotations
@@ -23,8 +24,9 @@ from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_ten
 from layerstack.core.stack import run_on, seat
 from layerstack.core.wrapper import Wrapper, mirror, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
-from layerstack.interpreters import functionalize
+from layerstack.interpreters import derived, functionalize
 from layerstack.interpreters.functional_tensor import FunctionalTensor
+from layerstack.rules.derivatives.registry import DERIVATIONS
 from layerstack.rules.plans import plan_for
 
 Handler = Callable[..., Any]
@@ -99,10 +101,12 @@ class Definition:
         return Interpreter.custom(CustomInterpreterMeta(self.name, self.differentiates), handlers)
 
     def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if op.has_composite_kernel:
+        if op.has_composite_kernel and not self._knows(op):
             return self._decompose(layer, op.run_composite, args, kwargs)
         operands, options = map_tensors(lambda t: unwrap(layer.token, t), (args, kwargs))
         if self._is_concerned(op, (operands, options)):
+            if self._takes_derivation(layer, op, args, kwargs):
+                return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
             if self.has_payloads and op.writes:
                 self._check_writes(layer, op, args, kwargs)
             for handler, is_decomposition in self._ways(op):
@@ -113,7 +117,7 @@ class Definition:
                     result = self._wrap(layer, op, args, kwargs, result)
                 if result is not NotImplemented:
                     return op.hand_back(args, kwargs, result) if op.writes else result
-            if self.has_payloads and not _reads_no_payload(op):
+            if self.has_payloads and not self._ignores_payloads(op):
                 raise self.no_handler(op)
         return send_to_next(layer, op, args, kwargs)
 
@@ -134,7 +138,17 @@ class Definition:
                 return False
             return self.fallback is not None or self._knows(op) or self._knows_twin(op)
         is_paired = next(leaves_in(Paired, operands), None) is not None
-        return is_paired and (self._knows(op) or not _reads_no_payload(op))
+        return is_paired and (self._knows(op) or not self._ignores_payloads(op))
+
+    def _ignores_payloads(self, op: Op) -> bool:
+        return _reads_no_payload(op) or (self.differentiates and op.name == "detach")
+
+    def _takes_derivation(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Fused kernels, such as attention, are opened as they are for a second derivative."""
+        entry = DERIVATIONS.get(op) if self.differentiates and self.has_payloads else None
+        if entry is None or entry.decomposition is None or op.writes or self._knows(op):
+            return False
+        return not op.is_pointwise and derived.applies(layer, entry, op, args, kwargs)
 
     def _knows(self, op: Op) -> bool:
         return op in self.handlers or op in self.decompositions
@@ -149,6 +163,8 @@ class Definition:
             yield self.handlers[op], False
         if op in self.decompositions:
             yield self.decompositions[op], True
+        if op.has_composite_kernel:
+            yield (lambda _, *args, **kwargs: op.run_composite(*args, **kwargs)), True
         rewrites_write = self._knows_twin(op)
         if self.fallback is not None and not rewrites_write:
             yield self.fallback, False

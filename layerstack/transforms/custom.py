@@ -33,8 +33,9 @@ class Transform:
         payloads: Whether tensors carry something of the transform's, as `Paired` values. If so, it
             sees just the ops with a `Paired` operand, and no writes. If not, it sees every op that
             is not a view, and sends on those that it was not told about.
-        differentiates: Whether it takes derivatives, so that the layers above it must compute
-            theirs with ops that can be differentiated again.
+        differentiates: Whether it takes derivatives. The layers above it then compute theirs with
+            ops that can be differentiated again, fused kernels are opened, and `detach` drops a
+            payload.
     """
 
     def __init__(self, name: str, *, payloads: bool = False, differentiates: bool = False) -> None:
@@ -97,23 +98,22 @@ class Transform:
 
     def _seen_overloads(self, op: Any) -> list[Op]:
         """Refuse an op for which the handler would silently never be called."""
-        what = f"{self._definition.name} would never see {op}."
-        overloads = [each for each in each_op(op) if not each.has_composite_kernel]
-        if not overloads:
-            raise ArgumentError(
-                what,
-                "It is a composite op, which reaches a transform as the ops that it is made of.",
-                "Handle those instead. layerstack.explain lists them.",
-            )
-        if self._definition.has_payloads:
-            cause = "It writes a tensor, and a transform with payloads gets pure ops in its place."
-            seen = [each for each in overloads if not each.writes or each.updates_statistics]
-        else:
-            cause = "It makes a view, and a transform with no payloads sends those straight on."
-            seen = [each for each in overloads if not (each.is_view or each.is_inplace_view)]
+        seen = [each for each in each_op(op) if self._why_unseen(each) is None]
         if not seen:
-            raise ArgumentError(what, cause, "Leave it out.")
+            cause = next(map(self._why_unseen, each_op(op)), None) or "It involves no tensor."
+            remedy = "Handle the ops that arrive in its place. layerstack.explain lists them."
+            raise ArgumentError(f"{self._definition.name} would never see {op}.", cause, remedy)
         return seen
+
+    def _why_unseen(self, op: Op) -> str | None:
+        if self._definition.has_payloads:
+            if op.writes and not op.updates_statistics:
+                return "It writes a tensor, and a transform with payloads gets pure ops instead."
+        elif op.has_composite_kernel:
+            return "It is a composite op, which reaches a transform as the ops that it is made of."
+        elif op.is_view or op.is_inplace_view:
+            return "It makes a view, and a transform with no payloads sends those straight on."
+        return None
 
 
 def _with_wrappers(layer: Interpreter, argument: Any) -> Any:

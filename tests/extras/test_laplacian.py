@@ -240,3 +240,19 @@ def test_a_write_to_the_argument_is_refused():
 def test_bad_arguments(argnums, x):
     with pytest.raises(ls.TransformError, match="laplacian"):
         ls.laplacian(torch.sin, argnums)(torch.tensor(x))
+
+
+def test_laplacian_under_jit():
+    def loss(w, xs):
+        return ls.vmap(ls.laplacian(wave), (0, None))(xs, w).square().sum()
+
+    step = ls.jit(ls.grad(loss))
+    for _ in range(3):
+        w, xs = rand(3, 3), rand(2, 3)
+        assert_close(step(w, xs), plain_grad(lambda w, xs=xs: loss(w, xs), w))
+
+
+def test_laplacian_of_a_jitted_function():
+    jitted, x, w = ls.jit(wave), rand(3), rand(3, 3)
+    jitted(x, w)
+    assert_close(ls.laplacian(jitted)(x, w), by_autograd(lambda x: wave(x, w), x))

@@ -136,3 +136,12 @@ def test_a_sound_model_is_left_as_it_is():
     xs = rand(2, 3)
     expected = loop(lambda x: plain_grad(loss, x), xs)
     assert_close(find_nonfinite(ls.vmap(ls.grad(loss)))(xs), expected)
+
+
+@pytest.mark.parametrize("nest", [lambda f: ls.jit(find_nonfinite(f)), lambda f: find_nonfinite(ls.jit(f))])
+def test_a_replay_is_checked_too(nest):
+    f = nest(ls.vmap(ls.grad(root)))
+    for _ in range(2):
+        x = positive(2, 3, at=0, value=2)
+        assert_close(f(x), loop(lambda x: plain_grad(root, x), x))
+    assert is_at(caught(f, positive(2, 3, at=(1, 1), value=0)), aten.sqrt.default, root, (1,))

@@ -88,6 +88,18 @@ def test_a_rewrite_nests_in_any_order(outer, inner):
     assert_close(outer(doubling_sines()(inner(program)))(x), expected)
 
 
+@pytest.mark.parametrize("transform", [with_payloads, doubling_sines()])
+def test_a_transform_nests_with_jit(transform):
+    def expected(x):
+        return program(x) if transform is with_payloads else program(x, lambda x: (2 * x).sin())
+
+    inside = ls.jit(program)
+    inside(rand(3))
+    for f in ls.jit(transform(program)), transform(inside):
+        for x in rand(2, 3):
+            assert_close(f(x), expected(x))
+
+
 def test_a_rewrite_outside_a_derivative_sees_its_ops():
     x = rand(3)
     assert_close(doubling_sines()(ls.grad(lambda x: x.cos().sum()))(x), -(2 * x).sin())
