@@ -105,10 +105,10 @@ def any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
         )
         return value, slope, bend
 
-    # The op runs once, so all directions share its random draws.
-    mapped = layerstack.vmap(along, out_dims=(None, 0, 0), randomness="same")
+    # The op runs once, so all directions share its random draws and its value.
+    mapped = layerstack.vmap(along, randomness="same")
     parts = zip(*mapped(*(x.payload.jacobian for x in operands)), strict=True)
-    return _replaced(Tensor, outputs[0], [_paired(y, j, bend.sum(0)) for y, j, bend in parts])
+    return _replaced(Tensor, outputs[0], [_paired(y[0], j, bend.sum(0)) for y, j, bend in parts])
 
 
 # Linear ops

@@ -57,8 +57,10 @@ class _Site:
     def error(self, what: str, kind: int, source: str, lane: tuple[int, ...]) -> Exception:
         value, worst = ("a NaN", "NaN") if kind == _NAN else ("an infinity", "NaN or infinity")
         where = f" in lane {lane[0] if len(lane) == 1 else lane}" if lane else ""
+        name = self.op.__name__ if isinstance(self.op, type) else str(self.op)
+        name = name.removesuffix(".default")
         error = layerstack.NonFiniteError(
-            f"{what}{str(self.op).removesuffix('.default')} made {value}{where}.",
+            f"{what}{name} made {value}{where}.",
             f"There is no {worst} in {source}.",
             "Keep the op's operands inside its domain, for instance with clamp. A torch.where "
             "around its result does not protect the gradient.",

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,17 @@ from layerstack.core.wrapper import Wrapper, mirror, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters import derived, functionalize
 from layerstack.interpreters.functional_tensor import FunctionalTensor
+from layerstack.interpreters.functions.calls import (
+    Call,
+    HandlersWithCalls,
+    Lowered,
+    Outcome,
+    beneath,
+    process_call,
+    seeing_values,
+    value_in,
+)
+from layerstack.interpreters.functions.wrapped import through
 from layerstack.rules.derivatives.registry import DERIVATIONS
 from layerstack.rules.plans import plan_for
 
@@ -97,7 +108,10 @@ class Definition:
     fallback: Handler | None = None
 
     def new_layer(self) -> Interpreter:
-        handlers = Handlers(self.process, send_to_next, reveal, new_state=lambda: self.name)
+        kind: Callable[..., Handlers] = Handlers
+        if self.has_payloads and self.differentiates:
+            kind = functools.partial(HandlersWithCalls, process_call=self.process_call)
+        handlers = kind(self.process, send_to_next, reveal, new_state=lambda: self.name)
         return Interpreter.custom(CustomInterpreterMeta(self.name, self.differentiates), handlers)
 
     def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -118,8 +132,32 @@ class Definition:
                 if result is not NotImplemented:
                     return op.hand_back(args, kwargs, result) if op.writes else result
             if self.has_payloads and not self._ignores_payloads(op):
-                raise self.no_handler(op)
+                raise self._no_handler(op)
         return send_to_next(layer, op, args, kwargs)
+
+    def process_call(self, layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+        """Give the fallback a Function as one op: the ops of `forward` hide its derivative."""
+        token, outcomes = layer.token, []
+        operands = [unwrap(token, x) if isinstance(x, Tensor) else x for x in inputs]
+        if not any(isinstance(x, Paired) for x in operands):
+            return through(layer, call, inputs)
+        lowered = Lowered(call, seeing_values(token), functools.partial(value_in, token))
+
+        def op(*values: Any) -> tuple[Any, ...]:
+            outcomes.append(outcome := process_call(lowered, values))
+            if outcome.dirty:
+                raise self._refused_write(call.name)
+            return *outcome.outputs, *outcome.kept
+
+        fallback = self.fallback or (lambda *_: NotImplemented)
+        results = beneath(layer, lambda: fallback(op, *operands))
+        if results is NotImplemented or not outcomes:
+            raise self._no_handler(call.name)
+        with private.no_torch_function():
+            ends = list(map_leaves(Paired, lambda pair: wrap(token, pair), results))
+        count = len(outcomes[-1].outputs)
+        kept = [value_in(token, x) for x in ends[count:]]
+        return replace(outcomes[-1].upper(), outputs=ends[:count], kept=kept)
 
     def _decompose(self, layer: Interpreter, fn: Handler, args: Args, kwargs: Kwargs) -> Any:
         """Run `fn` with this layer on top. Its writes come too late for the layer above."""
@@ -190,14 +228,17 @@ class Definition:
         targets = op.written(args, kwargs)
         if op.updates_statistics and all(reveal(layer, t) is t for t in targets):
             return
-        raise UnsupportedError(
+        raise self._refused_write(op)
+
+    def _refused_write(self, op: object) -> UnsupportedError:
+        return UnsupportedError(
             f"{self.name} cannot run {op} here.",
             "It writes an argument of the function or a tensor from outside it, and what "
             f"{self.name} carries for the values would be lost or go out of date.",
             "Write a clone of that tensor, or compute the new value out of place.",
         )
 
-    def no_handler(self, op: object) -> UnsupportedError:
+    def _no_handler(self, op: object) -> UnsupportedError:
         return UnsupportedError(
             f"{self.name} cannot run {op}.",
             "An operand has a payload, and no handler, fallback or decomposition takes the call.",

@@ -6,6 +6,7 @@ Layers that are seated above it get handlers that report, so the others pay noth
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from typing import Any, TypeVar
 
 from torch.autograd.graph import Node
 
+from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter
+from layerstack.core.mode_stack import swap_mode
 from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.core.private_open import current_autograd_node
-from layerstack.core.stack import seat
+from layerstack.core.stack import current_stack, seat, top
 from layerstack.errors import SourceLine, user_line
 
 T = TypeVar("T")
@@ -26,6 +29,7 @@ T = TypeVar("T")
 class Step:
     """One op, as it reaches one layer."""
 
+    # An overload from `torch.ops`, or the class of an `autograd.Function`.
     op: Any
     args: Args
     kwargs: Kwargs
@@ -66,20 +70,23 @@ class Watch(threading.local):
         parent, node = self._current, current_autograd_node()
         node = None if node is self._outer_node else node
         step = Step(op, args, kwargs, layer, parent, parent.line if parent else user_line(), node)
-        after = self._muted(self._watcher, step)
+        after = self._muted(layer, self._watcher, step)
         try:
             self._current = step
             results = run()
         finally:
             self._current = parent
         if after is not None:
-            self._muted(after, results)
+            self._muted(layer, after, results)
         return results
 
-    def _muted(self, fn: Callable[[Any], T], argument: Any) -> T:
+    def _muted(self, layer: Interpreter, fn: Callable[[Any], T], argument: Any) -> T:
         try:
             self._is_muted = True
-            return fn(argument)
+            if top() is None:
+                return fn(argument)
+            with private.no_torch_function():  # A Function's step comes from user code.
+                return swap_mode(None, lambda: layer.saved_keys.handler, lambda: fn(argument))
         finally:
             self._is_muted = False
 
@@ -87,7 +94,9 @@ class Watch(threading.local):
 def run_watched(name: str, watcher: Watcher, fn: Callable[[], T]) -> T:
     """Call `fn` above a layer that tells `watcher` of each step."""
     watch = Watch(watcher, current_autograd_node())
-    plain = Handlers(_send_to_next, _send_to_next, lambda layer, tensor: tensor)
+    plain = Handlers(
+        _send_to_next, _send_to_next, lambda _, tensor: tensor, new_state=lambda: watch
+    )
     own = dataclasses.replace(watch.reporting(plain), unwatched=None)
 
     def body(layer: Interpreter) -> T:
@@ -96,6 +105,15 @@ def run_watched(name: str, watcher: Watcher, fn: Callable[[], T]) -> T:
         return fn()
 
     return seat(Interpreter.custom(CustomInterpreterMeta(name), own), body)
+
+
+def as_step(op: Any, args: Args, kwargs: Kwargs, run: Callable[[], T]) -> T:
+    """From user code, call `run` as a step that no layer's handlers would report."""
+    stack = current_stack()
+    for layer in stack:
+        if isinstance(watch := layer.token.state, Watch):
+            run = functools.partial(watch.step, stack[-1], op, args, kwargs, run)
+    return run()
 
 
 def _send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

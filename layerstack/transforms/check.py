@@ -21,7 +21,7 @@ from layerstack.rules.batched import Batched
 from layerstack.rules.plans import plan_for
 from layerstack.transforms.arguments import Function, describe, is_differentiable, named_after
 from layerstack.transforms.check_derivatives import check_derivatives
-from layerstack.transforms.watch import in_lane, lane_counts, name_of, read_lanes, watch
+from layerstack.transforms.watch import in_lane, lane_counts, lane_dims, name_of, read_lanes, watch
 
 After = Callable[[Any], None]
 # Their results hold stale memory, or depend on where in its memory a lane lies.
@@ -46,8 +46,15 @@ def check(func: Function) -> Function:
 def _check_step(step: Step) -> After | None:
     if _has_custom_derivative(step):
         check_derivatives(step)
-    if step.layer.key is TransformType.VMAP and private.is_overload(step.op):
-        return _compare_with_loop(step, op_of(step.op))
+    operands = list(tensors_in((step.args, step.kwargs)))
+    if isinstance(step.op, type):
+        function: Any = step.op
+        if function.vmap is not torch.autograd.Function.vmap and any(map(lane_dims, operands)):
+            return _compare_with_loop(step, function.apply, None)
+    elif step.layer.key is TransformType.VMAP:
+        op, lanes = op_of(step.op), (lanes_of(step.layer, x) for x in operands)
+        if _is_comparable(op, step) and any(isinstance(x, Batched) for x in lanes):
+            return _compare_with_loop(step, op.call, op.written(step.args, step.kwargs))
     return None
 
 
@@ -74,24 +81,23 @@ def _is_comparable(op: Op, step: Step) -> bool:
     return kind != "loop" and not (kind == "decomposition" and op.is_composite)
 
 
-def _compare_with_loop(step: Step, op: Op) -> After | None:
-    """Loop over the lanes of all vmaps, since an outer one would use the same rule again."""
+def _compare_with_loop(step: Step, call: Function, targets: list[Tensor] | None) -> After | None:
+    """Loop over the lanes of all vmaps, since an outer one would use the same rule again.
+
+    `targets` lists the operands that the call writes, if that is known.
+    """
     counts, operands = lane_counts(), list(tensors_in((step.args, step.kwargs)))
     if not all(counts) or any(x.layout is not torch.strided or x.is_meta for x in operands):
         return None
-    is_batched = any(isinstance(lanes_of(step.layer, x), Batched) for x in operands)
-    if not is_batched or not _is_comparable(op, step):
-        return None
-    targets = op.written(step.args, step.kwargs)
     # If the op writes, the loop needs the operands as they are now, and its own to write.
-    keep = (lambda x: x.detach().clone()) if targets else Tensor.detach
+    keep = Tensor.detach if targets == [] else lambda x: x.detach().clone()
     plain = {id(x): read_lanes(x, keep) for x in operands}
 
     def run(lane: tuple[int, ...]) -> list[Tensor]:
         args, kwargs, written = map_tensors(
             lambda x: plain[id(x)][lane], (step.args, step.kwargs, targets)
         )
-        return list(tensors_in((op.call(*args, **kwargs), written)))
+        return list(tensors_in((call(*args, **kwargs), written)))
 
     def compare(results: list[Tensor]) -> None:
         for lane in itertools.product(*map(range, counts)):

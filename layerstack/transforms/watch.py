@@ -89,7 +89,7 @@ def physical_layout(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def name_of(op: object) -> str:
-    return str(op).removesuffix(".default")
+    return op.__name__ if isinstance(op, type) else str(op).removesuffix(".default")
 
 
 def in_lane(lane: tuple[int, ...]) -> str:

@@ -34,7 +34,6 @@ def written_in_pieces(x):
     out[0] = x[0] * x[1]
     out.t()[1:] += x.sin().t()[:2]
     out.mul_(x)
-    row.sin_()
     return row.exp() * out
 
 

@@ -138,7 +138,9 @@ def test_a_sound_model_is_left_as_it_is():
     assert_close(find_nonfinite(ls.vmap(ls.grad(loss)))(xs), expected)
 
 
-@pytest.mark.parametrize("nest", [lambda f: ls.jit(find_nonfinite(f)), lambda f: find_nonfinite(ls.jit(f))])
+@pytest.mark.parametrize(
+    "nest", [lambda f: ls.jit(find_nonfinite(f)), lambda f: find_nonfinite(ls.jit(f))]
+)
 def test_a_replay_is_checked_too(nest):
     f = nest(ls.vmap(ls.grad(root)))
     for _ in range(2):
