@@ -67,7 +67,7 @@ class Rerun:
                 raise self._cannot_split("The examples took different paths.")
 
     def note_backward(self, leaves: Iterable[Tensor]) -> None:
-        """Outside all layers, keep the `.grad` of plain leaves, to put back if this run is dropped."""
+        """Outside all layers, keep the `.grad` of leaves, to put back if this run is dropped."""
         for leaf in leaves if self._may_split else ():
             if id(leaf) not in self._old_grads:
                 self._old_grads[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()

@@ -1,8 +1,8 @@
 """Nested containers of tensors.
 
-Containers are whatever torch's pytree registry knows, and *records* that hold a tensor: dataclasses,
-namespaces, and the user's own kinds of dict and list. `None` is a container with nothing in it,
-dicts match by key whatever their order, and a cycle is an error.
+Containers are whatever torch's pytree registry knows, and *records* that hold a tensor:
+dataclasses, namespaces, and the user's own kinds of dict and list. `None` is a container with
+nothing in it, dicts match by key whatever their order, and a cycle is an error.
 """
 
 from __future__ import annotations
