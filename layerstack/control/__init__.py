@@ -1,5 +1,9 @@
 """Structured control flow: `cond`, `while_loop` and `scan`.
 
-`api` checks the arguments and flattens them. `eager` then runs the construct as Python control
-flow, with each lane of a vmap going its own way.
+`api` checks the arguments and flattens them. Normally `eager` then runs the construct as Python
+control flow, with each lane of a vmap going its own way. Under jit or export it is *staged*
+instead, so that the trace holds every path: see NOTE [A construct goes down the stack].
 """
+
+# Importing these enters their rules.
+from layerstack.control import forward, mapped, reverse, torch_ops  # noqa: F401

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from layerstack.control import attempts, eager, floor, staged
+from layerstack.control.forms import Flat, Form, Leaves
+from layerstack.control.staging import Unstageable
+from layerstack.core import private_control
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, describe
-from layerstack.control import eager
-from layerstack.control.forms import Flat, Form, Leaves
+
+T = TypeVar("T")
+# Jit unrolls a scan of up to this many steps, so that its passes can work across them.
+MAX_UNROLLED = 64
 
 
 def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()) -> Any:
@@ -26,12 +32,16 @@ def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[An
     if isinstance(pred, bool):
         return (true_fn if pred else false_fn)(*operands)
     leaves, structure = trees.flatten(tuple(operands))
-    result = Form("cond", "result", "Return the same structure, shapes and dtypes from both.")
 
-    def flat(branch: Function) -> Flat:
-        return lambda *leaves: result.flatten(branch(*trees.unflatten(structure, leaves)))
+    def run(engine: Any) -> Any:
+        result = Form("cond", "result", "Return the same structure, shapes and dtypes from both.")
 
-    return result.unflatten(eager.cond(pred, flat(true_fn), flat(false_fn), leaves))
+        def flat(branch: Function) -> Flat:
+            return lambda *leaves: result.flatten(branch(*trees.unflatten(structure, leaves)))
+
+        return result.unflatten(engine.cond(pred, flat(true_fn), flat(false_fn), leaves))
+
+    return _staged_or_eager("cond", run)
 
 
 def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Sequence[Any]) -> Any:
@@ -51,7 +61,8 @@ def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Sequence[An
         result = body_fn(*carry.unflatten(leaves))
         return carry.flatten(tuple(result) if isinstance(result, tuple | list) else (result,))
 
-    return carry.unflatten(eager.while_loop(test, body, leaves))
+    last = _staged_or_eager("while_loop", lambda engine: engine.while_loop(test, body, leaves))
+    return carry.unflatten(last)
 
 
 def scan(
@@ -86,10 +97,23 @@ def scan(
 
     sequences = [x.movedim(dim, 0) if dim else x for x in sequences]
     sequences = [x.flip(0) if reverse else x for x in sequences]
-    last, ys = eager.scan(step, carry.flatten(init), sequences, length)
+    leaves, may_stage = carry.flatten(init), private_control.is_making_fx() or length > MAX_UNROLLED
+    last, ys = _staged_or_eager(
+        "scan", lambda engine: engine.scan(step, leaves, sequences, length), may_stage
+    )
     ys = [y.flip(0) if reverse else y for y in ys]
     ys = [y.movedim(0, dim) if 0 < dim < y.ndim else y for y in ys]
     return carry.unflatten(last), output.unflatten(ys)
+
+
+def _staged_or_eager(who: str, run: Callable[[Any], T], may_stage: bool = True) -> T:
+    """Call `run` with the module that is to run the construct."""
+    if may_stage and floor.is_traced():
+        try:
+            return run(attempts)
+        except Unstageable as refusal:
+            staged.report(who, refusal)
+    return run(eager)
 
 
 def _check_call(who: str, name: str, values: Any, **functions: Any) -> None:

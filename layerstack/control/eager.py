@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.interpreters.branch import Takers
 from layerstack.control.forms import Flat, Leaves
+from layerstack.interpreters.branch import Takers
 
 # Gives a Python bool, or a 0-d boolean tensor.
 Test = Callable[..., Any]

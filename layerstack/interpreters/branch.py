@@ -20,7 +20,6 @@ from torch import Tensor
 
 from layerstack.core.interpreter import (
     CustomInterpreterMeta,
-    Handlers,
     Interpreter,
     RandomnessType,
     TransformType,
@@ -32,7 +31,9 @@ from layerstack.core.wrapper import Wrapper
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.axes import axis_of
 from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.calls.mapped import memory_of
 from layerstack.interpreters.collective_ops import NAMESPACE
+from layerstack.interpreters.functions.calls import Call, HandlersWithCalls, Outcome, process_call
 from layerstack.interpreters.vmap import lanes_of
 from layerstack.rules.batched import Batched
 
@@ -123,7 +124,9 @@ class Takers:
         if not self.forks:
             return fn()
         state = Branch(who, self.forks, are_all)
-        handlers = Handlers(process, send_to_next, reveal, new_state=lambda: state)
+        handlers = HandlersWithCalls(
+            process, send_to_next, reveal, new_state=lambda: state, process_call=_pass_call_on
+        )
         try:
             return seat(Interpreter.custom(CustomInterpreterMeta(who), handlers), lambda _: fn())
         finally:
@@ -182,13 +185,8 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
     branch: Branch = layer.token.state
-    if op.writes and not all(map(branch.may_write, op.written(args, kwargs))):
-        raise UnsupportedError(
-            f"{branch.who} cannot run {op} here.",
-            "It writes an operand or a captured tensor, in code that each example decides for "
-            "itself whether to run.",
-            "Return the new value instead, or write a clone.",
-        )
+    if op.writes:
+        _check_writes(branch, op, op.written(args, kwargs))
     if op.is_random or op.namespace == NAMESPACE:
         _check_reach(branch, op, op.bind(args, kwargs))
     results = send_to_next(layer, op, args, kwargs)
@@ -198,6 +196,34 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
             if not branch.is_inside(result):
                 branch.note(result, may_write)
     return results
+
+
+def _pass_call_on(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+    """A Function gets stand-ins, so that its backward finds them among what it saved."""
+    branch: Branch = layer.token.state
+    outside = [x for x in tensors_in(inputs) if not branch.may_write(x)]
+
+    def below() -> Outcome:
+        values = [reveal(layer, x) if isinstance(x, Tensor) else x for x in inputs]
+        return process_call(call, values)
+
+    outcome = run_on(layer.below, below)
+    _check_writes(branch, call.name, [inputs[i] for i in outcome.dirty.values()])
+    borrowed = {memory_of(x) for x in (*outside, *(s for _, s in branch.stand_ins.values()))}
+    for result in tensors_in((outcome.outputs, outcome.kept)):
+        if not branch.is_inside(result):
+            branch.note(result, may_write=memory_of(result) not in borrowed)
+    return outcome
+
+
+def _check_writes(branch: Branch, writer: object, written: list[Tensor]) -> None:
+    if not all(map(branch.may_write, written)):
+        raise UnsupportedError(
+            f"{branch.who} cannot run {writer} here.",
+            "It writes an operand or a captured tensor, in code that each example decides for "
+            "itself whether to run.",
+            "Return the new value instead, or write a clone.",
+        )
 
 
 def _check_reach(branch: Branch, op: Op, named: Kwargs) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack.core import private_control
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -116,13 +116,16 @@ def with_axis(
     axis = Axis(name, mapped[0].device)
     if mesh is None:
         return run(axis)
-    if private.proxy_mode() is not None:
+    if private_control.is_making_fx():
         raise UnsupportedError(
-            "A vmap over a mesh cannot be traced.",
+            "A vmap over a mesh cannot be exported.",
             "Each call begins by asking the other ranks for their sizes and seed, and a trace "
             "would keep the first answer for ever.",
-            "Put jit inside the vmap, or around the parts of the program that need no mesh.",
+            "Export the part of the program that needs no mesh.",
         )
+    for layer in stack:  # For the same reason, jit must run this call as plain Python.
+        if spoil := getattr(layer.token.state, "spoil", None):
+            spoil("it maps over a mesh (jit the parts that need none)")
     ranks = Ranks(mesh.get_group(name if mesh.ndim > 1 else None), mesh.device_type)
     shard = Shard(ranks, size, randomness)
     axis = dataclasses.replace(axis, shard=shard)

@@ -1,0 +1,156 @@
+"""A staged construct at the layers that wrap nothing that it cares about, and at the bottom."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.control import staged
+from layerstack.control.forms import Flat, Leaves
+from layerstack.control.staged import Cond, Construct, Tensors, While, split
+from layerstack.control.staging import Stager, Unstageable
+from layerstack.control.tapes import Tape
+from layerstack.core import private, private_control
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.stack import current_stack, run_on
+from layerstack.errors import user_line
+from layerstack.interpreters import functionalize
+from layerstack.interpreters.functional_tensor import make_functional
+from layerstack.tracing.graph import add_call
+from layerstack.tracing.jit import jit
+from layerstack.tracing.recorder import Recorder
+from layerstack.transforms.arguments import is_differentiable
+
+
+def is_traced() -> bool:
+    """Whether something is recording that should get a construct whole."""
+    for layer in current_stack():
+        state = layer.token.state
+        if isinstance(state, Stager) or (isinstance(state, Recorder) and not state.spoiled):
+            return True
+    return private_control.is_making_fx()
+
+
+def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
+    """A construct writes nothing that can be seen from outside it."""
+    copies = [x if _is_functional(layer, x) else x.clone() for x in operands]
+    values = [functionalize.reveal(layer, x) for x in copies]
+    results = run_on(layer.below, lambda: staged.bind(construct, values))
+    with private.no_torch_function():
+        return run_on(layer.below, lambda: [make_functional(y, layer.token) for y in results])
+
+
+def _is_functional(layer: Interpreter, tensor: Tensor) -> bool:
+    """Any other tensor may share memory with an argument whose writes are still to come."""
+    return getattr(tensor, "token", None) is layer.token
+
+
+def at_custom(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
+    state, draws = layer.token.state, staged.is_random(construct)
+    if isinstance(state, Stager):
+        step = functools.partial(staged.bind, construct)
+        return state.add_block(layer, step, [operands], construct.outlines, draws)
+    name = getattr(layer.meta, "name", None)
+    if name == "Function":  # Around a Function's own code, this one only unwraps.
+        reveal = functools.partial(layer.handlers.reveal, layer)
+        return run_on(layer.below, lambda: staged.bind(construct, [*map(reveal, operands)]))
+    if not isinstance(state, Recorder) or state.spoiled:
+        raise Unstageable(f"{name} must see each of its ops")
+    if draws:  # A tape does not notice a generator being seeded or put back.
+        raise Unstageable("it draws random numbers")
+    target = Replayed(construct)
+
+    def record(results: Tensors) -> None:
+        nodes = [state.tensors.operand(x) for x in operands]
+        state.bind(add_call(state.graph, target, nodes, None, user_line()), results, [])
+
+    with private.no_torch_function():
+        try:
+            results = run_on(layer.below, lambda: target.run(construct.tapes, operands))
+        except Exception:
+            state.spoil(f"it catches an error of {construct.name}")
+            raise
+    state.attempt(record, results)
+    return list(results)
+
+
+def at_floor(floor: None, construct: Construct, operands: Tensors) -> Leaves:
+    if private_control.is_making_fx() or private_control.is_faking():
+        return _as_higher_order_op(construct, operands)
+    return construct.run(construct.tapes, operands)
+
+
+staged.RULES[TransformType.FUNCTIONALIZE] = at_functionalize
+staged.RULES[TransformType.CUSTOM] = at_custom
+staged.RULES[TransformType.TORCH] = at_floor
+
+
+class Replayed:
+    """The target of a construct's node in a jit graph. Each function is jitted when first needed."""
+
+    def __init__(self, construct: Construct) -> None:
+        self.construct, self.__name__ = construct, construct.name
+        self._functions = [jit(tape) for tape in construct.tapes]
+
+    def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
+        if private_control.is_making_fx() or private_control.is_faking() or current_stack():
+            return tuple(staged.bind(self.construct, operands))
+        return self.run(self._functions, operands)
+
+    def run(self, functions: Sequence[Flat], operands: Tensors) -> tuple[Tensor, ...]:
+        results = _apart(self.construct.run(functions, operands), operands)
+        tracked = next((x for x in operands if x.requires_grad), None)
+        if tracked is None or not torch.is_grad_enabled():
+            return tuple(results)
+        # The trace holds for every path, so whether a result requires grad must not depend on it.
+        return tuple(
+            _linked(y, tracked) if is_differentiable(y) and not y.requires_grad else y
+            for y in results
+        )
+
+
+def _linked(result: Tensor, tracked: Tensor) -> Tensor:
+    return result - tracked.unsqueeze(0)[:0].real.sum().to(result.device, result.dtype)
+
+
+def _apart(tensors: Tensors, others: Tensors = ()) -> Leaves:
+    """Copy what is not contiguous, or shares memory with `others` or with an earlier one."""
+    seen, results = {private.storage_id(x) for x in others}, []
+    for x in tensors:
+        if private.storage_id(x) in seen or not x.is_contiguous() or x.is_conj():
+            x = x.clone(memory_format=torch.contiguous_format)
+        seen.add(private.storage_id(x))
+        results.append(x)
+    return results
+
+
+def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
+    """Torch's ops want no aliasing at all, and the same strides on every path."""
+
+    def function(tape: Tape) -> Any:
+        return lambda *inputs: tuple(_copies(tape(*inputs)))
+
+    operands = _apart(operands)
+    if isinstance(construct, Cond):
+        branches = map(function, construct.tapes)
+        return list(private_control.cond_op(operands[0], *branches, tuple(operands[1:])))
+    if isinstance(construct, While):
+        (test, body), (carry, constants) = construct.tapes, split(operands, len(construct.outlines))
+        functions = lambda *inputs: test(*inputs)[0].clone(), function(body)
+        return list(
+            private_control.while_loop_op(*functions, tuple(_copies(carry)), tuple(constants))
+        )
+    carry, xs, constants = construct.parts(operands)
+    (body,) = construct.tapes
+    if carry:
+        return list(private_control.scan_op(function(body), _copies(carry), xs, tuple(constants)))
+    step = lambda unused, *inputs: (unused.clone(), *function(body)(*inputs))  # noqa: E731
+    return list(private_control.scan_op(step, [xs[0].new_zeros(())], xs, tuple(constants)))[1:]
+
+
+def _copies(tensors: Sequence[Tensor]) -> Leaves:
+    return [x.clone(memory_format=torch.contiguous_format) for x in tensors]

@@ -1,0 +1,62 @@
+"""Torch's own constructs inside a transform, which become ours.
+
+`torch.cond` and its kin start Dynamo even in eager mode, so they are caught just before that. The
+higher-order ops themselves, as a loaded program calls them, are caught like any other call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from layerstack.control.api import cond, scan, while_loop
+from layerstack.core import private_control
+from layerstack.core.modes import REWRITES
+from layerstack.core.stack import run_on, top
+
+
+def _called_cond(entry: Any, *args: Any) -> Any:
+    return cond(*args)
+
+
+def _called_loop(entry: Any, test: Any, body: Any, leaves: Any, unused: Any) -> Any:
+    return while_loop(*private_control.unflattened_loop(test, body, leaves))
+
+
+def _called_scan(entry: Any, step: Any, init: Any, xs: Any) -> Any:
+    return scan(*private_control.unflattened_scan(step, init), xs)
+
+
+# These are keyed by name, since torch makes the function that it would compile anew at each call.
+REWRITES[private_control.COND_ENTRY] = _called_cond
+REWRITES[private_control.WHILE_ENTRY] = _called_loop
+REWRITES[private_control.SCAN_ENTRY] = _called_scan
+
+
+def _loop_op(test: Any, body: Any, carry: Any, constants: Any) -> Any:
+    return while_loop(lambda *c: test(*c, *constants), lambda *c: body(*c, *constants), carry)
+
+
+def _scan_op(step: Any, init: Any, xs: Any, additional_inputs: Any) -> Any:
+    def on_lists(carry: Any, slices: Any) -> Any:
+        results = list(step(*carry, *slices, *additional_inputs))
+        return results[: len(carry)], results[len(carry) :]
+
+    carry, ys = scan(on_lists, list(init), list(xs))
+    return [*carry, *ys]
+
+
+def _in_place_of_op(construct: Callable[..., Any]) -> Callable[..., Any]:
+    def rewrite(op: Any, *args: Any, **kwargs: Any) -> Any:
+        layer = top()
+        if layer is None:
+            return op(*args, **kwargs)
+        # A rewrite runs with our function mode off, but the construct runs user code.
+        return run_on(layer, lambda: construct(*args, **kwargs))
+
+    return rewrite
+
+
+REWRITES[private_control.cond_op] = _in_place_of_op(cond)
+REWRITES[private_control.while_loop_op] = _in_place_of_op(_loop_op)
+REWRITES[private_control.scan_op] = _in_place_of_op(_scan_op)
