@@ -54,7 +54,9 @@ class Choice:
         """Return the alternatives that beat a result and its operands, and all that is computed."""
         totals: dict[Node, float] = {}
         for node, reading in self._readings.items():
-            totals[node] = self._costs[node] + sum(totals[n] for n in reading.opened if n not in free)
+            totals[node] = self._costs[node] + sum(
+                totals[n] for n in reading.opened if n not in free
+            )
         chosen, needed = {}, set(self._used_whole)
         for node in reversed(totals):
             if node in needed:

@@ -36,10 +36,12 @@ def compute(emit: Emitter, value: Lazy, dtype: torch.dtype, root: bool = False) 
         joined = emit.call((before, sum(info(r).shape[1] for r in rows)), aten.cat.default, rows, 1)
         return emit.reshape(joined, value.shape)
     working = torch.promote_types(dtype, torch.float32)
-    if dtype is torch.float32 and value.is_delicate:
-        if info(emit.build.anchor).device.type == "mps":  # It has no float64.
+    # The squares of a norm's factors can overflow where those of their product do not.
+    if dtype is torch.float32 and (value.is_delicate or root):
+        if info(emit.build.anchor).device.type != "mps":  # It has no float64.
+            working = torch.float64
+        elif value.is_delicate:
             raise Unfactorable
-        working = torch.float64
     contraction = _Contraction(emit, working)
     terms = [emit.reshape(contraction.of(term), value.shape) for term in value.terms]
     total = functools.reduce(functools.partial(emit.pointwise, aten.add.Tensor), terms)
@@ -165,7 +167,9 @@ class _Contraction:
 
     # Selectors
 
-    def _select(self, pieces: list[_Piece], selectors: list[Factor]) -> list[tuple[Factor, Indices]]:
+    def _select(
+        self, pieces: list[_Piece], selectors: list[Factor]
+    ) -> list[tuple[Factor, Indices]]:
         """Put positions in place of rows in `pieces`, and say which rows each selector now has.
 
         The first selector of a row index takes it. Any other must agree with that one.
@@ -212,11 +216,16 @@ class _Contraction:
 
     def _scatter(self, piece: _Piece, selector: Factor, rows: Indices) -> _Piece:
         rest = _without(piece.indices, selector.indices)
-        source, numbers = self._grouped(piece, selector.indices, rest), self._numbers(selector, rows)
+        source, numbers = (
+            self._grouped(piece, selector.indices, rest),
+            self._numbers(selector, rows),
+        )
         return self._piece(add_rows(self.emit, source, numbers, extent(rows)), rows + rest)
 
 
 def add_rows(emit: Emitter, rows: Node, numbers: Node, count: int, average: bool = False) -> Node:
     """Add up the rows that have the same number. `index_add` would do so in no fixed order."""
     shape = count, info(rows).shape[1]
-    return emit.call(shape, aten.embedding_dense_backward.default, rows, numbers, count, -1, average)
+    return emit.call(
+        shape, aten.embedding_dense_backward.default, rows, numbers, count, -1, average
+    )

@@ -11,13 +11,14 @@ from torch.fx import Node
 from layerstack.tracing.graph import Info, info, is_tensor, op_in, operands
 
 aten = torch.ops.aten
-CALL = 8000
+_CALL = 8000
 # New memory has to be found and, if it is large, faulted in.
 _WRITE = 2
 # A matrix product does this many multiply-adds in that time.
 _ADDS_PER_READ = 12
 # What each matrix product calls its left factor.
-_LEFT_FACTORS = {"mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1"}
+_LEFT_FACTORS = {"addmm": "mat1", "baddbmm": "batch1", "linear": "input"}
+_LEFT_FACTORS |= dict.fromkeys(("mm", "bmm", "matmul"), "self")
 
 
 def kernel_cost(read: float, written: float, multiply_adds: float = 0) -> float:
@@ -36,7 +37,7 @@ def cost_of(node: Node) -> float:
     elif op.name == "convolution_backward":
         samples, _, *pixels = info(operands(call)["grad_output"]).shape
         inner = samples * math.prod(pixels)
-    return CALL + kernel_cost(sum(map(_size, inputs)), _size(result), _size(result) * inner)
+    return _CALL + kernel_cost(sum(map(_size, inputs)), _size(result), _size(result) * inner)
 
 
 def _size(tensor: Info) -> float:

@@ -90,7 +90,9 @@ class Emitter:
             return x
         was = info(x)
         shape, stride = tuple(was.shape[d] for d in order), tuple(was.stride[d] for d in order)
-        return self._add(was._replace(shape=shape, stride=stride), aten.permute.default, x, (*order,))
+        return self._add(
+            was._replace(shape=shape, stride=stride), aten.permute.default, x, (*order,)
+        )
 
     def expand(self, x: Node, shape: Sequence[int]) -> Node:
         return x if info(x).shape == tuple(shape) else self.build(aten.expand.default, x, shape)

@@ -60,7 +60,9 @@ def convolution_gradient(
     output, channel, tap = indices_for(outputs // groups), indices_for(inputs), indices_for(*kernel)
     factors = (
         Factor(pixels, sample + group + output + pixel),
-        Factor(_patches(emit, image, counts, kernel, options), sample + group + channel + pixel + tap),
+        Factor(
+            _patches(emit, image, counts, kernel, options), sample + group + channel + pixel + tap
+        ),
     )
     return Sum(shape, (Term(1.0, factors, group + output + channel + tap),))
 

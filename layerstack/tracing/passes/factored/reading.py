@@ -169,21 +169,29 @@ def _sum(sign: int) -> Callable[..., Lazy]:
     return rule
 
 
-def _matrix_product(left: str, right: str, result: str) -> Callable[..., Lazy]:
-    def rule(r: Reading, x: Node, y: Node) -> Lazy:
-        return values.einsum(r.emit, [*result], (r.lazy(x), [*left]), (r.lazy(y), [*right]))
+def _matmul(r: Reading, x: Node, y: Node) -> Lazy:
+    ranks = len(info(x).shape), len(info(y).shape)
+    rows, columns = ["row"][: ranks[0] - 1], ["column"][: ranks[1] - 1]
+    left, right, stack = (range(2 - rank, 0) for rank in (*ranks, max(ranks)))
+    return values.einsum(
+        r.emit,
+        [*stack, *rows, *columns],
+        (r.lazy(x), [*left, *rows, "inner"]),
+        (r.lazy(y), [*right, "inner", *columns]),
+    )
 
-    return rule
+
+def _linear(r: Reading, x: Node, weight: Node, bias: Node | None) -> Lazy:
+    stack, outputs = range(len(info(x).shape) - 1), ["output"][: len(info(weight).shape) - 1]
+    factors = (r.lazy(x), [*stack, "input"]), (r.lazy(weight), [*outputs, "input"])
+    product = values.einsum(r.emit, [*stack, *outputs], *factors)
+    return product if bias is None else values.add(r.emit, product, _spread(r, r.lazy(bias)))
 
 
-def _with_term(multiply: Callable[..., Lazy]) -> Callable[..., Lazy]:
-    def rule(r: Reading, term: Node, x: Node, y: Node, beta: Any, alpha: Any = 1) -> Lazy:
-        if beta == 0 or alpha == 0:  # The kernels do not read what they scale by zero.
-            raise Unfactorable
-        product = _spread(r, multiply(r, x, y), alpha)
-        return values.add(r.emit, _spread(r, r.lazy(term), beta), product)
-
-    return rule
+def _added_matmul(r: Reading, term: Node, x: Node, y: Node, beta: Any, alpha: Any) -> Lazy:
+    if beta == 0 or alpha == 0:  # The kernels do not read what they scale by zero.
+        raise Unfactorable
+    return values.add(r.emit, _spread(r, r.lazy(term), beta), _spread(r, _matmul(r, x, y), alpha))
 
 
 # Reductions
@@ -226,13 +234,10 @@ def _convolution(r: Reading, grad: Node, x: Node, *rest: Any) -> Lazy:
     return gradients.convolution_gradient(r.emit, r.shape, r.tensor(grad), r.tensor(x), options)
 
 
-_mm, _bmm = _matrix_product("ik", "kj", "ij"), _matrix_product("bik", "bkj", "bij")
-_mv = _matrix_product("ik", "k", "i")
 # Each takes the call's arguments, in the order of its schema. These can start a product.
 _SOURCES: dict[Any, Callable[..., Lazy]] = {
     aten.mul.Tensor: _product,
-    aten.mm.default: _mm,
-    aten.bmm.default: _bmm,
+    **dict.fromkeys((aten.mm.default, aten.bmm.default, aten.matmul.default), _matmul),
     aten.embedding_dense_backward.default: _embedding,
     aten.convolution_backward.default: _convolution,
 }
@@ -244,6 +249,8 @@ _RULES: dict[Any, Callable[..., Lazy]] = {
     **dict.fromkeys((aten.t.default, aten.transpose.int), _transposed),
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _total),
     **dict.fromkeys((aten.mean.default, aten.mean.dim), _mean),
+    **dict.fromkeys((aten.mv.default, aten.dot.default), _matmul),
+    **dict.fromkeys((aten.addmm.default, aten.addmv.default, aten.baddbmm.default), _added_matmul),
     aten.detach.default: _detached,
     aten.permute.default: _permuted,
     aten.expand.default: _expanded,
@@ -253,10 +260,6 @@ _RULES: dict[Any, Callable[..., Lazy]] = {
     aten.pow.Tensor_Scalar: _power,
     aten.add.Tensor: _sum(+1),
     aten.sub.Tensor: _sum(-1),
-    aten.mv.default: _mv,
-    aten.dot.default: _matrix_product("k", "k", ""),
-    aten.addmm.default: _with_term(_mm),
-    aten.addmv.default: _with_term(_mv),
-    aten.baddbmm.default: _with_term(_bmm),
+    aten.linear.default: _linear,
     aten.linalg_vector_norm.default: _norm,
 }
