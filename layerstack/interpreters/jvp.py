@@ -11,7 +11,8 @@ from torch import Tensor
 
 from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
-from layerstack.core.modes import Back, swap_mode, under, with_own_keys
+from layerstack.core.mode_stack import swap_mode
+from layerstack.core.modes import Back, under, with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import owns
@@ -223,7 +224,7 @@ def _lazy_zeros(layer: Interpreter, shape: Any, dtype: Any, device: Any, **optio
 
 
 def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **_: Any) -> Any:
-    """Make room for a tangent, with the strides and offset of its primal."""
+    """Make room for a tangent, with the strides, offset and lazy bits of its primal."""
 
     def send(overload: Any, *args: Any) -> Any:
         return send_to_next(layer, op_of(overload), args, {})
@@ -231,10 +232,14 @@ def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **
     shape, strides, offset = primal.shape, primal.stride(), primal.storage_offset()
     if not offset and primal.is_contiguous():
         memory = send(aten.new_empty_strided.default, tangent, shape, strides)
-        return send(aten.zero_.default, memory)
-    reach = sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) if primal.numel() else 0
-    memory = send(aten.new_zeros.default, tangent, [offset + reach + 1])
-    return send(aten.as_strided.default, memory, shape, strides, offset)
+        zeros = send(aten.zero_.default, memory)
+    else:
+        reach = sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if n)
+        memory = send(aten.new_zeros.default, tangent, [offset + reach + 1])
+        zeros = send(aten.as_strided.default, memory, shape, strides, offset)
+    # Torch sets these bits on the wrapper alone, and views of it would mirror its value instead.
+    zeros = send(aten._conj.default, zeros) if primal.is_conj() else zeros
+    return send(aten._neg_view.default, zeros) if primal.is_neg() else zeros
 
 
 # The private ops that forward AD keeps its books with.

@@ -56,7 +56,7 @@ class Oracle:
         return loop
 
     def vjp(self, fn, *primals):
-        inputs = [x.clone().requires_grad_() for x in primals]
+        inputs = [(x.clone() if self.makes_dense else x[...]).requires_grad_() for x in primals]
         outputs = fn(*inputs)
         return outputs, partial(_pull_back, outputs, inputs)
 

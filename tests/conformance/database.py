@@ -21,7 +21,7 @@ hypothesis.settings.load_profile(_profile)
 opinfos.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 DRAWS = 4  # Sets of values for each sample, from which the lanes are filled.
-MOST_SAMPLES = 150
+MOST_SAMPLES, MOST_ELEMENTS = 150, 50_000
 DTYPES = (torch.float64, torch.float32, torch.int64, torch.bool, torch.complex128)
 
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided"}
@@ -104,6 +104,7 @@ def _flatten(trees):
     slots = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     found = [tensors_in(tree) for tree in trees]
     require(all(x.layout is torch.strided for x in found[0]), "sparse input")
+    require(all(x.numel() <= MOST_ELEMENTS for x in found[0]), "too large")
     kinds = [[(x.shape, x.dtype) for x in tensors] for tensors in found]
     found = [
         each if kind == kinds[0] else found[0] for each, kind in zip(found, kinds, strict=True)

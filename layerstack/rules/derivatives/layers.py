@@ -10,10 +10,11 @@ from torch import Tensor
 from layerstack.rules.derivatives.registry import ANY, decomposition, register
 from layerstack.rules.nn import embedding, recurrent, transformer
 from layerstack.rules.nn.folding import available
+from layerstack.rules.registry import Rule
 
 aten = torch.ops.aten
 
-for _name, _function in {
+_DECOMPOSITIONS: dict[str, Rule] = {
     "_transformer_encoder_layer_fwd": transformer.encoder_layer,
     "_native_multi_head_attention": transformer.multi_head_attention,
     "_transform_bias_rescale_qkv": transformer.split_projections,
@@ -22,7 +23,8 @@ for _name, _function in {
     "_embedding_bag_backward": embedding.embedding_bag_backward,
     "_embedding_bag_per_sample_weights_backward": embedding.embedding_bag_scales_backward,
     "mkldnn_rnn_layer_backward": recurrent.mkldnn_layer_backward,
-}.items():
+}
+for _name, _function in _DECOMPOSITIONS.items():
     decomposition(*available(_name))(_function)
 
 decomposition(*available("mkldnn_rnn_layer"), reverse=1)(recurrent.mkldnn_layer)

@@ -42,7 +42,7 @@ def _largest(matrix: Tensor, dim: int) -> Tensor:
     return largest.masked_fill(largest == 0, 1)
 
 
-def _by_blocks(matrix: Tensor) -> Tensor:
+def _by_blocks(matrix: Tensor) -> Any:
     """The determinant of a large matrix, dividing only by its larger singular values.
 
     Constant rotations make the matrix diagonal, with the directions in which it may be singular
@@ -86,7 +86,7 @@ def slogdet(A: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @formula(aten._linalg_solve_ex, reverse=ANY, forward=1)
-def solve(A: Tensor, B: Tensor, left: bool, **_: Any) -> Tensor:
+def solve(A: Tensor, B: Tensor, left: bool, **_: Any) -> Any:
     factors, swaps, _info = torch.linalg.lu_factor_ex(A)
     if B.ndim == 1 or B.shape == A.shape[:-1]:
         return torch.linalg.lu_solve(factors, swaps, B.unsqueeze(-1), left=left).squeeze(-1)

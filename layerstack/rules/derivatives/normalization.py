@@ -26,7 +26,7 @@ from layerstack.rules.nn.folding import available
 aten = torch.ops.aten
 
 
-def _centred(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _centred(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Return `x` less its mean along `dims`, and its variance."""
     x = widened(x)
     x = x - x.mean(dims, keepdim=True)
@@ -72,7 +72,7 @@ def group_norm_backward(
 ) -> Pullback:
     weight, samples, channels, area, groups, _ = rest
     grouped = samples, groups, channels // groups * area
-    eps = _eps(rstd, _centred(x.reshape(grouped), [-1])[1])
+    eps = _eps(rstd, _centred(x.reshape(grouped), (-1,))[1])
 
     def group_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         normalized = layer_norm(x.reshape(grouped), grouped[2:], None, None, eps).reshape(x.shape)

@@ -99,7 +99,7 @@ _SEGMENTS = {
 
 
 @formula(aten.segment_reduce, reverse=1)
-def segment_reduce(data: Tensor, reduce: str, axis: int, initial: Any, **named: Any) -> Tensor:
+def segment_reduce(data: Tensor, reduce: str, axis: int, initial: Any, **named: Any) -> Any:
     bounds = named["offsets"]
     if bounds is None:
         bounds = torch.constant_pad_nd(named["lengths"].cumsum(-1), (1, 0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 Ints = Sequence[int]
 
 
-def _places(size: Ints, stride: Ints, offset: int, device: torch.device) -> Tensor:
+def _places(size: Ints, stride: Ints, offset: Any, device: torch.device) -> Tensor:
     """List where in storage the elements of a view lie."""
     places = torch.full((), offset, device=device)
     for count, step in zip(size, stride, strict=True):
