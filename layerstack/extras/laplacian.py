@@ -11,7 +11,6 @@ from torch import Tensor
 
 import layerstack
 from layerstack.extend import Paired, map_leaves
-from layerstack.extras.laplacian_rules import FORWARD_LAPLACIAN, Jet
 
 
 def laplacian(func: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:
@@ -20,6 +19,8 @@ def laplacian(func: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> C
     That is the sum of its second derivatives by every element of the arguments that `argnums`
     names. The result mirrors the output. It takes one forward pass, and no Hessian is formed.
     """
+    # Registering the rules is too slow for `import layerstack`.
+    from layerstack.extras.laplacian_rules import FORWARD_LAPLACIAN, Jet
 
     @functools.wraps(func, updated=())
     def laplacian_of(*args: Any, **kwargs: Any) -> Any:

@@ -190,7 +190,8 @@ def _product_rule(value: Tensor, product: Callable[..., Tensor], left: Any, righ
     """Find the derivatives of `value`, which is `product(left, right)` plus a constant."""
     a, b = _values((left, right))
     jacobians, laplacians = [], []
-    for x, times in ((left, lambda t: product(t, b)), (right, lambda t: product(a, t))):
+    partials: list[Callable[[Tensor], Tensor]] = [lambda t: product(t, b), lambda t: product(a, t)]
+    for x, times in zip((left, right), partials, strict=True):
         if isinstance(x, Paired):
             jacobian, laplacian = x.payload
             jacobians.append(layerstack.vmap(times)(jacobian))

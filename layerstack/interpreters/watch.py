@@ -38,7 +38,7 @@ class Step:
     parent: Step | None
     line: SourceLine | None
     # The autograd node that is running, if the op belongs to a backward pass.
-    node: Node | None
+    node: Any
 
 
 # Called before a step. What it returns is called with the step's results.

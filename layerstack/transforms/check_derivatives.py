@@ -61,7 +61,7 @@ def _call(step: Step, values: list[Tensor]) -> list[Tensor]:
     """Run the op on copies, which it may write."""
     copies = (value.clone() for value in values)
     args, kwargs = map_tensors(lambda _: next(copies), (step.args, step.kwargs))
-    call = step.op.apply if isinstance(step.op, type) else step.op
+    call = getattr(step.op, "apply", step.op)
     return [y for y in tensors_in(call(*args, **kwargs)) if is_differentiable(y)]
 
 

@@ -73,8 +73,9 @@ class _Recorder:
                     is_op and (step.op.is_view or step.op is torch.ops.aten._unsafe_view.default)
                 ):
                     call.nbytes += physical_layout(tensor)[0].numel() * tensor.dtype.itemsize
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.metadata.setdefault(_MADE_BY, (root.op, root.line))
+                node: Any = tensor.grad_fn
+                if node is not None:
+                    node.metadata.setdefault(_MADE_BY, (root.op, root.line))
 
         return after
 

@@ -6,6 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import layerstack as ls
+from layerstack.control.api import cond, scan
 from tests.oracles import central_difference, loop, plain_grad, rand
 
 
@@ -255,3 +256,24 @@ def test_laplacian_of_a_jitted_function():
     jitted, x, w = ls.jit(wave), rand(3), rand(3, 3)
     jitted(x, w)
     assert_close(ls.laplacian(jitted)(x, w), by_autograd(lambda x: wave(x, w), x))
+
+
+def test_laplacian_of_a_branch_that_differs_between_lanes():
+    def f(x):
+        return cond(x.sum() > 0, lambda x: x.sqrt() * x.sum(), lambda x: x.exp(), (x,))
+
+    def branch(x):
+        return x.sqrt() * x.sum() if x.sum() > 0 else x.exp()
+
+    xs = rand(2, 3).abs() * torch.tensor([[1], [-1]])
+    assert_close(ls.vmap(ls.laplacian(f))(xs), loop(lambda x: by_autograd(branch, x), xs))
+    assert_close(ls.laplacian(ls.vmap(f))(xs), by_autograd(lambda xs: loop(branch, xs), xs))
+
+
+def test_laplacian_of_a_scan():
+    def f(x):
+        return scan(lambda c, row: (c * row.sin(), c.exp()), x[0], x)[1]
+
+    x = rand(2, 3)
+    expected = by_autograd(lambda x: torch.stack([x[0], x[0] * x[0].sin()]).exp(), x)
+    assert_close(ls.laplacian(f)(x), expected)
