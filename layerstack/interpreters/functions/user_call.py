@@ -220,4 +220,5 @@ def _requiring_grad(tensor: Tensor) -> Tensor:
             return tensor
         alias = tensor.shallow_copy() if isinstance(tensor, Wrapper) else tensor.detach()
         alias.requires_grad = True
+        vars(alias)["is_function_input"] = True  # The flag is then read here, not on its value.
         return alias
