@@ -15,6 +15,7 @@ A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core import private
-from layerstack.core.ops import Kwargs, Op, leaves_in, map_leaves, op_of
+from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, map_leaves, op_of
 from layerstack.errors import SourceLine
 
 aten = torch.ops.aten
@@ -51,12 +52,12 @@ class Info(NamedTuple):
 
     @property
     def numel(self) -> int:
-        return torch.Size(self.shape).numel()
+        return math.prod(self.shape)
 
     @property
     def steps(self) -> tuple[int, ...]:
         """The strides that matter: those of the dims with several elements."""
-        return tuple(s for n, s in zip(self.shape, self.stride, strict=True) if n > 1)
+        return _steps(self.shape, self.stride)
 
     def example(self, device: torch.device | str | None = None) -> Tensor:
         """Make a tensor of this geometry, filled with zeros."""
@@ -64,6 +65,11 @@ class Info(NamedTuple):
         size = self.offset + (reach if self.numel else 0)
         memory = torch.zeros(size, dtype=self.dtype, device=device or self.device)
         return memory.as_strided(self.shape, self.stride, self.offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps(shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(step for size, step in zip(shape, stride, strict=True) if size > 1)
 
 
 def info(node: Node) -> Info:
@@ -79,7 +85,7 @@ def is_tensor(value: Any) -> bool:
 def op_in(node: Node) -> Op | None:
     """Return the op that a node calls, if it calls one."""
     target: Any = node.target
-    return op_of(target) if private.is_overload(target) else None
+    return KNOWN_OPS.get(id(target)) or (op_of(target) if private.is_overload(target) else None)
 
 
 def line_of(node: Node) -> SourceLine | None:
@@ -138,11 +144,13 @@ def has_effect(node: Node) -> bool:
 
 def alias_source(node: Node) -> Node | None:
     """Return the operand whose memory a node shares."""
-    if node.target is operator.getitem and "aliases" not in node.meta:
+    position = node.meta.get("aliases")
+    if position is None:
         return None
     call: Any = node.args[0] if node.target is operator.getitem else node
-    position = node.meta.get("aliases")
-    return None if position is None else list(leaves_in(Node, (call.args, call.kwargs)))[position]
+    sources = call.all_input_nodes if position == 0 else leaves_in(Node, (call.args, call.kwargs))
+    source: Node = list(sources)[position]
+    return source
 
 
 class Memory:
@@ -155,14 +163,19 @@ class Memory:
         self._roots: dict[Node, Node] = {}
         self.written: set[Node] = set()
         for node in graph.nodes:
-            self.root(node)
-            self.written.update(map(self.root, written_by(node)))
+            if "aliases" in node.meta:
+                self.root(node)  # In order, so that no long chain is ever followed.
+            op = op_in(node)
+            if op is None or op.writes:
+                self.written.update(map(self.root, written_by(node)))
         # Any two inputs may overlap on a later call.
         if any(root.op == "placeholder" for root in self.written):
             self.written.update(graph.find_nodes(op="placeholder"))
 
     def root(self, node: Node) -> Node:
         """Return the node that brought this one's memory into the graph."""
+        if "aliases" not in node.meta:
+            return node
         root = self._roots.get(node)
         if root is None:
             source = alias_source(node)
@@ -177,7 +190,7 @@ class Memory:
         """Whether a call may be moved, merged or replaced by anything of equal value."""
         if node.op != "call_function" or has_effect(node):
             return False
-        return self.is_stable(node) and all(map(self.is_stable, node.all_input_nodes))
+        return not self.written or all(map(self.is_stable, (node, *node.all_input_nodes)))
 
 
 def add_call(
@@ -189,7 +202,11 @@ def add_call(
 ) -> Node:
     """Add a call at the graph's insertion point. The caller says what it returns."""
     name = getattr(target, "__name__", "call").partition(".")[0].strip("_")
-    node = graph.create_node("call_function", target, tuple(args), kwargs, name)
+    # Given the arguments, `create_node` would search them as a pytree, which triples its cost.
+    node = graph.create_node("call_function", target, name=name)
+    node.args = tuple(args)
+    if kwargs:
+        node.kwargs = kwargs
     set_line(node, line)
     return node
 

@@ -56,7 +56,9 @@ class Facts:
 class Recorder:
     """One recording: the graph so far, and what a replay must know besides."""
 
-    def __init__(self, generators: Iterable[Generator] = ()) -> None:
+    def __init__(self, generators: Iterable[Generator], arrays: Iterable[Any]) -> None:
+        """Both existed before the call, and a change to one of the NumPy arrays is noticed."""
+        self._arrays = [range(a.ctypes.data, a.ctypes.data + a.nbytes) for a in arrays]
         self.graph = Graph()
         self.tensors = TensorTable(self.graph)
         self.streams = Streams(generators)
@@ -184,7 +186,8 @@ class Recorder:
     def _add_literal(self, tensor: Tensor, line: SourceLine | None) -> Node:
         """Record a `torch.tensor(...)`. Each call gets a copy, which it may write or return."""
         check_plain(tensor)
-        if not tensor.untyped_storage().resizable():
+        is_watched = any(tensor.data_ptr() in span for span in self._arrays)
+        if not is_watched and not tensor.untyped_storage().resizable():
             self.leave("it makes a tensor on a NumPy array's memory")
         constant = add_constant(self.graph, tensor.clone(), line)
         return add_call(self.graph, aten.clone.default, (constant,), None, line)

@@ -69,7 +69,7 @@ def trace(
     """
     leaves, structure = trees.flatten((args, kwargs))
     found = Surroundings([fn, *leaves])
-    recorder = Recorder(found.generators)
+    recorder = Recorder(found.generators, [array for array, _ in found.arrays])
     watch = Watch(recorder)
     if undo:
         with_history = [t for t in leaves if isinstance(t, Tensor) and not t.is_leaf]

@@ -83,6 +83,7 @@ def test_ordinary_autograd_uses_the_functions_own_backward(function, mapped):
     assert_close(got, 6 * (2 * x).cos() + 1)
 
 
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 def test_python_values_on_the_ctx_are_not_baked_in():
     fast = jit(grad(lambda x: KeepsArray.apply(x).sum()))
     for x in rand(3, 2):

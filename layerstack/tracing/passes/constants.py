@@ -28,6 +28,8 @@ SHAPE_READERS = frozenset(
 def fold_constants(graph: Graph) -> None:
     sweep = Sweep(graph)
     for node in sweep:
+        if node.target not in SHAPE_READERS and not _has_constant_operands(node):
+            continue
         reads_shape = node.target in SHAPE_READERS and sweep.memory.is_stable(node)
         if op_in(node) and (reads_shape or sweep.memory.is_pure(node)):
             for result, constant in fold(Builder(node), node).items():
@@ -41,7 +43,7 @@ def fold(build: Builder, node: Node) -> dict[Node, Node]:
     if node.target in SHAPE_READERS:
         if info(sources[0]).numel > MAX_ELEMENTS:
             return {}
-    elif any(source.op != "get_attr" for source in sources):
+    elif not _has_constant_operands(node):
         return {}
     results = list(results_of(node))
     if not results or (not op.is_view and any(info(r).numel > MAX_ELEMENTS for r in results)):
@@ -49,6 +51,10 @@ def fold(build: Builder, node: Node) -> dict[Node, Node]:
     args, kwargs = map_leaves(Node, _value, (node.args, node.kwargs))
     value = op.call(*args, **kwargs)
     return {result: build.constant(_part(value, result, node)) for result in results}
+
+
+def _has_constant_operands(node: Node) -> bool:
+    return all(source.op == "get_attr" for source in node.all_input_nodes)
 
 
 def _value(node: Node) -> Tensor:

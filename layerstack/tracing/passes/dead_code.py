@@ -14,7 +14,7 @@ def remove_dead_code(graph: Graph) -> None:
         if node.op == "placeholder":
             continue
         needed = node.users or node.op == "output" or has_effect(node)
-        if needed or any(memory.root(target) in read_later for target in written_by(node)):
-            read_later.update(map(memory.root, node.all_input_nodes))
-        else:
+        if not needed and not any(memory.root(target) in read_later for target in written_by(node)):
             graph.erase_node(node)
+        elif memory.written:
+            read_later.update(map(memory.root, node.all_input_nodes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,11 +30,17 @@ class Sweep:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.memory = graph, Memory(graph)
-        self.is_differentiable = any(is_tensor(n) and info(n).requires_grad for n in graph.nodes)
-        self._addresses = any(map(_addresses_memory, graph.nodes))
         self._replacements: dict[Node, Node] = {}
         # How far in its storage each node has moved, which its views must follow.
         self._shifts: dict[Node | None, int] = {}
+
+    @functools.cached_property
+    def is_differentiable(self) -> bool:
+        return any(is_tensor(node) and info(node).requires_grad for node in self.graph.nodes)
+
+    @functools.cached_property
+    def _addresses(self) -> bool:
+        return any(map(_addresses_memory, self.graph.nodes))
 
     def __iter__(self) -> Iterator[Node]:
         replacements = self._replacements
@@ -42,7 +49,7 @@ class Sweep:
                 shift = self._shifts[base]
                 node.meta["info"] = info(node)._replace(offset=info(node).offset + shift)
                 self._shifts[node] = shift
-            if any(source in replacements for source in node.all_input_nodes):
+            if replacements and not replacements.keys().isdisjoint(node.all_input_nodes):
                 node.args, node.kwargs = map_arg(
                     (node.args, node.kwargs), lambda n: replacements.get(n, n)
                 )
@@ -51,10 +58,10 @@ class Sweep:
     def apply(self, rule: Rule) -> None:
         """Replace each pure call by what `rule` gives for it, and for that in turn."""
         for node in self:
-            latest = node
+            latest, build = node, Builder(node)
             while op_in(latest) and is_tensor(latest) and self.memory.is_pure(latest):
                 made = node.prev
-                better = rule(self, Builder(node), latest)
+                better = rule(self, build, latest)
                 if better is None or not self.replace(node, better):
                     break
                 if node.prev is made:  # An earlier node has had its turn.
@@ -103,6 +110,7 @@ def _has_two_formats(tensor: Info) -> bool:
     return len(tensor.shape) in (4, 5) and (tensor.shape[1] == 1 or max(tensor.shape[2:]) == 1)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_row_major(tensor: Info) -> bool:
     """Whether the dims lie in memory in their own order, gaps and broadcasting aside."""
     steps = [step for step in tensor.steps if step]
@@ -114,6 +122,7 @@ def all_row_major(node: Node) -> bool:
     return is_contiguous(info(node)) and all(is_row_major(info(n)) for n in node.all_input_nodes)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_contiguous(tensor: Info) -> bool:
     return tensor.steps == contiguous(tensor).steps
 

@@ -21,6 +21,7 @@ from layerstack.tracing.passes.rewriting import (
 aten = torch.ops.aten
 # Chains shrink as the pass goes, so looking further back would find little.
 _MAX_STEPS = 6
+_BROADCASTS = aten.expand.default, aten.unsqueeze.default, aten.view.default
 
 
 def merge_views(graph: Graph) -> None:
@@ -30,8 +31,11 @@ def merge_views(graph: Graph) -> None:
 def _merged(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     op = op_in(node)
     assert op is not None
-    if op.is_pointwise and op.flat and is_uniform(node) and all_row_major(node):
-        _drop_broadcasts(node)
+    if "aliases" not in node.meta:
+        may_drop = op.is_pointwise and op.flat and any(calls(a, *_BROADCASTS) for a in node.args)
+        if may_drop and is_uniform(node) and all_row_major(node):
+            _drop_broadcasts(node)
+        return None
     target, sources = info(node), list(_sources(node))
     for source in reversed(sources):
         if (info(source).shape, info(source).steps) == (target.shape, target.steps):
@@ -87,7 +91,7 @@ def _order(source: Info, target: Info) -> list[int] | None:
 def _drop_broadcasts(node: Node) -> None:
     """A pointwise op broadcasts by itself, so it needs no `expand` or leading `unsqueeze`."""
     for i, operand in enumerate(node.args):
-        while calls(operand, aten.expand.default, aten.unsqueeze.default, aten.view.default):
+        while calls(operand, *_BROADCASTS):
             assert isinstance(operand, Node)
             source = operand.all_input_nodes[0]
             shape, whole = info(source).shape, info(operand).shape
