@@ -1,7 +1,9 @@
 """Modules, ambient modes and distributions, as they are."""
 
 import copy
+import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -232,6 +234,18 @@ def test_inference_mode_outside_changes_no_result(transform):
     with torch.inference_mode():
         got = transform(f)(xs * 1)
     assert_close(got, transform(f)(xs))
+
+
+def test_hugging_face_models_are_told_not_to_look_at_a_mapped_mask(monkeypatch):
+    utils = SimpleNamespace(is_fake_tensor=lambda x: False)
+    monkeypatch.setitem(sys.modules, "transformers.utils.import_utils", utils)
+
+    def masked_sum(x, mask):
+        return x.sum() if not utils.is_fake_tensor(mask) and mask.all() else (x * mask).sum()
+
+    xs, masks = rand(2, 3), torch.tensor([[1, 1, 1], [1, 1, 0]])
+    assert_close(ls.vmap(ls.grad(masked_sum))(xs, masks), masks.double())
+    assert not utils.is_fake_tensor(masks)
 
 
 DISTRIBUTIONS = {
