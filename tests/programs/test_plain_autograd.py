@@ -273,6 +273,11 @@ def test_an_example_is_not_the_batch_that_it_came_from():
     assert_close(ls.vmap(repulsion)(particles), loop(repulsion, particles))
 
 
+def test_a_hook_on_the_node_of_a_whole_batch_is_refused():
+    with pytest.raises(ls.UnsupportedError, match="SinBackward"):
+        ls.vmap(lambda x: x.sin().grad_fn.register_hook(print))(rand(3).requires_grad_())
+
+
 def test_requires_grad_tells_the_truth_and_leaves_the_batch_alone():
     xs, w, flags = rand(3, 2), rand(2).requires_grad_(), []
 

@@ -213,6 +213,7 @@ def test_nothing_waits_for_the_garbage_collector():
 def test_reads_on_which_the_examples_agree(x):
     p = x.softmax(0)
     assert torch.isfinite(x).all() and not torch.equal(x, p)
+    assert p[0] and int(p[0] + 2) == 2
     count = int((p > 0).sum())
     assert (p >= 0).tolist() == [True] * count and x.argsort().sort()[0].cpu().numpy()[1] == 1
     top = x.masked_select(x > x.median()) + x[torch.where(x <= x.median())]

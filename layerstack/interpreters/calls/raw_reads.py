@@ -14,6 +14,7 @@ from layerstack.core import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import floor_of, run_on, top
 from layerstack.core.wrapper import RAW_READS, deep_copy, read
+from layerstack.interpreters.calls.mapped import is_mapped
 
 
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -41,12 +42,18 @@ def _repr(func: Any, tensor: Tensor, **kwargs: Any) -> Any:
 
 
 def _number(func: Any, tensor: Tensor) -> Any:
-    """Constructors such as `torch.Tensor([a, b])` read their elements with the modes shut out."""
-    layer = top() if private.is_key_excluded(private.DispatchKey.Python) else None
-    return func(tensor) if layer is None else run_on(layer, lambda: func(tensor))
+    # Constructors such as `torch.Tensor([a, b])` read their elements with the modes shut out.
+    if private.is_key_excluded(private.DispatchKey.Python) and (layer := top()) is not None:
+        return run_on(layer, lambda: func(tensor))
+    # Lanes need to agree only on what Python gets to see.
+    if func is Tensor.__bool__ and is_mapped(tensor):
+        return func(tensor.bool())
+    if func is Tensor.__int__ and is_mapped(tensor) and tensor.is_floating_point():
+        return func(tensor.detach().trunc())
+    return func(tensor)
 
 
-for _name in ("__float__", "__int__", "__index__", "__complex__"):
+for _name in ("__bool__", "__float__", "__int__", "__index__", "__complex__"):
     REWRITES[getattr(Tensor, _name)] = _number
 REWRITES[Tensor.__repr__] = _repr
 REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})

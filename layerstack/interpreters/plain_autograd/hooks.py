@@ -89,63 +89,40 @@ def _on_graph(tensor: Tensor, hook: Hook) -> list[Any]:
         return [tensor.register_hook(lambda grad: as_user_code(lambda: hook(grad)))]
 
 
-def _model_of(wrapper: Wrapper) -> Wrapper:
-    """A hook lives on the wrapper's value, and so may keep only a copy without history."""
-    blank = wrapper.value.detach()
-    with private.no_torch_function():
-        return wrapper.like(blank)
-
-
 def _reseating(layer: Interpreter, wrapper: Wrapper | None, hook: Hook) -> Hook:
     if wrapper is None or layer.key is TransformType.CUSTOM:
         return hook
-    on_values = _reseating_all(layer, {0: _model_of(wrapper)}, lambda grads: [hook(grads[0])])
-    return lambda grad: on_values([grad])[0]
+    # The hook will live on the wrapper's value, and so may refer only to a copy without history.
+    blank = wrapper.value.detach()
+    with private.no_torch_function():
+        model, unseated = wrapper.like(blank), layer.with_meta(layer.meta)
 
-
-def _reseating_all(layer: Interpreter, models: dict[int, Wrapper], hook: Hook) -> Hook:
-    """Adapt a hook on several gradients, of which those with a model are the layer's."""
-    unseated = layer.with_meta(layer.meta)
-
-    def body(seated: Interpreter, grads: Any) -> Any:
-        def each(fn: Callable[[Wrapper, Tensor], Tensor], grads: Any) -> tuple[Any, ...]:
-            pairs = ((models.get(i), grad) for i, grad in enumerate(grads))
-            return tuple(g if model is None or g is None else fn(model, g) for model, g in pairs)
-
+    def body(seated: Interpreter, grad: Tensor | None) -> Tensor | None:
         with private.no_torch_function():
-            wrapped = each(lambda model, grad: model.like(grad), grads)
-        results = hook(wrapped)
-        return results and each(lambda model, grad: lay_out_like(seated, model, grad), results)
+            wrapped = None if grad is None else model.like(grad)
+        result = hook(wrapped)
+        return None if result is None else lay_out_like(seated, model, result)
 
-    return lambda grads: seat(unseated, lambda seated: body(seated, grads))
+    return lambda grad: seat(unseated, lambda seated: body(seated, grad))
 
 
-class Node:
-    """The `grad_fn` of a tensor whose layer keeps no graph: that of its value, but for hooks."""
+class BatchedNode:
+    """The `grad_fn` of a mapped tensor: that of its value, which has no place for a lane's hook."""
 
-    def __init__(self, node: Any, layer: Interpreter) -> None:
-        self._node, self._layer = node, layer.with_meta(layer.meta)
-        # The layer's wrappers for those outputs of the node that have been asked for it.
-        self.models: dict[int, Wrapper] = node.metadata.setdefault(layer.token, {})
+    def __init__(self, node: Any) -> None:
+        self._node = node
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("register_hook", "register_prehook"):
+            raise UnsupportedError(
+                f"vmap cannot register a hook on {self._node.name()}.",
+                "The node belongs to the op that ran for all examples, in place of the user's.",
+                "Use tensor.register_hook or module.register_full_backward_hook.",
+            )
         return getattr(self._node, name)
 
     def __repr__(self) -> str:
         return repr(self._node)
-
-    def register_prehook(self, hook: Hook) -> Any:
-        return self._node.register_prehook(_reseating_all(self._layer, self.models, hook))
-
-    def register_hook(self, hook: Callable[[Any, Any], Any]) -> Any:
-        if self.name() != "BackwardHookFunctionBackward":
-            raise UnsupportedError(
-                f"{self._layer.key.value} cannot register a hook on {self.name()}.",
-                "The node belongs to the op that ran in place of the function's own.",
-                "Use tensor.register_hook or module.register_full_backward_hook.",
-            )
-        # Modules put their backward hooks on this node, which passes gradients on unchanged.
-        return self.register_prehook(lambda grads: hook(grads, grads))
 
 
 def _grad_fn(func: Any, tensor: Tensor) -> Any:
@@ -154,13 +131,10 @@ def _grad_fn(func: Any, tensor: Tensor) -> Any:
         return func(tensor)
     if has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
         return func(holder)
-    wrapper, value = wrapper_of(layer, tensor), value_of(layer, tensor)
+    value = value_of(layer, tensor)
     node = below(layer, lambda: value.grad_fn)
-    if node is None or wrapper is None or has_graph(layer) or layer.key is TransformType.CUSTOM:
-        return node
-    node = Node(node, layer)
-    node.models[below(layer, lambda: value.output_nr)] = _model_of(wrapper)
-    return node
+    is_batched = layer.key is TransformType.VMAP and value is not tensor
+    return BatchedNode(node) if is_batched and node is not None else node
 
 
 def _register_accumulate_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
