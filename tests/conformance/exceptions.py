@@ -10,8 +10,8 @@ REFUSED = {
     "nn.functional.rrelu": ("vmap", RandomnessError),
     "nn.functional.alpha_dropout": ("vmap", RandomnessError),
     "nn.functional.feature_alpha_dropout.with_train": ("vmap", RandomnessError),
-    # PyTorch has no sparse tangents, and no third derivative of a sparse result.
-    "to_sparse": ("jvp|grad_grad|" + _FLOOR, RuntimeError),
+    # PyTorch has no sparse tangents, and no derivative of a sparse lane or of a sparse backward.
+    "to_sparse": ("jvp|vjp_vmap|grad_grad|" + _FLOOR, RuntimeError),
     # Here it is plain autograd, outside the transform, that fails to differentiate twice.
     "nn.functional.embedding_bag": (_FLOOR, NotImplementedError),
     "nn.functional.conv_transpose1d": (_FLOOR, RuntimeError),

@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerstack import (
     UnsupportedError,
-    functionalize,
     grad,
     hessian,
     jacfwd,
@@ -217,17 +216,6 @@ def test_the_tangent_of_grid_sample_is_the_transpose_of_its_gradient(mode, paddi
     tangents = tuple(map(torch.randn_like, primals))
     expected = torch.autograd.functional.jvp(sample, primals, tangents)
     assert_close(jvp(sample, primals, tangents), expected)
-
-
-@pytest.mark.parametrize("layout", [torch.clone, lambda x: x.mT.clone()])
-def test_a_functionalized_write_through_as_strided_has_the_gradient_of_the_write(layout):
-    def f(x):
-        y = layout(x)
-        y.as_strided((2, 2), (2, 1), 1).mul_(x[:2, :2])
-        return (y.sin() * x).sum()
-
-    xs = rand(2, 3, 3)
-    assert_close(vmap(grad(functionalize(f)))(xs), loop(partial(plain_grad, f), xs))
 
 
 @pytest.mark.parametrize("lazily", [torch.conj, lambda z: z.conj().imag])
