@@ -1,5 +1,6 @@
 """Composable function transforms for PyTorch."""
 
+from layerstack import extend
 from layerstack.core.interpreter import (
     FunctionalizeInterpreterMeta,
     GradInterpreterMeta,
@@ -20,16 +21,22 @@ from layerstack.errors import (
     LayerstackError,
     LoopWarning,
     MissingModuleError,
+    NonFiniteError,
     RandomnessError,
     RetraceWarning,
+    RuleMismatchError,
     SharedWriteError,
     TransformError,
     UnsupportedError,
 )
+from layerstack.extras.laplacian import laplacian
+from layerstack.extras.nonfinite import find_nonfinite
 from layerstack.rules.batched import Batched
 from layerstack.rules.registry import register_batching_rule
 from layerstack.tracing.jit import jit
+from layerstack.transforms.check import check
 from layerstack.transforms.debug import debug_unwrap
+from layerstack.transforms.explain import explain
 from layerstack.transforms.forward import jvp, linearize
 from layerstack.transforms.functional_call import functional_call
 from layerstack.transforms.functionalize import functionalize
@@ -57,16 +64,22 @@ __all__ = [
     "LayerstackError",
     "LoopWarning",
     "MissingModuleError",
+    "NonFiniteError",
     "RandomnessError",
     "RandomnessType",
     "RetraceWarning",
+    "RuleMismatchError",
     "SharedWriteError",
     "TransformError",
     "TransformType",
     "UnsupportedError",
     "VmapInterpreterMeta",
+    "check",
     "current_stack",
     "debug_unwrap",
+    "explain",
+    "extend",
+    "find_nonfinite",
     "functional_call",
     "functionalize",
     "grad",
@@ -76,6 +89,7 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "laplacian",
     "linearize",
     "rearrange",
     "register_batching_rule",

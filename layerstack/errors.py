@@ -102,6 +102,21 @@ class DivergenceError(TransformError):
     outcomes: torch.Tensor | None = None
 
 
+class NonFiniteError(LayerstackError, FloatingPointError):
+    """`find_nonfinite` met an op that made a NaN or an infinity."""
+
+    op: object = None
+    # The index in each enclosing vmap, outermost first.
+    lane: tuple[int, ...] = ()
+
+
+class RuleMismatchError(LayerstackError, AssertionError):
+    """`check` met a batching or derivative rule that gives a wrong result."""
+
+    op: object = None
+    lane: tuple[int, ...] = ()
+
+
 class LoopWarning(UserWarning):
     """An op has no batching rule, so vmap ran it once for each example."""
 
