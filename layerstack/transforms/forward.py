@@ -133,8 +133,9 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
         return [by_slot.get(i) for i in range(len(tape.outputs))]
 
     # Pulling back is linear in the cotangents, and its transpose pushes forward.
-    zeros = tuple(torch.zeros_like(tape.outputs[i]) for i in slots)
-    transpose = Tape("linearize", lambda *us: tape.pull(spread(us), True, True), zeros, False)
+    # Any cotangents would do, but at zero some backward formulas take a special path.
+    ones = tuple(torch.ones_like(tape.outputs[i]) for i in slots)
+    transpose = Tape("linearize", lambda *us: tape.pull(spread(us), True, True), ones, False)
     transpose.watch_for_writes()
 
     def push_forward(*tangents: Any) -> Any:

@@ -54,8 +54,11 @@ class Tape:
             check_has_tensor(who, output, leaves)
             leaves = [as_lifted(token, leaf) for leaf in leaves]
             with private.no_torch_function():
+                # Reading `grad_fn` replays a view whose base has changed, while the layer records.
                 self._outputs = {
-                    i: y for i, y in enumerate(leaves) if owns(layer, y) and y.requires_grad
+                    i: y
+                    for i, y in enumerate(leaves)
+                    if owns(layer, y) and (y.grad_fn is not None or y.requires_grad)
                 }
             self._captured = list(token.state.wrappers.values())
             self.outputs = [untrack(token, leaf) for leaf in leaves]
