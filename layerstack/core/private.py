@@ -115,11 +115,6 @@ def dual_level() -> int:
     return level
 
 
-def load_jvp_decompositions() -> None:
-    """Load the forward formulas that torch keeps in Python, as its own `make_dual` does."""
-    _forward_ad._maybe_load_decompositions()
-
-
 # Tensors
 
 make_wrapper = _find("Tensor._make_wrapper_subclass")

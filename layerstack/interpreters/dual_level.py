@@ -19,7 +19,6 @@ _opened_here = False
 def with_dual_level(fn: Callable[[], T]) -> T:
     """Call `fn` while a level is open. The last jvp to finish closes it."""
     global _opened_here
-    private.load_jvp_decompositions()
     user = object()
     try:
         with _lock:

@@ -12,10 +12,11 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.mode_stack import swap_mode
-from layerstack.core.modes import Back
+from layerstack.core.modes import Back, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror
+from layerstack.rules.derivatives.strided import scatter_window
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -113,6 +114,10 @@ def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return (
             source if target.is_contiguous() else call(aten.slice_scatter.default, target, source)
         )
+    if op.overload is aten.as_strided_scatter.default and (
+        layer.order or any(x.requires_grad for x in args[:2])
+    ):
+        return under(below, scatter_window, *args)
     if op.overload is aten.detach_copy.default and (layer.order or args[0].requires_grad):
         return call(aten.clone.default, call(aten.detach.default, *args))  # Autograd knows this.
     if op.overload is aten.view.default and not args[0].is_contiguous():
