@@ -8,16 +8,17 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.wrapper import Wrapper
-from layerstack.interpreters.batched_tensor import BatchedTensor
 from layerstack.interpreters.fresh import is_promoted
 from layerstack.interpreters.functional_tensor import FunctionalTensor
 
 
 def is_mapped(x: Any) -> bool:
-    """Whether `x` is a tensor that may differ between the lanes of some vmap."""
-    while type(x) is not BatchedTensor and not is_promoted(x):
+    """Whether `x` is a tensor with no single value: one for each lane, or none while staged."""
+    while not is_promoted(x):
         if not isinstance(x, Wrapper):
             return False
+        if not x.outlives_layer:
+            return True
         x = x.value
     return True
 
