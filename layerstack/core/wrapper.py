@@ -20,7 +20,7 @@ from layerstack.core.modes import REWRITES
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
 from layerstack.core.private import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper
 from layerstack.core.stack import run_on, top
-from layerstack.errors import EscapedTensorError, UnsupportedError
+from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
@@ -36,6 +36,8 @@ class Wrapper(Tensor):
     value: Tensor
     # Whether, once its layer has left, it can go on as its value.
     outlives_layer: ClassVar[bool] = True
+    # The seats of a vmap that has given each lane its own copy of it. See NOTE [Promotion].
+    vmap_seats: set[Interpreter] | None = None
 
     def like(self, value: Tensor) -> Self:
         """Wrap another value of the same shape in the same way."""
@@ -56,6 +58,8 @@ class Wrapper(Tensor):
     @property
     def __torch_function__(self) -> Any:  # type: ignore[override]
         # Torch looks this up on the instance, so only escaped wrappers pay for a hook.
+        if self.vmap_seats is not None and not self.vmap_seats:
+            return refuse_promoted
         if self.token.seats or not self.outlives_layer:
             return DISABLED_TORCH_FUNCTION
         return _call_on_values
@@ -71,22 +75,31 @@ class Wrapper(Tensor):
         return func(*args, **(kwargs or {}))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        with private.no_torch_function():
-            return f"{self.describe()}({self.value!r})"
+        return f"{self.describe()}({self.value!r})"
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec and self.ndim == 0 else format(repr(self), spec)
+        return formatted(self, spec)
 
     @property
     def data(self) -> Tensor:
         # Torch's own takes the path of a shallow copy, which detaches from this level only.
         detached = self.detach()
-        return detached.shallow_copy() if isinstance(detached, Wrapper) else detached
+        if not isinstance(detached, Wrapper):
+            return detached
+        alias = detached.shallow_copy()
+        vars(alias).update(vars(detached))  # What is noted on a view holds for this one too.
+        return alias
 
     @data.setter
     def data(self, other: Tensor) -> None:
         assign = getattr(Tensor, "data").__set__  # noqa: B009
         REWRITES[assign](assign, self, other)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        return REWRITES[Tensor.set_](Tensor.set_, self, *args, **kwargs)  # No mode sees this call.
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return deep_copy(self, memo)
@@ -187,6 +200,16 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
     return reader(tensor)
 
 
+def formatted(tensor: Tensor, spec: str) -> str:
+    """Format a tensor as torch does. Where lanes disagree on a number, show them all."""
+    if not spec or tensor.ndim:
+        return format(repr(tensor), spec)
+    try:
+        return format(tensor.item(), spec)
+    except DivergenceError:
+        return repr(tensor)
+
+
 def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     """Copy a tensor as `copy.deepcopy` does, but with ops: the copy is a new leaf."""
     if id(tensor) not in memo:
@@ -245,6 +268,14 @@ def escape_error(op: object, tensor: Wrapper) -> EscapedTensorError:
         f"{op} cannot use this tensor.",
         f"It escaped from a {name} that has ended, and has no single value outside it.",
         "Return it from the transformed function instead of storing it.",
+    )
+
+
+def refuse_promoted(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    raise EscapedTensorError(
+        f"{getattr(func, '__name__', func)} cannot use this tensor.",
+        "It was made inside a vmap that has ended, and each example wrote its own values into it.",
+        "Return it from the mapped function instead of storing it.",
     )
 
 
