@@ -20,7 +20,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, tensors_in
 from layerstack.core.private_function import NO_POINTER, forbid_pointer
-from layerstack.core.stack import run_on, top
+from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.functions.calls import Call, Direction, Outcome, process_call
@@ -118,7 +118,9 @@ def _is_transformed(tensor: Tensor) -> bool:
         if tensor.token.key is TransformType.VMAP or _is_inexact(tensor):
             return True
         tensor = tensor.value
-    return False
+    # A trace could not follow the memory, but it can repeat a call.
+    outermost = [getattr(layer.meta, "name", None) for layer in current_stack()[:1]]
+    return _is_inexact(tensor) and outermost == ["jit"]
 
 
 def _is_inexact(leaf: Any) -> bool:
