@@ -25,8 +25,9 @@ from torch.autograd.function import FunctionMeta
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import find_mode
-from layerstack.core.modes import Front
+from layerstack.core.modes import REWRITES, Front
 from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.core.private_control import DYNAMO_ENTRY
 from layerstack.core.private_function import (
     ATTACH_MODULE_HOOK,
     CONTEXT_CLASS,
@@ -59,6 +60,7 @@ def install() -> None:
                 _patch(mode, "__enter__", _enter_beneath)
                 _patch(mode, "__exit__", _exit_beneath)
             _patch(torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, _attach_module_hook)
+            _patch(*DYNAMO_ENTRY, _run_construct)
             setattr(FunctionMeta, "__getattribute__", _function_attribute)  # noqa: B010
             _installed = True
 
@@ -66,7 +68,7 @@ def install() -> None:
 ON_START.append(install)
 
 
-def _patch(cls: type, name: str, replacement: Callable[..., Any]) -> None:
+def _patch(cls: Any, name: str, replacement: Callable[..., Any]) -> None:
     """Under a transform, call `replacement(original, *args)` in place of a method."""
     original = getattr(cls, name)
 
@@ -211,6 +213,14 @@ def _requires_grad(tensor: Tensor) -> bool:
         while isinstance(tensor, Wrapper) and not tensor.requires_grad:
             tensor = tensor.value
         return tensor.requires_grad
+
+
+# Control flow. Torch's own constructs start Dynamo, which cannot see into the layers' tensors.
+
+
+def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:
+    rewrite = REWRITES.get(getattr(fn, "__name__", None))
+    return original(fn, args, *rest) if rewrite is None else rewrite(fn, *args)
 
 
 # Checkpointing
