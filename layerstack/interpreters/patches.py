@@ -40,6 +40,7 @@ from layerstack.interpreters.checkpoints import prepare_region, region_hooks
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.nodes import Node
 from layerstack.interpreters.functions.user_call import UserCall
+from layerstack.interpreters.watch import as_step
 
 _lock = threading.Lock()
 _installed = False
@@ -152,8 +153,12 @@ def _apply(cls: Any, args: Args, kwargs: Kwargs) -> Any:
     if setup_context is _class_attribute(Function, "setup_context"):
         setup_context = None
     inputs = [without_dead_wrappers(x) if isinstance(x, Tensor) else x for x in args]
-    outcome = process_call(UserCall(cls, cls.__name__, setup_context, kwargs), inputs)
-    return outcome.outputs[0] if outcome.is_single else tuple(outcome.outputs)
+
+    def run() -> Any:
+        outcome = process_call(UserCall(cls, cls.__name__, setup_context, kwargs), inputs)
+        return outcome.outputs[0] if outcome.is_single else tuple(outcome.outputs)
+
+    return as_step(cls, inputs, kwargs, run)
 
 
 def _spare(outputs: list[Tensor]) -> None:
