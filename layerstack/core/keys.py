@@ -29,6 +29,8 @@ AUTOGRAD = _keys(
 FUNCTIONALIZE = _keys("Functionalize")
 AUTOCAST = _keys(*(name for name in dir(DispatchKey) if name.startswith("Autocast")))
 _MODES = _keys("Python", "PythonTLSSnapshot")
+# `torch.export` records under the last of these, and must see only what reaches the floor.
+_BENEATH = AUTOGRAD | FUNCTIONALIZE | _keys("PreDispatch")
 # The other autograd keys come with the tensors; these act only if the thread includes them.
 _NEED_INCLUDING = _keys("ADInplaceOrView", "Functionalize")
 
@@ -73,7 +75,7 @@ class SavedKeys(NamedTuple):
 def _saved(*bits: int) -> SavedKeys:
     included, excluded, own = map(DispatchKeySet.from_raw_repr, bits)
     excluded |= AUTOCAST
-    front = LocalKeys(included | _MODES, (excluded | AUTOGRAD | FUNCTIONALIZE) - _MODES)
+    front = LocalKeys(included | _MODES, (excluded | _BENEATH) - _MODES)
     return SavedKeys(
         floor=LocalKeys(included - _MODES, excluded),
         floor_with_modes=LocalKeys(included | _MODES, excluded),
