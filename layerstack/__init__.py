@@ -1,6 +1,7 @@
 """Composable function transforms for PyTorch."""
 
 from layerstack import extend
+from layerstack.control.api import cond, scan, while_loop
 from layerstack.core.interpreter import (
     FunctionalizeInterpreterMeta,
     GradInterpreterMeta,
@@ -35,6 +36,7 @@ from layerstack.rules.batched import Batched
 from layerstack.rules.registry import register_batching_rule
 from layerstack.tracing.jit import jit
 from layerstack.transforms.check import check
+from layerstack.transforms.collectives import all_gather, axis_index, pmean, psum
 from layerstack.transforms.debug import debug_unwrap
 from layerstack.transforms.explain import explain
 from layerstack.transforms.forward import jvp, linearize
@@ -74,7 +76,10 @@ __all__ = [
     "TransformType",
     "UnsupportedError",
     "VmapInterpreterMeta",
+    "all_gather",
+    "axis_index",
     "check",
+    "cond",
     "current_stack",
     "debug_unwrap",
     "explain",
@@ -91,10 +96,14 @@ __all__ = [
     "jvp",
     "laplacian",
     "linearize",
+    "pmean",
+    "psum",
     "rearrange",
     "register_batching_rule",
     "replace_all_batch_norm_modules_",
+    "scan",
     "stack_module_state",
     "vjp",
     "vmap",
+    "while_loop",
 ]
