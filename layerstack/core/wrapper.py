@@ -84,7 +84,7 @@ class Wrapper(Tensor):
     def data(self) -> Tensor:
         # Torch's own takes the path of a shallow copy, which detaches from this level only.
         detached = self.detach()
-        if not isinstance(detached, Wrapper):
+        if not isinstance(detached, Wrapper) or detached.requires_grad:  # A transposed backward.
             return detached
         alias = detached.shallow_copy()
         vars(alias).update(vars(detached))  # What is noted on a view holds for this one too.

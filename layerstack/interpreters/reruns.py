@@ -53,6 +53,19 @@ class Rerun:
             else:
                 self._rewinds[key] = _rewind(generator or key)
 
+    def mark_draws(self) -> set[object]:
+        """Return which generators this run has rewound so far."""
+        return set(self._rewound)
+
+    def with_draws_at(self, mark: set[object], fn: Callable[[], None]) -> None:
+        """Repeat a part of the run, so that it rewinds the generators just as it did before."""
+        now = self._rewound
+        try:
+            self._rewound = set(mark)
+            fn()
+        finally:
+            self._rewound = now
+
     def arguments_among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Pick the tensors that share memory with a mapped argument."""
         if not self._may_split:

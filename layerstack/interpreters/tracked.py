@@ -17,11 +17,15 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, OpHandler, Token
 from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.private_function import saved_tensors_hooks
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, mirror, reshape_in_place, wrap_views
 from layerstack.errors import CapturedWriteError
+from layerstack.interpreters.saved_tensors import with_level_hooks
 
 _DETACH = torch.ops.aten.detach.default
+# Other ways to record an op from outside aten. Each may return NotImplemented.
+CUSTOM_OPS: list[OpHandler] = []
 
 
 class TrackedTensor(Wrapper):
@@ -118,11 +122,17 @@ def record(
         lifted, options = map_tensors(lambda t: lift(token, t), (args, kwargs))
     back = layer.handlers.send_to_next
     if not op.is_builtin:
+        for handler in CUSTOM_OPS:
+            if (results := handler(layer, op, lifted, options)) is not NotImplemented:
+                return op.hand_back(args, kwargs, results)
         back = _under_current_modes(back, op)
-    if not op.writes:
-        return with_own_keys(layer, back, op.call, lifted, options)
-    _check_writes(layer, op, lifted, options, is_differentiated)
-    return op.hand_back(args, kwargs, with_own_keys(layer, back, op.call, lifted, options))
+    if op.writes:
+        _check_writes(layer, op, lifted, options, is_differentiated)
+    if saved_tensors_hooks() is None:
+        results = with_own_keys(layer, back, op.call, lifted, options)
+    else:
+        results = with_level_hooks(lambda: with_own_keys(layer, back, op.call, lifted, options))
+    return op.hand_back(args, kwargs, results) if op.writes else results
 
 
 def send_down(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -168,7 +168,7 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
                 if not batched:
                     continue
                 result = under(layer.below, fn, op.overload, *operands, **options)
-            elif kind == "random rule":
+            elif kind in ("random rule", "given rule"):
                 info = BatchInfo(meta_of(layer).batch_size, meta_of(layer).randomness.value)
                 result = under(layer.below, fn, op.overload, info, *operands, **options)
             else:

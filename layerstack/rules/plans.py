@@ -9,6 +9,7 @@ from layerstack.core import private
 from layerstack.core.ops import Op, map_tensors, op_of, tensors_in
 from layerstack.core.private import OpOverload
 from layerstack.rules import load_rules
+from layerstack.rules.given import registered_rule
 from layerstack.rules.loop import loop
 from layerstack.rules.pointwise import pointwise
 from layerstack.rules.registry import PLANS, REGISTRY, Entry
@@ -24,6 +25,8 @@ def _ways(op: Op) -> Iterator[Entry]:
     load_rules()
     if op in REGISTRY:
         yield REGISTRY[op]
+    if not op.is_builtin:
+        yield Entry("given rule", registered_rule)
     if op.is_pointwise and not op.is_composite and not op.is_random:
         yield POINTWISE
     if op.has_composite_kernel:

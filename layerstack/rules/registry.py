@@ -32,7 +32,7 @@ R = TypeVar("R", bound=Rule)
 class Entry(NamedTuple):
     """One way to batch an op."""
 
-    kind: Literal["rule", "random rule", "decomposition", "loop"]
+    kind: Literal["rule", "random rule", "given rule", "decomposition", "loop"]
     fn: Rule
 
 

@@ -58,6 +58,8 @@ def _read(func: Any, tensor: Tensor) -> Any:
         if is_promoted(tensor) and layer.key is TransformType.VMAP:
             return run_on(layer, lambda: _read_stand_in(func, tensor))  # noqa: B023
         if isinstance(tensor, Wrapper) and tensor.token is layer.token:
+            if "is_function_input" in vars(tensor):  # It speaks for the layers above.
+                break
             tensor = tensor.value
         layer = layer.below
     return func(tensor)
