@@ -146,13 +146,13 @@ def new_wrapper(
     return wrapper
 
 
-def mirror(cls: type[W], token: Token, value: Tensor) -> W:
-    """Make a wrapper that looks just like its value."""
+def mirror(cls: type[W], token: Token, value: Tensor, shape: Sequence[int] | None = None) -> W:
+    """Make a wrapper that looks just like its value, or like a sparse one of another `shape`."""
     if value.layout is _STRIDED:
         return new_wrapper(cls, token, value, value.shape, value.stride())
     wrapper: W = make_wrapper(
         cls,
-        value.shape,
+        value.shape if shape is None else shape,
         dtype=value.dtype,
         device=value.device,
         layout=value.layout,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import Token
-from layerstack.core.wrapper import Wrapper, new_wrapper
+from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
 from layerstack.rules.batched import Batched
 
 
@@ -39,6 +39,10 @@ class BatchedTensor(Wrapper):
 
 def batch(lanes: Batched, token: Token) -> BatchedTensor:
     value, dim = lanes.value, lanes.dim
+    if value.layout is not torch.strided:
+        sparse = mirror(BatchedTensor, token, value, lanes.shape)
+        sparse.lanes = lanes
+        return sparse
     shape, strides = tuple(value.shape), value.stride()
     if dim:
         shape, strides = shape[:dim] + shape[dim + 1 :], strides[:dim] + strides[dim + 1 :]
@@ -51,6 +55,8 @@ def batch(lanes: Batched, token: Token) -> BatchedTensor:
 
 def has_separate_lanes(lanes: Batched) -> bool:
     """Whether each lane has a stretch of memory to itself, as a loop's results would."""
+    if lanes.value.layout is not torch.strided:
+        return True
     sizes, strides = lanes.value.shape, lanes.value.stride()
     reach = sum((sizes[d] - 1) * strides[d] for d in range(len(sizes)) if d != lanes.dim)
     return strides[lanes.dim] > reach or sizes[lanes.dim] <= 1 or 0 in sizes
