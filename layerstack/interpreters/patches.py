@@ -62,6 +62,7 @@ def install() -> None:
                 _patch(mode, "__exit__", _exit_beneath)
             _patch(torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, _attach_module_hook)
             _patch(*DYNAMO_ENTRY, _run_construct)
+            _patch(type(torch.autograd.Variable), "__call__", _make_variable)
             setattr(FunctionMeta, "__getattribute__", _function_attribute)  # noqa: B010
             _installed = True
 
@@ -74,10 +75,10 @@ def _patch(cls: Any, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(cls, name)
 
     @functools.wraps(original)
-    def method(*args: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _front() is None:
-            return original(*args)
-        return replacement(original, *args)
+            return original(*args, **kwargs)
+        return replacement(original, *args, **kwargs)
 
     setattr(cls, name, method)
 
@@ -226,6 +227,17 @@ def _requires_grad(tensor: Tensor) -> bool:
 def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:
     rewrite = REWRITES.get(getattr(fn, "__name__", None))
     return original(fn, args, *rest) if rewrite is None else rewrite(fn, *args)
+
+
+# The deprecated `Variable`, which would set `requires_grad` with no call to be seen
+
+
+def _make_variable(
+    original: Any, cls: type, data: Any = None, requires_grad: bool = False, **options: Any
+) -> Any:
+    if not isinstance(data, Tensor):
+        return original(cls, data, requires_grad, **options)
+    return data.detach().requires_grad_(requires_grad)
 
 
 # Checkpointing
