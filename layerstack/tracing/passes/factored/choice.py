@@ -19,7 +19,7 @@ from layerstack.tracing.passes.factored.terms import Unfactorable
 from layerstack.tracing.passes.results import copy_as
 
 # The costs are rough, so another way must be clearly cheaper.
-MARGIN = 0.8
+MARGIN = 0.9
 
 
 class _Alternative(NamedTuple):

@@ -12,8 +12,9 @@ from layerstack.tracing.graph import Info, info, is_tensor, op_in, operands
 
 aten = torch.ops.aten
 _CALL = 8000
-# New memory has to be found and, if it is large, faulted in.
 _WRITE = 2
+# A result costs this much more for each element past those that the caches hold.
+_SPILL, _CACHED = 6, 1 << 20
 # A matrix product does this many multiply-adds in that time.
 _ADDS_PER_READ = 12
 # What each matrix product calls its left factor.
@@ -22,7 +23,8 @@ _LEFT_FACTORS |= dict.fromkeys(("mm", "bmm", "matmul"), "self")
 
 
 def kernel_cost(read: float, written: float, multiply_adds: float = 0) -> float:
-    return read + _WRITE * written + multiply_adds / _ADDS_PER_READ
+    spilled = max(0, written - _CACHED)
+    return read + _WRITE * written + _SPILL * spilled + multiply_adds / _ADDS_PER_READ
 
 
 def cost_of(node: Node) -> float:

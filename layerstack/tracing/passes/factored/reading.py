@@ -117,6 +117,20 @@ def _transposed(r: Reading, x: Node, first: int = 0, second: int = -1) -> Lazy:
     return _permuted(r, x, order)
 
 
+def _sliced(r: Reading, x: Node, dim: int, start: int | None, end: int | None, step: int) -> Lazy:
+    if step != 1:
+        raise Unfactorable
+    dim %= len(r.shape)
+    start, end, _ = slice(start, end).indices(info(x).shape[dim])
+    return values.narrow(r.emit, r.lazy(x), dim, start, end)
+
+
+def _selected(r: Reading, x: Node, dim: int, index: int) -> Lazy:
+    shape = info(x).shape
+    dim, index = dim % len(shape), index % shape[dim]
+    return values.reshape(values.narrow(r.emit, r.lazy(x), dim, index, index + 1), r.shape)
+
+
 def _expanded(r: Reading, x: Node, *options: Any) -> Lazy:
     return _spread(r, r.lazy(x))
 
@@ -253,6 +267,8 @@ _RULES: dict[Any, Callable[..., Lazy]] = {
     **dict.fromkeys((aten.addmm.default, aten.addmv.default, aten.baddbmm.default), _added_matmul),
     aten.detach.default: _detached,
     aten.permute.default: _permuted,
+    aten.slice.Tensor: _sliced,
+    aten.select.int: _selected,
     aten.expand.default: _expanded,
     aten.cat.default: _joined,
     aten.neg.default: lambda r, x: _product(r, x, -1),

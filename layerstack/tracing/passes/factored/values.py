@@ -110,8 +110,8 @@ def einsum(emit: Emitter, result: Letters, *operands: Operand) -> Lazy:
         parts = [einsum(emit, result, *block) for block in blocks]
         if letter in result:
             return join(parts, result.index(letter))
-        return _total([_plain(part) for part in parts])
-    sums = [_plain(value) for value, _ in operands]
+        return _total(emit, parts)
+    sums = [value for value, _ in operands if isinstance(value, Sum)]
     counts = [len(value.terms) for value in sums]
     is_delicate = sum(map(_can_cancel, sums)) > 1
     if math.prod(counts) > _MAX_TERMS or (is_delicate and any(map(_is_difference, sums))):
@@ -142,23 +142,30 @@ def product(emit: Emitter, *values: Lazy) -> Lazy:
 
 def add(emit: Emitter, x: Lazy, y: Lazy) -> Lazy:
     """Add values of one shape."""
-    dims: Letters = range(len(x.shape))
-    if (cut := _blocks(emit, [(x, dims), (y, dims)])) is not None:
-        dim, blocks = cut
-        return join([add(emit, a, b) for (a, _), (b, _) in blocks], dims.index(dim))
-    total = _total([_plain(x), _plain(y)])
-    if len(total.terms) > _MAX_TERMS:
+    total = _total(emit, [x, y])
+    if any(len(part.terms) > _MAX_TERMS for part in _sums_in(total)):
         raise Unfactorable
     return total
 
 
-def _plain(value: Lazy) -> Sum:
-    if isinstance(value, Joined):
+def narrow(emit: Emitter, value: Lazy, dim: int, start: int, end: int) -> Lazy:
+    shape = _resized(value.shape, dim, end - start)
+    if shape == value.shape:
+        return value
+    if isinstance(value, Sum):
+        terms = tuple(_narrow(emit, term, value.shape, dim, start, end) for term in value.terms)
+        return value._replace(shape=shape, terms=terms)
+    if value.dim == dim:
         raise Unfactorable
-    return value
+    return join([narrow(emit, part, dim, start, end) for part in value.parts], value.dim)
 
 
-def _total(parts: Sequence[Sum]) -> Sum:
+def _total(emit: Emitter, values: Sequence[Lazy]) -> Lazy:
+    dims: Letters = range(len(values[0].shape))
+    if (cut := _blocks(emit, [(value, dims) for value in values])) is not None:
+        dim, blocks = cut
+        return join([_total(emit, [part for part, _ in block]) for block in blocks], dims.index(dim))
+    parts = [value for value in values if isinstance(value, Sum)]
     return Sum(
         parts[0].shape,
         tuple(term for part in parts for term in part.terms),
@@ -205,17 +212,10 @@ def _blocks(
 
 
 def _cut(emit: Emitter, value: Lazy, dim: int, lengths: list[int]) -> Sequence[Lazy]:
-    if isinstance(value, Joined):
-        if value.dim != dim or [part.shape[dim] for part in value.parts] != lengths:
-            raise Unfactorable
+    if isinstance(value, Joined) and [part.shape[dim] for part in value.parts] == lengths:
         return value.parts
-    return [
-        value._replace(
-            shape=_resized(value.shape, dim, length),
-            terms=tuple(_narrow(emit, t, value.shape, dim, end - length, end) for t in value.terms),
-        )
-        for length, end in zip(lengths, itertools.accumulate(lengths), strict=True)
-    ]
+    ends = itertools.accumulate(lengths)
+    return [narrow(emit, value, dim, end - n, end) for n, end in zip(lengths, ends, strict=True)]
 
 
 def _narrow(emit: Emitter, term: Term, shape: Shape, dim: int, start: int, end: int) -> Term:
