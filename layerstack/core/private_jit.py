@@ -16,6 +16,8 @@ _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 _graph_task_id = _find("_C._current_graph_task_id")
 _saved_tensors_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _set_versions = _find("_C._autograd._unsafe_set_version_counter")
+_storage_uses = _find("_C._storage_Use_Count")
+_storage_address = _find("_C._storage_address")
 _FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
 # Where torch keeps the native functions that parse Python arguments and call one op.
 BINDING_TABLES = tuple(
@@ -37,6 +39,11 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def python_references(tensor: Tensor) -> int:
     """Count a tensor's references, less the one that stands for all its owners in C++."""
     return sys.getrefcount(tensor) - (tensor._use_count() > 1)
+
+
+def is_only_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor and no Python object refers to a tensor's memory."""
+    return bool(_storage_uses(_storage_address(tensor)) == 1)
 
 
 def in_backward() -> bool:

@@ -16,6 +16,7 @@ from layerstack.tracing import passes
 from layerstack.tracing.graph import Info, Memory, info, op_in, outputs_of
 from layerstack.tracing.guards import GuardFailed, Undo
 from layerstack.tracing.keys import pattern
+from layerstack.tracing.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
 from layerstack.tracing.trace import Trace
 
@@ -26,13 +27,15 @@ Lowering = Callable[[Graph, bool], None]
 
 def in_plain_state(fn: Callable[[], Any]) -> Any:
     """Call `fn` clear of the caller's modes, which are not meant for the compiler's own tensors."""
-    with (
-        private.no_torch_function(),
-        private.no_dispatch(),
-        private.inference_mode(False),
-        private_jit.exclude_keys(keys.AUTOCAST),
-    ):
-        return with_grad_modes(False, False, fn)
+    modes = [private.mode_at(i) for i in range(private.mode_count())]
+    try:
+        while private.mode_count():
+            private.pop_mode(None)
+        with private.inference_mode(False), private_jit.exclude_keys(keys.AUTOCAST):
+            return with_grad_modes(False, True, fn)
+    finally:
+        for mode in modes[private.mode_count() :]:
+            private.push_mode(mode)
 
 
 class Compiled:
@@ -59,6 +62,7 @@ class Compiled:
             self._excluded |= keys.AUTOGRAD
             if trace.writes or _returns_view_of_input(graph):
                 self._excluded -= _VIEW_TRACKING
+        self._pools = [] if trace.differentiable else recycle_results(graph)
         self.program: Program = in_plain_state(lambda: _program(graph, trace, lower))
         self._result = _result_builder(trace)
         self._grad_mode = trace.differentiable
@@ -66,6 +70,10 @@ class Compiled:
             is_foreign or trace.differentiable
         ) and torch.is_grad_enabled() != trace.differentiable
         trace.graph = Graph()  # The program has all that it needs.
+
+    def free_memory(self) -> None:
+        for pool in self._pools:
+            pool.clear()
 
     def is_alive(self) -> bool:
         return all(reference() is not None for reference in self.captured)

@@ -46,6 +46,7 @@ class Jitted(Generic[P, R]):
         self._entries: dict[Hashable, tuple[Compiled, ...]] = {}
         self._refusals: dict[Hashable, int] = {}
         self._latest: tuple[Any, Compiled] | None = None
+        self._running: Compiled | None = None
         self._calls = self._traces = 0
         self._has_warned = False
 
@@ -64,6 +65,8 @@ class Jitted(Generic[P, R]):
             if inputs is None:
                 continue
             entry.last_used = self._calls
+            if entry is not self._running:
+                self._switch_to(entry)
             try:
                 result = entry(inputs)
                 return result
@@ -109,6 +112,12 @@ class Jitted(Generic[P, R]):
     @property
     def _name(self) -> str:
         return getattr(self._fn, "__qualname__", type(self._fn).__name__)
+
+    def _switch_to(self, entry: Compiled) -> None:
+        """Only the trace that ran last may hold on to memory."""
+        before, self._running = self._running, entry
+        if before is not None:
+            before.free_memory()
 
     def _record(
         self, key: Any, tensors: list[Tensor], reason: str | None, args: Any, kwargs: Any

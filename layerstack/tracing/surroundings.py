@@ -92,7 +92,9 @@ class Surroundings:
         elif isinstance(value, list | dict | deque):
             self._visit_container(value)
         elif is_array(value):
-            if hasattr(value, "ctypes") and value.nbytes <= MAX_ARRAY_BYTES:  # Scalars cannot change.
+            if (
+                hasattr(value, "ctypes") and value.nbytes <= MAX_ARRAY_BYTES
+            ):  # Scalars cannot change.
                 self.arrays.append((value, frozen(value)))
         elif isinstance(value, types.ModuleType):
             if not (vars(value).get("__file__") or _INSTALLED[0]).startswith(_INSTALLED):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from layerstack import RetraceWarning, UnsupportedError, functional_call, grad, jit, vmap
-from tests.oracles import rand
+from tests.oracles import peak_bytes, rand
 from tests.tracing.counting import Counted, replayed
 
 
@@ -92,6 +92,29 @@ def test_results_share_memory_with_nothing_that_they_should_not():
     for y in results:
         y.add_(1)
     assert_close(fast(x), f(x))
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda y: y, lambda y: y[1:], torch.Tensor.numpy, torch.Tensor.untyped_storage]
+)
+def test_a_large_result_is_never_overwritten_while_anything_refers_to_it(keep):
+    fast, ones = jit(torch.outer), torch.ones(1024, device="cpu")
+    kept = []
+    for n in range(8):
+        result = fast(ones * n, ones)
+        assert (result == n).all() and result._version == 0
+        if n % 2:
+            kept.append((n, keep(result)))
+        del result
+    for n, held in kept:
+        is_storage = isinstance(held, torch.UntypedStorage)
+        assert ((ones.new().set_(held) if is_storage else held) == n).all()
+
+
+def test_a_large_result_takes_the_memory_of_a_dropped_one():
+    fast, x = jit(torch.outer), torch.ones(1024, device="cpu")
+    fast(x, x), fast(x, x)
+    assert peak_bytes(lambda: fast(x, x)[0] + 1) < 100 * x.nbytes
 
 
 def test_results_that_are_views_stay_views():

@@ -120,15 +120,16 @@ def reuse_buffers(graph: Graph) -> None:
             continue
         if dying == [1] and op.overload in _COMMUTATIVE and not node.kwargs:
             node.args, dying = node.args[::-1], [0]
-        if dying[0] == 0 and (twin := _writing_twin(op, op.name + "_")) is not None:
+        if dying[0] == 0 and (twin := writing_twin(op, op.name + "_")) is not None:
             node.target, node.meta["aliases"] = twin.overload, 0
-        elif info(node).numel >= _MIN_FOR_OUT and (twin := _writing_twin(op, op.name)) is not None:
+        elif info(node).numel >= _MIN_FOR_OUT and (twin := writing_twin(op, op.name)) is not None:
             node.meta["aliases"] = sum(map(is_tensor, node.args[: dying[0]]))
             node.kwargs = {**node.kwargs, twin.out_parameters[0]: node.args[dying[0]]}
             node.target = twin.overload
 
 
 @functools.cache
-def _writing_twin(op: Op, name: str) -> Op | None:
+def writing_twin(op: Op, name: str) -> Op | None:
+    """Return the overload of `aten.<name>` that writes what `op` returns."""
     twins = map(op_of, overloads_of(getattr(aten, name, None)))
     return next((twin for twin in twins if twin.writes and twin.functional is op), None)
