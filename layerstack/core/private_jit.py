@@ -31,9 +31,14 @@ MODULE_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a native test that tensors have the class, dispatch keys and metadata of these."""
-    guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    # It fails on a tensor that it is given twice. Which are the same is for the caller to check.
+    places = list({id(tensor): i for i, tensor in enumerate(tensors)}.values())
+    distinct = [tensors[i] for i in places]
+    guards = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     check: Callable[..., bool] = guards.check
-    return check
+    if len(distinct) == len(tensors):
+        return check
+    return lambda *given: check(*[given[i] for i in places])
 
 
 def python_references(tensor: Tensor) -> int:

@@ -106,7 +106,7 @@ def test_aliasing_between_arguments_is_in_the_key():
         a.add_(1)
         return before + b.sin() + (a is b)
 
-    fast = jit(f)
+    fast = Counted(f)
     for pick in [
         lambda x: (x[:2], x[2:].clone()),
         lambda x: (x[:2],) * 2,
@@ -114,6 +114,7 @@ def test_aliasing_between_arguments_is_in_the_key():
     ] * 2:
         x = rand(4)
         assert_close(fast(*pick(x.clone())), f(*pick(x)))
+    assert fast.runs == 3
 
 
 def test_an_argument_that_is_also_captured_is_told_apart():

@@ -196,6 +196,15 @@ def test_a_chain_of_views_becomes_one_or_none():
     ]
 
 
+def test_a_buffer_is_not_overwritten_while_another_view_of_it_is_read():
+    def f(x):
+        y = x.sin().cos()
+        return y * y.T
+
+    x = rand(3, 3)
+    assert_close(replayed(f, x), f(x))
+
+
 def test_the_work_of_tracing_is_linear_in_the_number_of_ops():
     def calls_made(count):
         def f(x):

@@ -26,9 +26,11 @@ class Lifetimes:
     """Tells which operands a call is the last to need."""
 
     def __init__(self, graph: Graph) -> None:
-        self._memory = Memory(graph)
+        memory = Memory(graph)
+        # As they are now: a call that comes to write its operand begins a new lifetime.
+        self._roots = {node: memory.root(node) for node in graph.nodes}
         self._last_users = {
-            self._memory.root(source): node
+            self._roots[source]: node
             for node in graph.nodes
             for source in node.all_input_nodes
         }
@@ -39,14 +41,14 @@ class Lifetimes:
             stride=()
         ):
             return False
-        root = self._memory.root(operand)
+        root = self._roots[operand]
         others = (n for n in node.all_input_nodes if n is not operand)
         return (
             self._last_users[root] is node
             and info(operand).steps == info(node).steps
             and info(root).numel == info(node).numel
             and _is_own(root)
-            and all(self._memory.root(other) is not root for other in others)
+            and all(self._roots[other] is not root for other in others)
         )
 
 
