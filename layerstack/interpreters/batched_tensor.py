@@ -24,7 +24,7 @@ class BatchedTensor(Wrapper):
         return f"vmap[dim={self.lanes.dim}]"
 
     @property
-    def requires_grad(self) -> bool:  # type: ignore[override]
+    def requires_grad(self) -> bool:
         """The graph is kept on the values. The layers ask here, and user code is rewritten."""
         return super().requires_grad or self.value.requires_grad
 
@@ -65,7 +65,7 @@ def has_separate_lanes(lanes: Batched) -> bool:
 def with_separate_lanes(lanes: Batched) -> Batched:
     """Copy the lanes apart, keeping the order that each one's dims have in memory."""
     value = lanes.at(0)
-    order = [0, *sorted(range(1, value.ndim), key=lambda d: -value.stride(d))]
+    order = [0, *sorted(range(1, value.ndim), key=lambda d: -value.stride()[d])]
     if order == sorted(order):
         return Batched(value.clone(memory_format=torch.contiguous_format))
     dense = value.permute(order).clone(memory_format=torch.contiguous_format)

@@ -74,6 +74,18 @@ def test_gradient_through_a_feature_computed_outside():
 
 
 @under(BACKWARD)
+def test_requires_grad_changes_nothing_on_a_value_that_is_recorded():
+    w = rand(4).requires_grad_()
+
+    def f(x):
+        h = w * 2
+        early = (h * x.detach()).sin().sum()
+        return torch.autograd.grad(early + h.requires_grad_().sum(), h)[0] * x
+
+    return f
+
+
+@under(BACKWARD)
 def test_integrated_gradients_with_zero_grad():
     net = mlp(4, 3, 1)
 

@@ -165,7 +165,7 @@ def _positions(item: Any, size: int, device: torch.device) -> Tensor:
     start, stop, step = _bounds(item, size, device)
     # Only the length has to be the same in all lanes.
     length = int(((stop - start + (step - 1)) // step).clamp(min=0))
-    return start + torch.arange(0, length * step, step, device=device)
+    return torch.arange(0, length * step, step, device=device).add(start)
 
 
 def _as_index(position: Tensor, device: torch.device) -> Tensor:

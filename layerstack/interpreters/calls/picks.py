@@ -40,7 +40,7 @@ def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
     copy: Tensor = aten.index.Tensor(source, indices)
     found = find_mode()
     if found is not None:
-        mode = found[1]
+        mode: Any = found[1]
         layer = mode.layer
         watch = layer.handlers.process
         if not isinstance(watch, Watch):

@@ -87,8 +87,7 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> None:
     """Shared leaves get the sum over the lanes, as in a loop, unless the function made them."""
     fresh, lowered = layer.token.state.fresh, on_lanes(layer, task)
     leaves = task.inputs or list(leaves_under(lowered.outputs))
-    physical = {id(t.value) for t in leaves if wrapper_of(layer, t) is t}
-    shared = [t for t in leaves if wrapper_of(layer, t) is None and id(t) not in physical]
+    shared = [t for t in leaves if wrapper_of(layer, t) is None]
     local = [t for t in shared if fresh.is_local(t)]
     fresh.summed_leaves.update({id(t): t for t in shared if not fresh.is_local(t)})
     if (rerun := layer.token.state.rerun) is not None:

@@ -21,6 +21,7 @@ from layerstack.interpreters.fresh import is_promoted
 from layerstack.interpreters.plain_autograd.levels import (
     below,
     has_graph,
+    is_recorded,
     lay_out_like,
     lifted,
     top,
@@ -94,7 +95,8 @@ def _require_grad_of_outside(layer: Interpreter, tensor: Tensor, flag: bool) -> 
 
 
 def _require_grad_of_value(layer: Interpreter, tensor: Tensor, flag: bool) -> None:
-    wrapper = wrapper_of(layer, tensor, separate=flag)
+    # A tensor that is recorded already may have been used, and must stay where it is in the graph.
+    wrapper = wrapper_of(layer, tensor, separate=flag and not is_recorded(tensor))
     value = value_of(layer, tensor)
     if wrapper is not None and layer.key is TransformType.VMAP:
         if flag and not below(layer, lambda: value.requires_grad):

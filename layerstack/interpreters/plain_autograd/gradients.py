@@ -27,7 +27,7 @@ from layerstack.interpreters.plain_autograd.levels import (
     with_lanes_at,
     wrapper_of,
 )
-from layerstack.interpreters.tracked import lift
+from layerstack.interpreters.tracked import TrackedTensor, lift
 from layerstack.rules.batched import Batched
 
 # Each row of a pass for shared inputs costs a whole batch's memory.
@@ -151,7 +151,7 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> Gradients:
         leaves = {
             id(leaf): leaf
             for leaf in leaves_under(here.outputs)
-            if isinstance(leaf, Wrapper) and wrappers.get(id(leaf.value)) is leaf
+            if isinstance(leaf, TrackedTensor) and wrappers.get(id(leaf.value)) is leaf
         }
         ends = [leaf for leaf in leaves.values() if not holds_state(leaf)]
     grads = list(run_engine(here._replace(inputs=[*here.inputs, *ends])))

@@ -19,6 +19,7 @@ from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.tracked import TrackedTensor
 from layerstack.interpreters.vmap import meta_of
+from layerstack.rules.batched import Batched
 
 T = TypeVar("T")
 
@@ -97,7 +98,8 @@ def with_lanes_at(layer: Interpreter, tensor: Tensor, dim: int) -> Tensor:
     if wrapper is not None and wrapper.lanes.dim == dim:
         return value_of(layer, wrapper)
     if wrapper is not None:
-        return below(layer, lambda: wrapper.lanes.at(dim))
+        lanes: Batched = wrapper.lanes
+        return below(layer, lambda: lanes.at(dim))
     size = meta_of(layer).batch_size
     return below(layer, lambda: tensor.expand(size, *tensor.shape).movedim(0, dim))
 
