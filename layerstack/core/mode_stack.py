@@ -23,6 +23,7 @@ class LayerMode(private.LeanDispatchMode):
     layer: Interpreter
 
 
+@private.uncompiled
 def swap_mode(mode: LayerMode | None, keys: Callable[[], LocalKeys], fn: Callable[[], T]) -> T:
     """From user code, run `fn` with `mode` in place of ours, then put everything back.
 

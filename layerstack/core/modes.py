@@ -21,7 +21,7 @@ from layerstack.core.interpreter import (
     TorchInterpreterMeta,
     TransformType,
 )
-from layerstack.core.keys import LocalKeys
+from layerstack.core.keys import AUTOGRAD, LocalKeys
 from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
 from layerstack.core.ops import KNOWN_OPS, Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.private import (
@@ -39,6 +39,7 @@ aten = torch.ops.aten
 _DETACH = aten.detach.default
 _LAYOUT = torch.ops.prim.layout.default
 _SNAPSHOT = private.DispatchKey.PythonTLSSnapshot
+_AUTOGRAD = private.DispatchKey.AutogradFunctionality
 _NO_KWARGS: Kwargs = {}
 
 
@@ -48,6 +49,7 @@ class _HandingMode(LayerMode):
     def __init__(self, layer: Interpreter, handler: OpHandler) -> None:
         self.layer, self.handler = layer, handler
 
+    @private.uncompiled
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -152,9 +154,14 @@ ON_DIVERGENCE: list[Callable[[Any, Args, Kwargs], Any]] = []
 class Calls(TorchFunctionMode):
     """Sees each call of torch's Python API, before it becomes ops."""
 
+    @private.uncompiled
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if not is_key_excluded(_AUTOGRAD) and (found := find_mode()) and type(found[1]) is Front:
+            # `inference_mode(False)` has switched autograd on above the front.
+            with force_keys(private.included_keys(), private.excluded_keys() | AUTOGRAD):
+                return self.__torch_function__(func, types, args, kwargs)
         rewrite = REWRITES.get(func)
         if rewrite is not None:
             return rewrite(func, *args, **(kwargs or _NO_KWARGS))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 else:
     OpOverload = torch._ops.OpOverload
 
+F = TypeVar("F", bound=Callable[..., Any])
 SUPPORTED_TORCH = "2.13 to 2.16"
 pytree = _pytree
 _moved: list[str] = []
@@ -93,6 +94,19 @@ class LeanDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
+
+
+def uncompiled(fn: F) -> F:
+    """Have `torch.compile` run `fn`, and all that it calls, eagerly. Calls cost no more for it."""
+    if not _moved:
+        _set_strategy(fn.__code__, _Strategy(_SKIP, _SKIP))
+    vars(fn)["_torchdynamo_disable"] = True
+    return fn
 
 
 # Autograd

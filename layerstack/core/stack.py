@@ -48,6 +48,7 @@ def floor_of(layer: Interpreter) -> Interpreter:
     return layer
 
 
+@private.uncompiled
 def seat(layer: Interpreter, body: Callable[[Interpreter], T]) -> T:
     """Put `layer` on top of the current stack while `body(seated_layer)` runs.
 

@@ -193,6 +193,14 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
     tensor = without_dead_wrappers(tensor)
     layer = top()
     if layer is not None:
+        has_no_address = isinstance(tensor, Wrapper) and not tensor.outlives_layer
+        if what == "data_ptr" and has_no_address and owns(layer, tensor):
+            raise DivergenceError(
+                f"{layer.key.value} cannot give this tensor's data_ptr.",
+                "Each example has its own address.",
+                "Call the native code from an autograd.Function or a custom op, which get plain "
+                "tensors.",
+            )
         reveal = layer.handlers.reveal
         return run_on(layer.below, lambda: read(reveal(layer, tensor), what, reader))
     if isinstance(tensor, Wrapper):

@@ -106,6 +106,11 @@ def agreed(op: object, outcomes: Tensor, what: str) -> Tensor:
     both_nan = (outcomes != outcomes) & (first != first)
     if ((outcomes == first) | both_nan).all():
         return first
+    raise _divergence(op, outcomes, what)
+
+
+def _divergence(op: object, outcomes: Tensor, what: str) -> DivergenceError:
+    """Made apart from the `raise`, whose frame would form a cycle with a local that held it."""
     error = DivergenceError(
         f"vmap cannot run {op} here.",
         f"Python needs {what}, but it differs between the {outcomes.shape[0]} examples: "
@@ -114,7 +119,7 @@ def agreed(op: object, outcomes: Tensor, what: str) -> Tensor:
         'pass divergence="split" to vmap, which reruns each group of examples that agree.',
     )
     error.outcomes = outcomes
-    raise error
+    return error
 
 
 def _listed(outcomes: Tensor) -> str:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.errors import ArgumentError, ArgumentTypeError, LayerstackError, TransformError
 from layerstack.transforms import trees
@@ -17,12 +18,14 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
+@private.uncompiled
 def named_after(func: Function) -> Callable[[F], F]:
-    """Like `functools.wraps`, but a module's attributes are not copied."""
+    """Mark a transformed function: it has the name of `func`, and `torch.compile` leaves it."""
 
+    @private.uncompiled
     def decorate(transformed: F) -> F:
         functools.update_wrapper(transformed, func, updated=())
-        return transformed
+        return private.uncompiled(transformed)
 
     return decorate
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
-from layerstack.core.ops import tensors_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.interpreters.tracked import untrack
 from layerstack.transforms import trees
@@ -30,7 +31,7 @@ def differentiate(
 
     def run() -> T:
         try:
-            lifts.arguments = {id(t): t for t in tensors_in(arguments)}
+            lifts.arguments = {id(t): t for t in _tensors_among(arguments)}
             return with_grad_modes(*modes, lambda: seat(layer, body))
         finally:
             lifts.clear()
@@ -39,6 +40,18 @@ def differentiate(
         return run()
     with private.inference_mode(False):  # In that mode autograd records nothing.
         return run()
+
+
+def _tensors_among(arguments: Any) -> Iterator[Tensor]:
+    """These arguments are only passed through, so they may be anything, even cyclic."""
+    pending, seen = [arguments], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item.values() if isinstance(item, dict) else item
 
 
 def as_lifted(token: Token, leaf: Any) -> Any:

@@ -77,6 +77,7 @@ def _is_expanded(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and 0 in tensor.stride()
 
 
+@private.uncompiled
 def jvp(
     func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False
 ) -> tuple[Any, ...]:
@@ -120,6 +121,7 @@ def _flatten_tangents(
     return leaves
 
 
+@private.uncompiled
 def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     """Run `func` once, and return its output and a function from tangents to the output's tangent.
 
@@ -138,6 +140,7 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     transpose = Tape("linearize", lambda *us: tape.pull(spread(us), True, True), ones, False)
     transpose.watch_for_writes()
 
+    @private.uncompiled
     def push_forward(*tangents: Any) -> Any:
         structure = tape.primal_structure
         directions = _flatten_tangents("linearize", tangents, structure, tape.primals, exact=True)

@@ -135,6 +135,7 @@ def check_outputs(who: str, tape: Tape) -> None:
             )
 
 
+@private.uncompiled
 def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Run `func` and return `(output, pull)`, or `(output, pull, aux)`.
 
@@ -145,6 +146,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     check_outputs("vjp", tape)
     tape.watch_for_writes()
 
+    @private.uncompiled
     def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         structure = tape.output_structure
         seeds = flatten_vectors("vjp", "cotangents", cotangents, structure, tape.outputs)
