@@ -34,7 +34,7 @@ from tests.conformance.exceptions import LOOPED, NO_ORACLE, REFUSED
 
 SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
 SAMPLES = int(os.environ.get("CONFORMANCE_SAMPLES", "1"))
-SLICE = 170
+SLICE = 130
 TRIES = 6  # Samples offered to the oracle for each one wanted.
 COMPLEX = (torch.complex128,)
 
