@@ -91,7 +91,8 @@ def _expands(node: Node, call: Node) -> bool:
     if info(node).numel < MIN_ELEMENTS or not calls(call, *_SOURCES):
         return False
     if call.target is aten.convolution_backward.default:  # Its weight is only a shape.
-        return list(operands(call)["output_mask"]) == [False, True, False] and node.args[1] == 1
+        wanted = list(operands(call)["output_mask"])
+        return wanted == [False, True, False] and node.args == (call, 1)
     return sum(info(source).numel for source in call.all_input_nodes) < info(node).numel
 
 

@@ -164,7 +164,9 @@ def _total(emit: Emitter, values: Sequence[Lazy]) -> Lazy:
     dims: Letters = range(len(values[0].shape))
     if (cut := _blocks(emit, [(value, dims) for value in values])) is not None:
         dim, blocks = cut
-        return join([_total(emit, [part for part, _ in block]) for block in blocks], dims.index(dim))
+        return join(
+            [_total(emit, [part for part, _ in block]) for block in blocks], dims.index(dim)
+        )
     parts = [value for value in values if isinstance(value, Sum)]
     return Sum(
         parts[0].shape,
