@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,7 +76,21 @@ def at_custom(layer: Interpreter, construct: Construct, operands: Tensors) -> Le
             state.spoil(f"it catches an error of {construct.name}")
             raise
     state.attempt(record, results)
+    _spoil_on_backward(state, results)
     return list(results)
+
+
+def _spoil_on_backward(recorder: Recorder, results: Tensors) -> None:
+    """A backward pass of plain autograd would be recorded for this call's path alone."""
+    reference = weakref.ref(recorder)
+
+    def spoil(grads: Any) -> None:
+        if (alive := reference()) is not None:
+            alive.spoil("plain autograd goes back through control flow (layerstack.grad may)")
+
+    with private.no_torch_function():
+        for node in filter(None, (y.grad_fn for y in results)):
+            node.register_prehook(spoil)
 
 
 def at_floor(floor: None, construct: Construct, operands: Tensors) -> Leaves:
@@ -90,7 +105,7 @@ staged.RULES[TransformType.TORCH] = at_floor
 
 
 class Replayed:
-    """The target of a construct's node in a jit graph. Each function is jitted when first needed."""
+    """The target of a construct's node in a jit graph. Each path is traced when first taken."""
 
     def __init__(self, construct: Construct) -> None:
         self.construct, self.__name__ = construct, construct.name

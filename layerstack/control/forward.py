@@ -11,18 +11,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from layerstack.control import staged
+from layerstack.control import reverse, staged
 from layerstack.control.forms import Leaves
 from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
-from layerstack.control.staging import Unstageable
-from layerstack.control.tapes import Tape, picked, replaced, spread
+from layerstack.control.tapes import Outline, Tape, picked, replaced, spread
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import owns
 from layerstack.interpreters.jvp import make_duals, tangent_of
-from layerstack.interpreters.tracked import track, untrack
-from layerstack.transforms.differentiating import as_lifted
+from layerstack.interpreters.tracked import track
 from layerstack.transforms.forward import jvp
 
 # Tangents, by the position of their value.
@@ -31,11 +28,9 @@ Tangents = dict[int, Tensor]
 
 def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     token, is_on = layer.token, private.is_fwd_grad_enabled()
-    lifted = [as_lifted(token, x) for x in operands]
-    if torch.is_grad_enabled() and any(owns(layer, x) and x.grad_fn for x in lifted):
-        raise Unstageable("plain autograd follows it inside a jvp")
-    found = [tangent_of(layer, x) if is_on and owns(layer, x) else None for x in lifted]
-    values = [untrack(token, x) for x in lifted]
+    lifted, needs, varying = reverse.lift_operands(layer, construct, operands)
+    found = [tangent_of(layer, x) if is_on else None for x in lifted]
+    values = [x.value for x in lifted]
 
     def lower() -> tuple[Leaves, Tangents]:
         tangents = {i: t.to(values[i].dtype) for i, t in enumerate(found) if t is not None}
@@ -49,9 +44,18 @@ def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leave
 
     modes = torch.is_grad_enabled(), is_on and getattr(layer.meta, "prev_fwd_grad_mode", True)
     results, slopes = run_on(layer.below, lambda: with_grad_modes(*modes, lower))
-    duals = make_duals(layer, picked(results, slopes), list(slopes.values()))
     with private.no_torch_function():
-        return replaced([track(y, token) for y in results], slopes, duals)
+        outputs: Leaves = [track(y, token) for y in results]
+    if not varying:
+        duals = make_duals(layer, picked(results, slopes), list(slopes.values()))
+        return replaced(outputs, slopes, duals)
+    # Plain autograd inside the jvp records on this layer's wrappers, so they need a node too.
+    for i in varying - set(slopes):
+        slopes[i] = run_on(layer.below, Outline.of(results[i]).zeros)
+    with private.no_torch_function():
+        tangents = [track(slopes[i], token) if i in slopes else None for i in range(len(outputs))]
+    rules = reverse.Backward(construct, len(lifted), needs)
+    return reverse.attach(layer, rules, lifted, outputs, set(slopes), tangents)
 
 
 staged.RULES[TransformType.JVP] = at_jvp

@@ -35,16 +35,10 @@ Cotangents = dict[int, Tensor]
 
 
 def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
-    token = layer.token
+    token, count = layer.token, len(construct.outlines)
     if token.state.has_duals:
         raise Unstageable("torch.autograd.forward_ad follows it inside a grad")
-    records = torch.is_grad_enabled() and getattr(layer.meta, "records", True)
-    with private.no_torch_function():
-        lifted = [lift(token, x) for x in operands]
-        needs = frozenset(i for i, x in enumerate(lifted) if records and x.requires_grad)
-    varying = _varying(construct, needs)
-    if varying and staged.is_random(construct):
-        raise Unstageable("its backward pass would draw other random numbers")
+    lifted, needs, varying = lift_operands(layer, construct, operands)
     values, modes = [x.value for x in lifted], _modes_below(layer)
     forward = _with_residuals if varying else staged.bind
     results = run_on(
@@ -52,19 +46,44 @@ def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
     )
     with private.no_torch_function():
         outputs: Leaves = [track(y, token) for y in results]
-    if varying:
-        # Residuals are differentiable outputs, so that the backward can be differentiated too.
-        ends = range(len(construct.outlines), len(outputs))
-        kept = {i for i in ends if is_differentiable(outputs[i])}
-        saved = frozenset([*range(len(lifted)), *(len(lifted) + i for i in ends)])
-        rules = Backward(construct, len(lifted), needs)
-        outcome = Outcome(outputs, rules, saved=saved, differentiable=frozenset(varying | kept))
+    if not varying:
+        return outputs
+    # Residuals are differentiable outputs, so that the backward can be differentiated too.
+    varying |= {i for i in range(count, len(outputs)) if is_differentiable(outputs[i])}
+    return attach(layer, Backward(construct, len(lifted), needs), lifted, outputs, varying)[:count]
 
-        def attach() -> Outcome:
-            return _attach(construct.name, token, lifted, outcome, lambda tangents: tangents)
 
-        outputs = _as_autograd(layer, lambda: with_level_hooks(attach)).outputs
-    return outputs[: len(construct.outlines)]
+def lift_operands(
+    layer: Interpreter, construct: Construct, operands: Tensors
+) -> tuple[Leaves, frozenset[int], set[int]]:
+    """Return the layer's wrappers, which of them its graph records, and which outputs it will."""
+    records = torch.is_grad_enabled() and getattr(layer.meta, "records", True)
+    with private.no_torch_function():
+        lifted = [lift(layer.token, x) for x in operands]
+        needs = frozenset(i for i, x in enumerate(lifted) if records and x.requires_grad)
+    varying = _varying(construct, needs)
+    if varying and staged.is_random(construct):
+        raise Unstageable("its backward pass would draw other random numbers")
+    return lifted, needs, varying
+
+
+def attach(
+    layer: Interpreter,
+    rules: Backward,
+    lifted: Leaves,
+    outputs: Leaves,
+    varying: set[int],
+    tangents: Args = (),
+) -> Leaves:
+    """Put a construct's outputs, and their tangents if any, into the layer's graph."""
+    residuals = range(len(lifted) + len(rules.construct.outlines), len(lifted) + len(outputs))
+    saved = frozenset([*range(len(lifted)), *residuals])
+    outcome = Outcome(outputs, rules, saved=saved, differentiable=frozenset(varying))
+
+    def add_node() -> Outcome:
+        return _attach(rules.construct.name, layer.token, lifted, outcome, lambda _: tangents)
+
+    return _as_autograd(layer, lambda: with_level_hooks(add_node)).outputs
 
 
 staged.RULES[TransformType.GRAD] = at_grad
@@ -122,6 +141,8 @@ class Backward:
         residuals = outputs[len(construct.outlines) :]
         cotangents = {i: seed for i, seed in enumerate(seeds) if seed is not None}
         try:
+            if not residuals and not isinstance(construct, Cond):  # A Jvp layer keeps none.
+                residuals = _with_residuals(construct, operands)[len(construct.outlines) :]
             if isinstance(construct, Cond):
                 grads = _cond(construct, operands, self.needs, cotangents)
             elif isinstance(construct, While):

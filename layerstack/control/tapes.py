@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack.core import keys, private
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
 from layerstack.core.stack import with_grad_modes
 
@@ -68,9 +68,11 @@ class Tape:
     def __call__(self, *args: Tensor) -> list[Tensor]:
         values = {slot: dense(x) for slot, x in zip(self.inputs, args, strict=True)}
         now = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
-        for step in self.steps:
-            results = _run(step, values, now)
-            values.update((s, y) for s, y in zip(step.slots, tensors_in(results), strict=True) if s)
+        included, excluded = keys.LocalKeys.current()
+        with private.force_keys(included, excluded | keys.AUTOCAST):  # Its casts are on the tape.
+            for step in self.steps:
+                results = zip(step.slots, tensors_in(_run(step, values, now)), strict=True)
+                values.update((slot, y) for slot, y in results if slot is not None)
         return [values[slot] for slot in self.outputs]
 
     def reached_from(self, inputs: Iterable[int], by: str) -> set[int]:

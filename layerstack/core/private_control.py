@@ -71,7 +71,7 @@ def unflattened_loop(flat_cond_fn: Any, flat_body_fn: Any, leaves: Any) -> tuple
 
 
 def unflattened_scan(flat_fn: Any, init: Any) -> tuple[Any, Any]:
-    """Recover the step of torch's `scan`, as a function of the carry and flat slices, and `init`."""
+    """Recover from torch's `scan` a step that takes the carry and flat slices, and `init`."""
 
     def step(carry: Any, slices: Any) -> Any:
         return flat_fn(*private.pytree.tree_leaves(carry), *slices)

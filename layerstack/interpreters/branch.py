@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from layerstack.core import private
 from layerstack.core.interpreter import (
     CustomInterpreterMeta,
     Interpreter,
@@ -65,15 +66,14 @@ class Fork:
         """Whether each lane has its own value of `x`, or will have its own gradient."""
         grads = [layer.token for layer in self.layers if layer.key is TransformType.GRAD]
         fresh = self.vmap.token.state.fresh
-        while isinstance(x, Wrapper):
-            if x.token is self.vmap.token or (x.token in grads and x.requires_grad):
-                return True
-            if fresh.any_promoted and x in fresh:
-                break
-            x = x.value
-        if fresh.any_promoted and x in fresh:
-            return isinstance(run_on(self.vmap, lambda: lanes_of(self.vmap, x)), Batched)
-        return False
+        with private.no_torch_function():
+            while isinstance(x, Wrapper) and x not in fresh:
+                if x.token is self.vmap.token or (x.token in grads and x.requires_grad):
+                    return True
+                x = x.value
+        if not fresh.any_promoted or x not in fresh:
+            return False
+        return isinstance(run_on(self.vmap, lambda: lanes_of(self.vmap, x)), Batched)
 
     def _donated(self, layers: list[Interpreter], x: Tensor) -> Tensor:
         """Take `x` down to the vmap, and bring the donor's value back up."""
@@ -101,7 +101,7 @@ class Takers:
         stack = list(reversed(current_stack()))
         while stack and stack[-1].key is not TransformType.VMAP:
             stack.pop()
-        for depth, layer in enumerate(stack):
+        for depth in range(len(stack)):
             mask = self._lower(stack[: depth + 1], mask)
         # Whether there is any, as a tensor of the layer beneath the outermost vmap.
         self._any = mask
@@ -237,10 +237,10 @@ def _check_reach(branch: Branch, op: Op, named: Kwargs) -> None:
                 "the result of a psum.",
             )
         draws = op.is_random and named.get("dropout_p", named.get("dropout")) != 0
-        if draws and axis.shard is not None:
-            if axis.shard.randomness is RandomnessType.SAME or named.get("generator") is not None:
-                raise UnsupportedError(
-                    f"{branch.who} cannot run {op} here.",
-                    "The ranks of the mesh must make this draw together, and some may skip it.",
-                    f"Draw the numbers before the {branch.who}.",
-                )
+        is_joint = named.get("generator") is not None
+        if draws and axis.shard and (is_joint or axis.shard.randomness is RandomnessType.SAME):
+            raise UnsupportedError(
+                f"{branch.who} cannot run {op} here.",
+                "The ranks of the mesh must make this draw together, and some may skip it.",
+                f"Draw the numbers before the {branch.who}.",
+            )

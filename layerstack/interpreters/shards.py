@@ -35,7 +35,7 @@ class Shard:
         self.start, self.total, self._seed = sum(sizes[: ranks.rank]), sum(sizes), table[0][1]
 
     def seeded(self, devices: Iterable[torch.device], fn: Callable[[], T]) -> T:
-        """Run `fn` with the generators of `devices` reseeded. See NOTE [Randomness across ranks]."""
+        """Run `fn` with these devices' generators reseeded. See NOTE [Randomness across ranks]."""
         if self.randomness is RandomnessType.ERROR:
             return fn()
         try:
