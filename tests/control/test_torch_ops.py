@@ -1,0 +1,61 @@
+"""Torch's own constructs, called inside a transform."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._higher_order_ops import scan, while_loop
+from torch.testing import assert_close
+
+import layerstack
+from layerstack import jit, vmap
+from tests.control.programs import PROGRAMS, composed, expected, inputs
+
+TORCH = SimpleNamespace(cond=torch.cond, while_loop=while_loop, scan=scan)
+ops = torch.ops.higher_order
+OPS = SimpleNamespace(
+    cond=lambda pred, if_true, if_false: ops.cond(pred, if_true, if_false, ()),
+    while_loop=lambda test, body, carry: ops.while_loop(test, body, carry, ()),
+)
+
+
+@pytest.mark.parametrize("program", [p for p in PROGRAMS if p.__name__ != "tree_operands"])
+def test_they_do_what_ours_do(program):
+    w, xs = inputs()
+    result = composed(layerstack, "per_sample_grad", program, TORCH)(w, xs)
+    assert_close(result, expected("per_sample_grad", program, w, xs))
+
+
+@pytest.mark.parametrize("constructs", [TORCH, OPS])
+def test_under_jit_and_as_the_ops_that_a_loaded_program_calls(constructs):
+    program = next(p for p in PROGRAMS if p.__name__ == "cond_in_loop")
+    (w, xs), jitted = inputs(), jit(composed(layerstack, "vmap", program, constructs))
+    for batch in (xs, -2 * xs):
+        assert_close(jitted(w, batch), expected("vmap", program, w, batch))
+
+
+def test_containers_and_options_come_through():
+    def f(x):
+        start = ({"y": x},)
+        idle = while_loop(lambda d: d["y"].sum() > 99, lambda d: (d,), start)
+        step = lambda c, u: ({"sum": c["sum"] + u[0]}, [c["sum"] + u[0]])  # noqa: E731
+        last, ys = scan(step, {"sum": x[0] * 0}, (idle[0]["y"],), reverse=True)
+        return last["sum"], ys[0]
+
+    xs = inputs()[1]
+    assert_close(vmap(f)(xs), (xs.sum(1), xs.flip(1).cumsum(1).flip(1)))
+
+
+def test_the_scan_op_takes_constants():
+    def f(x):
+        return ops.scan(lambda c, u, k: (c + k * u, c), [x[0] * 0], [x], (x[0],))[0]
+
+    xs = inputs()[1]
+    assert_close(vmap(f)(xs), xs[:, 0] * xs.sum(1))
+
+
+@pytest.mark.slow
+def test_outside_a_transform_torch_runs_them_itself():
+    vmap(torch.sin)(torch.ones(1))
+    branch = lambda x: x + torch.compiler.is_dynamo_compiling()  # noqa: E731
+    assert torch.cond(torch.tensor(True), branch, torch.sin, (torch.zeros(()),)) == 1
