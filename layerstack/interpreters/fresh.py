@@ -22,8 +22,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import innermost
-from layerstack.errors import EscapedTensorError
+from layerstack.core.wrapper import innermost, refuse_promoted
 from layerstack.interpreters.batched_tensor import BatchedTensor, batch, with_separate_lanes
 from layerstack.rules.batched import Batched
 
@@ -216,11 +215,3 @@ class PromotedParameter(Promoted, nn.Parameter):
 
 
 _PROMOTED_CLASSES: dict[type, type[Tensor]] = {Tensor: Promoted, nn.Parameter: PromotedParameter}
-
-
-def refuse_promoted(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    raise EscapedTensorError(
-        f"{getattr(func, '__name__', func)} cannot use this tensor.",
-        "It was made inside a vmap that has ended, and each example wrote its own values into it.",
-        "Return it from the mapped function instead of storing it.",
-    )

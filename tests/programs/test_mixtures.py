@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import layerstack as ls
-from layerstack.extras.laplacian import laplacian
 from tests.oracles import loop, plain_grad, rand
 from tests.programs.nestings import (
     ALL,
@@ -333,4 +332,4 @@ def test_a_transform_that_carries_payloads_refuses_plain_autograd():
         return torch.autograd.grad(r.sin().sum(), r, create_graph=True)[0].sum()
 
     with pytest.raises(ls.UnsupportedError):
-        laplacian(f)(rand(3))
+        ls.laplacian(f)(rand(3))
