@@ -56,10 +56,12 @@ def mixed_difference(fn, order):
         )
         return total / (2 * step) ** order
 
-    coarse, fine = estimate(2 * STEP), estimate(STEP)
+    # Three steps, since with a kink in reach two may agree by chance.
+    coarse, fine, finest = (estimate(STEP * factor) for factor in (2, 1, 0.5))
+    spread = max(abs(coarse - fine), abs(finest - fine))
     rounding = 1e-14 / STEP**order
-    assert abs(coarse - fine) < 1e-3 * abs(fine) + rounding, "the function is not smooth here"
-    return fine, 2 * abs(coarse - fine) + 1e-5 * abs(fine) + rounding
+    assert spread < 1e-3 * abs(fine) + rounding, "the function is not smooth here"
+    return fine, 2 * spread + 1e-5 * abs(fine) + rounding
 
 
 def _by_autograd(fn, number):

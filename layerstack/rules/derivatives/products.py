@@ -80,7 +80,7 @@ def scatter_product(
 @formula(aten.index_reduce)
 def index_reduce(
     self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
-) -> Tensor:
+) -> Any:
     x, source = (torch.atleast_1d(each).movedim(dim, -1) for each in (self, source))
     result = x.scatter_reduce(
         -1, index.long().expand(source.shape), source, reduce, include_self=include_self
