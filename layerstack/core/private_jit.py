@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext as DeviceContext
 
 from layerstack.core.private import _find, _get_dispatch_mode
 
@@ -18,6 +19,7 @@ _saved_tensors_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _set_versions = _find("_C._autograd._unsafe_set_version_counter")
 _storage_uses = _find("_C._storage_Use_Count")
 _storage_address = _find("_C._storage_address")
+_use_count = _find("_C.TensorBase._use_count")
 _FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
 # Where torch keeps the native functions that parse Python arguments and call one op.
 BINDING_TABLES = tuple(
@@ -43,7 +45,7 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def python_references(tensor: Tensor) -> int:
     """Count a tensor's references, less the one that stands for all its owners in C++."""
-    return sys.getrefcount(tensor) - (tensor._use_count() > 1)
+    return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
 
 
 def is_only_owner(tensor: Tensor) -> bool:
@@ -70,6 +72,12 @@ def relink_view(view: Tensor) -> None:
     torch.autograd.graph.increment_version(view)
     assert view.grad_fn is not None  # Reading it is what rebuilds it.
     _set_versions((view,), (version,))
+
+
+def drop_borrowed_weights(module: torch.nn.Module) -> None:
+    """A recurrent layer keeps the weights of a `functional_call` until it is next called."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._update_flat_weights()
 
 
 def find_cpp_compiler() -> None:

@@ -27,6 +27,9 @@ class _Caught(BaseException):
 
 
 class _Catch(private.LeanDispatchMode):
+    def __init__(self) -> None:
+        pass
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> NoReturn:
@@ -47,7 +50,7 @@ def binding_for(op: Op, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
 def _kinds(values: Sequence[Any]) -> Hashable:
     """All that a binding looks at to choose an overload."""
 
-    def kind(value: Any) -> Hashable:
+    def kind(value: Any) -> object:
         if is_tensor(value):
             return info(value).dtype, bool(info(value).shape)
         if isinstance(value, list | tuple):

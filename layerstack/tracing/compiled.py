@@ -107,8 +107,8 @@ class Compiled:
             for name, before, after in zip(Info._fields, was, Info.of(tensor), strict=True):
                 if before != after and (name != "offset" or i in self._offsets):
                     return f"the {name} of {which} changed from {before} to {after}"
-        if (name := self.trace.watched.change()) is not None:
-            return f"`{name}` changed"
+        if (slot := self.trace.watched.change()) is not None:
+            return f"`{slot}` changed"
         return None if self.inputs_for(list(tensors)) else "the inputs overlap or differ in class"
 
     def __call__(self, inputs: list[Tensor]) -> Any:

@@ -8,39 +8,23 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.transforms import trees
 
-_MISSING = object()
 
-
-def write_back(mine: Any, copy: Any, original: Callable[[Any], Any]) -> bool:
-    """Make the lists, dicts and dataclasses of a tree like their copies. Return if any differed."""
-    changes: list[bool] = []
-
-    def merged(old: Any, new: Any) -> Any:
-        if isinstance(old, Tensor):
-            if original(new) is without_dead_wrappers(old):
-                return old
-        elif new is old or (type(new) is type(old) and _items(old) is not None):
-            changes.append(new is not old and write_back(old, new, original))
-            return old
-        elif type(new) is type(old) and trees.flatten(old)[1] is not None:
-            return old  # A registered class, of which only its own functions know the fields.
-        changes.append(True)
-        return trees.map_tensors(original, new)
-
+def write_back(mine: Any, copy: Any, original: Callable[[Any], Any]) -> Any:
+    """Make the lists, dicts and dataclasses of a tree like their copies, and return the tree."""
     before, after = _items(mine), _items(copy)
-    assert before is not None and after is not None
-    items = {key: merged(before.get(key, _MISSING), value) for key, value in after.items()}
-    if items.keys() != before.keys() or any(items[key] is not before[key] for key in items):
-        changes.append(True)
-        if isinstance(mine, list):
-            mine[:] = items.values()
-        elif not isinstance(mine, tuple):
-            before.clear()
-            before.update(items)
-    return any(changes)
+    if copy is mine or type(copy) is not type(mine) or before is None or after is None:
+        return original(copy) if isinstance(copy, Tensor) else trees.map_tensors(original, copy)
+    items = {key: write_back(before.get(key), value, original) for key, value in after.items()}
+    if isinstance(mine, list):
+        mine[:] = items.values()
+    elif not isinstance(mine, tuple):
+        before.clear()
+        before.update(items)
+    elif items.keys() != before.keys() or any(items[i] is not before[i] for i in items):
+        return trees.map_tensors(original, copy)
+    return mine
 
 
 def _items(container: Any) -> dict[Any, Any] | None:

@@ -68,7 +68,8 @@ def _runs(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _must_be_replayed(node: Node) -> bool:
-    if has_effect(node) or any(user.target is guards.guard for user in node.users):
+    parts = (node, *(user for user in node.users if user.target is operator.getitem))
+    if has_effect(node) or any(user.target is guards.guard for n in parts for user in n.users):
         return True
     if any(is_tensor(source) and info(source).lazy for source in node.all_input_nodes):
         return True
@@ -83,7 +84,8 @@ def _compile(graph: Graph, run: list[Node], differentiable: bool) -> None:
     sources = dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in members)
     inputs = [node for node in sources if node.op != "get_attr" or info(node).numel > 1]
     outputs = [node for node in run if any(user not in members for user in node.users)]
-    part, copies = Graph(), {}
+    part = Graph()
+    copies: dict[Node, Node] = {}
     for node in inputs:
         copies[node] = part.placeholder(f"input_{len(copies)}")
     for node in (*(n for n in sources if n not in copies), *run):

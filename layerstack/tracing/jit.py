@@ -216,6 +216,8 @@ def _is_inside_transform() -> bool:
         return True
     if private.mode_count() and (find_mode() or private.proxy_mode() or private_jit.fake_mode()):
         return True
+    if private.function_mode_count() and None in keys.default_devices():
+        return True
     return (
         private.dual_level() >= 0
         or private.are_functorch_transforms_active()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from layerstack.core import private
+from layerstack.core.private_jit import DeviceContext
 from layerstack.transforms import trees
 
 SCALARS = (
@@ -43,7 +44,7 @@ def is_array(value: Any) -> bool:
 
 def frozen(value: Any) -> Hashable:
     """Return a snapshot that equals another only if no program could tell the values apart."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, float | complex):
         return kind, repr(value)
     if isinstance(value, SCALARS):
@@ -76,7 +77,7 @@ def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ..
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         _autocast() if private.is_any_autocast_enabled() else None,
-        _function_modes() if private.function_mode_count() else None,
+        default_devices() if private.function_mode_count() else None,
     ]
     _describe(args, parts, tensors, 0)
     if kwargs:
@@ -120,15 +121,15 @@ def _autocast() -> Hashable:
     return tuple((device, torch.get_autocast_dtype(device)) for device in on)
 
 
-def _function_modes() -> Hashable:
-    """`torch.set_default_device` is one of these."""
+def default_devices() -> tuple[torch.device | None, ...]:
+    """Return the device that each function mode sets, or None if it is of another kind."""
     modes = map(private.function_mode_at, range(private.function_mode_count()))
-    return tuple(getattr(mode, "device", None) or Same(mode) for mode in modes)
+    return tuple(mode.device if isinstance(mode, DeviceContext) else None for mode in modes)
 
 
 def difference(old: tuple[Any, ...], new: tuple[Any, ...]) -> str:
     """Say why two keys are not equal."""
-    modes = ("grad mode", "inference mode", "the default dtype", "autocast", "a function mode")
+    modes = ("grad mode", "inference mode", "the default dtype", "autocast", "the default device")
     for name, before, after in zip(modes, old, new, strict=False):
         if before != after:
             return f"{name} changed"

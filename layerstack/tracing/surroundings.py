@@ -6,6 +6,7 @@ modules, and those globals and attributes that the code on the way names.
 
 from __future__ import annotations
 
+import dis
 import functools
 import os
 import sysconfig
@@ -19,6 +20,7 @@ from torch import Generator, Tensor, nn
 
 from layerstack.core import private_jit
 from layerstack.tracing.keys import SCALARS, frozen, is_array
+from layerstack.tracing.tensors import is_plain
 
 MAX_OBJECTS = 50_000
 MAX_ITEMS = 256
@@ -116,7 +118,7 @@ class Surroundings:
         if own:
             self.own_names |= names
             self._pending += (function.__defaults__, function.__kwdefaults__)
-            for name in names & function.__globals__.keys():
+            for name in _globals_in(code) & function.__globals__.keys():
                 self._add_entry(function.__globals__, name)
         if own or function.__name__ == "forward" or not code.co_filename.startswith(FRAMEWORKS):
             for name in names - self._names:
@@ -191,15 +193,23 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(names.union(*inner))
 
 
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    loads = ("LOAD_GLOBAL", "LOAD_NAME")
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in loads}
+    inner = (_globals_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
+    return frozenset(names.union(*inner))
+
+
 class Watched:
     """The slots that a trace depends on. It keeps no tensor alive."""
 
     def __init__(self, found: Surroundings, captured: Collection[int]) -> None:
         # What the function changed itself, such as a count of its calls, cannot be a condition.
         slots = [
-            slot
+            _by_shape(slot) if _is_tensor(slot) and id(slot.value) not in captured else slot
             for slot in found.slots
-            if not slot.changed() and (id(slot.value) in captured or not _is_tensor(slot))
+            if not slot.changed() and (not _is_tensor(slot) or is_plain(slot.value))
         ]
         self._reads = [slot.read for slot in slots]
         self._ids = [id(slot.value) for slot in slots]
@@ -216,6 +226,17 @@ class Watched:
             if frozen(array) != contents:
                 return "a NumPy array"
         return None
+
+
+def _by_shape(slot: Slot) -> Slot:
+    """Watch a tensor that no op took, of which Python can have read only the metadata."""
+    read, was = slot.read, (slot.value.size(), slot.value.dtype, slot.value.device)
+
+    def is_alike() -> bool:
+        now = read()
+        return isinstance(now, Tensor) and (now.size(), now.dtype, now.device) == was
+
+    return Slot(slot.name, is_alike, True)
 
 
 def _is_tensor(slot: Slot) -> bool:

@@ -22,7 +22,7 @@ from layerstack.tracing.containers import write_back
 from layerstack.tracing.functions import record_call
 from layerstack.tracing.graph import info, set_line
 from layerstack.tracing.guards import Undo
-from layerstack.tracing.keys import SCALARS
+from layerstack.tracing.keys import SCALARS, frozen
 from layerstack.tracing.owners import check_owners
 from layerstack.tracing.recorder import Recorder, Refusal, process, reveal, send_to_next
 from layerstack.tracing.surroundings import Surroundings, Watched
@@ -78,8 +78,10 @@ def trace(
 
     def run(layer: Interpreter) -> tuple[list[Any], trees.Structure]:
         copies = trees.unflatten(structure, given)
+        before = frozen(trees.flatten(copies))
         result = fn(*copies[0], **copies[1])
-        if write_back((args, kwargs), copies, recorder.original):
+        if frozen(trees.flatten(copies)) != before:
+            write_back((args, kwargs), copies, recorder.original)
             recorder.spoil("it changes a container that it was given")
         recorder.attempt(recorder.catch_up, recorder.streams)
         return trees.flatten(result)
@@ -91,6 +93,8 @@ def trace(
     finally:
         if recorder.undo is not None:
             recorder.undo()
+    for module in found.modules:
+        private_jit.drop_borrowed_weights(module)
     recorder.attempt(_check_python_effects, watch, found, leaves, results)
     recording = recorder.attempt(_finish, recorder, found, given, results, shape)
     found.forget()

@@ -305,3 +305,32 @@ def test_rebinding_a_variable_shows(monkeypatch):
     assert_close(fast(x), f(x))
     monkeypatch.setitem(globals(), "SHIFT", 5.0)
     assert_close(fast(x), f(x))
+
+
+def test_a_tensor_of_which_only_the_shape_is_read_is_watched():
+    table, x = rand(2), rand(2)
+    counted = Counted(lambda x: x * len(table))
+    for size in (2, 2, 3):
+        table = rand(size)
+        assert_close(counted(x), x * size)
+    assert counted.runs == 2
+
+
+def test_a_global_that_only_shares_a_name_with_a_key_is_not_watched(monkeypatch):
+    counted = Counted(lambda batch: batch["SHIFT"] * 2)
+    for shift in range(3):
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        counted({"SHIFT": rand(2)})
+    assert counted.runs == 1
+
+
+def test_a_function_mode_acts_once():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result * 2 if func.__name__ == "sin" else result
+
+    fast, x = jit(torch.sin), rand(2)
+    with Doubling():
+        results = [fast(x), fast(x)]
+    assert_close(results, [2 * x.sin()] * 2)

@@ -13,12 +13,12 @@ def energy(x):
     return (x.sin() * x.roll(1)).sum()
 
 
-def test_without_a_compiler_it_says_so_and_names_replay(monkeypatch):
+def test_without_a_compiler_it_says_so_and_names_replay():
     from torch._inductor import config
 
     calls = []
-    monkeypatch.setattr(config.cpp, "cxx", ("/no/such/compiler",))
-    with pytest.raises(UnsupportedError, match=r'C\+\+ compiler(.|\n)*backend="replay"'):
+    missing = config.patch({"cpp.cxx": ("/no/such/compiler",)})
+    with missing, pytest.raises(UnsupportedError, match=r'C\+\+ compiler(.|\n)*backend="replay"'):
         jit(calls.append, backend="inductor")(torch.ones(2, device="cpu"))
     assert not calls
 

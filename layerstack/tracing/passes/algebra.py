@@ -85,7 +85,9 @@ def _find_fill(node: Node) -> Any:
         return first.item() if (constant == first).all() else None
     op = op_in(node)
     if op is not None and op.name in ("full", "full_like", "new_full"):
-        return torch.tensor(operands(node)["fill_value"], dtype=info(node).dtype).item()
+        return torch.full(
+            (), operands(node)["fill_value"], dtype=info(node).dtype, device="cpu"
+        ).item()
     return _FILLS.get(op.name) if op else None
 
 

@@ -30,9 +30,7 @@ class Lifetimes:
         # As they are now: a call that comes to write its operand begins a new lifetime.
         self._roots = {node: memory.root(node) for node in graph.nodes}
         self._last_users = {
-            self._roots[source]: node
-            for node in graph.nodes
-            for source in node.all_input_nodes
+            self._roots[source]: node for node in graph.nodes for source in node.all_input_nodes
         }
 
     def ends_at(self, operand: Any, node: Node) -> bool:
