@@ -184,7 +184,14 @@ def _negation(build: Builder, node: Node, x: Node) -> Node | None:
 
 
 def _power(build: Builder, node: Node, x: Node, exponent: Any) -> Node | None:
+    if exponent == 2 and calls(x, aten.abs.default) and x.meta.get("pure"):
+        return _rewritten(build, node, node.target, x.args[0], exponent)
     return x if exponent == 1 else _filled(build, node, 1) if exponent == 0 else None
+
+
+def _magnitude(build: Builder, node: Node, x: Node) -> None:
+    # A square can do without it, but for autograd: the second derivatives at zero differ.
+    node.meta["pure"] = not info(node).requires_grad and info(x).steps == info(node).steps
 
 
 def _copy(build: Builder, node: Node, x: Node, *options: Any) -> Node | None:
@@ -227,6 +234,7 @@ _RULES: dict[Any, Callable[..., Node | None]] = {
     aten.add.Tensor: _sum(+1),
     aten.sub.Tensor: _sum(-1),
     aten.neg.default: _negation,
+    aten.abs.default: _magnitude,
     aten.pow.Tensor_Scalar: _power,
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,

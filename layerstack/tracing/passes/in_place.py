@@ -7,6 +7,7 @@ since an op that overwrites a dead operand allocates nothing and stays in the ca
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Lifetimes:
 
 def _is_own(root: Node) -> bool:
     """Whether memory is the graph's alone, and not an input's, a constant's or foreign code's."""
-    call = root if op_in(root) or not root.args else root.all_input_nodes[0]
+    call = root.all_input_nodes[0] if root.target is operator.getitem else root
     op = op_in(call)
     return op is not None and op.is_builtin
 
@@ -60,15 +61,24 @@ def _is_own(root: Node) -> bool:
 def remove_writes(graph: Graph) -> None:
     """Make pointwise ops out of place, if only their own result reads what they wrote."""
     places = {node: i for i, node in enumerate(graph.nodes)}
-    for node in graph.nodes:
+    roots: dict[Node, Node] = {}
+    # For each root, the last place that uses any view that has been made of it so far.
+    last_uses: dict[Node, int] = {}
+    private: set[Node] = set()
+    for node, place in places.items():
         op = op_in(node)
         twin = op.functional if op and op.writes and not has_effect(node) else None
-        if twin is None or not twin.is_pointwise or twin.is_composite or not is_tensor(node):
-            continue
-        target = node.all_input_nodes[0]
-        if _keeps_dtype(node, twin) and all_row_major(node) and _is_private(target, node, places):
-            node.target = twin.overload
-            del node.meta["aliases"]
+        if twin is not None and twin.is_pointwise and not twin.is_composite and is_tensor(node):
+            target = node.all_input_nodes[0]
+            is_last = target in private and last_uses[roots[target]] == place
+            if is_last and _keeps_dtype(node, twin) and all_row_major(node):
+                node.target = twin.overload
+                del node.meta["aliases"]
+        source = alias_source(node)
+        root = roots[node] = node if source is None else roots[source]
+        last_uses[root] = max([last_uses.get(root, place), *map(places.__getitem__, node.users)])
+        if _is_own(node) if source is None else source in private and _is_plain_view(node, source):
+            private.add(node)
 
 
 def _keeps_dtype(node: Node, twin: Op) -> bool:
@@ -91,21 +101,9 @@ def _result_dtype(op: Op, node: Node) -> torch.dtype:
     return dtype
 
 
-def _is_private(target: Node, writer: Node, places: dict[Node, int]) -> bool:
-    """Whether `writer` is the last to use a tensor, and no other view of its memory exists."""
-    user = writer
-    while True:
-        for other in target.users:
-            sharing = any(alias_source(n) is target for n in (other, *other.users))
-            if other is not user and (sharing or places[other] > places[writer]):
-                return False
-        source = alias_source(target)
-        if source is None:
-            return _is_own(target)
-        op = op_in(target)
-        if op is None or op.writes or info(source).requires_grad != info(target).requires_grad:
-            return False
-        user, target = target, source
+def _is_plain_view(node: Node, source: Node) -> bool:
+    op = op_in(node)
+    return bool(op and not op.writes and info(source).requires_grad == info(node).requires_grad)
 
 
 def reuse_buffers(graph: Graph) -> None:
