@@ -10,6 +10,7 @@ from layerstack.tracing.passes.algebra import simplify_algebra
 from layerstack.tracing.passes.common import merge_common_calls
 from layerstack.tracing.passes.constants import fold_constants
 from layerstack.tracing.passes.dead_code import remove_dead_code
+from layerstack.tracing.passes.embeddings import scatter_embedding_gradients
 from layerstack.tracing.passes.factored import factor_products
 from layerstack.tracing.passes.fusion import box_numbers, fuse_sums
 from layerstack.tracing.passes.in_place import remove_writes, reuse_buffers
@@ -24,6 +25,7 @@ PIPELINE: list[Callable[[Graph], None]] = [
     merge_views,
     simplify_algebra,
     factor_products,
+    scatter_embedding_gradients,
     merge_views,
     merge_common_calls,
 ]
