@@ -114,7 +114,7 @@ CASES = {
     "part of logcumsumexp": lambda: (lambda x: x.logcumsumexp(0)[:2], rand(4)),
     "sinc at 0": lambda: (torch.sinc, exactly(0, 0.099, 0.5)),
     "i1 at 0": lambda: (torch.special.i1, exactly(0, -0.099, 0.5)),
-    "mish far out": lambda: (lambda x: F.mish(x + exactly(800, 0)) - exactly(800, 0), rand(2)),
+    "mish far out": lambda: (lambda x: F.mish(x + exactly(800, 0)) / exactly(800, 1), rand(2)),
     "logaddexp far apart": lambda: (lambda x: torch.logaddexp(x, x * exactly(0, 1) - 800), rand(2)),
     "exponent at 0": lambda: (torch.pow, exactly(2, 3), exactly(0, 1)),
     "complex exponent": lambda: (lambda x: x ** (1 + 2j), exactly(2, 3)),
