@@ -135,7 +135,7 @@ def _truth(who: str, name: str, value: Any) -> Any:
     if isinstance(value, bool | int | float):
         return bool(value)
     if isinstance(value, torch.SymBool):
-        return torch.scalar_tensor(value, dtype=torch.bool)
+        return torch.ops.aten.scalar_tensor.default(value, dtype=torch.bool)
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise ArgumentError(
             f"{who} cannot decide by {name}.",
@@ -145,7 +145,7 @@ def _truth(who: str, name: str, value: Any) -> Any:
     return (value.reshape(()) if value.ndim else value).bool()
 
 
-def _scanned_dim(xs: Leaves, structure: trees.Structure, dim: int, length: Any) -> tuple[int, int]:
+def _scanned_dim(xs: Leaves, structure: trees.Structure, dim: int, length: Any) -> tuple[int, Any]:
     """Return `dim`, made non-negative by the first tensor as torch does, and the step count."""
 
     def refuse(cause: str) -> ArgumentError:

@@ -64,6 +64,7 @@ class Stager:
         # Fakes are known by identity, so they are all kept.
         self._slots: dict[int, tuple[Slot, Tensor]] = {}
         self._sources: dict[int, Sources] = {}
+        self._sizes: set[object] = set()
         self._read_only: set[int] = set()
         self._steps: list[Step] = []
         self._draws = self._writes = self._is_inside_step = False
@@ -71,7 +72,9 @@ class Stager:
     def add_input(self, operand: Tensor, outline: Outline | None = None) -> Tensor:
         if operand.layout is not torch.strided:
             self.spoil("it uses a sparse tensor")
-        fake = self._new(outline or Outline.of(operand))
+        outline = outline or Outline.of(operand)
+        fake = self._new(outline)
+        self._sizes.update(map(private_control.expression_of, outline.shape))
         own = frozenset([len(self.inputs)])
         self._sources[_memory_of(fake)] = Sources(own, own if _is_inexact(fake) else frozenset())
         self._read_only.add(_memory_of(fake))
@@ -124,6 +127,8 @@ class Stager:
     def add_op(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         fakes = map_tensors(lambda x: self.fake_of(layer, x), (args, kwargs))
         was_inside = self._is_inside_step
+        for number in leaves_in(torch.SymInt | torch.SymFloat, (args, kwargs)):
+            self._capture_sizes(layer, number)
         if op.is_composite:
             # The step keeps it whole, for the rules below. Only its parts tell what it does.
             try:
@@ -136,7 +141,7 @@ class Stager:
             made = self._evaluate(op, *fakes)
             results = self._wrapped(layer.token, made)
         if not was_inside:
-            self._add_step(op.overload, *fakes, made)
+            self._add_step(op.overload, fakes[0], fakes[1], made)
         return op.hand_back(args, kwargs, results) if op.writes else results
 
     def add_block(
@@ -149,6 +154,12 @@ class Stager:
         self._add_step(fn, fakes, {}, made)
         results: list[Tensor] = self._wrapped(layer.token, made)
         return results
+
+    def _capture_sizes(self, layer: Interpreter, number: Any) -> None:
+        """A subgraph knows only the sizes of its inputs, so add one for each other that it uses."""
+        for symbol, size in private_control.symbols_in(number).items():
+            if symbol not in self._sizes:
+                self.add_input(under(layer.below, torch.zeros, size, dtype=torch.bool))
 
     def _evaluate(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.namespace == NAMESPACE:

@@ -35,6 +35,17 @@ def with_only(mode: Any, fn: Callable[[], T]) -> T:
             return fn()
 
 
+def symbols_in(value: Any) -> dict[object, Any]:
+    """Return the sizes that a symbolic number is made of, each as a `SymInt`, by its symbol."""
+    node = value.node
+    symbols = sorted(node.expr.free_symbols, key=str)
+    return {s: node.shape_env.create_symintnode(s, hint=None) for s in symbols if s.is_integer}
+
+
+def expression_of(size: Any) -> object:
+    return size if isinstance(size, int) else size.node.expr
+
+
 def is_making_fx() -> bool:
     """Whether `make_fx` or `torch.export` is recording."""
     return bool(private.proxy_mode() or _pre_dispatch_mode(private._PROXY_MODE))

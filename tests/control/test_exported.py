@@ -47,6 +47,17 @@ def test_the_file_serves_other_paths_and_batch_sizes(composition, name, op):
         assert_close(loaded.module()(w, batch), expected(composition, program, w, batch))
 
 
+def test_a_branch_may_close_over_a_symbolic_size():
+    def f(w, xs):
+        n = xs.shape[0]
+        return cond(xs.sum() > 0, lambda: w.expand(n, 3) * n, lambda: w.repeat(n).view(n, 3))
+
+    w, xs = inputs()
+    module = exported(make_fx(f, tracing_mode="symbolic")(w, xs), w, xs).module()
+    assert_close(module(w, xs.abs()[:3]), 3 * w.expand(3, 3))
+    assert_close(module(w, -xs.abs()[:2]), w.expand(2, 3))
+
+
 def test_a_construct_that_is_not_whole_says_why():
     def f(x):
         return cond(x.sum() > 0, lambda: x.add_(1), lambda: x)
