@@ -33,6 +33,10 @@ class Watch(TorchFunctionMode):
         handler = _HANDLERS.get(func)
         if handler is None:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if private.are_functorch_transforms_active():  # Its tensors are not those that ops get.
+            if handler is not _set_requires_grad:
+                self.recorder.spoil(f"it calls {func.__name__} inside a torch.func transform")
+            return func(*args, **(kwargs or {}))
         return handler(self, func, args, kwargs or {})
 
     def around(self, fn: Callable[[], T]) -> T:

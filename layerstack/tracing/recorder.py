@@ -249,5 +249,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
     recorder: Recorder = layer.token.state
+    if private.are_functorch_transforms_active():
+        recorder.spoil("it reads a tensor's memory inside a torch.func transform")
     recorder.attempt(recorder.guard_on, guards.values_of, tensor)
     return tensor

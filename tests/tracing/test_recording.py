@@ -51,6 +51,8 @@ PROGRAMS = {
     "jacfwd": jacfwd(lambda x: x.softmax(0)),
     "hessian": hessian(energy),
     "functionalize": functionalize(edits_a_copy),
+    "torch.func inside": torch.func.vmap(torch.func.grad(energy)),
+    "torch.func forward": torch.func.jacfwd(energy),
     "chunks": vmap(energy, chunk_size=2),
     "plain autograd": lambda x: plain_grad(lambda x: (x.exp() * x).sum(), x),
 }
