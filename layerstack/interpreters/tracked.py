@@ -21,6 +21,7 @@ from layerstack.core.private_function import saved_tensors_hooks
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, mirror, reshape_in_place, wrap_views
 from layerstack.errors import CapturedWriteError
+from layerstack.interpreters.replayed_views import check_write, note_views
 from layerstack.interpreters.saved_tensors import with_level_hooks
 
 _DETACH = torch.ops.aten.detach.default
@@ -132,6 +133,8 @@ def record(
         results = with_own_keys(layer, back, op.call, lifted, options)
     else:
         results = with_level_hooks(lambda: with_own_keys(layer, back, op.call, lifted, options))
+    if op.is_view:
+        note_views(lifted[0], results)
     return op.hand_back(args, kwargs, results) if op.writes else results
 
 
@@ -192,6 +195,7 @@ def _check_writes(
 ) -> None:
     for target in op.written(args, kwargs):
         assert isinstance(target, TrackedTensor)
+        check_write(op, target)
         if not target.captured or op.updates_statistics or op.is_inplace_view:
             continue
         sources = [t for t in tensors_in((args, kwargs)) if t is not target]
