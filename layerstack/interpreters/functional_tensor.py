@@ -16,7 +16,7 @@ from layerstack.core.modes import Back, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror
-from layerstack.rules.derivatives.strided import scatter_window
+from layerstack.rules.derivatives.strided import copied, scatter_window
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -104,22 +104,15 @@ def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     def call(overload: Any, *args: Any, **kwargs: Any) -> Any:
         return below.handlers.process(below, op_of(overload), args, kwargs)
 
-    if op.overload is aten.copy.default:  # It has no derivative.
-        target, source = args[:2]
-        if (source.dtype, source.device) != (target.dtype, target.device):
-            source = call(aten._to_copy.default, source, dtype=target.dtype, device=target.device)
-        if source.shape == target.shape and not target.is_contiguous():
-            return call(aten.slice_scatter.default, target, source)
-        source = call(aten.expand_copy.default, source, target.shape)
-        return (
-            source if target.is_contiguous() else call(aten.slice_scatter.default, target, source)
-        )
+    # These three lack a right derivative, and it may be ordinary autograd that needs one.
+    if op.overload is aten.copy.default:
+        return under(below, copied, *args)
     if op.overload is aten.as_strided_scatter.default and (
         layer.order or any(x.requires_grad for x in args[:2])
     ):
         return under(below, scatter_window, *args)
     if op.overload is aten.detach_copy.default and (layer.order or args[0].requires_grad):
-        return call(aten.clone.default, call(aten.detach.default, *args))  # Autograd knows this.
+        return call(aten.clone.default, call(aten.detach.default, *args))
     if op.overload is aten.view.default and not args[0].is_contiguous():
         # A write may have left the value laid out differently, and no alias of it matters.
         return call(aten.reshape.default, *args)

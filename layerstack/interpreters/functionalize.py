@@ -15,7 +15,7 @@ from torch import Tensor
 from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_of, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, owns, reshape_in_place, wrap_views
 from layerstack.errors import UnsupportedError
@@ -154,12 +154,24 @@ def _has_pure_form(op: Op) -> bool:
     return op.is_builtin and private.has_kernel(op.overload, "Functionalize")
 
 
+def _reordered_twin(op: Op) -> Op | None:
+    """Find the pure form of an op like `polygamma_`, which takes its arguments in another order."""
+    packet = getattr(aten, op.name.removesuffix("_"), None) if op.is_builtin else None
+    twins = (twin for twin in map(op_of, overloads_of(packet)) if twin.is_pure)
+    return next((twin for twin in twins if set(twin.parameters) == set(op.parameters)), None)
+
+
 def _write_to_copies(
     layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, targets: list[FunctionalTensor]
 ) -> Any:
     """Do a write that torch cannot functionalize, by way of tensors that nothing else can see."""
-    if op.functional and op.returned_parameters == op.parameters[:1]:
-        return _write(layer, _COPY, (args[0], process(layer, op.functional, args, kwargs)), {})
+    twin = op.functional or _reordered_twin(op)
+    if twin and op.returned_parameters == op.parameters[:1]:
+        if twin is not op.functional:
+            result = process(layer, twin, *twin.unbind(op.bind(args, kwargs)))
+        else:
+            result = process(layer, twin, args, kwargs)
+        return _write(layer, _COPY, (args[0], result), {})
     copies = {id(t): layer.below.process(_CLONE.overload, (t.value,)) for t in targets}
     results = send_to_next(layer, op, *map_tensors(lambda t: copies.get(id(t), t), (args, kwargs)))
     for target in targets:

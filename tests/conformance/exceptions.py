@@ -24,7 +24,7 @@ LOOPED = {"to_sparse"}
 
 # For each operator, a pattern for the checks whose oracle is at fault.
 NO_ORACLE = {
-    # Its backward reads a lane's cotangent at an offset into the storage of all lanes.
+    # Its backward swaps the window for the rest, and reads each lane's cotangent from lane 0.
     "as_strided_scatter": "vmap_vjp|vjp_vmap",
     # The chunked kernel's gradient is a constant to autograd. Finite differences check these.
     "nn.functional.linear_cross_entropy.chunked": "vmap_jvp",

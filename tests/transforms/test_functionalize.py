@@ -140,7 +140,9 @@ def test_running_statistics_are_updated():
 
 def test_an_op_that_torch_cannot_functionalize():
     x = rand(3).abs()
-    assert_close(functionalize(lambda x: x.clone().polygamma_(1))(x), x.polygamma(1))
+    pure = functionalize(lambda x: x.clone().polygamma_(1))
+    assert_close(pure(x), x.polygamma(1))
+    assert not any(op._schema.is_mutable for op in ops_of(pure, x))
 
 
 def test_an_escaped_view_shows_later_writes():

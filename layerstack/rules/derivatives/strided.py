@@ -1,4 +1,4 @@
-"""Writing through an `as_strided` view, as functionalize spells it."""
+"""The pure forms of writes, which functionalize emits and PyTorch cannot differentiate."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.rules.derivatives.registry import decomposition
+
+aten = torch.ops.aten
 Ints = Sequence[int]
 
 
@@ -19,6 +22,7 @@ def _places(size: Ints, stride: Ints, offset: Any, device: torch.device) -> Tens
     return places.flatten()
 
 
+@decomposition(aten.as_strided_scatter.default)
 def scatter_window(
     x: Tensor, source: Tensor, size: Ints, stride: Ints, offset: int | None = None
 ) -> Tensor:
@@ -31,3 +35,10 @@ def scatter_window(
     )
     storage = x.new_zeros(room).scatter(0, _places(*own, x.device), x.flatten())
     return storage.scatter(0, _places(*window, x.device), source.flatten()).as_strided(*own)
+
+
+@decomposition(aten.copy.default)
+def copied(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """`copy`, which has no derivative."""
+    source = aten.expand_copy(source.to(target.device, target.dtype), target.shape)
+    return source if target.is_contiguous() else torch.slice_scatter(target, source)
