@@ -11,9 +11,9 @@ from torch import Tensor
 
 from layerstack.core import keys, private
 from layerstack.core.keys import SavedKeys
+from layerstack.core.mode_stack import swap_mode
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.private import DispatchKeySet, OpOverload
-from layerstack.core.mode_stack import swap_mode
 from layerstack.errors import TransformError
 
 

@@ -37,6 +37,7 @@ from layerstack.errors import DivergenceError, TransformError, UnsupportedError
 T = TypeVar("T")
 aten = torch.ops.aten
 _DETACH = aten.detach.default
+_LAZY_ZEROS = aten._efficientzerotensor.default
 _LAYOUT = torch.ops.prim.layout.default
 _SNAPSHOT = private.DispatchKey.PythonTLSSnapshot
 _AUTOGRAD = private.DispatchKey.AutogradFunctionality
@@ -59,10 +60,16 @@ class _HandingMode(LayerMode):
             return _shallow_copy(args[0])
         if func is _LAYOUT:
             return getattr(args[0], "value", args[0]).layout
+        if func is _LAZY_ZEROS and not self._keeps_lazy_zeros():
+            func = aten.zeros.default  # The lazy kind has no memory, and could end up as a result.
         op = KNOWN_OPS.get(id(func)) or op_of(func)
         if op.out_parameters and op.functional:
             return self._compute_then_copy(op, op.functional, args, kwargs or _NO_KWARGS)
         return self.handler(self.layer, op, args, kwargs or _NO_KWARGS)
+
+    def _keeps_lazy_zeros(self) -> bool:
+        """Only a forward formula may get a tangent that has no value."""
+        return type(self) is Back and self.layer.key is TransformType.JVP
 
     def _compute_then_copy(self, op: Op, functional: Op, args: Args, kwargs: Kwargs) -> Any:
         """Spell an `out=` call with ops that every layer knows."""

@@ -6,7 +6,6 @@ value's memory would turn each raw read into a wrong answer; this way `read` get
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -60,15 +59,15 @@ class Wrapper(Tensor):
         # Torch looks this up on the instance, so only escaped wrappers pay for a hook.
         if self.vmap_seats is not None and not self.vmap_seats:
             return refuse_promoted
-        if self.token.seats or not self.outlives_layer:
+        if self.token.seats:
             return DISABLED_TORCH_FUNCTION
-        return _call_on_values
+        return _call_on_values if self.outlives_layer else _refuse_raw_reads
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        """Check that no live wrapper reaches the floor. Only one that no layer claimed gets here."""
+        """Check that no live wrapper reaches the floor: only unclaimed ones get here."""
         if func is torch.ops.prim.layout.default:
             return args[0].value.layout
         args, kwargs = map_leaves(Wrapper, lambda t: _last_value(func, t), (args, kwargs or {}))
@@ -107,9 +106,6 @@ class Wrapper(Tensor):
 
 def _read_method(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if name == "data_ptr" and sys._getframe(1).f_globals is vars(torch.nn.modules.rnn):
-            # Told that its weights alias, `flatten_parameters` leaves their memory alone.
-            return 0
         return read(self, name, lambda plain: getattr(plain, name)(*args, **kwargs))
 
     return method
@@ -296,3 +292,10 @@ def _last_value(op: object, tensor: Wrapper) -> Tensor:
 def _call_on_values(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     args, kwargs = map_tensors(without_dead_wrappers, (args, kwargs or {}))
     return func(*args, **(kwargs or {}))
+
+
+def _refuse_raw_reads(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    """Ops are refused at the floor, and the shape can still be asked for."""
+    if getattr(func, "__name__", None) in RAW_READS:
+        raise escape_error(func.__name__, args[0])
+    return DISABLED_TORCH_FUNCTION(func, types, args, kwargs or {})

@@ -30,11 +30,13 @@ from layerstack.rules.batched import Batched
 class Base:
     """Memory that was allocated under the layer."""
 
-    __slots__ = ("stand_in", "tensor")
+    __slots__ = ("aliases", "stand_in", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Callable[[], Tensor | None] = weakref.ref(tensor)
         self.stand_in: BatchedTensor | None = None
+        # The keys in the table of the tensors that share it.
+        self.aliases: set[int] = set()
 
 
 @dataclass(slots=True)
@@ -108,6 +110,7 @@ class FreshTensors:
     def _note(self, tensor: Tensor, origin: Base | View) -> None:
         forget = functools.partial(_forget, weakref.ref(self), id(tensor))
         self._origins[id(tensor)] = origin, weakref.ref(tensor, forget)
+        _base(origin).aliases.add(id(tensor))
 
     def promote(self, layer: Interpreter, tensor: Tensor, batch_size: int) -> None:
         base = _base(self._origins[id(tensor)][0])
@@ -123,9 +126,9 @@ class FreshTensors:
         # The copy must keep the tensor's history even if the write comes under no_grad.
         lanes = with_grad_modes(True, True, lambda: under(layer.below, copy_for_each_lane))
         base.stand_in, self.any_promoted = batch(lanes, layer.token), True
-        for origin, reference in list(self._origins.values()):
-            if _base(origin) is base:
-                _mark_promoted(layer, reference())
+        for key in list(base.aliases):
+            if (entry := self._origins.get(key)) and _base(entry[0]) is base:
+                _mark_promoted(layer, entry[1]())
 
     def separate(self, layer: Interpreter, tensor: Tensor, batch_size: int) -> Tensor:
         """Give a local tensor a stand-in, which can carry autograd state for each lane."""
@@ -184,8 +187,8 @@ def is_promoted(tensor: Tensor) -> bool:
 
 
 def _forget(table: weakref.ref[FreshTensors], key: int, _: object) -> None:
-    if (fresh := table()) is not None:
-        fresh._origins.pop(key, None)
+    if (fresh := table()) is not None and (entry := fresh._origins.pop(key, None)):
+        _base(entry[0]).aliases.discard(key)
 
 
 class Promoted(Tensor):

@@ -18,8 +18,6 @@ from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
 _MAKE_DUAL = op_of(aten._make_dual.default)
-_LAZY_ZEROS = op_of(aten._efficientzerotensor.default)
-_ZEROS = op_of(aten.zeros.default)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -28,7 +26,10 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
-    if not meta.records or (op.is_pure and not _may_record(layer, op, args, kwargs)):
+    if not meta.records:
+        if not (op.is_view and _is_reconnecting(args[0])):
+            return send_to_next(layer, op, args, kwargs)
+    elif op.is_pure and not _may_record(layer, op, args, kwargs):
         return send_to_next(layer, op, args, kwargs)
     if op is _MAKE_DUAL:
         layer.token.state.has_duals = True
@@ -37,8 +38,6 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     meta: Any = layer.meta
-    if op is _LAZY_ZEROS:  # It has no memory, and could end up as a gradient.
-        op = _ZEROS
     if meta.prev_grad_mode or not is_grad_enabled():
         return send_down(layer, op, args, kwargs)
     # Grad mode is on for this layer's sake only.
@@ -50,6 +49,11 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
+
+
+def _is_reconnecting(source: Tensor) -> bool:
+    """Autograd repeats a view of a base that was written, and asserts that it gets a node."""
+    return is_grad_enabled() and source.requires_grad and private.version_of(source) > 0
 
 
 def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:

@@ -34,8 +34,6 @@ from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 T = TypeVar("T")
 aten = torch.ops.aten
 _NUMBERS = (bool, int, float, complex)
-_LAZY_ZEROS = op_of(aten._efficientzerotensor.default)
-_ZEROS = op_of(aten.zeros.default)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -45,8 +43,6 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
-    if op is _LAZY_ZEROS:  # Only a forward formula may get a tangent that has no value.
-        op = _ZEROS
     if op.is_pure and not _may_carry_tangents(layer, op, args, kwargs):
         return send_to_next(layer, op, args, kwargs)
     if len(args) > 1 and (type(args[1]) in _NUMBERS or type(args[0]) in _NUMBERS):
@@ -245,7 +241,7 @@ def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **
 # The private ops that forward AD keeps its books with.
 _HELPERS: dict[Op, Callable[..., Any]] = {
     op_of(aten.alias.default): _alias,
-    _LAZY_ZEROS: _lazy_zeros,
+    op_of(aten._efficientzerotensor.default): _lazy_zeros,
     op_of(aten._has_same_storage_numel.default): lambda layer, primal, tangent: True,
     op_of(aten._new_zeros_with_same_feature_meta.default): _zeros_laid_out_like,
 }

@@ -63,6 +63,7 @@ def install() -> None:
             _patch(torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, _attach_module_hook)
             _patch(*DYNAMO_ENTRY, _run_construct)
             _patch(type(torch.autograd.Variable), "__call__", _make_variable)
+            _patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
             setattr(FunctionMeta, "__getattribute__", _function_attribute)  # noqa: B010
             _installed = True
 
@@ -111,8 +112,9 @@ def _function_attribute(cls: Any, name: str) -> Any:
     value = _class_attribute(cls, name)
     if name == "forward":
         shell = vars(_starting).pop("shell", None)
-        return value if shell is None else functools.partial(_forward, cls, *shell)
+        return functools.partial(_forward, cls, *shell) if shell and _front() else value
     if name == CONTEXT_CLASS:
+        _starting.shell = None  # An interrupt may have left one.
         return _new_shell if _front() and not issubclass(cls, Node) else value
     if name == "setup_context" and _front() and value is not _class_attribute(Function, name):
         return functools.partial(_setup_context, value)
@@ -238,6 +240,13 @@ def _make_variable(
     if not isinstance(data, Tensor):
         return original(cls, data, requires_grad, **options)
     return data.detach().requires_grad_(requires_grad)
+
+
+# Recurrent modules, which on a GPU would move their weights into one buffer
+
+
+def _flatten_parameters(original: Any, module: Any) -> None:
+    """A transform's tensors have no memory to move, and cuDNN can do without."""
 
 
 # Checkpointing

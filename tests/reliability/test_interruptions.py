@@ -1,0 +1,157 @@
+"""Whatever stops a transform, and wherever, the thread is left as it was."""
+
+import itertools
+import random
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import layerstack
+from layerstack import functional_call, functionalize, grad, jvp, vmap
+from tests.oracles import rand, thread_state
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0]
+
+
+def body(x):
+    y = torch.zeros(2, dtype=x.dtype)
+    y[0] += Square.apply(x).sum()
+    return (y * x.sin()).sum()
+
+
+def nested(xs):
+    return vmap(lambda x: jvp(grad(functionalize(body)), (x,), (x,))[1])(xs)
+
+
+def checkpointed(xs):
+    return grad(lambda xs: vmap(lambda x: checkpoint(body, x, use_reentrant=False))(xs).sum())(xs)
+
+
+def traced(xs):
+    return layerstack.jit(vmap(grad(body)))(xs)
+
+
+programs = pytest.mark.parametrize("program", [nested, checkpointed, traced])
+
+
+class Fault(Exception):
+    pass
+
+
+class FailAt(TorchDispatchMode):
+    """Raises from the kernel of the nth op: inside a rule, a backward pass or a trace."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.left = n
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.left -= 1
+        if self.left == -1:
+            raise Fault
+        return func(*args, **(kwargs or {}))
+
+
+@programs
+def test_a_fault_at_any_op_leaves_no_state(program):
+    xs = rand(3, 2)
+    want, before = program(xs), thread_state()
+    for n in itertools.count():
+        mode = FailAt(n)
+        try:
+            with mode:
+                got = program(xs)
+        except Fault:
+            assert thread_state() == before
+            continue
+        assert_close(got, want)  # A fault may be survived, but must not change the answer.
+        if mode.left >= 0:
+            break
+    assert n > 10
+
+
+def interrupted_at(n, run):
+    """Raise KeyboardInterrupt where Python would deliver it: as the nth function starts."""
+    count = itertools.count()
+
+    def trace(frame, event, arg):
+        # Torch's own context managers are not ours to make atomic.
+        if "layerstack" in frame.f_globals.get("__name__", "") and next(count) == n:
+            raise KeyboardInterrupt
+
+    try:
+        sys.settrace(trace)
+        run()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
+    return next(count)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@programs
+def test_an_interrupt_in_any_function_leaves_no_state(program):
+    xs = rand(3, 2)
+    want, before = program(xs), thread_state()
+    calls = interrupted_at(-1, lambda: program(xs))
+    ends = [*range(60), *range(calls - 60, calls)]  # Where layers come and go.
+    for n in [*ends, *random.Random(0).sample(range(calls), 120)]:
+        interrupted_at(n, lambda: program(xs))
+        assert thread_state() == before, f"interrupted in call {n} of {calls}"
+    assert_close(program(xs), want)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_signals_at_random_moments_leave_no_state():
+    net, xs, moments = (
+        nn.Sequential(nn.Linear(2, 2), nn.Tanh()).double(),
+        rand(3, 2),
+        random.Random(0),
+    )
+    params = dict(net.named_parameters())
+
+    def program():
+        def loss(p, x):
+            return functional_call(net, p, x).sum()
+
+        return nested(xs), vmap(grad(loss), (None, 0))({k: 2 * p for k, p in params.items()}, xs)
+
+    want, before = program(), thread_state()
+    start = time.perf_counter()
+    program()
+    duration = time.perf_counter() - start
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, duration))
+                program()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+            except RuntimeError as error:  # How native `apply` reports an interrupted lookup.
+                assert "autograd.Function" in str(error)
+            assert thread_state() == before
+            assert all(p is params[name] for name, p in net.named_parameters())
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert_close(program(), want)
