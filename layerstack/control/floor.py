@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layerstack.control import staged
 from layerstack.control.forms import Flat, Leaves
-from layerstack.control.staged import Cond, Construct, Tensors, While, split
+from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.staging import Stager, Unstageable
 from layerstack.control.tapes import Tape
 from layerstack.core import private, private_control
@@ -159,12 +159,26 @@ def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
         return list(
             private_control.while_loop_op(*functions, tuple(_copies(carry)), tuple(constants))
         )
+    return _as_scan_op(construct, operands)
+
+
+def _as_scan_op(construct: Scan, operands: Tensors) -> Leaves:
     carry, xs, constants = construct.parts(operands)
-    (body,) = construct.tapes
-    if carry:
-        return list(private_control.scan_op(function(body), _copies(carry), xs, tuple(constants)))
-    step = lambda unused, *inputs: (unused.clone(), *function(body)(*inputs))  # noqa: E731
-    return list(private_control.scan_op(step, [xs[0].new_zeros(())], xs, tuple(constants)))[1:]
+    spare = [] if carry else [xs[0].new_zeros(())]  # The op needs a carry.
+    # Inductor allocates the outputs itself, and looks for their sizes among the constants.
+    # Those of a bare `make_fx` may yet turn into ints, which an export of its graph would reject.
+    outlines = construct.outlines if torch.compiler.is_exporting() else []
+    dims = [n for y in outlines for n in y.shape if isinstance(n, torch.SymInt)]
+    sizes = {symbol: size for n in dims for symbol, size in private_control.symbols_in(n).items()}
+
+    def step(*inputs: Any) -> tuple[Tensor, ...]:
+        unused, rest = split(inputs, len(spare))
+        return tuple(_copies([*unused, *construct.tapes[0](*rest[: len(operands)])]))
+
+    results = private_control.scan_op(
+        step, spare + _copies(carry), xs, (*constants, *sizes.values())
+    )
+    return list(results)[len(spare) :]
 
 
 def _copies(tensors: Sequence[Tensor]) -> Leaves:

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from layerstack import cond
+from layerstack import cond, scan, vmap
 from tests.control import programs
 from tests.control.programs import expected, inputs, ours
 
@@ -56,6 +56,15 @@ def test_a_branch_may_close_over_a_symbolic_size():
     module = exported(make_fx(f, tracing_mode="symbolic")(w, xs), w, xs).module()
     assert_close(module(w, xs.abs()[:3]), 3 * w.expand(3, 3))
     assert_close(module(w, -xs.abs()[:2]), w.expand(2, 3))
+
+
+def test_a_scan_is_given_the_sizes_that_inductor_allocates_by():
+    w, xs = inputs()
+    f = vmap(lambda x: scan(lambda carry, u: (carry, 2 * u), None, x)[1])
+    module = exported(lambda w, xs: f(xs), w, xs).module()
+    (node,) = module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan)
+    assert isinstance(node.args[3][-1].meta["val"], torch.SymInt)
+    assert_close(module(w, xs[:2]), 2 * xs[:2])
 
 
 def test_a_construct_that_is_not_whole_says_why():
