@@ -60,7 +60,8 @@ def frozen(value: Any) -> Hashable:
     if is_array(value):
         return kind, value.dtype, value.shape, value.tobytes()
     if dataclasses.is_dataclass(kind) and not isinstance(value, nn.Module):
-        return kind, *(frozen(getattr(value, f.name, None)) for f in dataclasses.fields(value))
+        fields = dataclasses.fields(value)
+        return Same(kind), frozen([getattr(value, f.name, None) for f in fields])
     # An object with attributes may equal another, and still hold other tensors.
     if isinstance(value, MethodType) or (
         isinstance(value, Hashable) and not hasattr(value, "__dict__")
