@@ -1,0 +1,106 @@
+"""How the costs grow: `python -m tests.benchmarks.scaling [--plot FILE]`.
+
+Prints the import time, the memory of `grad` against plain autograd, and the time of tracing against
+the number of ops. With `--plot`, also times one program against the size of its tensors.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+
+import torch
+
+import layerstack
+from tests.benchmarks.compare import best_times
+from tests.oracles import peak_bytes, plain_grad
+
+IMPORT = (
+    "import time, torch; t = time.process_time(); import layerstack; print(time.process_time() - t)"
+)
+
+
+def chain(length):
+    def f(x):
+        for _ in range(length):
+            x = x.sin()
+        return x.sum()
+
+    return f
+
+
+def report_import():
+    runs = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3)]
+    print(f"import layerstack, after torch: {min(runs):.3f} s")
+
+
+def report_memory():
+    f, x = chain(30), torch.randn(1 << 16)
+    plain = peak_bytes(lambda: plain_grad(f, x))
+    for lib in (layerstack, torch.func):
+        peak = peak_bytes(lambda lib=lib: lib.grad(f)(x))
+        print(
+            f"peak memory of {lib.__name__}.grad, 30 ops deep: {peak / plain:.2f}x plain autograd"
+        )
+
+
+def report_tracing():
+    x = torch.randn(4, 4)
+    for length in (10, 333, 3333):  # Each link is a sin, a cos and a product.
+        jitted, start = (
+            layerstack.jit(layerstack.vmap(layerstack.grad(chain(length)))),
+            time.process_time(),
+        )
+        jitted(x)
+        seconds, ops = time.process_time() - start, 3 * length + 1
+        if length > 10:  # The first run loads the rules.
+            print(f"first jit call, {ops} ops: {seconds:.2f} s, {seconds / ops * 1e6:.0f} us an op")
+
+
+def energy(x):
+    return (x.sin() * (x * x + 1).rsqrt() + (0.5 * x).cos() * x).sum()
+
+
+def plot(path):
+    from matplotlib.figure import Figure
+
+    ours = layerstack.vmap(layerstack.grad(energy))
+    sides = {
+        "torch.func": torch.func.vmap(torch.func.grad(energy)),
+        "eager": ours,
+        'jit, "replay"': layerstack.jit(ours),
+        'jit, "inductor"': layerstack.jit(ours, backend="inductor"),
+    }
+    sizes, rows = [16**power for power in range(1, 6)], []
+    for size in sizes:
+        x = torch.randn(4, size // 4)
+        for fn in sides.values():
+            torch.testing.assert_close(fn(x), sides["torch.func"](x))
+        rows.append(best_times({side: (fn, (x,)) for side, fn in sides.items()}, x.device))
+        print(size, {side: f"{seconds * 1e6:.0f} us" for side, seconds in rows[-1].items()})
+    figure = Figure(figsize=(6.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for side in sides:
+        style = "k--" if side == "torch.func" else "o-"
+        axes.loglog(sizes, [row[side] * 1e3 for row in rows], style, label=side)
+    axes.set(xlabel="elements in the batch", ylabel="ms per call", title="vmap(grad(energy))")
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", metavar="FILE")
+    options = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    torch.set_num_threads(1)
+    report_import()
+    report_memory()
+    report_tracing()
+    if options.plot:
+        plot(options.plot)
+
+
+if __name__ == "__main__":
+    main()

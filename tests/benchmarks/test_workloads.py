@@ -1,0 +1,21 @@
+"""The benchmark's programs are right, and none of them reaches the loop."""
+
+import pytest
+import torch
+
+import layerstack
+from tests.benchmarks import workloads
+from tests.benchmarks.compare import check, other_inputs
+
+NAMES = [name for name, value in vars(workloads).items() if hasattr(value, "tag")]
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", NAMES)
+def test_a_workload_agrees_with_the_peer_eagerly_and_replayed(name):
+    (ours, args), (theirs, _) = (getattr(workloads, name)(lib) for lib in (layerstack, torch.func))
+    jitted, others = layerstack.jit(ours), other_inputs(args)
+    jitted(*others)
+    want = theirs(*args)
+    check(ours(*args), want)
+    check(jitted(*args), want)
