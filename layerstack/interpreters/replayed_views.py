@@ -22,6 +22,8 @@ def note_views(source: Tensor, views: Any) -> None:
 
 
 def check_write(op: Op, target: Tensor) -> None:
+    if op.name == "detach_":  # Tagged as a reshape, though it changes neither shape nor values.
+        return
     notes, is_view = _notes(target), base_of(target) is not None
     affected = notes.get("reshaped_views", [])
     if op.is_inplace_view and not is_view:

@@ -226,3 +226,9 @@ def test_a_lazily_conjugated_primal_takes_an_ordinary_tangent(lazily):
     x = lazily(torch.complex(rand(2, 3), rand(2, 3)))
     v = torch.randn(x.shape, dtype=x.dtype)
     assert_close(jvp(f, (x,), (v,))[1], central_difference(f, x, v))
+
+
+def test_logaddexp_keeps_its_gradient_at_an_infinity_under_a_second_level():
+    x = torch.tensor([torch.inf, -torch.inf, 1.0])
+    gradient, _ = vjp(grad(lambda x: x.logaddexp(torch.ones(3)).sum()), x)
+    assert_close(gradient, torch.tensor([1.0, 0.0, 0.5]))

@@ -55,10 +55,13 @@ def mish(self: Tensor) -> Tensor:
 
 @formula(aten.logaddexp, reverse=1, forward=1)
 def logaddexp(self: Tensor, other: Tensor) -> Tensor:
-    derived = torch.stack(torch.broadcast_tensors(self, other)).logsumexp(0)
-    if not derived.is_complex():
-        return derived
-    return with_value(torch.logaddexp(self.detach(), other.detach()), derived)  # On its branch.
+    pair = torch.stack(torch.broadcast_tensors(self, other))
+    finite = pair.isfinite().all(0)
+    derived = pair.masked_fill(~finite, 0).logsumexp(0)
+    if derived.is_complex():
+        derived = with_value(torch.logaddexp(*pair.detach()), derived)  # On its branch.
+    # At an infinity `logsumexp` has no gradient at all, so PyTorch's formula stands.
+    return derived.where(finite, torch.logaddexp(*pair.masked_fill(finite, 0)))
 
 
 @formula(aten.logaddexp2, reverse=1, forward=1)
