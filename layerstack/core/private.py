@@ -132,6 +132,7 @@ def dual_level() -> int:
 # Tensors
 
 make_wrapper = _find("Tensor._make_wrapper_subclass")
+has_storage: Callable[[Tensor], bool] = _find("_C._has_storage")
 set_conj = _find("_C._set_conj")
 set_neg = _find("_C._set_neg")
 _data = _find("_C.TensorBase.data")

@@ -13,8 +13,8 @@ import layerstack
 from layerstack.extend import Paired, map_leaves
 
 
-def laplacian(func: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:
-    """Return a function that gives the Laplacian of each element of `func`'s output.
+def laplacian(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:
+    """Return a function that gives the Laplacian of each element of `fn`'s output.
 
     That is the sum of its second derivatives by every element of the arguments that `argnums`
     names. The result mirrors the output. It takes one forward pass, and no Hessian is formed.
@@ -22,7 +22,7 @@ def laplacian(func: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> C
     # Registering the rules is too slow for `import layerstack`.
     from layerstack.extras.laplacian_rules import FORWARD_LAPLACIAN, Jet
 
-    @functools.wraps(func, updated=())
+    @functools.wraps(fn, updated=())
     def laplacian_of(*args: Any, **kwargs: Any) -> Any:
         positions = _positions(argnums, len(args))
         sizes: list[int] = []
@@ -38,7 +38,7 @@ def laplacian(func: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> C
             return Paired(x, Jet(identity.view(directions, *x.shape), None)) if directions else x
 
         inputs = [map_leaves(seeded, a) if i in positions else a for i, a in enumerate(args)]
-        return map_leaves(_laplacian_part, FORWARD_LAPLACIAN(func)(*inputs, **kwargs))
+        return map_leaves(_laplacian_part, FORWARD_LAPLACIAN(fn)(*inputs, **kwargs))
 
     return laplacian_of
 

@@ -23,16 +23,16 @@ _FINITE, _INFINITE, _NAN = range(3)
 _SITE = "layerstack.find_nonfinite"
 
 
-def find_nonfinite(func: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a version of `func` that raises `NonFiniteError` where a NaN or infinity is made.
+def find_nonfinite(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a version of `fn` that raises `NonFiniteError` where a NaN or infinity is made.
 
-    The error names the op, the user's line and the lane. The derivatives of `func`'s ops are
+    The error names the op, the user's line and the lane. The derivatives of `fn`'s ops are
     checked too, in a backward pass that runs inside it or after it.
     """
 
-    @functools.wraps(func, updated=())
+    @functools.wraps(fn, updated=())
     def checked(*args: Any, **kwargs: Any) -> Any:
-        return watch(func, _Watcher(), "find_nonfinite")(*args, **kwargs)
+        return watch(fn, _Watcher(), "find_nonfinite")(*args, **kwargs)
 
     return checked
 

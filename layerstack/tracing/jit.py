@@ -50,6 +50,7 @@ class Jitted(Generic[P, R]):
         self._calls = self._traces = 0
         self._has_warned = False
 
+    @private.uncompiled
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if _is_inside_transform():
             return self._fn(*args, **kwargs)

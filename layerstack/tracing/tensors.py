@@ -25,6 +25,7 @@ def is_plain(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
+        and private.has_storage(tensor)  # A tensor of torch.func's has none.
     )
 
 

@@ -28,17 +28,17 @@ After = Callable[[Any], None]
 _UNCOMPARABLE = ("empty", "as_strided", "_reshape_alias", "_ctc_loss", "_embedding_bag")
 
 
-def check(func: Function) -> Function:
-    """Return a version of `func` that raises `RuleMismatchError` at the first rule that is wrong.
+def check(fn: Function) -> Function:
+    """Return a version of `fn` that raises `RuleMismatchError` at the first rule that is wrong.
 
     Each batching rule is compared with a loop over the lanes, and the derivatives of each
     `autograd.Function` and custom op with finite differences. Wrap the transforms to be checked:
     `check(vmap(f))`.
     """
 
-    @named_after(func)
+    @named_after(fn)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        return watch(func, _check_step, "check")(*args, **kwargs)
+        return watch(fn, _check_step, "check")(*args, **kwargs)
 
     return checked
 

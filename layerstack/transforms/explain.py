@@ -21,16 +21,16 @@ from layerstack.transforms.watch import name_of, physical_layout
 _MADE_BY = "layerstack.explain"
 
 
-def explain(func: Function) -> Callable[..., Report]:
-    """Return a function that runs `func`, and gives a report of its ops in place of its result.
+def explain(fn: Function) -> Callable[..., Report]:
+    """Return a function that runs `fn`, and gives a report of its ops in place of its result.
 
     The report prints as a tree, can be filtered, and holds the result as `.result`.
     """
 
-    @named_after(func)
+    @named_after(fn)
     def explained(*args: Any, **kwargs: Any) -> Report:
         recorder = _Recorder()
-        result = run_watched("torch", recorder, lambda: func(*args, **kwargs))
+        result = run_watched("torch", recorder, lambda: fn(*args, **kwargs))
         return Report(recorder.calls, result)
 
     return explained
