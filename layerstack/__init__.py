@@ -1,7 +1,8 @@
 """Composable function transforms for PyTorch."""
 
-from layerstack import extend
-from layerstack.control.api import cond, scan, while_loop
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from layerstack.core.interpreter import (
     FunctionalizeInterpreterMeta,
     GradInterpreterMeta,
@@ -11,7 +12,7 @@ from layerstack.core.interpreter import (
     TransformType,
     VmapInterpreterMeta,
 )
-from layerstack.core.stack import current_stack
+from layerstack.core.stack import ON_START, current_stack
 from layerstack.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -30,15 +31,9 @@ from layerstack.errors import (
     TransformError,
     UnsupportedError,
 )
-from layerstack.extras.laplacian import laplacian
-from layerstack.extras.nonfinite import find_nonfinite
 from layerstack.rules.batched import Batched
 from layerstack.rules.registry import register_batching_rule
-from layerstack.tracing.jit import jit
-from layerstack.transforms.check import check
-from layerstack.transforms.collectives import all_gather, axis_index, pmean, psum
 from layerstack.transforms.debug import debug_unwrap
-from layerstack.transforms.explain import explain
 from layerstack.transforms.forward import jvp, linearize
 from layerstack.transforms.functional_call import functional_call
 from layerstack.transforms.functionalize import functionalize
@@ -47,9 +42,36 @@ from layerstack.transforms.modules import (
     replace_all_batch_norm_modules_,
     stack_module_state,
 )
-from layerstack.transforms.rearrange import rearrange
 from layerstack.transforms.reverse import grad, grad_and_value, vjp
 from layerstack.transforms.vmap import vmap
+
+if TYPE_CHECKING:
+    from layerstack import extend
+    from layerstack.control.api import cond, scan, while_loop
+    from layerstack.extras.laplacian import laplacian
+    from layerstack.extras.nonfinite import find_nonfinite
+    from layerstack.tracing.jit import jit
+    from layerstack.transforms.check import check
+    from layerstack.transforms.collectives import all_gather, axis_index, pmean, psum
+    from layerstack.transforms.explain import explain
+    from layerstack.transforms.rearrange import rearrange
+
+# These are imported when first used, which keeps `import layerstack` quick.
+_HOMES = {
+    "all_gather": "transforms.collectives",
+    "axis_index": "transforms.collectives",
+    "check": "transforms.check",
+    "cond": "control.api",
+    "explain": "transforms.explain",
+    "find_nonfinite": "extras.nonfinite",
+    "jit": "tracing.jit",
+    "laplacian": "extras.laplacian",
+    "pmean": "transforms.collectives",
+    "psum": "transforms.collectives",
+    "rearrange": "transforms.rearrange",
+    "scan": "control.api",
+    "while_loop": "control.api",
+}
 
 __all__ = [
     "ArgumentError",
@@ -107,3 +129,26 @@ __all__ = [
     "vmap",
     "while_loop",
 ]
+
+
+def _load_control_flow() -> None:
+    """`torch.cond` must work in a transform even if layerstack's own was never asked for."""
+    importlib.import_module(f"{__name__}.control")
+
+
+def _load(name: str) -> Any:
+    if name == "extend":
+        return importlib.import_module(f"{__name__}.extend")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+ON_START.append(_load_control_flow)
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+    __getattr__ = _load

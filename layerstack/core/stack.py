@@ -126,9 +126,13 @@ def _drop_calls() -> None:
             return
 
 
-def _new_floor() -> Interpreter:
+def get_ready() -> None:
     for prepare in ON_START:
         prepare()
+
+
+def _new_floor() -> Interpreter:
+    get_ready()
     floor = Interpreter.torch(private.proxy_mode())
     floor.save_keys(SavedKeys.of_thread())
     return floor

@@ -1,12 +1,19 @@
 """What each kind of layer does with an op. Importing a module here enters its handlers."""
 
+import functools
 import importlib
 import pkgutil
 
 from layerstack.core.stack import ON_START
 from layerstack.rules import load_rules
 
-ON_START.append(load_rules)
 
-for _module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):
-    importlib.import_module(_module.name)
+@functools.cache
+def load_interpreters() -> None:
+    """Import every module here, and the rules. That is too slow for `import layerstack`."""
+    load_rules()
+    for module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):
+        importlib.import_module(module.name)
+
+
+ON_START.append(load_interpreters)

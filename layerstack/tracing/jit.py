@@ -14,6 +14,7 @@ from typing_extensions import ParamSpec
 
 from layerstack.core import private, private_jit
 from layerstack.core.mode_stack import find_mode
+from layerstack.core.stack import get_ready
 from layerstack.errors import ArgumentTypeError, RetraceWarning, SourceLine, UnsupportedError, warn
 from layerstack.tracing import inductor, keys, passes
 from layerstack.tracing.compiled import Compiled, Lowering, in_plain_state
@@ -41,6 +42,7 @@ class Jitted(Generic[P, R]):
     """A function with its traces."""
 
     def __init__(self, fn: Callable[P, R], backend: Backend) -> None:
+        get_ready()  # So that the first call pays only for its own trace.
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._backend = fn, backend
         self._entries: dict[Hashable, tuple[Compiled, ...]] = {}
