@@ -12,6 +12,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
+from layerstack.interpreters import grad as grad_layer  # noqa: F401  # Enters its handlers.
 from layerstack.interpreters.tracked import track, untrack
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
