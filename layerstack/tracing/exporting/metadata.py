@@ -1,0 +1,37 @@
+"""What layerstack adds to a `.pt2` file. The format is described in docs/inspect.md."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from layerstack.tracing.exporting.archive import Archive, printable
+from layerstack.tracing.exporting.forms import Form
+
+# Raise it when a reader of the last version would misread a file, and keep reading the old ones.
+FORMAT_VERSION = 1
+ENTRY = "extra/layerstack.json"
+
+
+class Metadata(NamedTuple):
+    inputs: dict[str, Form]
+    output: Form
+    # The paths of the inputs that the program writes.
+    written: list[str]
+    format_version: int = FORMAT_VERSION
+
+    def to_json(self) -> str:
+        return json.dumps(dict(zip(self._fields, self, strict=True)))
+
+
+def read(archive: Archive) -> Metadata | None:
+    if ENTRY not in archive.entries:
+        return None
+    saved = archive.json(ENTRY)
+    version = saved["format_version"]
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise archive.refusal(
+            f"has metadata of format {printable(version)[:20]}, and this layerstack reads up to "
+            f"{FORMAT_VERSION}: upgrade it"
+        )
+    return Metadata(dict(saved["inputs"]), saved["output"], list(saved["written"]), version)
