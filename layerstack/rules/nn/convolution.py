@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,7 +69,10 @@ def batch_convolution_backward(
             0, fold(grad, size, 1), fold(x, size, 1), fold(weight, size), groups * size
         )
         grad_input = laid_out_like(unfold(folded, size, 1), x, weight)
-    if wants_weight:
+    if wants_weight and isinstance(size, torch.SymInt):
+        sides = lanes_first(grad, size), lanes_first(x, size)
+        grad_weight = Batched(_weight_gradients(*sides, weight.shape, geometry, groups))
+    elif wants_weight:
         if not isinstance(x, Batched) and groups == 1:
             inputs, dim = x, int(geometry[3])
         else:
@@ -82,6 +86,26 @@ def batch_convolution_backward(
         grads = lanes_first(grad, size)
         grad_bias = Batched(summed(grads, [1, *range(3, grads.ndim)]))
     return grad_input, grad_weight, grad_bias
+
+
+def _weight_gradients(
+    grads: Tensor, inputs: Tensor, shape: Sequence[int], geometry: list[Any], groups: int
+) -> Tensor:
+    """Multiply by the input's windows, since compiled code needs a fixed number of groups."""
+    rank = len(shape) - 2
+    stride, padding, dilation = ((list(each) * rank)[:rank] for each in geometry[:3])
+    if geometry[3]:  # A transposed convolution is the gradient of one from `grads` to `inputs`.
+        grads, inputs = inputs, grads
+    windows = aten.constant_pad_nd(inputs, [each for each in reversed(padding) for _ in "ab"])
+    for dim, (length, step, gap) in enumerate(zip(shape[2:], stride, dilation, strict=True), 3):
+        windows = windows.unfold(dim, (length - 1) * gap + 1, step)[..., ::gap]
+        windows = windows.narrow(dim, 0, grads.shape[dim])
+    places, taps = "xyz"[:rank], "uvw"[:rank]
+    products = torch.einsum(
+        f"lngo{places},lngi{places}{taps}->lgoi{taps}",
+        *(each.unflatten(2, (groups, -1)) for each in (grads, windows)),
+    )
+    return products.flatten(1, 2).contiguous()
 
 
 def as_convolution(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -26,6 +26,7 @@ aten = torch.ops.aten
 
 # Group norm sees the samples of all lanes as more groups of one sample. That moves no data, gives
 # each lane its own weight, and keeps the weight's gradient apart by lane, all in the fused kernel.
+# The number of groups cannot be symbolic, so under export the lanes are more samples instead.
 
 
 def _as_one_sample(x: Operand, size: int, *shape: int) -> Tensor:
@@ -48,6 +49,8 @@ def batch_group_norm(
     if any(p is not None and p.shape != (channels,) for p in (weight, bias)):
         reject(op, f"parameters for {channels} channels", weight, bias)
     count = size * samples
+    if isinstance(count, torch.SymInt):
+        return _group_norm_of_samples(size, x, weight, bias, *rest)
     result, *statistics = op(
         _as_one_sample(x, size, count * channels, area),
         _for_each_sample(weight, size, samples),
@@ -58,6 +61,46 @@ def batch_group_norm(
         laid_out_like(Batched(result.view(size, *x.shape)), x),
         *(Batched(each.view(size, samples, groups)) for each in statistics),
     )
+
+
+def _group_norm_of_samples(
+    size: int, x: Operand, weight: Operand | None, bias: Operand | None, *rest: Any
+) -> tuple[Batched, ...]:
+    samples, channels, area, groups, eps = rest
+    inputs = lanes_first(x, size).contiguous().view(size * samples, channels, area)
+    result, *statistics = aten.native_group_norm(inputs, None, None, *inputs.shape, groups, eps)
+    result = result.view(size, samples, channels, area)
+    for parameter, apply in ((weight, operator.mul), (bias, operator.add)):
+        if parameter is not None:
+            result = apply(result, aligned(parameter, 2).unsqueeze(-1))
+    return (
+        laid_out_like(Batched(cast(result, x.dtype).view(size, *x.shape)), x),
+        *(Batched(each.view(size, samples, groups)) for each in statistics),
+    )
+
+
+def _group_norm_backward_of_samples(
+    size: int, grad: Operand, x: Operand, mean: Operand, rstd: Operand, weight: Any, *rest: Any
+) -> tuple[Batched | None, ...]:
+    samples, channels, area, groups, wanted = rest
+    count = size * samples
+    grads = lanes_first(grad, size).reshape(size, samples, channels, area)
+    inputs = lanes_first(x, size).contiguous().view(count, channels, area)
+    means, rstds = (
+        lanes_first(each, size).contiguous().view(count, groups) for each in (mean, rstd)
+    )
+    scaled = grads if weight is None else cast(grads * aligned(weight, 2).unsqueeze(-1), x.dtype)
+    grad_input = aten.native_group_norm_backward(
+        *(scaled.contiguous().view(inputs.shape), inputs, means, rstds, None),
+        *(*inputs.shape, groups, [True, False, False]),
+    )[0]
+    unit = _normalized(inputs.view(count, groups, -1), rstds.unsqueeze(-1), [-1], centered=True)
+    affine = ((grads * unit.view(grads.shape)).sum((1, 3)), grads.sum((1, 3)))
+    results = (
+        laid_out_like(Batched(grad_input.view(size, *x.shape)), x),
+        *(Batched(cast(each, (x if weight is None else weight).dtype)) for each in affine),
+    )
+    return tuple(each if wants else None for each, wants in zip(results, wanted, strict=True))
 
 
 def _without_elements(x: Operand, size: int, samples: int, groups: int) -> tuple[Batched, ...]:
@@ -84,6 +127,8 @@ def batch_group_norm_backward(
             torch.zeros(shape, dtype=x.dtype, device=x.device) if wants else None
             for shape, wants in zip(shapes, wanted, strict=True)
         )
+    if isinstance(count, torch.SymInt):
+        return _group_norm_backward_of_samples(size, grad, x, mean, rstd, weight, *rest)
     if weight is None and any(wanted[1:]):
         weight = torch.ones(channels, dtype=x.dtype, device=x.device)
     grad_input, *affine = op(
