@@ -1,0 +1,237 @@
+"""From a function to a `torch.export.ExportedProgram`. See NOTE [Two traces]."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Interpreter, Node
+
+from layerstack.core import private, private_export
+from layerstack.errors import (
+    ArgumentError,
+    LayerstackError,
+    SourceLine,
+    UnsupportedError,
+    user_line,
+)
+from layerstack.tracing.exporting import forms
+from layerstack.tracing.exporting.call import Call
+from layerstack.tracing.exporting.eager import Bystander, Outcome
+from layerstack.tracing.exporting.names import attach, names_around
+from layerstack.tracing.exporting.symbolic import Check, Observer, Place
+from layerstack.tracing.surroundings import FRAMEWORKS
+
+aten = torch.ops.aten
+
+
+class Recording(NamedTuple):
+    module: GraphModule
+    names: dict[int, str]
+    checks: list[Check]
+    # Makes the running trace assume of these inputs' sizes what the first one did.
+    assume_sizes: Callable[[Sequence[Tensor]], None]
+    # The lines that tied a dynamic size to the example's.
+    fixing: list[SourceLine | None]
+
+
+class _Recorded(Exception):
+    """Ends a `torch.export` that was started only for its symbolic inputs."""
+
+
+def _export(call: Call, module: nn.Module, shapes: Any, defers: bool) -> Any:
+    """With `defers`, an assumption about sizes that is no range becomes a check in the graph."""
+    return torch.export.export(
+        module,
+        call.plain(call.copies()),
+        dynamic_shapes=shapes,
+        strict=False,
+        prefer_deferred_runtime_asserts_over_guards=defers,
+    )
+
+
+def record(call: Call, eager: Outcome, shapes: Any) -> Recording:
+    try:
+        try:
+            return _record(call, eager, shapes, pins=False)
+        except Exception as error:
+            if not _is_caused_by(error, private_export.size_errors()[0]):
+                raise
+        return _record(call, eager, shapes, pins=True)
+    except LayerstackError:
+        raise
+    except private_export.size_errors()[1] as error:
+        raise ArgumentError(
+            "export cannot use dynamic_shapes.", str(error), "Give it as to torch.export.export."
+        ) from error
+    except Exception as error:
+        raise _refusal(call, error) from error
+
+
+def _record(call: Call, eager: Outcome, shapes: Any, pins: bool) -> Recording:
+    names, example, bystander = names_around(call.fn), call.copies(), Bystander([])
+    checks: list[Check] = []
+    grad_mode = torch.is_grad_enabled()
+
+    def flat(*fakes: Tensor) -> list[Tensor]:
+        observer = Observer(example, names, bystander, pins)
+        result = observer.around(lambda: call([aten.detach.default(x) for x in fakes]))
+        checks.extend(observer.checks)
+        return _outputs(eager.form, result)
+
+    def body(module: nn.Module, fakes: list[Tensor]) -> None:
+        fixing: list[SourceLine | None] = []
+        private_export.on_fixing_size(lambda: fixing.append(user_line()))
+        with torch.set_grad_enabled(grad_mode):
+            graph = private_export.trace_below_autograd(flat, fakes)
+        assume_sizes = private_export.assumptions_about(fakes)
+        raise _Recorded(Recording(graph, names, checks, assume_sizes, fixing))
+
+    try:
+        _export(call, call.module(body), shapes, defers=False)
+    except _Recorded as done:
+        recording: Recording = done.args[0]
+    finally:
+        bystander.restore()
+    return recording
+
+
+def _outputs(form: forms.Form, result: Any) -> list[Tensor]:
+    try:
+        return forms.tensors_of(form, result, forms.OUTPUT)
+    except LayerstackError as error:
+        raise UnsupportedError(
+            "export cannot save this result.",
+            f"A part of it that is no tensor can change from call to call. {error.what}",
+            "Return a tensor in its place.",
+        ) from error
+
+
+def _is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def _refusal(call: Call, error: Exception) -> UnsupportedError:
+    """The function ran eagerly, so it fails here only because fake tensors have no memory."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith(FRAMEWORKS)
+        and not frame.f_code.co_filename.endswith("contextlib.py")
+    ]
+    own = [each for each in frames if "site-packages" not in each[0].f_code.co_filename]
+    name, line = call.name, None
+    for frame, number in (own or frames)[-1:]:
+        code = frame.f_code
+        name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+        line = SourceLine(code.co_filename, number, code.co_name)
+    summary = str(error).strip().partition("\n")[0]
+    return UnsupportedError(
+        f"export cannot save {name}.",
+        "A file holds only torch ops, and this needs a tensor's memory or values, as NumPy and "
+        f"native code do. Without them it raises {type(error).__name__}: {summary}",
+        "Write that step in torch ops, or do it outside the exported function.",
+        line,
+    )
+
+
+class _Replay(Interpreter):
+    """Runs a recorded graph under export's tracer, which copies each node's place."""
+
+    def __init__(
+        self, module: GraphModule, weights: dict[str, Tensor], place: Place | None
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._weights, self._place, self._outer = weights, place, place
+
+    def run_node(self, node: Node) -> Any:
+        place = self._place = node.meta.get("place", self._outer)
+        if place is not None:
+            line = place.line and str(place.line).strip()
+            node.meta["custom"] = {"place": (line, place.modules)}
+        return super().run_node(node)
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in self._weights:
+            return self._weights[target]
+        value = self.fetch_attr(target)
+        if not isinstance(value, GraphModule):
+            return value
+        return lambda *operands: _Replay(value, {}, self._place).run(*operands)
+
+
+def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) -> Any:
+    graph = recording.module
+    graph.graph.eliminate_dead_code(_must_stay)
+    paths: dict[str, str] = {}
+
+    def body(module: nn.Module, fakes: list[Tensor]) -> Any:
+        recording.assume_sizes(fakes)
+        state = dict(private.named_tensors(module))
+        weights = {target: state[path] for target, path in paths.items()}
+        # The recorded views rely on the strides of the example's copy.
+        inputs = [aten.contiguous.default(x) for x in fakes]
+        inputs = [fakes[i] if i in eager.written else x for i, x in enumerate(inputs)]
+        with torch.fx.traceback.preserve_node_meta():
+            outputs = _Replay(graph, weights, None).run(*inputs)
+        result = forms.plain(eager.form, iter(outputs))
+        # Torch cannot load a program that returns a string. The metadata has it.
+        return private.pytree.tree_map_only(str, lambda _: None, result)
+
+    module = call.module(body)
+    paths.update(_attach_weights(module, recording))
+    try:
+        program = _export(call, module, shapes, defers=True)
+    except private_export.size_errors()[1] as error:
+        raise UnsupportedError(
+            f"export cannot keep the sizes of {call.name} as dynamic as dynamic_shapes asks.",
+            str(error).partition("\nThe error above")[0].strip(),
+            "Look for int(), len() or range() of a size, a loop over that dim, or a chunk_size, "
+            "each of which fixes it. Otherwise narrow the Dim, or make it static.",
+            next(iter(recording.fixing), None),
+        ) from error
+    _write_places(program.graph_module)
+    return program
+
+
+def _must_stay(node: Node) -> bool:
+    if node.target is aten.native_batch_norm.default:  # Its schema does not tell that it writes.
+        return True
+    is_check = private.is_overload(node.target) and not private.schema_of(node.target).returns
+    return is_check or node.is_impure()
+
+
+def _attach_weights(module: nn.Module, recording: Recording) -> dict[str, str]:
+    """Give the module a copy of each captured tensor, and map the graph's names to the module's."""
+    paths: dict[str, str] = {}
+    by_id: dict[int, str] = {}
+    for node in recording.module.graph.find_nodes(op="get_attr"):
+        value = getattr(recording.module, node.target)
+        if not isinstance(value, Tensor):
+            continue
+        if id(value) not in by_id:
+            name = recording.names.get(id(value)) or f"constant_{len(by_id)}"
+            # A copy of a view leaves the rest of its memory out of the file.
+            copy = value.detach().clone()
+            if copy.stride() != value.stride():
+                copy = value.detach()
+            by_id[id(value)] = attach(module, name, copy, isinstance(value, nn.Parameter))
+        paths[node.target] = by_id[id(value)]
+    return paths
+
+
+def _write_places(module: GraphModule) -> None:
+    """Put each op's line and modules where `torch.export` keeps them."""
+    for graph in private_export.subgraphs(module):
+        for node in graph.nodes:
+            line, modules = node.meta.pop("custom", {}).get("place", (None, ()))
+            if node.op == "call_function":
+                node.meta["stack_trace"] = line or None
+                stack = [("", "torch.nn.modules.module.Module"), *(m for m in modules if m[0])]
+                node.meta["nn_module_stack"] = {f"L__self__{m[0]}": tuple(m) for m in stack}
