@@ -192,3 +192,7 @@ def leaves_in(kind: Any, value: Any) -> Iterator[Any]:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     return leaves_in(Tensor, value)
+
+
+def is_differentiable(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)

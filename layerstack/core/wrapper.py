@@ -177,6 +177,14 @@ def innermost(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether a tensor requires grad in any layer's graph."""
+    with private.no_torch_function():
+        while isinstance(tensor, Wrapper) and not tensor.requires_grad:
+            tensor = tensor.value
+        return tensor.requires_grad
+
+
 def without_dead_wrappers(tensor: Tensor) -> Tensor:
     """Strip the wrappers of layers that have left."""
     while isinstance(tensor, Wrapper) and tensor.outlives_layer and not tensor.token.seats:

@@ -25,7 +25,7 @@ from layerstack.core.stack import run_on, seat
 from layerstack.core.wrapper import Wrapper, mirror, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters import derived, functionalize
-from layerstack.interpreters.functional_tensor import FunctionalTensor
+from layerstack.interpreters.functional_tensor import storage_of
 from layerstack.interpreters.functions.calls import (
     Call,
     HandlersWithCalls,
@@ -266,13 +266,7 @@ def _unaliased(layer: Interpreter, op: Op, args: Args, results: Any) -> Any:
     """Copy an operand that a handler hands back, since the program may write the result."""
     if op.name in ("lift_fresh", "_unsafe_view"):
         return results
-    given = {_memory_of(tensor) for tensor in tensors_in(args)}
+    given = {storage_of(tensor) for tensor in tensors_in(args)}
     return map_tensors(
-        lambda t: layer.below.process(_CLONE, (t,)) if _memory_of(t) in given else t, results
+        lambda t: layer.below.process(_CLONE, (t,)) if storage_of(t) in given else t, results
     )
-
-
-def _memory_of(tensor: Tensor) -> object:
-    while isinstance(tensor, Wrapper) and not isinstance(tensor, FunctionalTensor):
-        tensor = tensor.value
-    return tensor.memory if isinstance(tensor, FunctionalTensor) else private.storage_id(tensor)

@@ -86,6 +86,16 @@ def wrap_native(native: Tensor, token: Token, memory: Memory, detached: bool) ->
     return wrapper
 
 
+def storage_of(tensor: Tensor) -> int:
+    """Identify a tensor's memory. Beneath a Functionalize layer, only that layer knows it."""
+    while isinstance(tensor, Wrapper) and not isinstance(tensor, FunctionalTensor):
+        tensor = tensor.value
+    if isinstance(tensor, FunctionalTensor):
+        return id(tensor.memory)
+    with private.no_torch_function():
+        return private.storage_id(tensor)
+
+
 def natively(layer: Interpreter, fn: Callable[[], T]) -> T:
     """Run `fn` on native functional tensors. The pure ops that torch makes of it go below."""
     meta: Any = layer.meta

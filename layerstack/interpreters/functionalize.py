@@ -17,13 +17,21 @@ from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, Transfo
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_of, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import Wrapper, innermost, owns, reshape_in_place, wrap_views
+from layerstack.core.wrapper import (
+    Wrapper,
+    innermost,
+    is_recorded,
+    owns,
+    reshape_in_place,
+    wrap_views,
+)
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.functional_tensor import (
     FunctionalTensor,
     Memory,
     make_functional,
     natively,
+    storage_of,
     wrap_native,
 )
 
@@ -42,7 +50,7 @@ class Arguments:
 
     def wrap(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         """Wrap an argument. One that shares memory with an earlier one counts as captured."""
-        storage = _storage_of(tensor)
+        storage = storage_of(tensor)
         if tensor.layout is torch.strided and storage not in self.by_storage:
             wrapper = self.wrappers[id(tensor)] = make_functional(tensor, layer.token, True)
             self.by_storage[storage] = wrapper.memory
@@ -132,9 +140,9 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return send_to_next(layer, op, args, kwargs)
     if len(targets) < len(written) or op.updates_statistics or not _has_pure_form(op):
         return _write_to_copies(layer, op, args, kwargs, targets)
-    unrecorded = [target for target in targets if _hides_from_autograd(layer, op, target)]
+    unrecorded = [target for target in targets if _hides_from_autograd(op, target)]
     for memory in {target.memory for target in targets}:
-        if memory.source is not None and not memory.is_ahead and _is_recorded(layer, args):
+        if memory.source is not None and not memory.is_ahead and _may_be_saved(args):
             # Autograd may save the op's input, and the argument will be overwritten.
             _replace(layer, memory, layer.below.process(_CLONE.overload, (memory.source,)))
     results = _call_natively(layer, op, args, kwargs)
@@ -179,12 +187,12 @@ def _write_to_copies(
     return results
 
 
-def _hides_from_autograd(layer: Interpreter, op: Op, target: FunctionalTensor) -> bool:
+def _hides_from_autograd(op: Op, target: FunctionalTensor) -> bool:
     """Such a write keeps the tensor's history, which no pure op does. An argument can take it."""
     if torch.is_grad_enabled() and not target.detached:
         return False
     base = private.from_functional(target.memory.base)
-    if not _requires_grad(base) and not (target.detached and private.dual_level() >= 0):
+    if not is_recorded(base) and not (target.detached and private.dual_level() >= 0):
         return False
     if target.memory.source is not None and not target.memory.is_ahead:
         return True
@@ -196,30 +204,14 @@ def _hides_from_autograd(layer: Interpreter, op: Op, target: FunctionalTensor) -
     )
 
 
-def _is_recorded(layer: Interpreter, args: Args) -> bool:
-    return torch.is_grad_enabled() and any(_requires_grad(t) for t in tensors_in(args))
-
-
-def _requires_grad(tensor: Tensor) -> bool:
-    while isinstance(tensor, Wrapper) and not tensor.requires_grad:
-        tensor = tensor.value
-    return tensor.requires_grad
+def _may_be_saved(args: Args) -> bool:
+    return torch.is_grad_enabled() and any(map(is_recorded, tensors_in(args)))
 
 
 def _arguments_reached_from_outside(layer: Interpreter, args: Args, kwargs: Kwargs) -> list[Memory]:
     by_storage = layer.token.state.by_storage
-    storages = {_storage_of(t) for t in tensors_in((args, kwargs)) if not owns(layer, t)}
+    storages = {storage_of(t) for t in tensors_in((args, kwargs)) if not owns(layer, t)}
     return [by_storage[storage] for storage in storages if storage in by_storage]
-
-
-def _storage_of(tensor: Tensor) -> int:
-    """Below another functionalize, it is that layer that knows which tensors share memory."""
-    while isinstance(tensor, Wrapper) and not isinstance(tensor, FunctionalTensor):
-        tensor = tensor.value
-    if isinstance(tensor, FunctionalTensor):
-        return id(tensor.memory)
-    with private.no_torch_function():
-        return private.storage_id(tensor)
 
 
 def _write_back(layer: Interpreter, memory: Memory, detached: bool = False) -> None:

@@ -35,7 +35,7 @@ from layerstack.core.private_function import (
     checkpoint_classes,
 )
 from layerstack.core.stack import ON_START, with_grad_modes
-from layerstack.core.wrapper import Wrapper, without_dead_wrappers
+from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.interpreters.checkpoints import prepare_region, region_hooks
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.nodes import Node
@@ -205,7 +205,7 @@ class BackwardHookFunction(Function):
 
 def _attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> Any:
     indices = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
-    if not torch.is_grad_enabled() or not any(_requires_grad(args[i]) for i in indices):
+    if not torch.is_grad_enabled() or not any(is_recorded(args[i]) for i in indices):
         return args, None
     hooks: list[Any] = []
     register(SimpleNamespace(register_hook=hooks.append))
@@ -214,13 +214,6 @@ def _attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> A
     replaced = dict(zip(indices, hooked, strict=True))
     results = [replaced.get(i, arg) for i, arg in enumerate(args)]
     return tuple(results) if type(args) is tuple else type(args)(*results), indices
-
-
-def _requires_grad(tensor: Tensor) -> bool:
-    with private.no_torch_function():
-        while isinstance(tensor, Wrapper) and not tensor.requires_grad:
-            tensor = tensor.value
-        return tensor.requires_grad
 
 
 # Control flow. Torch's own constructs start Dynamo, which cannot see into the layers' tensors.

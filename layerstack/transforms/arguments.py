@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.ops import is_differentiable as is_differentiable
 from layerstack.errors import ArgumentError, ArgumentTypeError, LayerstackError, TransformError
 from layerstack.transforms import trees
 
@@ -95,10 +96,6 @@ def split_aux(who: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
             "Return a pair, or leave has_aux out.",
         )
     return result[0], result[1]
-
-
-def is_differentiable(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)
 
 
 def flatten_primals(

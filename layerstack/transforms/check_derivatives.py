@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import map_tensors, tensors_in
+from layerstack.core.ops import is_differentiable, map_tensors, tensors_in
 from layerstack.core.private_open import function_of
 from layerstack.core.stack import floor_of, run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.watch import Step
-from layerstack.transforms.arguments import is_differentiable
 from layerstack.transforms.forward import jvp
 from layerstack.transforms.watch import in_lane, lane_counts, name_of, read_lanes
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.dual_level import with_dual_level
@@ -22,7 +23,6 @@ from layerstack.transforms.arguments import (
     describe,
     flatten_primals,
     flatten_vectors,
-    is_differentiable,
     split_aux,
 )
 from layerstack.transforms.differentiating import as_lifted, differentiate, released

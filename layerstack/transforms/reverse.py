@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
+from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters import grad as grad_layer  # noqa: F401  # Enters its handlers.
@@ -22,7 +23,6 @@ from layerstack.transforms.arguments import (
     describe,
     flatten_primals,
     flatten_vectors,
-    is_differentiable,
     named_after,
     of_chosen,
     split_aux,

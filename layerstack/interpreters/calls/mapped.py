@@ -9,7 +9,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.fresh import is_promoted
-from layerstack.interpreters.functional_tensor import FunctionalTensor
+from layerstack.interpreters.functional_tensor import FunctionalTensor, storage_of
 
 
 def is_mapped(x: Any) -> bool:
@@ -37,7 +37,7 @@ def memory_of(tensor: Tensor) -> int:
         core = _core_of(tensor)
         if is_promoted(core):  # Any op finds the stand-in.
             core = _core_of(tensor.detach())
-        return id(core.memory) if isinstance(core, FunctionalTensor) else private.storage_id(core)
+        return storage_of(core)
 
 
 def _core_of(tensor: Tensor) -> Tensor:

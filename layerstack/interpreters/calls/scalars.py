@@ -19,10 +19,11 @@ from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import ON_DIVERGENCE, REWRITES, Front
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, top
+from layerstack.core.wrapper import is_recorded
 from layerstack.errors import ArgumentTypeError, LoopWarning, warn
 from layerstack.interpreters.calls.mapped import is_mapped_number, memory_of
 from layerstack.interpreters.plain_autograd.flags import make_leaf
-from layerstack.interpreters.plain_autograd.levels import below, is_recorded, value_of
+from layerstack.interpreters.plain_autograd.levels import below, value_of
 
 aten = torch.ops.aten
 _READS = (aten.item.default, aten._local_scalar_dense.default)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
-from layerstack.core.ops import Args, Kwargs, Op, leaves_in, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
 from layerstack.core.private_function import NO_POINTER, forbid_pointer
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
@@ -115,16 +115,12 @@ def run_or_seal(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
 def _is_transformed(tensor: Tensor) -> bool:
     """Whether the memory alone would leave out a derivative, or other lanes."""
     while isinstance(tensor, Wrapper):
-        if tensor.token.key is TransformType.VMAP or _is_inexact(tensor):
+        if tensor.token.key is TransformType.VMAP or is_differentiable(tensor):
             return True
         tensor = tensor.value
     # A trace could not follow the memory, but it can repeat a call.
     outermost = [getattr(layer.meta, "name", None) for layer in current_stack()[:1]]
-    return _is_inexact(tensor) and outermost == ["jit"]
-
-
-def _is_inexact(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)
+    return is_differentiable(tensor) and outermost == ["jit"]
 
 
 def sealed(name: str, reason: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
@@ -141,7 +137,7 @@ class Sealed(Call):
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
         outputs = self.rule(inputs[: self.end_count], inputs[self.end_count :])
-        varying = frozenset(i for i, y in enumerate(outputs) if _is_inexact(y))
+        varying = frozenset(i for i, y in enumerate(outputs) if is_differentiable(y))
         return Outcome(outputs, NoDerivative(self.name, self.reason), differentiable=varying)
 
 

@@ -15,13 +15,12 @@ from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
+from layerstack.core.wrapper import Wrapper, is_recorded, owns, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
 from layerstack.interpreters.fresh import is_promoted
 from layerstack.interpreters.plain_autograd.levels import (
     below,
     has_graph,
-    is_recorded,
     lay_out_like,
     lifted,
     top,

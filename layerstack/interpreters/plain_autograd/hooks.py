@@ -15,14 +15,13 @@ from layerstack.core import private, private_programs
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import seat
-from layerstack.core.wrapper import Wrapper, owns
+from layerstack.core.wrapper import Wrapper, is_recorded, owns
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.plain_autograd.flags import holds_state, state_holder
 from layerstack.interpreters.plain_autograd.levels import (
     as_user_code,
     below,
     has_graph,
-    is_recorded,
     lay_out_like,
     lifted,
     top,

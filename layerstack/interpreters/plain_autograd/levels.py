@@ -51,14 +51,6 @@ def has_graph(layer: Interpreter) -> bool:
     return layer.key is TransformType.GRAD or layer.key is TransformType.JVP
 
 
-def is_recorded(tensor: Tensor) -> bool:
-    """Whether a tensor requires grad in any layer's graph."""
-    with private.no_torch_function():
-        while isinstance(tensor, Wrapper) and not tensor.requires_grad:
-            tensor = tensor.value
-        return tensor.requires_grad
-
-
 def lifted(layer: Interpreter, tensor: Tensor) -> TrackedTensor | None:
     """Return the wrapper that a Grad or Jvp layer has made for an outside tensor."""
     wrapper: TrackedTensor | None = layer.token.state.wrappers.get(id(tensor))
