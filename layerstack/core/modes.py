@@ -130,6 +130,12 @@ def with_own_keys(
             pop_mode(None)
 
 
+def swap_to_own_keys(layer: Interpreter, back: OpHandler, fn: Callable[[], T]) -> T:
+    """Like `with_own_keys`, but from anywhere: the mode that is in place is set aside."""
+    with private.no_torch_function():
+        return swap_mode(Back(layer, back), lambda: layer.saved_keys.own, fn)
+
+
 def floor_keys(floor: Interpreter) -> LocalKeys:
     if not mode_count():
         return floor.saved_keys.floor

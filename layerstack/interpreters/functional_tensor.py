@@ -11,8 +11,7 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
-from layerstack.core.mode_stack import swap_mode
-from layerstack.core.modes import Back, under
+from layerstack.core.modes import swap_to_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror
@@ -102,8 +101,7 @@ def natively(layer: Interpreter, fn: Callable[[], T]) -> T:
     before = private.reapplies_views()
     try:
         private.set_reapply_views(meta.add_back_views)
-        with private.no_torch_function():
-            return swap_mode(Back(layer, _send_values), lambda: layer.saved_keys.own, fn)
+        return swap_to_own_keys(layer, _send_values, fn)
     finally:
         private.set_reapply_views(before)
 

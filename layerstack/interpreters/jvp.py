@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
-from layerstack.core.mode_stack import swap_mode
-from layerstack.core.modes import Back, under, with_own_keys
+from layerstack.core.modes import swap_to_own_keys, under, with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import owns
@@ -31,7 +30,6 @@ from layerstack.interpreters.transposition import push_forward
 from layerstack.interpreters.zero_tangents import ZeroTangent, send_with_zeros, zero_tangent
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
-T = TypeVar("T")
 aten = torch.ops.aten
 _NUMBERS = (bool, int, float, complex)
 
@@ -84,20 +82,17 @@ def make_duals(
         pairs = zip(primals, tangents, strict=True)
         return [private.make_dual(track(p, token), track(t, token), level) for p, t in pairs]
 
-    return _as_autograd(layer, pair)
+    return swap_to_own_keys(layer, send_to_next, pair)
 
 
 def tangent_of(layer: Interpreter, wrapper: Tensor) -> Tensor | None:
     """From user code with `layer` on top, return a wrapper's tangent as the layer below sees it."""
-    tangent = _as_autograd(layer, lambda: private.unpack_dual(wrapper, private.dual_level())[1])
+    tangent = swap_to_own_keys(
+        layer, send_to_next, lambda: private.unpack_dual(wrapper, private.dual_level())[1]
+    )
     return (
         None if tangent is None or type(tangent) is ZeroTangent else untrack(layer.token, tangent)
     )
-
-
-def _as_autograd(layer: Interpreter, fn: Callable[[], T]) -> T:
-    with private.no_torch_function():
-        return swap_mode(Back(layer, send_to_next), lambda: layer.saved_keys.own, fn)
 
 
 def has_tangent(layer: Interpreter, tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Derivatives of a piece of code, taken from inside the stack by a Grad layer of its own.
 
-Both functions are called as user code, and the layers that are running differentiate them again.
+All of it is called as user code, and the layers that are running differentiate it again.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core import private
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import Handlers, Interpreter
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import UnsupportedError
@@ -34,7 +34,7 @@ def pull_back(
         grads = _gradients([output], inputs, [cotangent.reshape(output.shape)])
         return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
 
-    grads = iter(_under_grad(body))
+    grads = iter(under_grad(body))
     return [None if x is None else next(grads) for x in primals]
 
 
@@ -64,7 +64,7 @@ def push_forward(
         slopes = dict(zip(moving, _gradients(grads, cotangents, tangents), strict=True))
         return result, [slopes.get(i) for i in range(len(outputs))]
 
-    return _under_grad(body)
+    return under_grad(body)
 
 
 def _gradients(
@@ -79,10 +79,10 @@ def _gradients(
     return torch.autograd.grad(ends, inputs, seeds, create_graph=True, allow_unused=True)
 
 
-def _under_grad(body: Callable[[Variables], T]) -> T:
+def under_grad(body: Callable[[Variables], T], handlers: Handlers | None = None) -> T:
     """Run `body(variables)` under a new Grad layer, where `variables` makes inputs of tensors."""
     layer = Interpreter.grad(torch.is_grad_enabled())
-    token = layer.token
+    layer.handlers, token = handlers or layer.handlers, layer.token
 
     def variables(tensors: Sequence[Tensor]) -> list[Tensor]:
         with private.no_torch_function():

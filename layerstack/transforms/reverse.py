@@ -14,6 +14,7 @@ from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters import grad as grad_layer  # noqa: F401  # Enters its handlers.
+from layerstack.interpreters.plain_autograd.engine import Pass, run_engine
 from layerstack.interpreters.tracked import track, untrack
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
@@ -95,7 +96,7 @@ class Tape:
                 watched = layer.order > 1 or private.dual_level() >= 0
                 watched = watched or (create_graph and self._seen_by_autograd(seeds))
                 outputs, inputs = tuple(self._outputs.values()), tuple(self._inputs)
-                grads = _run_backward(outputs, seeds, retain_graph, watched, inputs)
+                grads = run_engine(Pass(outputs, seeds, inputs, retain_graph, watched))
             return [None if g is None else untrack(token, g) for g in grads]
 
         grads: Sequence[Tensor | None] = [None] * len(self.primals)
@@ -108,21 +109,6 @@ class Tape:
     def _seen_by_autograd(self, seeds: Sequence[Tensor]) -> bool:
         ends = (*self._outputs.values(), *seeds, *self._inputs, *self._captured)
         return any(innermost(tensor).requires_grad for tensor in ends)
-
-
-def _run_backward(
-    outputs: Any, seeds: Any, retain_graph: bool, create_graph: bool, inputs: Any
-) -> Sequence[Tensor | None]:
-    # On this thread, so that an error can name the user's line. Python runs one thread anyway.
-    threaded = private.is_multithreading_enabled()
-    try:
-        private.set_multithreading_enabled(False)
-        grads: Sequence[Tensor | None] = private.run_backward(
-            outputs, seeds, retain_graph, create_graph, inputs, True, False
-        )
-        return grads
-    finally:
-        private.set_multithreading_enabled(threaded)
 
 
 def check_outputs(who: str, tape: Tape) -> None:

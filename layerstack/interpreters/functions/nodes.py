@@ -13,8 +13,7 @@ from torch.autograd.graph import increment_version
 
 from layerstack.core import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
-from layerstack.core.mode_stack import swap_mode
-from layerstack.core.modes import Back
+from layerstack.core.modes import swap_to_own_keys
 from layerstack.core.ops import Args
 from layerstack.core.private_function import base_of
 from layerstack.core.stack import run_on, top, with_grad_modes
@@ -223,9 +222,7 @@ def _modes_below(layer: Interpreter) -> tuple[bool, bool]:
 
 
 def _as_autograd(layer: Interpreter, fn: Callable[[], T], back: Any = None) -> T:
-    mode = Back(layer, back or layer.handlers.send_to_next)
-    with private.no_torch_function():
-        return swap_mode(mode, lambda: layer.saved_keys.own, fn)
+    return swap_to_own_keys(layer, back or layer.handlers.send_to_next, fn)
 
 
 def _wrap(token: Token, value: Tensor, inputs: Args) -> TrackedTensor:

@@ -17,12 +17,14 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.keys import AUTOGRAD
 from layerstack.core.ops import Args, Kwargs, Op, op_of
-from layerstack.core.stack import seat, with_grad_modes
+from layerstack.core.stack import current_stack, with_grad_modes
+from layerstack.core.wrapper import owns
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters import grad
 from layerstack.interpreters.functions.calls import CALL_HANDLERS, Call, HandlersWithCalls, Outcome
 from layerstack.interpreters.functions.opaque import attempt
-from layerstack.interpreters.tracked import TrackedTensor, reveal, track, untrack
+from layerstack.interpreters.tracked import reveal
+from layerstack.interpreters.transposition import Variables, under_grad
 
 Backward = Callable[[Args], list[Any]]
 _DETACH, _ALIAS = op_of(torch.ops.aten.detach.default), op_of(torch.ops.aten.alias.default)
@@ -44,40 +46,28 @@ def _pairing(grads: Args, tangents: Args) -> Tensor | None:
 
 
 def _by_autograd(name: str, backward: Backward, zeros: Args, tangents: Args) -> list[Any] | None:
-    layer = Interpreter.grad(torch.is_grad_enabled())
-    layer.handlers = _ALWAYS
-    token = layer.token
-
-    def is_hidden(tensor: Tensor) -> bool:
-        return isinstance(tensor, TrackedTensor) and tensor.token is token and tensor.requires_grad
-
-    def body(layer: Interpreter) -> list[Any] | None:
-        with private.no_torch_function():
-            variables = [track(x, token).requires_grad_() for x in zeros if x is not None]
-        each = iter(variables)
+    def body(variables: Variables) -> list[Any] | None:
+        layer, inputs = current_stack()[-1], variables([x for x in zeros if x is not None])
+        each = iter(inputs)
         seeds = [None if x is None else next(each).clone() for x in zeros]
-        # With grad mode off, as in a first backward pass.
-        modes = False, private.is_fwd_grad_enabled()
-        grads = attempt(
-            name, lambda: with_grad_modes(*modes, lambda: backward(seeds)), (), None, is_hidden
-        )
-        if grads is None:
+
+        def is_hidden(tensor: Tensor) -> bool:
+            return owns(layer, tensor) and tensor.requires_grad
+
+        def run() -> list[Any]:  # With grad mode off, as in a first backward pass.
+            return with_grad_modes(False, private.is_fwd_grad_enabled(), lambda: backward(seeds))
+
+        if (grads := attempt(name, run, (), None, is_hidden)) is None:
             return None
         total = _pairing(grads, tangents)
         with private.no_torch_function():
             if total is None or not total.requires_grad:
                 return [None] * len(zeros)
             # With a graph, since grad mode must stay on for the layers below to record.
-            slopes = iter(
-                torch.autograd.grad(total, variables, create_graph=True, allow_unused=True)
-            )
-        found = [None if x is None else next(slopes) for x in zeros]
-        return [None if x is None else untrack(token, x) for x in found]
+            slopes = iter(torch.autograd.grad(total, inputs, create_graph=True, allow_unused=True))
+        return [None if x is None else next(slopes) for x in zeros]
 
-    try:
-        return with_grad_modes(True, private.is_fwd_grad_enabled(), lambda: seat(layer, body))
-    finally:
-        token.state.clear()
+    return under_grad(body, ALWAYS_RECORDING)
 
 
 def _recording(fn: Callable[[], Any]) -> Any:
@@ -94,7 +84,7 @@ def _process_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
 
 
 # A Grad layer that heeds neither `no_grad` nor `detach`, which would drop terms of the backward.
-_ALWAYS = HandlersWithCalls(
+ALWAYS_RECORDING = HandlersWithCalls(
     _process, grad.send_to_next, reveal, AUTOGRAD, process_call=_process_call
 )
 
