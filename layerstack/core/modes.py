@@ -59,7 +59,8 @@ class _HandingMode(LayerMode):
             # detach, it would cut the levels below out of every second derivative.
             return _shallow_copy(args[0])
         if func is _LAYOUT:
-            return getattr(args[0], "value", args[0]).layout
+            value: Tensor = getattr(args[0], "value", args[0])
+            return value.layout
         if func is _LAZY_ZEROS and not self._keeps_lazy_zeros():
             func = aten.zeros.default  # The lazy kind has no memory, and could end up as a result.
         op = KNOWN_OPS.get(id(func)) or op_of(func)

@@ -55,7 +55,7 @@ class Wrapper(Tensor):
         self.value = other.value
 
     @property
-    def __torch_function__(self) -> Any:  # type: ignore[override]
+    def __torch_function__(self) -> Any:
         # Torch looks this up on the instance, so only escaped wrappers pay for a hook.
         if self.vmap_seats is not None and not self.vmap_seats:
             return refuse_promoted
@@ -73,7 +73,7 @@ class Wrapper(Tensor):
         args, kwargs = map_leaves(Wrapper, lambda t: _last_value(func, t), (args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{self.describe()}({self.value!r})"
 
     def __format__(self, spec: str) -> str:
@@ -213,7 +213,7 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
 
 
 def formatted(tensor: Tensor, spec: str) -> str:
-    """Format a tensor as torch does. Where lanes disagree on a number, show them all."""
+    """Apply a format spec to a tensor's number. With no spec, or no one number, use its repr."""
     if not spec or tensor.ndim:
         return format(repr(tensor), spec)
     try:

@@ -197,10 +197,10 @@ class Promoted(Tensor):
     vmap_seats: set[Interpreter]
 
     @property
-    def __torch_function__(self) -> Any:  # type: ignore[override]
+    def __torch_function__(self) -> Any:
         return private.DISABLED_TORCH_FUNCTION if self.vmap_seats else refuse_promoted
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self.vmap_seats:
             return repr(self.detach())
         with private.no_torch_function():

@@ -16,7 +16,7 @@ from torch import Tensor
 from layerstack.core.ops import is_differentiable, map_tensors, tensors_in
 from layerstack.core.private_open import function_of
 from layerstack.core.stack import floor_of, run_on, with_grad_modes
-from layerstack.core.wrapper import Wrapper
+from layerstack.core.wrapper import is_recorded
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.watch import Step
 from layerstack.transforms.forward import jvp
@@ -32,7 +32,7 @@ def check_derivatives(step: Step) -> None:
         return
     sizes = lane_counts()
     plain = [read_lanes(x, Tensor.detach) for x in operands]
-    required = [_requires_grad(x) for x in operands]
+    required = [is_recorded(x) for x in operands]
     varied = [i for i, x in enumerate(operands) if is_differentiable(x) and x.numel()]
 
     def check_lanes() -> None:
@@ -48,12 +48,6 @@ def check_derivatives(step: Step) -> None:
             with_grad_modes(True, True, check_lanes)
 
     run_on(floor_of(step.layer), leaving_no_trace)
-
-
-def _requires_grad(tensor: Tensor) -> bool:
-    while isinstance(tensor, Wrapper) and not tensor.requires_grad:
-        tensor = tensor.value
-    return tensor.requires_grad
 
 
 def _call(step: Step, values: list[Tensor]) -> list[Tensor]:

@@ -98,7 +98,7 @@ def jvp(
     for i, (output, tangent) in enumerate(zip(pushed.outputs, pushed.tangents, strict=True)):
         if strict and tangent is None and isinstance(output, Tensor):
             raise TransformError(
-                f"jvp with strict=True has no tangent for output{trees.paths(pushed.structure)[i]}.",
+                f"jvp(strict=True) has no tangent for output{trees.paths(pushed.structure)[i]}.",
                 "It is independent of the inputs.",
                 "Pass strict=False to get zeros for it.",
             )

@@ -42,17 +42,17 @@ def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
     if found is not None:
         mode: Any = found[1]
         layer = mode.layer
-        watch = layer.handlers.process
-        if not isinstance(watch, Watch):
-            watch = Watch(watch)
-            layer.handlers = dataclasses.replace(layer.handlers, process=watch)
-        if mode.handler is watch.process:
-            mode.handler = watch
-        watch.add(copy, source, indices)
+        picks = layer.handlers.process
+        if not isinstance(picks, Picks):
+            picks = Picks(picks)
+            layer.handlers = dataclasses.replace(layer.handlers, process=picks)
+        if mode.handler is picks.process:
+            mode.handler = picks
+        picks.add(copy, source, indices)
     return copy
 
 
-class Watch:
+class Picks:
     """A layer's `process`, which also keeps picks and their sources equal. See NOTE [Picks]."""
 
     def __init__(self, process: OpHandler) -> None:
@@ -61,10 +61,10 @@ class Watch:
         self._is_busy = False
 
     def add(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor]) -> None:
-        key, watch = id(copy), weakref.ref(self)
+        key, owner = id(copy), weakref.ref(self)
 
         def forget(_: object) -> None:
-            if (alive := watch()) is not None:
+            if (alive := owner()) is not None:
                 alive._picks.pop(key, None)
 
         self._picks[key] = Pick(weakref.ref(copy, forget), source, indices)

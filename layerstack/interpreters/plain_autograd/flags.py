@@ -220,7 +220,7 @@ class SumOverLanes(Tensor):
             return args[0] if func is aten.zero_.default else None
         return cls._refuse()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return "vmap[gradient summed over the examples]"
 
     @staticmethod
