@@ -98,8 +98,14 @@ def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
     return tensor.value if isinstance(tensor, Wrapper) and tensor.token is layer.token else tensor
 
 
+def _reveal_memory(layer: Interpreter, tensor: Tensor) -> Tensor:
+    for memory in _arguments_reached_from_outside(layer, (tensor,), {}):
+        _write_back(layer, memory)
+    return reveal(layer, tensor)
+
+
 HANDLERS[TransformType.FUNCTIONALIZE] = Handlers(
-    process, send_to_next, reveal, keys.FUNCTIONALIZE, Arguments
+    process, send_to_next, _reveal_memory, keys.FUNCTIONALIZE, Arguments
 )
 
 

@@ -1,7 +1,8 @@
-"""Refusing the one mix of views and writes that autograd gets wrong for wrappers.
+"""Refusing the mixes of views and writes that autograd gets wrong for wrappers.
 
 After a write, autograd connects each view of a tensor subclass to its base again by repeating the
-view ops. That goes wrong once `t_` or its kin has changed the shape of either.
+view ops. That goes wrong once `t_` or its kin has changed the shape of either. And a view
+that a Function returns has no such op, so its tangent is not tied to that of its source.
 """
 
 from __future__ import annotations
@@ -21,10 +22,23 @@ def note_views(source: Tensor, views: Any) -> None:
     noted += map(weakref.ref, (views,) if isinstance(views, Tensor) else tensors_in(views))
 
 
+def note_untied(source: Tensor, view: Tensor) -> None:
+    """Note that two tensors share memory, though their tangents do not."""
+    for one, other in ((source, view), (view, source)):
+        _notes(one).setdefault("untied", []).append(weakref.ref(_base_or_self(other)))
+
+
 def check_write(op: Op, target: Tensor) -> None:
     if op.name == "detach_":  # Tagged as a reshape, though it changes neither shape nor values.
         return
     notes, is_view = _notes(target), base_of(target) is not None
+    if not op.is_inplace_view and any(other() is not None for other in notes.get("untied", ())):
+        raise UnsupportedError(
+            f"jvp cannot run {op} here.",
+            "An autograd.Function returned a view of its input, and both are in use. Writing one "
+            "would leave the tangent of the other out of date.",
+            "Write a clone, or have the Function return one.",
+        )
     affected = notes.get("reshaped_views", [])
     if op.is_inplace_view and not is_view:
         affected = notes.get("views", [])
@@ -43,5 +57,9 @@ def check_write(op: Op, target: Tensor) -> None:
 
 
 def _notes(tensor: Tensor) -> dict[str, Any]:
+    return vars(_base_or_self(tensor))
+
+
+def _base_or_self(tensor: Tensor) -> Tensor:
     base = base_of(tensor)
-    return vars(tensor if base is None else base)
+    return tensor if base is None else base

@@ -17,7 +17,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, OpHandler, Token
 from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
-from layerstack.core.private_function import saved_tensors_hooks
+from layerstack.core.private_function import base_of, saved_tensors_hooks
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, mirror, reshape_in_place, wrap_views
 from layerstack.errors import CapturedWriteError
@@ -196,7 +196,11 @@ def _check_writes(
     for target in op.written(args, kwargs):
         assert isinstance(target, TrackedTensor)
         check_write(op, target)
-        if not target.captured or op.updates_statistics or op.is_inplace_view:
+        if op.updates_statistics or op.is_inplace_view:
+            continue
+        if not target.captured:
+            if _is_argument(layer.token.state, target):
+                _note_write_to_aliases(layer.token.state, target)
             continue
         sources = [t for t in tensors_in((args, kwargs)) if t is not target]
         if torch.is_grad_enabled() and any(is_differentiated(layer, t) for t in sources):
@@ -210,9 +214,16 @@ def _check_writes(
         _note_write_to_aliases(layer.token.state, target)
 
 
+def _is_argument(lifts: Lifts, tensor: TrackedTensor) -> bool:
+    """Whether this is an argument that is not differentiated, or a view of one."""
+    base = base_of(tensor)
+    return id(untrack(tensor.token, tensor if base is None else base)) in lifts.arguments
+
+
 def _note_write_to_aliases(lifts: Lifts, target: TrackedTensor) -> None:
     """Outside tensors that share memory have separate wrappers; autograd must see each change."""
-    storage = private.storage_id(innermost(target))
+    storage, base = private.storage_id(innermost(target)), base_of(target)
     for other in (*lifts.variables, *lifts.wrappers.values()):
-        if other is not target and private.storage_id(innermost(other)) == storage:
+        is_separate = other is not target and other is not base
+        if is_separate and private.storage_id(innermost(other)) == storage:
             torch.autograd.graph.increment_version(other)

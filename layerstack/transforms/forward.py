@@ -58,6 +58,7 @@ def push(
     token = layer.token
     # A tangent is laid out like its primal, which is impossible if that one overlaps itself.
     primals = [p.contiguous() if _is_expanded(p) else p for p in primals]
+    tangents = _each_its_own(tangents, primals)
 
     def body(layer: Interpreter) -> Pushed:
         duals = make_duals(layer, primals, tangents)
@@ -71,6 +72,15 @@ def push(
 
     modes = torch.is_grad_enabled(), True
     return with_dual_level(lambda: differentiate(layer, modes, body, others))
+
+
+def _each_its_own(tangents: Sequence[Tensor], primals: Sequence[Tensor]) -> list[Tensor]:
+    """Copy a tangent that is given twice, since writing a primal writes its tangent too."""
+    seen, own = set(map(id, primals)), []
+    for tangent in tangents:
+        own.append(tangent.clone() if id(tangent) in seen else tangent)
+        seen.add(id(tangent))
+    return own
 
 
 def _is_expanded(tensor: Tensor) -> bool:

@@ -86,8 +86,13 @@ def jacfwd(
         primals, structure = flatten_primals("jacfwd", chosen, ArgumentError, ArgumentError)
         _check_real("jacfwd", "input", primals)
 
+        starts = range(0, sum(p.numel() for p in primals), chunk_size) if chunk_size else ()
+        is_early = iter([True] * (len(starts) - 1))
+
         def push_column(basis: list[Tensor]) -> Any:
-            pushed = push("jacfwd", restricted, structure, primals, basis, has_aux, args)
+            # `func` may write its arguments, so only the last chunk gets the caller's own.
+            given = [p.clone() for p in primals] if next(is_early, False) else primals
+            pushed = push("jacfwd", restricted, structure, given, basis, has_aux, args)
             pairs = zip(pushed.dense_tangents(), pushed.outputs, strict=True)
             leaves = [output if tangent is None else tangent for tangent, output in pairs]
             return trees.unflatten(pushed.structure, leaves), pushed.aux

@@ -33,6 +33,7 @@ from layerstack.interpreters.functions.calls import (
     value_in,
 )
 from layerstack.interpreters.functions.opaque import watch_writes
+from layerstack.interpreters.replayed_views import note_untied
 from layerstack.interpreters.saved_tensors import with_level_hooks
 from layerstack.interpreters.tracked import TrackedTensor, lift, track
 from layerstack.interpreters.zero_tangents import ZeroTangent
@@ -231,11 +232,14 @@ def _wrap(token: Token, value: Tensor, inputs: Args) -> TrackedTensor:
 
 
 def _linked(layer: Interpreter, outcome: Outcome, inputs: Args) -> list[Any]:
-    """Tell autograd which outputs are views of inputs, so that it guards writes to them."""
+    """Make known which outputs are views of inputs, so that writes to them are guarded."""
 
     def link(output: Tensor) -> Tensor:
         source = _alias_among(output, inputs)
-        if source is None or not source.requires_grad or layer.key is TransformType.JVP:
+        if source is not None and layer.key is TransformType.JVP:
+            note_untied(source, output)
+            return output
+        if source is None or not source.requires_grad:
             return output
         view: Callable[[], Tensor] = functools.partial(torch.ops.aten.alias.default, source)
         return _as_autograd(layer, lambda: with_grad_modes(False, False, view), lambda *_: output)
