@@ -215,18 +215,18 @@ def _lazy_zeros(layer: Interpreter, shape: Any, dtype: Any, device: Any, **optio
 
 
 def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **_: Any) -> Any:
-    """Make room for a tangent, with the strides, offset and lazy bits of its primal."""
+    """Make room for a tangent, with the dtype, strides, offset and lazy bits of its primal."""
 
-    def send(overload: Any, *args: Any) -> Any:
-        return send_to_next(layer, op_of(overload), args, {})
+    def send(overload: Any, *args: Any, **options: Any) -> Any:
+        return send_to_next(layer, op_of(overload), args, options)
 
     shape, strides, offset = primal.shape, primal.stride(), primal.storage_offset()
     if not offset and primal.is_contiguous():
-        memory = send(aten.new_empty_strided.default, tangent, shape, strides)
+        memory = send(aten.new_empty_strided.default, tangent, shape, strides, dtype=primal.dtype)
         zeros = send(aten.zero_.default, memory)
     else:
         reach = sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if n)
-        memory = send(aten.new_zeros.default, tangent, [offset + reach + 1])
+        memory = send(aten.new_zeros.default, tangent, [offset + reach + 1], dtype=primal.dtype)
         zeros = send(aten.as_strided.default, memory, shape, strides, offset)
     # Torch sets these bits on the wrapper alone, and views of it would mirror its value instead.
     zeros = send(aten._conj.default, zeros) if primal.is_conj() else zeros

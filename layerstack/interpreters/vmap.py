@@ -146,7 +146,8 @@ def _unwrap(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> tuple[Arg
 def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Try each way of batching the op, until one takes the call."""
     operands, options, batched = _unwrap(layer, op, args, kwargs)
-    if not batched and not op.is_random and plan[0].kind != "random rule":
+    draws = op.is_random or plan[0].kind == "random rule"
+    if not batched and (not draws or _draws_nothing(op, args)):
         if op.is_composite:
             return under(layer, op.run_composite, *args, **kwargs)
         return send_to_next(layer, op, args, kwargs)
@@ -242,6 +243,11 @@ def _prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> b
     if state.rerun:
         state.rerun.note_writes(op, state.rerun.arguments_among(written))
     return promoted
+
+
+def _draws_nothing(op: Op, args: Args) -> bool:
+    """Whether this fills a meta tensor, as a module that is built on that device does."""
+    return op.writes == ("self",) and args[0].is_meta
 
 
 def _prepare_draw(

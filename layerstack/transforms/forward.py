@@ -14,6 +14,7 @@ from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.dual_level import with_dual_level
+from layerstack.interpreters.functions.transposing import ALWAYS_RECORDING
 from layerstack.interpreters.jvp import make_duals, tangent_of
 from layerstack.interpreters.tracked import untrack
 from layerstack.transforms import trees
@@ -147,7 +148,14 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     # Pulling back is linear in the cotangents, and its transpose pushes forward.
     # Any cotangents would do, but at zero some backward formulas take a special path.
     ones = tuple(torch.ones_like(tape.outputs[i]) for i in slots)
-    transpose = Tape("linearize", lambda *us: tape.pull(spread(us), True, True), ones, False)
+    transpose = Tape(
+        "linearize",
+        lambda *us: tape.pull(spread(us), True, True),
+        ones,
+        False,
+        (),
+        ALWAYS_RECORDING,
+    )
     transpose.watch_for_writes()
 
     @private.uncompiled

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core import private
-from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
+from layerstack.core.interpreter import GradInterpreterMeta, Handlers, Interpreter
 from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
@@ -32,10 +32,19 @@ from layerstack.transforms.differentiating import as_lifted, differentiate, rele
 
 
 class Tape:
-    """One run of a function under a Grad layer, through which cotangents can be pulled back."""
+    """One run of a function under a Grad layer, through which cotangents can be pulled back.
+
+    `others` holds the function's other arguments, and `handlers` replace the layer's for that run.
+    """
 
     def __init__(
-        self, who: str, func: Function, primals: tuple[Any, ...], has_aux: bool, others: Any = ()
+        self,
+        who: str,
+        func: Function,
+        primals: tuple[Any, ...],
+        has_aux: bool,
+        others: Any = (),
+        handlers: Handlers | None = None,
     ) -> None:
         self.primals, self.primal_structure = flatten_primals(
             who, primals, not_tensor=ArgumentError, not_float=TransformError
@@ -66,7 +75,9 @@ class Tape:
             self.outputs = [untrack(token, leaf) for leaf in leaves]
             self.aux = released(token, aux)
 
-        differentiate(self._layer, (True, private.is_fwd_grad_enabled()), forward, others)
+        recording = self._layer.with_meta(self._layer.meta)
+        recording.handlers = handlers or recording.handlers
+        differentiate(recording, (True, private.is_fwd_grad_enabled()), forward, others)
 
     @property
     def output(self) -> Any:

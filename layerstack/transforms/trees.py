@@ -95,6 +95,7 @@ def _open(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
 def _open_record(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
     fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
     names = [f.name for f in fields if hasattr(tree, f.name)]
+    names += ["default_factory"] if isinstance(tree, defaultdict) else []
     items = _items_of(tree)
     holding: dict[str, Any] = {}
     settings: dict[str, Any] = {}

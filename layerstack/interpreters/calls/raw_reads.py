@@ -16,6 +16,8 @@ from layerstack.core.stack import floor_of, run_on, top
 from layerstack.core.wrapper import RAW_READS, deep_copy, read
 from layerstack.interpreters.calls.mapped import is_mapped
 
+_POINTS = "tensor_indices_or_sections"
+
 
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return read(tensor, func.__name__, lambda plain: func(plain, *args, **kwargs))
@@ -27,9 +29,11 @@ def _deep_copy(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
 
 def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`tensor_split` reads a tensor of split points straight from memory."""
-    points = args[1] if len(args) > 1 else None
+    points = args[1] if len(args) > 1 else kwargs.get(_POINTS)
     if isinstance(points, Tensor) and points.dtype is torch.int64 and top():
-        args = (args[0], read(points, "tensor_split", Tensor.tolist), *args[2:])
+        kwargs.pop(_POINTS, None)
+        source = args[0] if args else kwargs.pop("input")
+        args = (source, read(points, "tensor_split", Tensor.tolist), *args[2:])
     return func(*args, **kwargs)
 
 

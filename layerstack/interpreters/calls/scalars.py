@@ -43,14 +43,13 @@ def _full(place: int, func: Any, *args: Any, **kwargs: Any) -> Any:
     value = args[place] if len(args) > place else kwargs.get("fill_value")
     if not is_mapped_number(value):
         return make_leaf(func, *args, **kwargs)
-    kwargs.pop("fill_value", None)
     like: Any = value
     # Only the kind of number decides the dtype.
     kind = complex if like.is_complex() else float if like.is_floating_point() else int
     zero = False if like.dtype is torch.bool else kind()
 
     def fill(**options: Any) -> Any:
-        return func(*args[:place], zero, **options).copy_(_constant(like))
+        return func(*args[:place], **{**options, "fill_value": zero}).copy_(_constant(like))
 
     return make_leaf(fill, **kwargs)
 

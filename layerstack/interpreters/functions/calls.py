@@ -17,6 +17,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from layerstack.core import private
@@ -67,6 +68,8 @@ class Outcome:
     is_single: bool = False
     # The inputs that were given a new value instead of being written, and where that value is.
     moves: dict[int, int] = field(default_factory=dict)
+    # What `ctx.set_output_grad_dtype` declared for each output, if it was called.
+    grad_dtypes: Sequence[torch.dtype | None] | None = None
     # For a lowered call, what the call that it came from gave.
     above: Outcome | None = None
 

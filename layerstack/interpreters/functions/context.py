@@ -25,7 +25,7 @@ class Context(FunctionCtx):
     dirty_tensors: Any = ()
     non_differentiable: Any = ()
     materialize_grads = True
-    output_grad_dtypes = None
+    output_grad_dtypes: Any = None
     needs_input_grad: tuple[Any, ...]
     saved_tensors: tuple[Any, ...]
 

@@ -55,6 +55,8 @@ class Node(torch.autograd.Function):
         ctx.ends = [x if i in outcome.held - own else None for i, x in enumerate(ends)]
         ctx.save_for_backward(*(ends[i] for i in ctx.saved))
         ctx.set_materialize_grads(False)
+        if outcome.grad_dtypes is not None:
+            ctx.set_output_grad_dtype(*outcome.grad_dtypes)
         ctx.mark_dirty(*(outputs[i] for i in outcome.dirty))
         constants = (y for i, y in enumerate(outputs) if i not in outcome.differentiable)
         ctx.mark_non_differentiable(*(y for y in constants if isinstance(y, Tensor)))

@@ -206,7 +206,9 @@ class UserCall(Call):
         rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying))
         outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
         tables = frozenset(saved), frozenset(held - saved), dirty, frozenset(varying)
-        return Outcome(outputs, rules, ends.kept, *tables, is_single)
+        return Outcome(
+            outputs, rules, ends.kept, *tables, is_single, grad_dtypes=ctx.output_grad_dtypes
+        )
 
 
 def _alive(leaf: Any) -> Any:

@@ -1,0 +1,103 @@
+"""Less usual ways to write a program, which must work as the usual ones do."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
+from torch.testing import assert_close
+
+from layerstack import grad, jvp, linearize, vmap
+from tests.oracles import loop, plain_grad, rand
+
+
+def skip_init(x):
+    layer = nn.utils.skip_init(nn.Linear, 3, 2, bias=False, dtype=x.dtype, device=x.device)
+    nn.init.constant_(layer.weight, 2)
+    return layer(x)
+
+
+def split_by_keyword(x):
+    points = torch.ones_like(x[:1], dtype=torch.long, device="cpu")
+    return torch.tensor_split(x, tensor_indices_or_sections=points)[1]
+
+
+def drawn_leaf(x):
+    leaf = torch.normal(0.0, 1.0, (3,), dtype=x.dtype, requires_grad=True)
+    (leaf * x).sum().backward()
+    return leaf.grad
+
+
+@pytest.mark.parametrize(
+    ("f", "randomness"),
+    [
+        (lambda x: torch.full(size=(2,), fill_value=x[0]), "error"),
+        (lambda x: x.new_full(size=(2,), fill_value=x[0]), "error"),
+        (skip_init, "error"),
+        (split_by_keyword, "error"),
+        (drawn_leaf, "different"),
+    ],
+)
+def test_vmap_equals_the_loop(f, randomness):
+    xs = rand(4, 3)
+    assert_close(vmap(f, randomness=randomness)(xs), loop(f, xs))
+
+
+def test_a_subclass_of_defaultdict_keeps_its_factory():
+    class Counts(collections.defaultdict):
+        pass
+
+    xs = rand(4, 3)
+    assert_close(vmap(lambda counts: counts["a"] + counts["b"])(Counts(int, a=xs)), xs)
+
+
+def test_jvp_follows_writes_to_the_parts_of_a_new_complex_tensor():
+    def f(x):
+        z = torch.zeros(3, dtype=x.dtype.to_complex())
+        z.real, z.imag = x**2, x
+        return z
+
+    x, v = rand(3), rand(3)
+    assert_close(jvp(f, (x,), (v,))[1], torch.complex(2 * x * v, v))
+
+
+@pytest.mark.parametrize(
+    "doubled", [torch.no_grad()(lambda g: 2 * g), lambda g: 2 * g.detach(), lambda g: 2 * g.data]
+)
+def test_linearize_follows_a_backward_that_records_nothing(doubled):
+    class Double(Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, g: doubled(g))
+
+    x, v = rand(3), rand(3)
+    _, push = linearize(lambda x: Double.apply(x.sin()) + x, x)
+    assert_close(push(v), (2 * x.cos() + 1) * v)
+
+
+@pytest.mark.skipif(not hasattr(FunctionCtx, "set_output_grad_dtype"), reason="needs a newer torch")
+def test_a_function_gets_cotangents_of_the_dtype_that_it_declares():
+    seen = []
+
+    class Narrow(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_output_grad_dtype(torch.float64, torch.float64)
+            return x.float(), x.float()
+
+        @staticmethod
+        def backward(ctx, g, unused):
+            seen.append((g.dtype, unused.dtype))
+            return g + unused
+
+    def f(x):
+        return Narrow.apply(x)[0].square().sum()
+
+    xs = rand(4, 3).double()
+    expected = loop(lambda x: plain_grad(f, x), xs)
+    plain = seen[0]
+    assert_close(vmap(grad(f))(xs), expected)
+    assert_close(grad(lambda xs: vmap(f)(xs).sum())(xs), expected)
+    assert set(seen) == {plain}
+    assert plain[0] is torch.float64
