@@ -8,12 +8,29 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
+from layerstack.core.private import OpOverload, composite_kernel
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
+from layerstack.rules.composites import composite
 from layerstack.rules.nn.folding import available, fold, sized_rule, unfold, unfold_all, within
 from layerstack.rules.registry import batching_rule
 
 aten = torch.ops.aten
+
+_NONE, _MEAN = 0, 1
+_torch_ctc_loss = composite_kernel(aten.ctc_loss.IntList)
+
+
+@composite(aten.ctc_loss.IntList)
+def ctc_loss(log_probs: Tensor, *args: Any) -> Any:
+    """Take the mean here, since torch copies the lengths into a tensor for it."""
+    targets, input_lengths, lengths, blank, reduction, zero_infinity = args
+    if reduction != _MEAN:
+        return _torch_ctc_loss(log_probs, *args)
+    losses = _torch_ctc_loss(
+        log_probs, targets, input_lengths, lengths, blank, _NONE, zero_infinity
+    )
+    divisors = torch.tensor(lengths, dtype=losses.dtype, device=losses.device).clamp(min=1)
+    return (losses / divisors).mean()
 
 
 def _padded(targets: Tensor, lengths: Tensor) -> Tensor:

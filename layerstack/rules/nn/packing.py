@@ -9,8 +9,9 @@ from torch import Tensor
 
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, agreed, rank_of
+from layerstack.rules.composites import composite
 from layerstack.rules.dims import require_rank
-from layerstack.rules.nn.folding import decomposition, sized_rule
+from layerstack.rules.nn.folding import sized_rule
 from layerstack.rules.operands import reject
 
 aten = torch.ops.aten
@@ -28,9 +29,6 @@ def batch_pack(op: OpOverload, size: int, x: Operand, lengths: Operand, batch_fi
     return Batched(data, 1), batch_sizes
 
 
-# Torch writes the two ops below on the memory of `batch_sizes`, which a layer may have wrapped.
-
-
 def _padded(data: Tensor, sizes: list[int], shape: tuple[int, int], fill: float) -> Tensor:
     """Spread packed rows over a grid of (time steps, sequences)."""
     slots = [time * shape[1] + row for time, size in enumerate(sizes) for row in range(size)]
@@ -39,7 +37,7 @@ def _padded(data: Tensor, sizes: list[int], shape: tuple[int, int], fill: float)
     return torch.unflatten(grid, 0, shape)
 
 
-@decomposition(aten._pad_packed_sequence)
+@composite(aten._pad_packed_sequence.default)
 def pad_packed(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, fill: float, total_length: int
 ) -> tuple[Tensor, Tensor]:
@@ -51,7 +49,7 @@ def pad_packed(
     return padded.transpose(0, 1) if batch_first else padded, torch.tensor(lengths, device="cpu")
 
 
-@decomposition(aten._pack_padded_sequence_backward)
+@composite(aten._pack_padded_sequence_backward.default)
 def pack_backward(grad: Tensor, shape: list[int], batch_sizes: Tensor, batch_first: bool) -> Tensor:
     grid = (shape[1], shape[0]) if batch_first else (shape[0], shape[1])
     padded = _padded(grad, batch_sizes.tolist(), grid, 0)
