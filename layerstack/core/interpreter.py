@@ -72,6 +72,8 @@ class CustomInterpreterMeta:
     name: str
     # Whether the layer takes derivatives, so that those above must keep theirs differentiable.
     differentiates: bool = False
+    # Whether it records ops to run them again, and so cannot follow a read of a tensor's memory.
+    traces: bool = False
 
 
 Meta = (

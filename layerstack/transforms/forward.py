@@ -14,7 +14,6 @@ from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.dual_level import with_dual_level
-from layerstack.interpreters.functions.transposing import ALWAYS_RECORDING
 from layerstack.interpreters.jvp import make_duals, tangent_of
 from layerstack.interpreters.tracked import untrack
 from layerstack.transforms import trees
@@ -138,6 +137,9 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
 
     That function reuses what was computed here, so it suits many directions at one point.
     """
+    # Here, to keep the machinery for Functions out of `import layerstack`.
+    from layerstack.interpreters.functions.transposing import ALWAYS_RECORDING
+
     tape = Tape("linearize", func, primals, has_aux=False)
     slots = [i for i, leaf in enumerate(tape.outputs) if is_differentiable(leaf)]
 
