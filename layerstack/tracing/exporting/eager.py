@@ -35,7 +35,7 @@ class Bystander(private.LeanDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, generators: list[Generator]) -> None:
-        super().__init__()
+        private.TorchDispatchMode.__init__(self)
         self._undo = Undo([], [*default_generators(), *generators])
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         self._grads: dict[int, tuple[Tensor, Tensor | None]] = {}

@@ -69,7 +69,7 @@ class SavedGraph:
 
     def inputs(self, trees: dict[str, Form]) -> list[Port]:
         specs = self._specs("input_specs", "user_input", "constant_input")
-        return self._ports(paths_of(trees), [spec.get("arg", spec.get("value")) for spec in specs])
+        return self._ports(paths_of(trees), [spec.get("arg") or spec["value"] for spec in specs])
 
     def outputs(self, form: Form) -> list[Port]:
         specs = self._specs("output_specs", "user_output", "loss_output")

@@ -23,6 +23,7 @@ from layerstack.tracing.exporting.call import Call
 from layerstack.tracing.exporting.eager import Bystander, Outcome
 from layerstack.tracing.exporting.names import attach, names_around
 from layerstack.tracing.exporting.symbolic import Check, Observer, Place
+from layerstack.tracing.graph import op_in
 from layerstack.tracing.surroundings import FRAMEWORKS
 
 aten = torch.ops.aten
@@ -133,9 +134,9 @@ def _refusal(call: Call, error: Exception) -> UnsupportedError:
     summary = str(error).strip().partition("\n")[0]
     return UnsupportedError(
         f"export cannot save {name}.",
-        "A file holds only torch ops, and this needs a tensor's memory or values, as NumPy and "
-        f"native code do. Without them it raises {type(error).__name__}: {summary}",
-        "Write that step in torch ops, or do it outside the exported function.",
+        "It does not run on tensors that have no memory. NumPy and native code cannot, nor can a "
+        f"few of torch's rarer ops. It raises {type(error).__name__}: {summary}",
+        "Write that step in common torch ops, or do it outside the exported function.",
         line,
     )
 
@@ -203,7 +204,8 @@ def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) ->
 def _must_stay(node: Node) -> bool:
     if node.target is aten.native_batch_norm.default:  # Its schema does not tell that it writes.
         return True
-    is_check = private.is_overload(node.target) and not private.schema_of(node.target).returns
+    op = op_in(node)
+    is_check = op is not None and not op.returns
     return is_check or node.is_impure()
 
 

@@ -88,7 +88,7 @@ class Observer(private.LeanDispatchMode):
         self, example: Sequence[Tensor], names: dict[int, str], bystander: Bystander, pins: bool
     ) -> None:
         """With `pins`, a size that depends on values is held to the example's."""
-        super().__init__()
+        private.TorchDispatchMode.__init__(self)
         self.checks: dict[Check, None] = {}
         self._evaluator, self._names, self._pins = _Evaluator(example), names, pins
         self._bystander = bystander

@@ -175,10 +175,11 @@ def test_other_files_get_one_line(foreign, tmp_path, capsys):
         assert message in refused(capsys, path)
     torch.save(torch.ones(2), path)
     assert "torch.save" in refused(capsys, path)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.jit.save(torch.jit.script(nn.ReLU()), path)
-    assert "TorchScript" in refused(capsys, path)
+    if hasattr(torch.jit, "save"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.jit.save(torch.jit.script(nn.ReLU()), path)
+        assert "TorchScript" in refused(capsys, path)
     for graph in (b"{", b"[]", b'{"graph_module": 1}', b"[" * 100_000):
         rewritten(foreign[0], path, lambda e, graph=graph: e.update({"models/model.json": graph}))
         assert "damaged" in refused(capsys, path)
