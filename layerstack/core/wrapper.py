@@ -16,7 +16,16 @@ from typing_extensions import Self
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import REWRITES
-from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
+from layerstack.core.ops import (
+    Args,
+    Kwargs,
+    Op,
+    leaves_in,
+    map_leaves,
+    map_tensors,
+    op_of,
+    tensors_in,
+)
 from layerstack.core.private import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper
 from layerstack.core.stack import run_on, top
 from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError
@@ -122,6 +131,8 @@ RAW_READS = (
     "__dlpack__",
     "__reduce_ex__",
 )
+# And those that also write it, calling Python for each element.
+RAW_WRITES = ("apply_", "map_", "map2_")
 for _name in RAW_READS:
     setattr(Wrapper, _name, _read_method(_name))
 
@@ -304,6 +315,6 @@ def _call_on_values(func: Any, types: Any, args: Args = (), kwargs: Kwargs | Non
 
 def _refuse_raw_reads(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     """Ops are refused at the floor, and the shape can still be asked for."""
-    if getattr(func, "__name__", None) in RAW_READS:
-        raise escape_error(func.__name__, args[0])
+    if getattr(func, "__name__", None) in RAW_READS + RAW_WRITES:
+        raise escape_error(func.__name__, next(leaves_in(Wrapper, (args, kwargs))))
     return DISABLED_TORCH_FUNCTION(func, types, args, kwargs or {})

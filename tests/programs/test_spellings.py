@@ -9,7 +9,16 @@ from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 from torch.testing import assert_close
 
-from layerstack import grad, jvp, linearize, vmap
+from layerstack import (
+    DivergenceError,
+    EscapedTensorError,
+    TransformError,
+    functionalize,
+    grad,
+    jvp,
+    linearize,
+    vmap,
+)
 from tests.oracles import loop, plain_grad, rand
 
 
@@ -101,3 +110,26 @@ def test_a_function_gets_cotangents_of_the_dtype_that_it_declares():
     assert_close(grad(lambda xs: vmap(f)(xs).sum())(xs), expected)
     assert set(seen) == {plain}
     assert plain[0] is torch.float64
+
+
+def by_elements(x):
+    scale = x.detach().clone().apply_(lambda a: 2 * a)
+    return x * scale.map_(x.detach(), lambda a, b: a + b)
+
+
+def test_python_functions_of_the_elements_run_on_the_values():
+    x, v = rand(3).cpu(), rand(3).cpu()
+    assert_close(grad(lambda x: by_elements(x).sum())(x), 3 * x)
+    assert_close(jvp(by_elements, (x,), (v,))[1], 3 * x * v)
+    assert_close(functionalize(by_elements)(x), 3 * x * x)
+    assert_close(vmap(by_elements)(x.expand(2, 3)), 3 * x.expand(2, 3) ** 2)
+
+
+def test_python_functions_of_the_elements_are_refused_where_there_is_no_one_value():
+    xs, escaped = rand(2, 3).cpu(), []
+    with pytest.raises(DivergenceError):
+        vmap(lambda x: escaped.append(x) or by_elements(x))(xs)
+    with pytest.raises(EscapedTensorError):
+        xs[0].map_(escaped[0], max)
+    with pytest.raises(TransformError, match="requires grad"):
+        grad(lambda x: x.clone().apply_(abs).sum())(xs)

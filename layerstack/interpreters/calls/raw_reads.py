@@ -12,8 +12,10 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.modes import REWRITES
+from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import floor_of, run_on, top
-from layerstack.core.wrapper import RAW_READS, deep_copy, read
+from layerstack.core.wrapper import RAW_READS, RAW_WRITES, deep_copy, is_recorded, read
+from layerstack.errors import TransformError
 from layerstack.interpreters.calls.mapped import is_mapped
 
 _POINTS = "tensor_indices_or_sections"
@@ -21,6 +23,22 @@ _POINTS = "tensor_indices_or_sections"
 
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return read(tensor, func.__name__, lambda plain: func(plain, *args, **kwargs))
+
+
+def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Run `apply_` and its kin on plain copies, and write the result with an op."""
+    layer, name = top(), func.__name__
+    if layer is None:
+        func(target, *args, **kwargs)
+        return target
+    if any(map(is_recorded, tensors_in((target, args, kwargs)))):
+        raise TransformError(
+            f"{name} cannot take a tensor that requires grad.",
+            "It computes with Python numbers, which have no derivatives.",
+            "Use torch ops, or call it on tensor.detach().",
+        )
+    copy, rest, options = map_tensors(lambda t: read(t, name, Tensor.clone), (target, args, kwargs))
+    return target.copy_(run_on(floor_of(layer), lambda: func(copy, *rest, **options)))
 
 
 def _deep_copy(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
@@ -61,5 +79,6 @@ for _name in ("__bool__", "__float__", "__int__", "__index__", "__complex__"):
     REWRITES[getattr(Tensor, _name)] = _number
 REWRITES[Tensor.__repr__] = _repr
 REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
+REWRITES.update({getattr(Tensor, name): _write for name in RAW_WRITES})
 REWRITES[torch.tensor_split] = REWRITES[Tensor.tensor_split] = _split
 REWRITES[Tensor.__deepcopy__] = _deep_copy
