@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from layerstack import UnsupportedError, functionalize, grad, jacfwd, jvp
-from tests.oracles import rand
+from layerstack import UnsupportedError, functionalize, grad, jacfwd, jvp, vmap
+from tests.oracles import loop, plain_grad, rand
 
 
 def test_primals_that_are_given_one_tangent_each_get_their_own():
@@ -68,3 +68,28 @@ def test_jvp_refuses_to_write_a_view_that_a_function_returned_or_its_source(writ
 def test_jvp_writes_such_a_view_once_its_source_is_gone():
     v = rand(3)
     assert_close(jvp(lambda x: Identity.apply(x * 1).mul_(2), (rand(3),), (v,))[1], 2 * v)
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda y, i: y[i].contiguous(),
+        lambda y, i: y[:, i].contiguous(),
+        lambda y, i: y.select(2, i).flatten(),
+        lambda y, i: y.select(2, i).flatten().contiguous(),
+        lambda y, i: y[:, i].reshape(-1),
+        lambda y, i: y[i : i + 2].ravel(),
+        lambda y, i: y[i : i + 3 : 2].flatten(),
+        lambda y, i: y.narrow(1, i, 2).reshape(4, -1),
+    ],
+)
+def test_a_write_reaches_the_source_of_a_mapped_index_only_if_it_would_in_a_loop(take):
+    def f(x, i):
+        y = x.clone()
+        return take(y, i).mul_(2).sum() + y
+
+    xs, positions = rand(2, 4, 4, 4), torch.tensor([1, 0])
+    assert_close(vmap(f)(xs, positions), loop(f, xs, positions))
+    assert_close(vmap(functionalize(f))(xs, positions), loop(f, xs, positions))
+    each = loop(lambda x, i: plain_grad(lambda x: f(x, i).square().sum(), x), xs, positions)
+    assert_close(vmap(grad(lambda x, i: f(x, i).square().sum()))(xs, positions), each)

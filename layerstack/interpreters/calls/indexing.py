@@ -15,7 +15,7 @@ from layerstack.core.modes import REWRITES
 from layerstack.core.ops import tensors_in
 from layerstack.interpreters.calls.constructors import assemble
 from layerstack.interpreters.calls.mapped import is_mapped, is_mapped_number
-from layerstack.interpreters.calls.picks import pick
+from layerstack.interpreters.calls.picks import pick, with_view_strides
 from layerstack.rules.batched import wrap_dim
 
 aten = torch.ops.aten
@@ -26,13 +26,17 @@ _MASKS = (torch.bool, torch.uint8)
 class Place(NamedTuple):
     """Where an index points: at `source[indices]`, with its first dims moved to `window_dims`.
 
-    `rest` holds the advanced indices, which apply to that.
+    `rest` holds the advanced indices, which apply to that. `strides` are those of a loop's view.
     """
 
     source: Tensor
     indices: list[Tensor]
     window_dims: list[int]
     rest: tuple[Any, ...] | None
+    strides: list[int]
+
+    def view(self) -> Tensor:
+        return with_view_strides(self.arrange(pick(self.source, self.indices)), self.strides)
 
     def arrange(self, gathered: Tensor) -> Tensor:
         leading = list(range(len(self.window_dims)))
@@ -49,7 +53,7 @@ def _get(func: Any, x: Tensor, index: Any) -> Any:
     if place is None:
         return func(x, items)
     if place.rest is None:
-        return place.arrange(pick(place.source, place.indices))
+        return place.view()
     return place.arrange(aten.index.Tensor(place.source, place.indices))[place.rest]
 
 
@@ -143,10 +147,16 @@ def _locate(x: Tensor, items: tuple[Any, ...]) -> Place | None:
         return None
     view = x[tuple(basic)]
     positions = {d: _positions(item, view.shape[d], x.device) for d, item in mapped.items()}
-    return _place(view, positions, tuple(rest) if is_advanced else None)
+    steps = {d: int(item.step or 1) for d, item in mapped.items() if type(item) is slice}
+    return _place(view, positions, steps, tuple(rest) if is_advanced else None)
 
 
-def _place(x: Tensor, positions: dict[int, Tensor], rest: tuple[Any, ...] | None = None) -> Place:
+def _place(
+    x: Tensor,
+    positions: dict[int, Tensor],
+    steps: dict[int, int],
+    rest: tuple[Any, ...] | None = None,
+) -> Place:
     """`positions` gives some dims of `x` a 0-d index, which drops the dim, or a 1-d one."""
     windows = [dim for dim, index in positions.items() if index.ndim]
     indices = [
@@ -156,7 +166,8 @@ def _place(x: Tensor, positions: dict[int, Tensor], rest: tuple[Any, ...] | None
     leading = list(range(len(positions)))
     source = x if list(positions) == leading else x.movedim(list(positions), leading)
     dropped = [dim for dim in positions if dim not in windows]
-    return Place(source, indices, [w - sum(d < w for d in dropped) for w in windows], rest)
+    strides = [s * steps.get(d, 1) for d, s in enumerate(x.stride()) if d not in dropped]
+    return Place(source, indices, [w - sum(d < w for d in dropped) for w in windows], rest, strides)
 
 
 def _positions(item: Any, size: int, device: torch.device) -> Tensor:
@@ -214,13 +225,13 @@ def _at_mapped_position(name: str, locate: Callable[..., Any]) -> Callable[..., 
         if not (is_mapped_number(position) and _is_position(position)):
             return func(*args, **kwargs)
         place = locate(*args, **kwargs)
-        return place.arrange(pick(place.source, place.indices))
+        return place.view()
 
     return rewrite
 
 
 def _select(input: Tensor, dim: int, index: Tensor) -> Place:
-    return _place(input, {wrap_dim("select", dim, input.ndim): _as_index(index, input.device)})
+    return _place(input, {wrap_dim("select", dim, input.ndim): _as_index(index, input.device)}, {})
 
 
 def _narrow(input: Tensor, dim: int, start: Tensor, length: int) -> Place:
@@ -228,7 +239,7 @@ def _narrow(input: Tensor, dim: int, start: Tensor, length: int) -> Place:
     size = input.shape[dim]
     # A start before the beginning must stay out of range.
     start = torch.where((start < 0) & (start >= -size), start + size, start)
-    return _place(input, {dim: start + torch.arange(int(length), device=input.device)})
+    return _place(input, {dim: start + torch.arange(int(length), device=input.device)}, {})
 
 
 REWRITES[Tensor.__getitem__], REWRITES[Tensor.__setitem__] = _get, _set

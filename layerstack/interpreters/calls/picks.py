@@ -20,7 +20,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, OpHandler
 from layerstack.core.mode_stack import find_mode
-from layerstack.core.modes import under
+from layerstack.core.modes import REWRITES, under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.interpreters.calls.mapped import memory_of
 
@@ -32,12 +32,16 @@ class Pick(NamedTuple):
 
     copy: weakref.ref[Tensor]
     source: Tensor
-    indices: Sequence[Tensor]
+    # None if the view is all of `source`, in another shape.
+    indices: Sequence[Tensor] | None
 
 
 def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """From user code, gather along the leading dims of `source`, with the meaning of a view."""
-    copy: Tensor = aten.index.Tensor(source, indices)
+    return _tied(aten.index.Tensor(source, indices), source, indices)
+
+
+def _tied(copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None) -> Tensor:
     found = find_mode()
     if found is not None:
         mode: Any = found[1]
@@ -52,6 +56,36 @@ def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return copy
 
 
+def with_view_strides(picked: Tensor, strides: Sequence[int]) -> Tensor:
+    """Note the strides that a real view would have, on which `reshape` and its kin decide."""
+    vars(picked)["view_strides"] = strides
+    return picked
+
+
+def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Have a write to the result reach the source just if it would from a loop's view."""
+    strides = getattr(args[0], "view_strides", None) if args else None
+    if strides is None:
+        return func(*args, **kwargs)
+    x, result = args[0], func(*args, **kwargs)
+    shape, wanted = x.shape, result.shape
+    if len(strides) != len(shape) or any(type(n) is not int for n in (*shape, *strides, *wanted)):
+        return result
+    with private.no_torch_function(), private.no_dispatch():
+        view = torch.empty_strided(shape, strides, device="meta")
+        made = view.reshape(wanted) if func in _RESHAPES else func(view, *args[1:], **kwargs)
+        is_view, strides = private.storage_id(made) == private.storage_id(view), made.stride()
+    if memory_of(result) == memory_of(x):
+        return with_view_strides(result, strides) if is_view else result.clone()
+    return with_view_strides(_tied(result, x, None), strides) if is_view else result
+
+
+_RESHAPES = (Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten, torch.flatten)
+REWRITES.update(
+    dict.fromkeys((*_RESHAPES, Tensor.contiguous, Tensor.ravel, torch.ravel), _view_or_copy)
+)
+
+
 class Picks:
     """A layer's `process`, which also keeps picks and their sources equal. See NOTE [Picks]."""
 
@@ -60,7 +94,7 @@ class Picks:
         self._picks: dict[int, Pick] = {}
         self._is_busy = False
 
-    def add(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor]) -> None:
+    def add(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None) -> None:
         key, owner = id(copy), weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -97,11 +131,18 @@ class Picks:
         others = []
         for copy, source, indices in reversed(live):  # A pick is younger than its source.
             if copy is not None and memory_of(copy) in changed:
-                aten.index_put_.default(source, indices, copy)
+                if indices is None:
+                    source.copy_(copy.reshape(source.shape))
+                else:
+                    aten.index_put_.default(source, indices, copy)
                 changed.add(memory_of(source))
             elif copy is not None:
                 others.append((copy, source, indices))
         for copy, source, indices in reversed(others):
             if memory_of(source) in changed:
-                copy.copy_(aten.index.Tensor(source, indices))
+                copy.copy_(
+                    source.reshape(copy.shape)
+                    if indices is None
+                    else aten.index.Tensor(source, indices)
+                )
                 changed.add(memory_of(copy))
