@@ -27,6 +27,7 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.private import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper
+from layerstack.core.private_function import forbid_pointer
 from layerstack.core.stack import run_on, top
 from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError
 
@@ -145,6 +146,7 @@ def new_wrapper(
     wrapper: W = make_wrapper(
         cls, shape, strides, value.storage_offset(), None, dtype, _STRIDED, value.device
     )
+    forbid_pointer(wrapper)  # Native code would otherwise get a null one, and crash.
     if dtype.is_complex and value.is_conj():
         private.set_conj(wrapper, True)
     if value.is_neg():

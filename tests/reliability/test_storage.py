@@ -33,7 +33,7 @@ ACCESSES = {
     "asarray": np.asarray,
     "numpy dlpack": np.from_dlpack,
     "torch dlpack": torch.from_dlpack,
-    "capsule": lambda t: dlpack.from_dlpack(dlpack.to_dlpack(t)),
+    "capsule": lambda t: dlpack.from_dlpack(dlpack.to_dlpack(t)) + 0,
     "untyped_storage": lambda t: through_storage(t.untyped_storage()),
     "storage": lambda t: t.storage().tolist(),
     "set_": lambda t: torch.empty(0).set_(t),

@@ -13,13 +13,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
-from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
-from layerstack.core.private_function import NO_POINTER, forbid_pointer
+from layerstack.core.ops import Args, is_differentiable, tensors_in
+from layerstack.core.private_function import NO_POINTER
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import DivergenceError, UnsupportedError
@@ -49,19 +48,13 @@ def attempt(
     assert layer is not None
     handlers = layer.handlers
 
-    def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        results = handlers.process(layer, op, args, kwargs)
-        _forbid_pointers(results)
-        return results
-
     def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
         if hidden(tensor):
             raise Opaque(token)
         return handlers.reveal(layer, tensor)
 
     watching = copy.copy(layer)
-    watching.handlers = replace(handlers, process=process, reveal=reveal)
-    _forbid_pointers(operands)
+    watching.handlers = replace(handlers, reveal=reveal)
     written = watch_writes(operands)
     try:
         return run_on(watching, fn)
@@ -78,14 +71,6 @@ def attempt(
             "Make the write after the read, or write a clone.",
         )
     return None
-
-
-def _forbid_pointers(tree: Any) -> None:
-    """A kernel would otherwise get a null pointer from a wrapper, and crash."""
-    with private.no_torch_function():
-        for wrapper in leaves_in(Wrapper, tree):
-            if wrapper.layout is torch.strided:
-                forbid_pointer(wrapper)
 
 
 def watch_writes(operands: Args) -> Callable[[], list[Tensor]]:
