@@ -1,8 +1,8 @@
 """Refusing the mixes of views and writes that autograd gets wrong for wrappers.
 
 After a write, autograd connects each view of a tensor subclass to its base again by repeating the
-view ops. That goes wrong once `t_` or its kin has changed the shape of either. And a view
-that a Function returns has no such op, so its tangent is not tied to that of its source.
+view ops. That goes wrong once `t_` or its kin has changed the shape of either. A view
+that a Function returns has no op to repeat, so its tangent is not tied to that of its source.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def note_untied(source: Tensor, view: Tensor) -> None:
         _notes(one).setdefault("untied", []).append(weakref.ref(_base_or_self(other)))
 
 
-def check_write(op: Op, target: Tensor) -> None:
+def check_write(op: Op, target: Tensor, is_constant: bool) -> None:
     if op.name == "detach_":  # Tagged as a reshape, though it changes neither shape nor values.
         return
     notes, is_view = _notes(target), base_of(target) is not None
@@ -42,6 +42,9 @@ def check_write(op: Op, target: Tensor) -> None:
     affected = notes.get("reshaped_views", [])
     if op.is_inplace_view and not is_view:
         affected = notes.get("views", [])
+        if is_constant:  # Autograd has nothing to connect, until a write.
+            notes["reshaped_views"] = list(affected)
+            return
     for reference in affected:
         view = reference()
         is_reshaped_again = view is target and op.is_inplace_view

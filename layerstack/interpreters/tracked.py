@@ -195,7 +195,10 @@ def _check_writes(
 ) -> None:
     for target in op.written(args, kwargs):
         assert isinstance(target, TrackedTensor)
-        check_write(op, target)
+        is_constant = op.is_inplace_view and not (
+            target.requires_grad or is_differentiated(layer, target)
+        )
+        check_write(op, target, is_constant)
         if op.updates_statistics or op.is_inplace_view:
             continue
         if not target.captured:

@@ -93,3 +93,14 @@ def test_a_write_reaches_the_source_of_a_mapped_index_only_if_it_would_in_a_loop
     assert_close(vmap(functionalize(f))(xs, positions), loop(f, xs, positions))
     each = loop(lambda x, i: plain_grad(lambda x: f(x, i).square().sum(), x), xs, positions)
     assert_close(vmap(grad(lambda x, i: f(x, i).square().sum()))(xs, positions), each)
+
+
+def test_a_constant_that_was_reshaped_under_a_live_view_cannot_then_be_written():
+    def f(x):
+        base = torch.zeros(2, 2, dtype=x.dtype)
+        row = base[0]
+        base.t_().add_(x)
+        return row.sum()
+
+    with pytest.raises(UnsupportedError, match="reshaped in place"):
+        grad(f)(rand(2, 2))
