@@ -50,6 +50,9 @@ if TYPE_CHECKING:
     from layerstack.control.api import cond, scan, while_loop
     from layerstack.extras.laplacian import laplacian
     from layerstack.extras.nonfinite import find_nonfinite
+    from layerstack.tracing.exporting.api import export
+    from layerstack.tracing.exporting.inspection import inspect
+    from layerstack.tracing.exporting.loading import load
     from layerstack.tracing.jit import jit
     from layerstack.transforms.check import check
     from layerstack.transforms.collectives import all_gather, axis_index, pmean, psum
@@ -63,9 +66,12 @@ _HOMES = {
     "check": "transforms.check",
     "cond": "control.api",
     "explain": "transforms.explain",
+    "export": "tracing.exporting.api",
     "find_nonfinite": "extras.nonfinite",
+    "inspect": "tracing.exporting.inspection",
     "jit": "tracing.jit",
     "laplacian": "extras.laplacian",
+    "load": "tracing.exporting.loading",
     "pmean": "transforms.collectives",
     "psum": "transforms.collectives",
     "rearrange": "transforms.rearrange",
@@ -105,6 +111,7 @@ __all__ = [
     "current_stack",
     "debug_unwrap",
     "explain",
+    "export",
     "extend",
     "find_nonfinite",
     "functional_call",
@@ -112,12 +119,14 @@ __all__ = [
     "grad",
     "grad_and_value",
     "hessian",
+    "inspect",
     "jacfwd",
     "jacrev",
     "jit",
     "jvp",
     "laplacian",
     "linearize",
+    "load",
     "pmean",
     "psum",
     "rearrange",

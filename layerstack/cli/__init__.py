@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from layerstack.cli import ops, tour
+from layerstack.cli import inspect, ops, tour
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.set_defaults(run=tour.run)
     commands = parser.add_subparsers(title="commands")
-    for command in (ops,):
+    for command in (inspect, ops):
         command.add_to(commands)
     options = parser.parse_args(argv)
     try:
