@@ -45,7 +45,7 @@ class Rerun:
             return
         generator = named.get("generator")
         device = named.get("device") or next((t.device for t in tensors_in(args)), None)
-        key = private.generator_id(generator) if generator else torch.device(device or "cpu")
+        key = private.generator_id(generator) if generator else _with_index(device or "cpu")
         if key not in self._rewound:
             self._rewound.add(key)
             if key in self._rewinds:
@@ -102,6 +102,16 @@ class Rerun:
             "Return the new value instead of writing it, and draw random numbers outside, or "
             "keep the choice in tensors (torch.where, layerstack.cond).",
         )
+
+
+def _with_index(name: torch.device | str) -> torch.device:
+    """Spell a device in one way, since "cuda" and "cuda:0" share a generator."""
+    device = torch.device(name)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is None:
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
 
 
 def _rewind(source: Any) -> Callable[[], Any]:
