@@ -31,7 +31,7 @@ from layerstack.interpreters.zero_tangents import ZeroTangent, send_with_zeros, 
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
-_NUMBERS = (bool, int, float, complex)
+_NUMBERS = (bool, int, float, complex, torch.SymInt, torch.SymFloat)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
