@@ -181,7 +181,7 @@ class Calls(TorchFunctionMode):
             return rewrite(func, *args, **(kwargs or _NO_KWARGS))
         try:
             if private.is_any_autocast_enabled():
-                return _with_autocast(func, args, kwargs or _NO_KWARGS)
+                return with_autocast(func, args, kwargs or _NO_KWARGS)
             return func(*args, **kwargs) if kwargs else func(*args)
         except DivergenceError:
             for retry in ON_DIVERGENCE:
@@ -190,7 +190,7 @@ class Calls(TorchFunctionMode):
             raise
 
 
-def _with_autocast(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def with_autocast(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Let autocast see inside the composite ops that it has no policy for, as it normally does."""
     found = find_mode()
     if found is None or not isinstance(found[1], Front):
