@@ -11,7 +11,7 @@ from torch import Tensor
 from layerstack.control import attempts, eager, floor, staged
 from layerstack.control.forms import Flat, Form, Leaves
 from layerstack.control.staging import Unstageable
-from layerstack.core import private_control
+from layerstack.core import private
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, describe
@@ -97,7 +97,7 @@ def scan(
 
     sequences = [x.movedim(dim, 0) if dim else x for x in sequences]
     sequences = [x.flip(0) if reverse else x for x in sequences]
-    leaves, may_stage = carry.flatten(init), private_control.is_making_fx() or length > MAX_UNROLLED
+    leaves, may_stage = carry.flatten(init), private.is_making_fx() or length > MAX_UNROLLED
     last, ys = _staged_or_eager(
         "scan", lambda engine: engine.scan(step, leaves, sequences, length), may_stage
     )

@@ -15,7 +15,7 @@ from layerstack.control.forms import Flat, Leaves
 from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.staging import Stager, Unstageable
 from layerstack.control.tapes import Tape
-from layerstack.core import private, private_control
+from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.stack import current_stack, run_on
 from layerstack.errors import user_line
@@ -33,7 +33,7 @@ def is_traced() -> bool:
         state = layer.token.state
         if isinstance(state, Stager) or (isinstance(state, Recorder) and not state.spoiled):
             return True
-    return private_control.is_making_fx()
+    return private.is_making_fx()
 
 
 def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
@@ -94,7 +94,7 @@ def _spoil_on_backward(recorder: Recorder, results: Tensors) -> None:
 
 
 def at_floor(floor: None, construct: Construct, operands: Tensors) -> Leaves:
-    if private_control.is_making_fx() or private_control.is_faking():
+    if private.is_making_fx() or private.is_faking():
         return _as_higher_order_op(construct, operands)
     return construct.run(construct.tapes, operands)
 
@@ -112,7 +112,7 @@ class Replayed:
         self._functions = [jit(tape) for tape in construct.tapes]
 
     def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
-        if private_control.is_making_fx() or private_control.is_faking() or current_stack():
+        if private.is_making_fx() or private.is_faking() or current_stack():
             return tuple(staged.bind(self.construct, operands))
         return self.run(self._functions, operands)
 
@@ -152,13 +152,11 @@ def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
     operands = _apart(operands)
     if isinstance(construct, Cond):
         branches = map(function, construct.tapes)
-        return list(private_control.cond_op(operands[0], *branches, tuple(operands[1:])))
+        return list(private.cond_op(operands[0], *branches, tuple(operands[1:])))
     if isinstance(construct, While):
         (test, body), (carry, constants) = construct.tapes, split(operands, len(construct.outlines))
         functions = lambda *inputs: test(*inputs)[0].clone(), function(body)
-        return list(
-            private_control.while_loop_op(*functions, tuple(_copies(carry)), tuple(constants))
-        )
+        return list(private.while_loop_op(*functions, tuple(_copies(carry)), tuple(constants)))
     return _as_scan_op(construct, operands)
 
 
@@ -169,15 +167,13 @@ def _as_scan_op(construct: Scan, operands: Tensors) -> Leaves:
     # Those of a bare `make_fx` may yet turn into ints, which an export of its graph would reject.
     outlines = construct.outlines if torch.compiler.is_exporting() else []
     dims = [n for y in outlines for n in y.shape if isinstance(n, torch.SymInt)]
-    sizes = {symbol: size for n in dims for symbol, size in private_control.symbols_in(n).items()}
+    sizes = {symbol: size for n in dims for symbol, size in private.symbols_in(n).items()}
 
     def step(*inputs: Any) -> tuple[Tensor, ...]:
         unused, rest = split(inputs, len(spare))
         return tuple(_copies([*unused, *construct.tapes[0](*rest[: len(operands)])]))
 
-    results = private_control.scan_op(
-        step, spare + _copies(carry), xs, (*constants, *sizes.values())
-    )
+    results = private.scan_op(step, spare + _copies(carry), xs, (*constants, *sizes.values()))
     return list(results)[len(spare) :]
 
 

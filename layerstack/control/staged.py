@@ -22,7 +22,7 @@ from layerstack.control import eager
 from layerstack.control.forms import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable, stager_for
 from layerstack.control.tapes import Outline, Tape, dense
-from layerstack.core import private_control
+from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.stack import top
 from layerstack.errors import warn
@@ -154,6 +154,6 @@ def bind(construct: Construct, operands: Tensors) -> Leaves:
 
 def report(name: str, refusal: Unstageable) -> None:
     """Jit can trace again when the path changes, but an exported program cannot."""
-    if private_control.is_making_fx():
+    if private.is_making_fx():
         place = f"\n{refusal.line}" if refusal.line else ""
         warn(f"This {name} is traced along one path and not whole, since {refusal.reason}.{place}")

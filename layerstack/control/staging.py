@@ -15,8 +15,9 @@ import torch
 from torch import Tag, Tensor
 
 from layerstack.control.tapes import DRAWS, Outline, Slot, Sources, Step, Tape
-from layerstack.core import private, private_control
+from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token
+from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
 from layerstack.core.stack import seat, with_grad_modes
@@ -59,7 +60,7 @@ class Stager:
         self.operands: list[Tensor] = []
         # The inputs that were Python numbers.
         self.numbers: set[int] = set()
-        self._mode = private_control.fake_mode()
+        self._mode = private.running_or_new_fake_mode()
         self._captured: dict[int, Tensor] = {}
         # Fakes are known by identity, so they are all kept.
         self._slots: dict[int, tuple[Slot, Tensor]] = {}
@@ -74,7 +75,7 @@ class Stager:
             self.spoil("it uses a sparse tensor")
         outline = outline or Outline.of(operand)
         fake = self._new(outline)
-        self._sizes.update(map(private_control.expression_of, outline.shape))
+        self._sizes.update(map(private.expression_of, outline.shape))
         own = frozenset([len(self.inputs)])
         self._sources[_memory_of(fake)] = Sources(own, own if _is_inexact(fake) else frozenset())
         self._read_only.add(_memory_of(fake))
@@ -115,7 +116,7 @@ class Stager:
         return id(fake) in self._slots and self._slots[id(fake)][0] in self.inputs
 
     def quietly(self, fn: Callable[[], T]) -> T:
-        return private_control.with_only(self._mode, fn)
+        return private.with_only(self._mode, SavedKeys.of_thread().front, fn)
 
     def fake_of(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         if isinstance(tensor, Wrapper) and tensor.token is layer.token:
@@ -157,7 +158,7 @@ class Stager:
 
     def _capture_sizes(self, layer: Interpreter, number: Any) -> None:
         """A subgraph knows only the sizes of its inputs, so add one for each other that it uses."""
-        for symbol, size in private_control.symbols_in(number).items():
+        for symbol, size in private.symbols_in(number).items():
             if symbol not in self._sizes:
                 self.add_input(under(layer.below, torch.zeros, size, dtype=torch.bool))
 

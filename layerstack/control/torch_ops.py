@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from layerstack.control.api import cond, scan, while_loop
-from layerstack.core import private_control
+from layerstack.core import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import run_on, top
 
@@ -20,17 +20,17 @@ def _called_cond(entry: Any, *args: Any) -> Any:
 
 
 def _called_loop(entry: Any, test: Any, body: Any, leaves: Any, unused: Any) -> Any:
-    return while_loop(*private_control.unflattened_loop(test, body, leaves))
+    return while_loop(*private.unflattened_loop(test, body, leaves))
 
 
 def _called_scan(entry: Any, step: Any, init: Any, xs: Any) -> Any:
-    return scan(*private_control.unflattened_scan(step, init), xs)
+    return scan(*private.unflattened_scan(step, init), xs)
 
 
 # These are keyed by name, since torch makes the function that it would compile anew at each call.
-REWRITES[private_control.COND_ENTRY] = _called_cond
-REWRITES[private_control.WHILE_ENTRY] = _called_loop
-REWRITES[private_control.SCAN_ENTRY] = _called_scan
+REWRITES[private.COND_ENTRY] = _called_cond
+REWRITES[private.WHILE_ENTRY] = _called_loop
+REWRITES[private.SCAN_ENTRY] = _called_scan
 
 
 def _loop_op(test: Any, body: Any, carry: Any, constants: Any) -> Any:
@@ -57,6 +57,6 @@ def _in_place_of_op(construct: Callable[..., Any]) -> Callable[..., Any]:
     return rewrite
 
 
-REWRITES[private_control.cond_op] = _in_place_of_op(cond)
-REWRITES[private_control.while_loop_op] = _in_place_of_op(_loop_op)
-REWRITES[private_control.scan_op] = _in_place_of_op(_scan_op)
+REWRITES[private.cond_op] = _in_place_of_op(cond)
+REWRITES[private.while_loop_op] = _in_place_of_op(_loop_op)
+REWRITES[private.scan_op] = _in_place_of_op(_scan_op)

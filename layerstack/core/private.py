@@ -7,16 +7,22 @@ fail the import: `check_torch` reports it when the first transform starts.
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
-from collections.abc import Callable, Iterator
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch._C import DispatchKey as DispatchKey
 from torch._C import DispatchKeySet as DispatchKeySet
 from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from layerstack.errors import UnsupportedError
@@ -26,6 +32,7 @@ if TYPE_CHECKING:
 else:
     OpOverload = torch._ops.OpOverload
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 SUPPORTED_TORCH = "2.13 to 2.16"
 pytree = _pytree
@@ -62,6 +69,11 @@ included_keys: Callable[[], DispatchKeySet] = _find("_C._dispatch_tls_local_incl
 excluded_keys: Callable[[], DispatchKeySet] = _find("_C._dispatch_tls_local_exclude_set")
 is_key_excluded = _find("_C._dispatch_tls_is_dispatch_key_excluded")
 no_dispatch = _find("_C._DisableTorchDispatch")
+
+
+def current_keys() -> tuple[DispatchKeySet, DispatchKeySet]:
+    return included_keys(), excluded_keys()
+
 
 # The two mode stacks
 
@@ -241,3 +253,448 @@ def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None:
                 yield f"{prefix}.{name}" if prefix else name, tensor
+
+
+# Functions
+
+# The attribute of a Function from which native `apply` makes its ctx.
+CONTEXT_CLASS = "_backward_cls"
+_ONCE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
+# Makes native code that asks for a tensor's memory raise an error with these words.
+forbid_pointer = _find("_C._set_throw_on_mutable_data_ptr")
+NO_POINTER = "Cannot access data pointer"
+
+
+def is_once_differentiable(backward: Any) -> bool:
+    inner = inspect.unwrap(backward, stop=lambda fn: getattr(fn, "__code__", None) is _ONCE)
+    return getattr(inner, "__code__", None) is _ONCE
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor of which autograd holds this one to be a view."""
+    return tensor._base
+
+
+# The method of `torch.utils.hooks.BackwardHook` that puts a module's hook into the graph.
+ATTACH_MODULE_HOOK = "_apply_on_tensors"
+_find(f"utils.hooks.BackwardHook.{ATTACH_MODULE_HOOK}")
+
+# Saved-tensor hooks and checkpointing
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+saved_tensors_hooks: Callable[[], Hooks | None] = functools.partial(_top_hooks, False)
+push_saved_tensors_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_tensors_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
+
+
+def checkpoint_classes() -> tuple[Any, Any, tuple[Any, Any]]:
+    """Return the classes of a region's record, of its hooks, and of the two selective modes."""
+    importlib.import_module("torch.utils.checkpoint")
+    frame, hooks, caching, cached = (
+        _find(f"utils.checkpoint._{name}")
+        for name in (
+            "CheckpointFrame",
+            "checkpoint_hook",
+            "CachingTorchDispatchMode",
+            "CachedTorchDispatchMode",
+        )
+    )
+    _find("utils.checkpoint._CheckpointFrame.save_inputs")
+    check_torch()
+    return frame, hooks, (caching, cached)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Return the dicts in which a module may keep a tensor."""
+    return module._parameters, module._buffers, vars(module)
+
+
+# Custom ops
+
+_CUSTOM_OPS = _find("_library.custom_ops.OPDEFS")
+
+
+def registered_autograd(op: OpOverload) -> tuple[Any, Any] | None:
+    """Return the `backward` and `setup_context` that torch.library keeps for an op, if it does."""
+    info = _CUSTOM_OPS.get(op.name())
+    if info is None and has_kernel(op, "Autograd"):
+        info = _autograd_info(op)
+    return None if info is None else (info._backward_fn, info._setup_context_fn)
+
+
+@functools.cache
+def _autograd_info(op: OpOverload) -> Any:
+    name = f"GeneratedBackwardFor_{op._namespace}_{op._opname}_{op._overloadname}"
+    for generated in reversed(torch.autograd.Function.__subclasses__()):
+        if generated.__name__ == name:
+            names = _closed_over(generated.forward)
+            return (_closed_over(names["orig_forward"]) if "orig_forward" in names else names)[
+                "info"
+            ]
+    return None
+
+
+def registered_vmap(op: OpOverload) -> Callable[..., Any] | None:
+    """Return the rule that `torch.library.register_vmap` was given for an op."""
+    if (definition := _CUSTOM_OPS.get(op.name())) is not None:
+        rule: Callable[..., Any] | None = definition._vmap_fn
+        return rule
+    return _vmap_kernel(op) if has_kernel(op, "FuncTorchBatched") else None
+
+
+@functools.cache
+def _vmap_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    # Only the dispatcher refers to it, and that offers no way to get it back.
+    for found in reversed(gc.get_objects()):
+        is_kernel = type(found) is FunctionType and found.__name__ == "wrapped_func"
+        if is_kernel and found.__module__ == "torch.library":
+            names = _closed_over(found)
+            if names.get("op_overload") is op:
+                rule: Callable[..., Any] = names["func"]
+                return rule
+    return None
+
+
+def _closed_over(function: Any) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}
+
+
+# Plain autograd and Python-level calls
+
+make_seeds = _find("autograd._make_grads")
+as_tuple_of = _find("autograd._tensor_or_tensors_to_tuple")
+native_tensor = _find("_C.TensorBase")
+
+
+# Watching the stack
+
+current_autograd_node: Callable[[], Any] = _find("_C._current_autograd_node")
+
+
+def function_of(node: Any) -> Any:
+    """Return the `autograd.Function` that made a node, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
+# Tracing
+
+exclude_keys = _find("_C._ExcludeDispatchKeyGuard")
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+_graph_task_id = _find("_C._current_graph_task_id")
+_set_versions = _find("_C._autograd._unsafe_set_version_counter")
+_storage_uses = _find("_C._storage_Use_Count")
+_storage_address = _find("_C._storage_address")
+_use_count = _find("_C.TensorBase._use_count")
+_FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
+# Where torch keeps the native functions that parse Python arguments and call one op.
+BINDING_TABLES = tuple(
+    _find(f"_C.{name}")
+    for name in ("TensorBase", "_VariableFunctions", "_nn", "_linalg", "_special", "_fft")
+)
+# The attributes in which a module keeps its tensors, its children and its hooks.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+MODULE_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a native test that tensors have the class, dispatch keys and metadata of these."""
+    # It fails on a tensor that it is given twice. Which are the same is for the caller to check.
+    places = list({id(tensor): i for i, tensor in enumerate(tensors)}.values())
+    distinct = [tensors[i] for i in places]
+    guards = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    if len(distinct) == len(tensors):
+        return check
+    return lambda *given: check(*[given[i] for i in places])
+
+
+def python_references(tensor: Tensor) -> int:
+    """Count a tensor's references, less the one that stands for all its owners in C++."""
+    return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
+
+
+def is_only_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor and no Python object refers to a tensor's memory."""
+    return bool(_storage_uses(_storage_address(tensor)) == 1)
+
+
+def in_backward() -> bool:
+    return bool(_graph_task_id() != -1)
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _top_hooks(True) is not None
+
+
+def fake_mode() -> object | None:
+    mode: object | None = _get_dispatch_mode(_FAKE_MODE)
+    return mode
+
+
+def relink_view(view: Tensor) -> None:
+    """Have autograd connect a view to a base that has only now come to require grad."""
+    version = view._version
+    torch.autograd.graph.increment_version(view)
+    assert view.grad_fn is not None  # Reading it is what rebuilds it.
+    _set_versions((view,), (version,))
+
+
+def drop_borrowed_weights(module: torch.nn.Module) -> None:
+    """A recurrent layer keeps the weights of a `functional_call` until it is next called."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._update_flat_weights()
+
+
+def find_cpp_compiler() -> None:
+    """Raise unless Inductor finds a C++ compiler."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    get_cpp_compiler()
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
+    """Compile a flat graph. The result takes the placeholders' values and returns the outputs."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    with config.patch(donated_buffer=False):  # Which would forbid `retain_graph`.
+        return compile_fx(module, examples)
+
+
+below_autograd = _find("_C._AutoDispatchBelowAutograd")
+
+# Fake tensors
+
+_FakeTensorMode = _find("_subclasses.fake_tensor.FakeTensorMode")
+_active_fake_mode = _find("_guards.active_fake_mode")
+_no_modes = _find("utils._python_dispatch._disable_current_modes")
+_pre_dispatch_mode = _find("_ops._get_dispatch_mode_pre_dispatch")
+_PRE_DISPATCH = DispatchKeySet(DispatchKey.PreDispatch)
+
+
+def running_or_new_fake_mode() -> Any:
+    """Return the running mode of fake tensors, which knows the symbolic sizes, or a new one."""
+    return _active_fake_mode() or _FakeTensorMode()
+
+
+def with_only(mode: Any, keys: tuple[Any, Any], fn: Callable[[], T]) -> T:
+    """Run `fn` under `keys`, and seen by no mode but `mode`."""
+    with no_torch_function(), force_keys(*current_keys()), _no_modes():
+        included, excluded = keys
+        with force_keys(included - _PRE_DISPATCH, excluded), mode:
+            return fn()
+
+
+def symbols_in(value: Any) -> dict[object, Any]:
+    """Return the sizes that a symbolic number is made of, each as a `SymInt`, by its symbol."""
+    node = value.node
+    symbols = sorted(node.expr.free_symbols, key=str)
+    return {s: node.shape_env.create_symintnode(s, hint=None) for s in symbols if s.is_integer}
+
+
+def expression_of(size: Any) -> object:
+    return size if isinstance(size, int) else size.node.expr
+
+
+def is_making_fx() -> bool:
+    """Whether `make_fx` or `torch.export` is recording."""
+    return bool(proxy_mode() or _pre_dispatch_mode(_PROXY_MODE))
+
+
+def is_faking() -> bool:
+    return _active_fake_mode() is not None
+
+
+# Torch's own control flow
+
+cond_op = _find("ops.higher_order.cond")
+while_loop_op = _find("ops.higher_order.while_loop")
+scan_op = _find("ops.higher_order.scan")
+# The function through which torch's constructs start Dynamo, and the module that has it.
+DYNAMO_ENTRY = _find("_higher_order_ops.utils"), "_hop_compile_and_call"
+_find("_higher_order_ops.utils._hop_compile_and_call")
+# What each construct calls the function that it passes there.
+COND_ENTRY, WHILE_ENTRY, SCAN_ENTRY = (
+    "_cond_op_wrapper",
+    "_while_loop_op_wrapper",
+    "run_flattened_scan",
+)
+
+
+def unflattened_loop(flat_cond_fn: Any, flat_body_fn: Any, leaves: Any) -> tuple[Any, Any, Any]:
+    """Recover the arguments of `torch.while_loop` from the flat ones that it makes."""
+    test, body = (inspect.getclosurevars(fn).nonlocals for fn in (flat_cond_fn, flat_body_fn))
+    return (
+        test["cond_fn"],
+        body["body_fn"],
+        pytree.tree_unflatten(leaves, body["in_spec"])[0],
+    )
+
+
+def unflattened_scan(flat_fn: Any, init: Any) -> tuple[Any, Any]:
+    """Recover from torch's `scan` a step that takes the carry and flat slices, and `init`."""
+
+    def step(carry: Any, slices: Any) -> Any:
+        return flat_fn(*pytree.tree_leaves(carry), *slices)
+
+    return step, pytree.tree_unflatten(init, flat_fn.keywords["spec_init"])
+
+
+# Export
+
+
+assert_true = _find("ops.aten._assert_async.msg")
+assume = _find("_check")
+_FakeTensor = _find("_subclasses.fake_tensor.FakeTensor")
+_next_sequence_number = _find("_C._autograd._get_sequence_nr")
+
+
+def is_fake(tensor: Any) -> bool:
+    return isinstance(tensor, _FakeTensor)
+
+
+def last_autograd_node() -> int:
+    """Return the number of the autograd node that this thread made last."""
+    return int(_next_sequence_number()) - 1
+
+
+def running_autograd_node() -> int | None:
+    node = current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def with_no_modes(fn: Callable[[], T]) -> T:
+    """Run `fn` unseen by any tracer, so that real tensors give real results."""
+    with force_keys(*current_keys()), _no_modes():
+        included, excluded = current_keys()
+        with force_keys(included - _PRE_DISPATCH, excluded):
+            return fn()
+
+
+def trace_below_autograd(fn: Callable[..., Any], fakes: Sequence[Tensor]) -> GraphModule:
+    """From inside `torch.export`, record `fn` with `make_fx` on the same symbolic sizes."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = _active_fake_mode()
+
+    def run() -> GraphModule:
+        # Export's own function modes would send sizes to its tracer, and not to this one.
+        lifted = [pop_function_mode() for _ in range(function_mode_count())]
+        try:
+            for each in reversed(lifted):
+                if type(each).__name__ == "DeviceContext":
+                    push_function_mode(each)
+            with mode:
+                traced: GraphModule = make_fx(fn)(*fakes)
+                return traced
+        finally:
+            while function_mode_count():
+                pop_function_mode()
+            for each in reversed(lifted):
+                push_function_mode(each)
+            mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+    return with_no_modes(run)
+
+
+def tracer() -> Any:
+    mode: Any = proxy_mode()
+    return mode.tracer
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """Return the node that the running `make_fx` has for a tensor."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+    node: Node | None = get_proxy_slot(tensor, tracer(), None, lambda slot: slot.proxy.node)
+    return node
+
+
+def depends_on_values(size: int | SymInt) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols(size))
+
+
+def size_errors() -> tuple[type[Exception], type[Exception]]:
+    """Return the errors for a size that only values decide, and for unmet `dynamic_shapes`."""
+    from torch._dynamo.exc import UserError
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode, UserError
+
+
+def assumptions_about(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+    """Return a function that makes another trace assume what this one has of its input sizes."""
+    places = [
+        (i, dim)
+        for i, fake in enumerate(fakes)
+        for dim, size in enumerate(fake.shape)
+        if isinstance(size, SymInt)
+    ]
+    shapes = _active_fake_mode().shape_env
+    sizes: list[Any] = [fakes[i].shape[dim] for i, dim in places]
+    code = shapes.produce_guards_expression(sizes, ignore_static=False) if sizes else None
+
+    def repeat(others: Sequence[Tensor]) -> None:
+        for (i, dim), size in zip(places, sizes, strict=True):
+            if size.node.expr.is_number:
+                int(others[i].shape[dim])  # As a guard, it would only be checked at run time.
+        if code:
+            shapes.evaluate_guards_expression(code, [others[i].shape[dim] for i, dim in places])
+
+    return repeat
+
+
+def on_fixing_size(note: Callable[[], None]) -> None:
+    """Have the running trace call `note` whenever it ties a size of its inputs to a number."""
+    shapes = _active_fake_mode().shape_env
+    replace = shapes._set_replacement
+
+    def noting(symbol: Any, value: Any, *args: Any) -> None:
+        if value.is_number and not shapes.is_unbacked_symint(symbol):
+            note()
+        replace(symbol, value, *args)
+
+    shapes._set_replacement = noting
+
+
+def symbolic_sizes(program: Any) -> int:
+    """Count the sizes of a program's inputs that are still symbols."""
+    fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    sizes = [size for fake in fakes if isinstance(fake, Tensor) for size in fake.shape]
+    return sum(isinstance(size, SymInt) and not size.node.expr.is_number for size in sizes)
+
+
+def subgraphs(module: GraphModule) -> list[Graph]:
+    return [each.graph for each in module.modules() if isinstance(each, GraphModule)]
+
+
+def compile_ahead_of_time(program: Any) -> list[str]:
+    """Compile an exported program with AOTInductor, and list the files that make its package."""
+    from torch._inductor import aot_compile
+
+    # Inductor's own random numbers are not those of eager.
+    options = {"aot_inductor.package": True, "fallback_random": True}
+    files: Any = aot_compile(
+        program.module(check_guards=False), *program.example_inputs, options=options
+    )
+    return list(files)
+
+
+def write_package(file: Any, program: Any, compiled: list[str] | None) -> None:
+    from torch.export.pt2_archive._package import package_pt2
+
+    files: Any = compiled
+    package_pt2(file, exported_programs={"model": program}, aoti_files=files)
+
+
+def load_compiled(path: str) -> Callable[[list[Tensor]], list[Tensor]]:
+    """Load an AOTInductor package as a function of flat tensors."""
+    from torch._inductor import aoti_load_package
+
+    loaded: Any = aoti_load_package(path)
+    run: Callable[[list[Tensor]], list[Tensor]] = loaded.loader.run
+    return run

@@ -26,8 +26,12 @@ from layerstack.core.ops import (
     op_of,
     tensors_in,
 )
-from layerstack.core.private import DISABLED_TORCH_FUNCTION, OpOverload, make_wrapper
-from layerstack.core.private_function import forbid_pointer
+from layerstack.core.private import (
+    DISABLED_TORCH_FUNCTION,
+    OpOverload,
+    forbid_pointer,
+    make_wrapper,
+)
 from layerstack.core.stack import run_on, top
 from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.ops import Args
-from layerstack.core.private_function import Hooks, saved_tensors_hooks
+from layerstack.core.private import Hooks, saved_tensors_hooks
 from layerstack.core.stack import current_stack, floor_of, run_on, seat, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.saved_tensors import for_level, with_hooks, without_lanes

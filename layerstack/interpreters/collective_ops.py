@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from layerstack.core import private_control
+from layerstack.core import private
 from layerstack.core.private import OpOverload
 from layerstack.errors import ArgumentError
 from layerstack.interpreters import ranks
@@ -75,7 +75,7 @@ def _autograd_kernel(op: OpOverload, transpose: Callable[..., Tensor]) -> Callab
         @staticmethod
         def forward(ctx: Any, x: Tensor, name: str) -> Any:
             ctx.axis = name
-            with private_control.below_autograd():
+            with private.below_autograd():
                 return op(x, name)
 
         @staticmethod

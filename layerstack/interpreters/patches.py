@@ -27,10 +27,10 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.modes import REWRITES, Front
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.private_control import DYNAMO_ENTRY
-from layerstack.core.private_function import (
+from layerstack.core.private import (
     ATTACH_MODULE_HOOK,
     CONTEXT_CLASS,
+    DYNAMO_ENTRY,
     base_of,
     checkpoint_classes,
 )

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from layerstack.core.ops import Op, tensors_in
-from layerstack.core.private_function import base_of
+from layerstack.core.private import base_of
 from layerstack.errors import UnsupportedError
 
 

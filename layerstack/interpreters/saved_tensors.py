@@ -20,7 +20,7 @@ from layerstack.core.interpreter import Token, TransformType
 from layerstack.core.keys import AUTOGRAD
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Back
-from layerstack.core.private_function import (
+from layerstack.core.private import (
     Hooks,
     pop_saved_tensors_hooks,
     push_saved_tensors_hooks,

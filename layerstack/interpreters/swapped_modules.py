@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from layerstack.core.private_function import tensor_tables
+from layerstack.core.private import tensor_tables
 
 # Torch's version offers no hook, so both are found by their frames.
 _SWAPPING = {

@@ -17,7 +17,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, OpHandler, Token
 from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
-from layerstack.core.private_function import base_of, saved_tensors_hooks
+from layerstack.core.private import base_of, saved_tensors_hooks
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, mirror, reshape_in_place, wrap_views
 from layerstack.errors import CapturedWriteError

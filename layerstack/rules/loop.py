@@ -21,7 +21,7 @@ def loop_over(batch_size: int, op: OpOverload, /, *args: Any, **kwargs: Any) -> 
     if op_of(op).is_view:
         raise UnsupportedError(
             f"vmap cannot run {op}.",
-            "It returns a view, and a loop would return copies, so writes through it would be lost.",
+            "It returns a view, and a loop would return copies, so writes to it would be lost.",
             "Give it a rule with layerstack.register_batching_rule.",
         )
 

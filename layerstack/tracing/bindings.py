@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from layerstack.core import keys, private, private_jit
+from layerstack.core import keys, private
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
 from layerstack.tracing.graph import info, is_tensor
 
@@ -40,7 +40,7 @@ def binding_for(op: Op, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
     """Return a function that calls `op` when given these arguments, with tensors for nodes."""
     key = op, _kinds(args), tuple(kwargs), _kinds(list(kwargs.values()))
     if key not in _found:
-        tables = private_jit.BINDING_TABLES if op.is_builtin else ()
+        tables = private.BINDING_TABLES if op.is_builtin else ()
         candidates = filter(callable, (getattr(table, op.name, None) for table in tables))
         exact = (fn for fn in candidates if _makes_call(fn, op, args, kwargs))
         _found[key] = next(exact, private.boxed_call(op.overload))

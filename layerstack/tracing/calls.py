@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from layerstack.core import private, private_jit
+from layerstack.core import private
 from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.tracing import guards
@@ -85,7 +85,7 @@ def _set_requires_grad(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> A
     if original.requires_grad != before and watch.is_outside(tensor):
         watch.recorder.spoil("it sets requires_grad on an argument or a captured tensor")
     if original is not tensor and original.requires_grad and not before:
-        private_jit.relink_view(tensor)
+        private.relink_view(tensor)
     return None if result is None else tensor
 
 

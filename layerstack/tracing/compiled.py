@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import keys, private, private_jit
+from layerstack.core import keys, private
 from layerstack.core.stack import with_grad_modes
 from layerstack.tracing import passes
 from layerstack.tracing.graph import Info, Memory, info, op_in, outputs_of
@@ -31,7 +31,7 @@ def in_plain_state(fn: Callable[[], Any]) -> Any:
     try:
         while private.mode_count():
             private.pop_mode(None)
-        with private.inference_mode(False), private_jit.exclude_keys(keys.AUTOCAST):
+        with private.inference_mode(False), private.exclude_keys(keys.AUTOCAST):
             return with_grad_modes(False, True, fn)
     finally:
         for mode in modes[private.mode_count() :]:
@@ -47,7 +47,7 @@ class Compiled:
         graph, self.trace = trace.graph, trace
         self.fits, self.last_used = fits, 0
         self.captured = trace.captured
-        self.captured_fit = private_jit.tensor_guard(inputs[len(inputs) - len(self.captured) :])
+        self.captured_fit = private.tensor_guard(inputs[len(inputs) - len(self.captured) :])
         self.infos = [info(node) for node in graph.find_nodes(op="placeholder")]
         self.outcomes = [outcome for outcome, _ in trace.outcomes]
         # Overlap between inputs matters only if one is written.
@@ -124,7 +124,7 @@ class Compiled:
             raise
 
     def _run(self, inputs: list[Tensor]) -> Any:
-        with private_jit.exclude_keys(self._excluded):
+        with private.exclude_keys(self._excluded):
             if not self._changes_modes:
                 return self._result(self.program.run(*inputs))
             run = functools.partial(self.program.run, *inputs)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import private_jit
+from layerstack.core import private
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import UnsupportedError
 from layerstack.tracing import guards
@@ -33,7 +33,7 @@ def check_compiler(tensors: Sequence[Tensor]) -> None:
     if tensors and all(tensor.device.type != "cpu" for tensor in tensors):
         return
     try:
-        private_jit.find_cpp_compiler()
+        private.find_cpp_compiler()
     except Exception as error:
         raise UnsupportedError(
             'jit cannot use backend="inductor".',
@@ -94,7 +94,7 @@ def _compile(graph: Graph, run: list[Node], differentiable: bool) -> None:
     examples = [info(n).example().requires_grad_(info(n).requires_grad) for n in inputs]
     module = flat_module(part)
     compiled = with_grad_modes(
-        differentiable, False, lambda: private_jit.compile_with_inductor(module, examples)
+        differentiable, False, lambda: private.compile_with_inductor(module, examples)
     )
     with graph.inserting_before(run[-1].next):
         call = add_call(graph, compiled, inputs, None, line_of(run[0]))

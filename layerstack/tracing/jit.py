@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from typing_extensions import ParamSpec
 
-from layerstack.core import private, private_jit
+from layerstack.core import private
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.stack import get_ready
 from layerstack.errors import ArgumentTypeError, RetraceWarning, SourceLine, UnsupportedError, warn
@@ -135,7 +135,7 @@ class Jitted(Generic[P, R]):
         if self._backend == "inductor":
             inductor.check_compiler(tensors)
         reason = reason or self._why_not_latest(key, tensors)
-        fits = private_jit.tensor_guard(tensors)
+        fits = private.tensor_guard(tensors)
         result, recording = trace(self._fn, args, kwargs)
         if isinstance(recording, Trace):
             inputs: list[Any] = tensors + [reference() for reference in recording.captured]
@@ -217,14 +217,14 @@ def _is_inside_transform() -> bool:
     """Whether something is watching that must see the function itself, op by op."""
     if torch.compiler.is_compiling():
         return True
-    if private.mode_count() and (find_mode() or private.proxy_mode() or private_jit.fake_mode()):
+    if private.mode_count() and (find_mode() or private.proxy_mode() or private.fake_mode()):
         return True
     if private.function_mode_count() and None in keys.default_devices():
         return True
     return (
         private.dual_level() >= 0
         or private.are_functorch_transforms_active()
-        or private_jit.has_saved_tensors_hooks()
+        or private.has_saved_tensors_hooks()
     )
 
 

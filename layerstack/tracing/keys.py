@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from layerstack.core import private
-from layerstack.core.private_jit import DeviceContext
+from layerstack.core.private import DeviceContext
 from layerstack.transforms import trees
 
 SCALARS = (

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private_jit
+from layerstack.core import private
 from layerstack.tracing.tensors import Spoiled, TensorTable
 
 
@@ -47,4 +47,4 @@ def check_owners(
 
 def _references(reference: weakref.ref[Tensor]) -> int:
     tensor = reference()
-    return 0 if tensor is None else private_jit.python_references(tensor)
+    return 0 if tensor is None else private.python_references(tensor)

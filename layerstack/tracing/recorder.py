@@ -16,7 +16,7 @@ import torch
 from torch import Generator, Tag, Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import private, private_jit
+from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in
@@ -132,7 +132,7 @@ class Recorder:
             for tensor in op.written(args, kwargs):
                 self.note_write(tensor)
         node = add_call(self.graph, target, values, options, line)
-        node.meta["derivative"] = private_jit.in_backward() or private.dual_level() >= 0
+        node.meta["derivative"] = private.in_backward() or private.dual_level() >= 0
         self.facts.differentiates |= node.meta["derivative"]
         return node, streams
 

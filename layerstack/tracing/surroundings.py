@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor, nn
 
-from layerstack.core import private_jit
+from layerstack.core import private
 from layerstack.tracing.keys import SCALARS, frozen, is_array
 from layerstack.tracing.tensors import is_plain
 
@@ -140,7 +140,7 @@ class Surroundings:
         namespace = getattr(value, "__dict__", None)
         if isinstance(value, nn.Module):
             self.modules.append(value)
-            self._pending += (vars(value).get(name) for name in private_jit.MODULE_TABLES)
+            self._pending += (vars(value).get(name) for name in private.MODULE_TABLES)
         if isinstance(namespace, dict):
             self._visit_namespace(namespace)
         for name in getattr(type(value), "__slots__", ()):

@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.fx import Graph
 
-from layerstack.core import private, private_jit
+from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine, user_line
@@ -94,7 +94,7 @@ def trace(
         if recorder.undo is not None:
             recorder.undo()
     for module in found.modules:
-        private_jit.drop_borrowed_weights(module)
+        private.drop_borrowed_weights(module)
     recorder.attempt(_check_python_effects, watch, found, leaves, results)
     recording = recorder.attempt(_finish, recorder, found, given, results, shape)
     found.forget()
@@ -190,5 +190,5 @@ def _check_python_effects(
         if slot.changed() and (slot.name == "training" or isinstance(slot.read(), Tensor)):
             raise Spoiled(f"it assigns `{slot.name}`")
     for module in found.modules:
-        if any(getattr(module, name, None) for name in private_jit.MODULE_BACKWARD_HOOKS):
+        if any(getattr(module, name, None) for name in private.MODULE_BACKWARD_HOOKS):
             raise Spoiled(f"a {type(module).__name__} has a backward hook")

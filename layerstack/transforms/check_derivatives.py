@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import is_differentiable, map_tensors, tensors_in
-from layerstack.core.private_open import function_of
+from layerstack.core.private import function_of
 from layerstack.core.stack import floor_of, run_on, with_grad_modes
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import RuleMismatchError

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core import private_control
+from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -116,7 +116,7 @@ def with_axis(
     axis = Axis(name, mapped[0].device)
     if mesh is None:
         return run(axis)
-    if private_control.is_making_fx():
+    if private.is_making_fx():
         raise UnsupportedError(
             "A vmap over a mesh cannot be exported.",
             "Each call begins by asking the other ranks for their sizes and seed, and a trace "

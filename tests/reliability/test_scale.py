@@ -1,5 +1,6 @@
 """Long runs, deep nests and large inputs. Work is counted in calls, never timed."""
 
+import contextlib
 import gc
 import sys
 
@@ -35,10 +36,8 @@ def f(x):
 
 
 def failing(x):
-    try:
+    with contextlib.suppress(layerstack.DivergenceError):
         vmap(grad(lambda x: f(x) if x[0] > 0 else x.sum()))(torch.stack([x, -x]))
-    except layerstack.DivergenceError:
-        pass
 
 
 def test_5000_calls_with_the_collector_off_leave_nothing():

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from layerstack.core.ops import Args, leaves_in
-from layerstack.core.private_function import base_of
+from layerstack.core.private import base_of
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.tracked import TrackedTensor
 

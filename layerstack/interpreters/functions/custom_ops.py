@@ -14,7 +14,7 @@ from torch.autograd import Function
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.private_function import registered_autograd
+from layerstack.core.private import registered_autograd
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.user_call import UserCall

@@ -15,7 +15,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
 from layerstack.core.modes import swap_to_own_keys
 from layerstack.core.ops import Args
-from layerstack.core.private_function import base_of
+from layerstack.core.private import base_of
 from layerstack.core.stack import run_on, top, with_grad_modes
 from layerstack.core.wrapper import innermost
 from layerstack.errors import CapturedWriteError

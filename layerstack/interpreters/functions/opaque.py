@@ -18,7 +18,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.ops import Args, is_differentiable, tensors_in
-from layerstack.core.private_function import NO_POINTER
+from layerstack.core.private import NO_POINTER
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import DivergenceError, UnsupportedError

@@ -12,7 +12,7 @@ from torch.autograd import Function
 
 from layerstack.core import private
 from layerstack.core.ops import Args, Kwargs
-from layerstack.core.private_function import is_once_differentiable
+from layerstack.core.private import is_once_differentiable
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError
 from layerstack.interpreters.functions.calls import Call, Direction, Outcome

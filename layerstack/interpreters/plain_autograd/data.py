@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerstack.core import private, private_programs, stack
+from layerstack.core import private, stack
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import floor_of, run_on, with_grad_modes
@@ -24,7 +24,7 @@ from layerstack.interpreters.plain_autograd.levels import (
     wrapper_of,
 )
 
-_DATA: Any = private_programs.native_tensor.data
+_DATA: Any = private.native_tensor.data
 
 
 def _read_data(func: Any, tensor: Tensor) -> Any:

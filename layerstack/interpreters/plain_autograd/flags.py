@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private, private_programs
+from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import tensors_in
@@ -30,7 +30,7 @@ from layerstack.interpreters.plain_autograd.levels import (
 from layerstack.interpreters.tracked import TrackedTensor, lift
 
 aten = torch.ops.aten
-_NATIVE: Any = private_programs.native_tensor
+_NATIVE: Any = private.native_tensor
 
 
 def holds_state(wrapper: TrackedTensor | None) -> bool:

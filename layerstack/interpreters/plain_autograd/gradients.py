@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private, private_programs
+from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import with_grad_modes
@@ -82,8 +82,8 @@ def new_pass(
                     f"{name} does not require grad and does not have a grad_fn.",
                     "Call requires_grad_() on the inputs before using them, with grad mode on.",
                 )
-        given = private_programs.as_tuple_of(seeds, len(outputs))
-        return private_programs.make_seeds(outputs, given, is_grads_batched=has_rows)
+        given = private.as_tuple_of(seeds, len(outputs))
+        return private.make_seeds(outputs, given, is_grads_batched=has_rows)
 
     ends = [[without_dead_wrappers(t) for t in each] for each in (outputs, inputs)]
     retain = create if retain is None else retain

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core import private, private_programs
+from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import seat
@@ -149,6 +149,6 @@ def _register_accumulate_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
     return func(tensor, hook)
 
 
-REWRITES[private_programs.native_tensor.grad_fn.__get__] = _grad_fn
+REWRITES[private.native_tensor.grad_fn.__get__] = _grad_fn
 REWRITES[Tensor.register_hook] = _register_hook
 REWRITES[Tensor.register_post_accumulate_grad_hook] = _register_accumulate_hook

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private_export
+from layerstack.core import private
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedError, warn
 from layerstack.tracing import inductor
@@ -52,7 +52,7 @@ def export(
         eager, program = _program(call, shapes)
         compiled = _compile(call, program) if native else None
         with open(draft, "wb") as file:
-            private_export.write_package(file, program, compiled)
+            private.write_package(file, program, compiled)
         written = [call.paths[i] for i in eager.written]
         manifest.annotate(draft, Metadata(call.forms, eager.form, written))
         loaded = load(draft)
@@ -89,7 +89,7 @@ def _program(call: Call, shapes: Any) -> tuple[Outcome, Any]:
     eager = run_eagerly(call, Surroundings([call.fn]).generators)
     slots = Surroundings([call.fn]).slots
     recording = record(call, eager, shapes)
-    stored = next((s.name for s in slots if private_export.is_fake(s.read())), None)
+    stored = next((s.name for s in slots if private.is_fake(s.read())), None)
     if stored is not None:
         run_eagerly(call, [])  # Which stores a real tensor over the fake one.
         warn(f"The function assigns `{stored}`. The exported program will not.")
@@ -104,9 +104,9 @@ def _program(call: Call, shapes: Any) -> tuple[Outcome, Any]:
 
 def _compile(call: Call, program: Any) -> list[str]:
     inductor.check_compiler([])
-    dynamic = private_export.symbolic_sizes(program)
-    files = private_export.compile_ahead_of_time(program)
-    if private_export.symbolic_sizes(program) < dynamic:  # Inductor would not check the size.
+    dynamic = private.symbolic_sizes(program)
+    files = private.compile_ahead_of_time(program)
+    if private.symbolic_sizes(program) < dynamic:  # Inductor would not check the size.
         raise UnsupportedError(
             f"export cannot compile {call.name} with these dynamic_shapes.",
             "Inductor needs one of the sizes fixed, as for the groups of a convolution.",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private_export
+from layerstack.core import private
 from layerstack.core.stack import floor_of, run_on, top, with_grad_modes
 from layerstack.errors import ArgumentError, UnsupportedError
 from layerstack.tracing.exporting import forms, metadata, sizes
@@ -46,7 +46,7 @@ class Loaded:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         self.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in saved.inputs])
         if self._is_native:
-            self._run = _compiled(private_export.load_compiled(path), saved)
+            self._run = _compiled(private.load_compiled(path), saved)
         else:
             with open(path, "rb") as file:
                 self._run = _flat(torch.export.load(file).module(), saved)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
-from layerstack.core import private, private_export
+from layerstack.core import private
 from layerstack.errors import (
     ArgumentError,
     LayerstackError,
@@ -59,12 +59,12 @@ def record(call: Call, eager: Outcome, shapes: Any) -> Recording:
         try:
             return _record(call, eager, shapes, pins=False)
         except Exception as error:
-            if not _is_caused_by(error, private_export.size_errors()[0]):
+            if not _is_caused_by(error, private.size_errors()[0]):
                 raise
         return _record(call, eager, shapes, pins=True)
     except LayerstackError:
         raise
-    except private_export.size_errors()[1] as error:
+    except private.size_errors()[1] as error:
         raise ArgumentError(
             "export cannot use dynamic_shapes.", str(error), "Give it as to torch.export.export."
         ) from error
@@ -85,10 +85,10 @@ def _record(call: Call, eager: Outcome, shapes: Any, pins: bool) -> Recording:
 
     def body(module: nn.Module, fakes: list[Tensor]) -> None:
         fixing: list[SourceLine | None] = []
-        private_export.on_fixing_size(lambda: fixing.append(user_line()))
+        private.on_fixing_size(lambda: fixing.append(user_line()))
         with torch.set_grad_enabled(grad_mode):
-            graph = private_export.trace_below_autograd(flat, fakes)
-        assume_sizes = private_export.assumptions_about(fakes)
+            graph = private.trace_below_autograd(flat, fakes)
+        assume_sizes = private.assumptions_about(fakes)
         raise _Recorded(Recording(graph, names, checks, assume_sizes, fixing))
 
     try:
@@ -189,7 +189,7 @@ def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) ->
     paths.update(_attach_weights(module, recording))
     try:
         program = _export(call, module, shapes, defers=True)
-    except private_export.size_errors()[1] as error:
+    except private.size_errors()[1] as error:
         raise UnsupportedError(
             f"export cannot keep the sizes of {call.name} as dynamic as dynamic_shapes asks.",
             str(error).partition("\nThe error above")[0].strip(),
@@ -230,7 +230,7 @@ def _attach_weights(module: nn.Module, recording: Recording) -> dict[str, str]:
 
 def _write_places(module: GraphModule) -> None:
     """Put each op's line and modules where `torch.export` keeps them."""
-    for graph in private_export.subgraphs(module):
+    for graph in private.subgraphs(module):
         for node in graph.nodes:
             line, modules = node.meta.pop("custom", {}).get("place", (None, ()))
             if node.op == "call_function":

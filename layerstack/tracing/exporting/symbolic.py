@@ -22,7 +22,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.fx import Interpreter, Node
 
-from layerstack.core import private, private_export
+from layerstack.core import private
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import SourceLine, UnsupportedError, user_line
@@ -50,7 +50,7 @@ class _Evaluator(Interpreter):
     """Runs a growing graph on the example, as far as it has come."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        tracer = private_export.tracer()
+        tracer = private.tracer()
         super().__init__(tracer.root, garbage_collect_values=False, graph=tracer.graph)
         self.args_iter = iter(inputs)
         self._copies: dict[int, Any] = {}
@@ -71,7 +71,7 @@ class _Evaluator(Interpreter):
                         self.varying.add(each)
 
         with private.no_torch_function():
-            private_export.with_no_modes(lambda: with_grad_modes(False, False, run))
+            private.with_no_modes(lambda: with_grad_modes(False, False, run))
         return self.env[node]
 
     def _is_fixed(self, node: Node) -> bool:
@@ -132,11 +132,11 @@ class Observer(private.LeanDispatchMode):
 
     def _place(self) -> Place:
         """An op of a backward pass belongs to the line that it differentiates."""
-        running = private_export.running_autograd_node()
+        running = private.running_autograd_node()
         place = self._forward_places.get(-1 if running is None else running)
         if place is None:
             place = Place(user_line(), tuple(self._modules))
-        if (last := private_export.last_autograd_node()) >= 0:
+        if (last := private.last_autograd_node()) >= 0:
             self._forward_places.setdefault(last, place)
         return place
 
@@ -167,36 +167,36 @@ class Observer(private.LeanDispatchMode):
 
     def _real(self, fake: Tensor) -> tuple[Tensor, bool]:
         """Return a tensor's value for the example, and whether other inputs may change it."""
-        node = private_export.node_of(fake)
+        node = private.node_of(fake)
         assert node is not None
         return self._evaluator.value_of(node), node in self._evaluator.varying
 
     def _read(self, tensor: Tensor, line: SourceLine | None) -> Any:
         tensor = aten.alias.default(tensor)
         real, varies = self._real(tensor)
-        value = private_export.with_no_modes(real.item)
+        value = private.with_no_modes(real.item)
         holds = tensor.isnan() if value != value else tensor == value
         self._check(holds, Check(line, "a value"), repr(value), varies)
         return value
 
     def _pin(self, result: Tensor, line: SourceLine | None) -> None:
         for dim, size in enumerate(result.shape):
-            if private_export.depends_on_values(size):
+            if private.depends_on_values(size):
                 count = self._real(result)[0].shape[dim]
                 holds = torch.scalar_tensor(size, dtype=torch.int64) == count
                 self._check(holds, Check(line, "a count of elements"), repr(count), True)
-                private_export.assume(size == count)
+                private.assume(size == count)
 
     def _check(self, holds: Tensor, check: Check, outcome: str, varies: bool) -> None:
         # On an accelerator a failed assertion has no message, and ends the process's use of it.
-        private_export.assert_true(holds.reshape(()).cpu(), _message(check, outcome))
+        private.assert_true(holds.reshape(()).cpu(), _message(check, outcome))
         if varies:
             self.checks[check] = None
 
     def _dequantize(self, weight: Tensor) -> Tensor:
         """Fake tensors cannot be quantized, so the integers and scales become weights."""
         if id(weight) not in self._unpacked:
-            parts = private_export.with_no_modes(lambda: unpacked(weight))
+            parts = private.with_no_modes(lambda: unpacked(weight))
             name = self._names.get(id(weight), "weight")
             for part, suffix in zip(parts, ("", "_scale", "_zero_point"), strict=True):
                 self._names[id(part)] = name + suffix
@@ -206,7 +206,7 @@ class Observer(private.LeanDispatchMode):
 
 
 def _as_fake(tensor: Tensor) -> Tensor:
-    fake: Tensor = tensor if private_export.is_fake(tensor) else aten.alias.default(tensor)
+    fake: Tensor = tensor if private.is_fake(tensor) else aten.alias.default(tensor)
     return fake
 
 

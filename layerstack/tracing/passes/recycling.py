@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import private, private_jit
+from layerstack.core import private
 from layerstack.core.ops import Op
 from layerstack.tracing.graph import (
     Info,
@@ -43,7 +43,7 @@ class Pool:
                 block = self._blocks.popleft()  # So that no other thread can take it too.
             except IndexError:
                 break
-            if private_jit.is_only_owner(block):
+            if private.is_only_owner(block):
                 return self._lend(block)
             self._blocks.append(block)
         like = self._like
