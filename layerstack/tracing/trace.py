@@ -108,7 +108,7 @@ def _layer(recorder: Recorder) -> Interpreter:
     handlers = HandlersWithCalls(
         process, send_to_next, reveal, new_state=lambda: recorder, process_call=record_call
     )
-    return Interpreter.custom(CustomInterpreterMeta("jit"), handlers)
+    return Interpreter.custom(CustomInterpreterMeta("jit", traces=True), handlers)
 
 
 def _with_aliases(recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:

@@ -104,8 +104,8 @@ def _is_transformed(tensor: Tensor) -> bool:
             return True
         tensor = tensor.value
     # A trace could not follow the memory, but it can repeat a call.
-    outermost = [getattr(layer.meta, "name", None) for layer in current_stack()[:1]]
-    return is_differentiable(tensor) and outermost == ["jit"]
+    is_traced = any(getattr(layer.meta, "traces", False) for layer in current_stack()[:1])
+    return is_traced and is_differentiable(tensor)
 
 
 def sealed(name: str, reason: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
