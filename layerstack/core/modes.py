@@ -59,7 +59,7 @@ class _HandingMode(LayerMode):
             # detach, it would cut the levels below out of every second derivative.
             return _shallow_copy(args[0])
         if func is _LAYOUT:
-            value: Tensor = getattr(args[0], "value", args[0])
+            value: Any = getattr(args[0], "value", args[0])
             return value.layout
         if func is _LAZY_ZEROS and not self._keeps_lazy_zeros():
             func = aten.zeros.default  # The lazy kind has no memory, and could end up as a result.
