@@ -24,7 +24,7 @@ from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.interpreters.functions.calls import Direction, Outcome
-from layerstack.interpreters.functions.nodes import _as_autograd, _attach, _modes_below
+from layerstack.interpreters.functions.nodes import as_autograd, attach_node, modes_below
 from layerstack.interpreters.saved_tensors import with_level_hooks
 from layerstack.interpreters.tracked import lift, track
 from layerstack.transforms import reverse
@@ -39,7 +39,7 @@ def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
     if token.state.has_duals:
         raise Unstageable("torch.autograd.forward_ad follows it inside a grad")
     lifted, needs, varying = lift_operands(layer, construct, operands)
-    values, modes = [x.value for x in lifted], _modes_below(layer)
+    values, modes = [x.value for x in lifted], modes_below(layer)
     forward = _with_residuals if varying else staged.bind
     results = run_on(
         layer.below, lambda: with_grad_modes(*modes, lambda: forward(construct, values))
@@ -81,9 +81,9 @@ def attach(
     outcome = Outcome(outputs, rules, saved=saved, differentiable=frozenset(varying))
 
     def add_node() -> Outcome:
-        return _attach(rules.construct.name, layer.token, lifted, outcome, lambda _: tangents)
+        return attach_node(rules.construct.name, layer.token, lifted, outcome, lambda _: tangents)
 
-    return _as_autograd(layer, lambda: with_level_hooks(add_node)).outputs
+    return as_autograd(layer, lambda: with_level_hooks(add_node)).outputs
 
 
 staged.RULES[TransformType.GRAD] = at_grad

@@ -20,8 +20,9 @@ from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Toke
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
+from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import seat, with_grad_modes
-from layerstack.core.wrapper import Wrapper, mirror, owns, reshape_in_place
+from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import user_line
 from layerstack.interpreters.collective_ops import NAMESPACE
 from layerstack.interpreters.functions.calls import Call, HandlersWithCalls, Outcome, process_call

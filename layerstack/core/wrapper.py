@@ -19,11 +19,9 @@ from layerstack.core.modes import REWRITES
 from layerstack.core.ops import (
     Args,
     Kwargs,
-    Op,
     leaves_in,
     map_leaves,
     map_tensors,
-    op_of,
     tensors_in,
 )
 from layerstack.core.private import (
@@ -33,11 +31,10 @@ from layerstack.core.private import (
     make_wrapper,
 )
 from layerstack.core.stack import run_on, top
-from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError
+from layerstack.errors import DivergenceError, EscapedTensorError
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
-aten = torch.ops.aten
 _STRIDED = torch.strided
 
 
@@ -245,43 +242,6 @@ def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
         memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     copy: Tensor = memo[id(tensor)]
     return copy
-
-
-def reshape_in_place(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, run: Any) -> Wrapper:
-    """Do `squeeze_` and its kin by giving the wrapper a view, so that its value never changes.
-
-    `run` is the handler of `layer` that computes the view.
-    """
-    target: Wrapper = args[0]
-
-    def call(overload: OpOverload, *args: Any, **kwargs: Any) -> Any:
-        return run(layer, op_of(overload), args, kwargs)
-
-    if op.name in ("resize_", "resize_as_"):
-        shape = args[1].shape if op.name == "resize_as_" else torch.Size(args[1])
-        result = _resized(call, target, shape, kwargs.get("memory_format"))
-    elif op.functional is not None and op.functional.is_view:
-        result = run(layer, op.functional, args, kwargs)
-    else:
-        raise UnsupportedError(
-            f"{layer.key.value} cannot run {op} on one of its tensors.",
-            "The op points the tensor at other memory, which the transform cannot follow.",
-            "Bind the name to the other tensor, or use copy_.",
-        )
-    target.become(result)
-    return target
-
-
-def _resized(call: Callable[..., Any], x: Tensor, shape: torch.Size, memory_format: Any) -> Any:
-    if memory_format is torch.preserve_format:
-        memory_format = None
-    strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
-    if shape.numel() > x.numel():
-        grown = call(aten.new_empty.default, x, [shape.numel()])
-        kept = call(aten.as_strided.default, x, [x.numel()], [1])
-        call(aten.copy_.default, call(aten.slice.Tensor, grown, 0, 0, x.numel()), kept)
-        x = grown
-    return call(aten.as_strided.default, x, shape, strides)
 
 
 def escape_error(op: object, tensor: Wrapper) -> EscapedTensorError:

@@ -16,13 +16,13 @@ from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_of, tensors_in
+from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import (
     Wrapper,
     innermost,
     is_recorded,
     owns,
-    reshape_in_place,
     wrap_views,
 )
 from layerstack.errors import UnsupportedError

@@ -59,7 +59,7 @@ def _is_reconnecting(source: Tensor) -> bool:
 def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Most ops of a program involve nothing that requires grad, and can skip autograd."""
     token = layer.token
-    if token.state.has_duals:
+    if token.state.has_duals or token.state.overwritten:
         return True
     if is_grad_enabled():
         for arg in args if op.flat else tensors_in((args, kwargs)):

@@ -169,6 +169,8 @@ def _no_derivative(op: Op, error: Exception) -> UnsupportedError:
 
 def _may_carry_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     token = layer.token
+    if token.state.overwritten:
+        return True
     for arg in args if op.flat else tensors_in((args, kwargs)):
         if isinstance(arg, TrackedTensor) and arg.token is token:
             return True

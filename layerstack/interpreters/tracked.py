@@ -18,8 +18,9 @@ from layerstack.core.interpreter import Interpreter, OpHandler, Token
 from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.private import base_of, saved_tensors_hooks
+from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import with_grad_modes
-from layerstack.core.wrapper import Wrapper, innermost, mirror, reshape_in_place, wrap_views
+from layerstack.core.wrapper import Wrapper, innermost, mirror, wrap_views
 from layerstack.errors import CapturedWriteError
 from layerstack.interpreters.replayed_views import check_write, note_views
 from layerstack.interpreters.saved_tensors import with_level_hooks
@@ -52,7 +53,7 @@ class Lifts:
     Each is lifted once, so that it has one version counter and a write to it is noticed.
     """
 
-    __slots__ = ("arguments", "has_duals", "variables", "wrappers")
+    __slots__ = ("arguments", "has_duals", "overwritten", "variables", "wrappers")
 
     def __init__(self) -> None:
         self.wrappers: dict[int, TrackedTensor] = {}
@@ -60,12 +61,15 @@ class Lifts:
         self.variables: list[TrackedTensor] = []
         # The function's other arguments, which may be written with differentiated values.
         self.arguments: dict[int, Tensor] = {}
+        # The memory of those that have been, which no other outside tensor may then show.
+        self.overwritten: set[int] = set()
         # Whether plain forward AD has put tangents on the wrappers.
         self.has_duals = False
 
     def clear(self) -> None:
         """Let go of the wrappers, which refer back to the layer."""
         self.wrappers, self.variables, self.arguments = {}, [], {}
+        self.overwritten = set()
 
 
 def lift(token: Token, tensor: Tensor) -> TrackedTensor:
@@ -74,6 +78,8 @@ def lift(token: Token, tensor: Tensor) -> TrackedTensor:
     lifts = token.state
     wrapper: TrackedTensor | None = lifts.wrappers.get(id(tensor))
     if wrapper is None:
+        if lifts.overwritten and private.storage_id(innermost(tensor)) in lifts.overwritten:
+            raise _overlap_error(token)
         wrapper = track(tensor, token, captured=id(tensor) not in lifts.arguments)
         lifts.wrappers[id(tensor)] = wrapper
     # So that plain autograd inside the function can differentiate with respect to parameters.
@@ -201,12 +207,12 @@ def _check_writes(
         check_write(op, target, is_constant)
         if op.updates_statistics or op.is_inplace_view:
             continue
-        if not target.captured:
-            if _is_argument(layer.token.state, target):
-                _note_write_to_aliases(layer.token.state, target)
+        lifts = layer.token.state
+        if not target.captured and not _is_argument(lifts, target):
             continue
         sources = [t for t in tensors_in((args, kwargs)) if t is not target]
-        if torch.is_grad_enabled() and any(is_differentiated(layer, t) for t in sources):
+        is_tracked = torch.is_grad_enabled() and any(is_differentiated(layer, t) for t in sources)
+        if is_tracked and target.captured:
             raise CapturedWriteError(
                 f"{layer.key.value} cannot run {op} here.",
                 f"It writes a differentiated value into a tensor of shape {tuple(target.shape)} "
@@ -214,7 +220,7 @@ def _check_writes(
                 "Write a detached value, make the tensor inside the function, or pass it as an "
                 "argument.",
             )
-        _note_write_to_aliases(layer.token.state, target)
+        _note_write_to_aliases(lifts, target, is_tracked)
 
 
 def _is_argument(lifts: Lifts, tensor: TrackedTensor) -> bool:
@@ -223,10 +229,23 @@ def _is_argument(lifts: Lifts, tensor: TrackedTensor) -> bool:
     return id(untrack(tensor.token, tensor if base is None else base)) in lifts.arguments
 
 
-def _note_write_to_aliases(lifts: Lifts, target: TrackedTensor) -> None:
+def _note_write_to_aliases(lifts: Lifts, target: TrackedTensor, is_tracked: bool) -> None:
     """Outside tensors that share memory have separate wrappers; autograd must see each change."""
     storage, base = private.storage_id(innermost(target)), base_of(target)
     for other in (*lifts.variables, *lifts.wrappers.values()):
         is_separate = other is not target and other is not base
         if is_separate and private.storage_id(innermost(other)) == storage:
+            if is_tracked:
+                raise _overlap_error(target.token)
             torch.autograd.graph.increment_version(other)
+    if is_tracked:
+        lifts.overwritten.add(storage)
+
+
+def _overlap_error(token: Token) -> CapturedWriteError:
+    return CapturedWriteError(
+        f"{token.key.value} cannot follow a write into an argument.",
+        "A differentiated value is written into it, and another tensor from outside the function "
+        "shares its memory. That one would have the value but not its derivative.",
+        "Take the second view inside the function, or pass a clone.",
+    )

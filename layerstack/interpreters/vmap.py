@@ -17,8 +17,9 @@ from layerstack.core.interpreter import (
 )
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, op_of
+from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import run_on
-from layerstack.core.wrapper import reshape_in_place, wrap_views
+from layerstack.core.wrapper import wrap_views
 from layerstack.errors import DivergenceError, LoopWarning, RandomnessError, SharedWriteError, warn
 from layerstack.interpreters.batched_tensor import (
     BatchedTensor,

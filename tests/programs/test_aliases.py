@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from layerstack import UnsupportedError, functionalize, grad, jacfwd, jvp, vmap
+from layerstack import CapturedWriteError, UnsupportedError, functionalize, grad, jacfwd, jvp, vmap
 from tests.oracles import loop, plain_grad, rand
 
 
@@ -104,3 +104,18 @@ def test_a_constant_that_was_reshaped_under_a_live_view_cannot_then_be_written()
 
     with pytest.raises(UnsupportedError, match="reshaped in place"):
         grad(f)(rand(2, 2))
+
+
+@pytest.mark.parametrize("transform", [grad, jacfwd])
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_differentiated_write_that_an_outside_alias_would_miss_is_refused(transform, used_before):
+    scratch = torch.zeros(3)
+    tail = scratch[1:]
+
+    def f(x, scratch):
+        total = (tail + x[1:]).sum() if used_before else 0
+        scratch.copy_(x)
+        return total + tail.sum()
+
+    with pytest.raises(CapturedWriteError, match="shares its memory"):
+        transform(f)(torch.ones(3), scratch)

@@ -82,7 +82,7 @@ def _node_class(name: str) -> Any:
     return type(name, (Node,), {})
 
 
-def _attach(
+def attach_node(
     name: str, token: Token | None, inputs: Args, outcome: Outcome, push: Callable[[Args], Args]
 ) -> Outcome:
     pending = [push]  # It refers to the outputs, so the node must not keep it.
@@ -153,7 +153,7 @@ def at_floor(floor: Interpreter, call: Call, inputs: Args) -> Outcome:
 
     with private.no_torch_function():
         outcome = replace(outcome, outputs=_on_their_own(outcome.outputs, inputs))
-        return _attach(call.name, None, inputs, outcome, push_forward)
+        return attach_node(call.name, None, inputs, outcome, push_forward)
 
 
 def _on_their_own(outputs: Args, inputs: Args) -> list[Any]:
@@ -172,14 +172,14 @@ def _on_their_own(outputs: Args, inputs: Args) -> list[Any]:
 
 def at_level(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
     """Handle a call for a Grad or Jvp layer."""
-    token, modes = layer.token, _modes_below(layer)
+    token, modes = layer.token, modes_below(layer)
     reveal = functools.partial(value_in, token)
     with private.no_torch_function():
         lifted = [lift(token, x) if isinstance(x, Tensor) else x for x in inputs]
     needs = [False] * len(inputs)
     if getattr(layer.meta, "records", True):
         dual = layer.key is TransformType.JVP or token.state.has_duals
-        needs = _as_autograd(layer, lambda: _needs(lifted, dual))
+        needs = as_autograd(layer, lambda: _needs(lifted, dual))
 
     def below_with_modes(fn: Callable[[], T]) -> T:
         return beneath(layer, lambda: with_grad_modes(*modes, fn))
@@ -201,11 +201,11 @@ def at_level(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
 
     def attach() -> Outcome:
         linked = replace(outcome, outputs=_linked(layer, outcome, lifted))
-        return with_level_hooks(lambda: _attach(call.name, token, lifted, linked, push_forward))
+        return with_level_hooks(lambda: attach_node(call.name, token, lifted, linked, push_forward))
 
     if any(needs):
         _check_writes(layer, call, [lifted[i] for i in outcome.dirty.values()])
-        outcome = _as_autograd(layer, attach)
+        outcome = as_autograd(layer, attach)
     outputs = [
         inputs[outcome.dirty[i]] if i in outcome.dirty else y for i, y in enumerate(outcome.outputs)
     ]
@@ -216,7 +216,7 @@ CALL_HANDLERS[TransformType.TORCH] = at_floor
 CALL_HANDLERS[TransformType.GRAD] = CALL_HANDLERS[TransformType.JVP] = at_level
 
 
-def _modes_below(layer: Interpreter) -> tuple[bool, bool]:
+def modes_below(layer: Interpreter) -> tuple[bool, bool]:
     """The layer switched its own AD mode on, but not for the layers below."""
     return (
         torch.is_grad_enabled() and getattr(layer.meta, "prev_grad_mode", True),
@@ -224,7 +224,7 @@ def _modes_below(layer: Interpreter) -> tuple[bool, bool]:
     )
 
 
-def _as_autograd(layer: Interpreter, fn: Callable[[], T], back: Any = None) -> T:
+def as_autograd(layer: Interpreter, fn: Callable[[], T], back: Any = None) -> T:
     return swap_to_own_keys(layer, back or layer.handlers.send_to_next, fn)
 
 
@@ -244,7 +244,7 @@ def _linked(layer: Interpreter, outcome: Outcome, inputs: Args) -> list[Any]:
         if source is None or not source.requires_grad:
             return output
         view: Callable[[], Tensor] = functools.partial(torch.ops.aten.alias.default, source)
-        return _as_autograd(layer, lambda: with_grad_modes(False, False, view), lambda *_: output)
+        return as_autograd(layer, lambda: with_grad_modes(False, False, view), lambda *_: output)
 
     pairs = enumerate(outcome.outputs)
     return [
@@ -283,7 +283,7 @@ def _pull_back(token: Token | None, rules: Rules, ends: Args, cotangents: Args) 
     def on_values() -> list[Any]:
         return rules.run("backward", revealed(reveal, ends), revealed(reveal, cotangents))
 
-    modes = _modes_below(layer)
+    modes = modes_below(layer)
     try:
         grads = beneath(
             layer, lambda: with_grad_modes(*modes, lambda: seeing_values(token)(on_values))
