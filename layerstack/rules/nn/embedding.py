@@ -80,11 +80,13 @@ def batch_embedding_renorm(
 @sized_rule(aten._embedding_bag, aten._embedding_bag_forward_only)
 def batch_embedding_bag(
     op: OpOverload, size: int, weight: Operand, indices: Operand, offsets: Operand, *options: Any
-) -> tuple[Operand, ...]:
+) -> Any:
     by_frequency, mode, sparse, scales, has_end, padding = options
     rows, (length,), (bags,) = weight.shape[0], indices.shape, offsets.shape
-    stack = isinstance(weight, Batched) or by_frequency
-    if isinstance(weight, Batched) or by_frequency:
+    if by_frequency:  # The CPU backward misreads its counts, and would take another lane's.
+        return NotImplemented
+    stack = isinstance(weight, Batched)
+    if stack:
         weight, sparse = fold(weight, size), False
         indices = Batched(_stacked_rows(indices, size, rows, padding))
     starts = lanes_first(offsets, size)
