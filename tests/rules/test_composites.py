@@ -1,7 +1,10 @@
 """Composite ops that torch writes on a tensor's memory, under each kind of layer."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
@@ -42,3 +45,21 @@ def test_every_layer_gives_what_plain_torch_does(f):
     assert_close(replayed(f, x), f(x))
     assert_close(replayed(grad(f), x), slopes[0])
     assert_close(plain_grad(lambda x: replayed(f, x), x), slopes[0])
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_network_reads_packed_sequences(kind, autocast):
+    module, xs = kind(2, 3), torch.randn(2, 5, 3, 2)
+    close = partial(assert_close, rtol=3e-2, atol=3e-2)
+
+    def run(x):
+        with torch.autocast(x.device.type, enabled=autocast):
+            return module(pack_padded_sequence(x, [5, 3, 2]))[0].data
+
+    def f(x):
+        return run(x).float().sin().sum()
+
+    close(functionalize(run)(xs[0]), run(xs[0]))
+    close(vmap(run)(xs), loop(run, xs))
+    close(vmap(grad(f))(xs), loop(partial(plain_grad, f), xs))

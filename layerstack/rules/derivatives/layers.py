@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from layerstack.rules.derivatives.registry import ANY, decomposition, register
 from layerstack.rules.nn import embedding, recurrent, transformer
@@ -31,16 +28,6 @@ decomposition(*available("mkldnn_rnn_layer"), reverse=1)(recurrent.mkldnn_layer)
 
 # Torch picks this kernel when the innermost level does not differentiate; a lower one may.
 decomposition(aten._embedding_bag_forward_only)(aten._embedding_bag.default)
-
-
-def _is_on_accelerator(x: Tensor, *rest: Any) -> bool:
-    """There torch looks up the weights' addresses for cuDNN, and a wrapper has none."""
-    return x.device.type != "cpu"
-
-
-register(
-    recurrent.unroll, *(network.input for network in recurrent.NETWORKS), when=_is_on_accelerator
-)
 
 # Torch computes an op before it finds the forward formula missing. Naming one saves that run.
 register(

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from layerstack.rules.nn.folding import cast
+
 # The hidden state, followed by the cell state in an LSTM.
 State = Sequence[Tensor]
 # From the gradient of the new state to those of both sets of gates and of the old state.
@@ -101,7 +103,8 @@ class Weights(NamedTuple):
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = x @ weight.mT
-    return product if bias is None else product + bias.unsqueeze(-2)
+    # Autocast lowers the product, and would lower the bias of a `linear` with it.
+    return product if bias is None else product + cast(bias, product.dtype).unsqueeze(-2)
 
 
 def _running(state: State, count: int) -> State:
