@@ -147,13 +147,15 @@ register_random(draw_from_rows, aten.multinomial, aten._sample_dirichlet)
 
 def draw_dropout(op: OpOverload, info: BatchInfo, x: Operand, p: float, train: bool | None) -> Any:
     is_certain = train is False or p in (0, 1)
+    # What CUDA's kernel draws depends on whether its input is dense and aligned.
     if not is_certain and lanes_differ(op, info):
-        return lanes_at(0, op(lanes_first(x, info.batch_size), p, train))
+        lanes = lanes_first(x, info.batch_size)
+        return lanes_at(0, op(lanes if isinstance(x, Batched) else lanes.contiguous(), p, train))
     if not isinstance(x, Batched):
         return op(x, p, train)
     if is_certain:
         return lanes_at(0, op(x.at(0), p, train))
-    _, mask = op(_one_lane(x).detach(), p, train)
+    _, mask = op(_one_lane(x).detach().clone(memory_format=torch.contiguous_format), p, train)
     return Batched(x.at(0) * mask * (1 / (1 - p))), _in_every_lane(mask, info)
 
 

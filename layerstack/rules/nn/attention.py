@@ -67,6 +67,9 @@ def _folded_kernel(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
                 folded[name] = _with_aligned_rows(folded[name])
         elif name == "logsumexp":
             folded[name] = fold(x, size) if x.device.type == "cpu" else fold(x, size).contiguous()
+        elif name == "out" and "efficient" in facts.name:
+            # In half precision the backward assumes the layout that the forward gives.
+            folded[name] = fold(x, size).transpose(1, 2).contiguous().transpose(1, 2)
         else:
             folded[name] = _fold_heads(x, size)
     positional, keywords = facts.unbind(folded)

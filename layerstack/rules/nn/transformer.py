@@ -72,7 +72,9 @@ def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = functional.linear(x, *up)
-        return functional.linear(functional.gelu(hidden) if use_gelu else hidden.relu(), *down)
+        form = "tanh" if x.is_cuda else "none"  # As in the kernel of each device.
+        hidden = functional.gelu(hidden, approximate=form) if use_gelu else hidden.relu()
+        return functional.linear(hidden, *down)
 
     for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
