@@ -31,7 +31,12 @@ UP_TO_PHASE = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh"}
 # They address memory, not values, and so get a dense copy of their input.
 READS_STORAGE = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_"}
 
-OPERATORS = {op.full_name: op for op in opinfos.op_db if op.name not in UNINITIALISED}
+OPERATORS = {
+    op.full_name: op
+    for op in opinfos.op_db
+    # The jiterator launches its kernels on raw memory, with no op for a layer to see.
+    if op.name not in UNINITIALISED and not op.name.startswith("jiterator")
+}
 
 
 class NoAnswer(Exception):

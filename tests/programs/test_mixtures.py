@@ -49,7 +49,7 @@ class Peak(torch.autograd.Function):
     @staticmethod
     def backward(ctx, g):
         (x,) = ctx.saved_tensors
-        grad = torch.zeros(x.shape, dtype=x.dtype)
+        grad = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         grad[ctx.place] += 2 * g * x[ctx.place]
         return grad
 

@@ -143,7 +143,8 @@ def test_recurrent_layers_on_packed_sequences(kind, nesting):
     net = kind(4, 2, bidirectional=True).double()
 
     def f(x):
-        packed = rnn.pack_sequence([rows(x)[:2], rows(x * 2)], enforce_sorted=False)
+        with torch.device("cpu"):  # Where the lengths must be.
+            packed = rnn.pack_sequence([rows(x)[:2], rows(x * 2)], enforce_sorted=False)
         return rnn.pad_packed_sequence(net(packed)[0])[0]
 
     assert_close(*nesting(f), rtol=1e-5, atol=1e-6)

@@ -74,5 +74,6 @@ def test_a_0d_example_is_updated_as_one_element(method):
     ],
 )
 def test_an_index_out_of_range_never_reaches_another_lane(function, bad):
-    with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
+    failure = pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)")
+    with torch.device("cpu"), failure:  # A failed assertion would end the GPU's context.
         vmap(function)(torch.randn(3, 3), torch.tensor([[0], [bad], [0]]))

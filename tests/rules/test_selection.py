@@ -62,5 +62,6 @@ def test_lanes_that_need_different_sizes_are_refused(function):
     ids=["repeats", "source"],
 )
 def test_a_lane_cannot_borrow_what_another_has_to_spare(function):
-    with pytest.raises((IndexError, RuntimeError), match=r"output_size|out of"):
+    failure = pytest.raises((IndexError, RuntimeError), match=r"output_size|out of")
+    with torch.device("cpu"), failure:  # A failed assertion would end the GPU's context.
         vmap(function)(torch.tensor([[0, 1], [2, 1]]))

@@ -141,7 +141,9 @@ LAYERS = {
     ),
     "layer_norm one row": Layer(lambda x, b: F.layer_norm(x, (4,), None, b), channel, channel),
     "rms_norm": Layer(lambda x, w: F.rms_norm(x, (4,), w), real(3, 4), channel),
-    "weight_norm": Layer(lambda v, g: torch._weight_norm(v, g, 0), real(3, 2, 2), real(3, 1, 1)),
+    "weight_norm": Layer(  # CUDA's kernel takes its square root in single precision.
+        lambda v, g: torch._weight_norm(v, g, 0), real(3, 2, 2), real(3, 1, 1), tolerance=1e-5
+    ),
     "embedding": Layer(torch.embedding, real(5, 2), index(5, 2, 3)),
     "embedding padding": Layer(partial(torch.embedding, padding_idx=1), real(3, 2), index(3, 6)),
     "embedding frequency": Layer(

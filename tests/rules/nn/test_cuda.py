@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from layerstack import functional_call, grad, jacrev, jvp, stack_module_state, vmap
+from layerstack import functional_call, grad, jacrev, jit, jvp, stack_module_state, vmap
 from layerstack.errors import RandomnessError
+from tests.oracles import plain_grad
 from tests.rules.nn.lanes import SIZE, Layer, constant, looped, real
 from tests.rules.nn.layers import LAYERS, attention, network, visible
 
@@ -34,8 +35,7 @@ each_check = pytest.mark.parametrize("check", CHECKS)
 
 
 @pytest.fixture(autouse=True)
-def on_the_gpu(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def on_the_gpu():
     with torch.device("cuda"):
         yield
 
@@ -249,3 +249,69 @@ def test_dropout_between_recurrent_layers(randomness):
     for fn in (lambda x: module(x)[0], grad(lambda x: score(module(x)))):
         results = vmap(fn, randomness=randomness)(xs)
         assert torch.allclose(results[0], results[1], atol=1e-6) == (randomness == "same")
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("borrowed", [False, True], ids=["own", "borrowed"])
+def test_a_network_may_flatten_its_parameters_in_forward(kind, borrowed):
+    class Flattening(kind):
+        def forward(self, x):
+            self.flatten_parameters()
+            return super().forward(x)
+
+    module, xs = Flattening(4, 6, 2), torch.randn(SIZE, 5, 2, 4)
+    expected = looped(lambda x: plain_grad(lambda x: score(module(x)), x), [0])(xs)
+    state = {name: p.detach().clone() for name, p in module.named_parameters() if borrowed}
+    slopes = vmap(grad(lambda x: score(functional_call(module, state, (x,)))))
+    for fn in (slopes, jit(slopes)):
+        for _ in range(3):
+            close((fn(xs),), expected)
+    close(looped(lambda x: plain_grad(lambda x: score(module(x)), x), [0])(xs), expected)
+    assert len({p.untyped_storage().data_ptr() for p in module.parameters()}) == 1
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("mapped", ["input", "weights"])
+def test_a_network_under_autocast_has_the_dtype_of_the_plain_call(kind, dtype, mapped):
+    models, xs = [kind(4, 6, 2) for _ in range(SIZE)], torch.randn(SIZE, 5, 2, 4)
+    with torch.autocast("cuda", dtype):
+        if mapped == "input":
+            actual = vmap(lambda x: models[0](x)[0])(xs)
+            expected = torch.stack([models[0](x)[0] for x in xs])
+        else:
+            parameters, _ = stack_module_state(models)
+            actual = vmap(lambda p: functional_call(models[0], p, (xs[0],))[0])(parameters)
+            expected = torch.stack([model(xs[0])[0] for model in models])
+    assert actual.dtype == expected.dtype
+    close(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_per_sample_gradients_of_packed_sequences(kind):
+    module, xs = kind(4, 6, bidirectional=True), torch.randn(SIZE, 5, 2, 4)
+    parameters = {name: p.detach() for name, p in module.named_parameters()}
+
+    def loss(parameters, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, torch.tensor([5, 3], device="cpu"))
+        return score(functional_call(module, parameters, (packed,))[0].data)
+
+    def plain(x):
+        return torch.autograd.grad(loss({}, x), list(module.parameters()))
+
+    actual = vmap(grad(loss), (None, 0))(parameters, xs)
+    close(tuple(actual.values()), looped(plain, [0])(xs))
+
+
+def test_the_cudnn_kernel_of_ctc_loss():
+    # It is chosen for int32 targets on the CPU and inputs of full length.
+    targets = torch.tensor([1, 2, 3, 2, 1], dtype=torch.int32, device="cpu")
+
+    def loss(x):
+        return F.ctc_loss(x.log_softmax(-1), targets, (8, 8), (3, 2))
+
+    xs = torch.randn(SIZE, 8, 2, 4)
+    (expected,) = looped(partial(plain_grad, loss), [0])(xs)
+    close(vmap(grad(loss))(xs), expected)
+    close(grad(lambda xs: vmap(loss)(xs).sum())(xs), expected)
+    close(jvp(loss, (xs[0],), (xs[1],))[1], (expected[0] * xs[1]).sum())
