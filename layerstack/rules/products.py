@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.allocation import large_result
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, rank_of
 from layerstack.rules.operands import aligned, broadcasts_to, reject
@@ -37,6 +38,16 @@ def _is_outer(left: Operand, right: Operand) -> bool:
 
 def _dense(x: Operand) -> bool:
     return isinstance(x, Batched) or x.layout is torch.strided
+
+
+def _outer(left: Tensor, right: Tensor) -> Tensor:
+    out = large_result(lambda: torch.broadcast_tensors(left, right)[0].shape, left, right)
+    return torch.mul(left, right).contiguous() if out is None else torch.mul(left, right, out=out)
+
+
+def _stacked(left: Tensor, right: Tensor) -> Tensor:
+    out = large_result(lambda: (*left.shape[:2], right.shape[2]), left, right)
+    return torch.bmm(left, right) if out is None else torch.bmm(left, right, out=out)
 
 
 def _fold_rows(multiply: Multiply, left: Batched, right: Tensor) -> Tensor:
@@ -68,10 +79,10 @@ def _shared_times_batched(left: Tensor, right: Batched) -> Tensor:
 def _mm(left: Operand, right: Operand) -> Tensor:
     """Multiply matrices. The result has lanes first, or none if both sides are shared."""
     if _is_outer(left, right):
-        return torch.mul(aligned(left, 2), aligned(right, 2)).contiguous()
+        return _outer(aligned(left, 2), aligned(right, 2))
     if isinstance(left, Batched):
         if isinstance(right, Batched):
-            return torch.bmm(left.at(0), right.at(0))
+            return _stacked(left.at(0), right.at(0))
         return _fold_rows(torch.mm, left, right)
     if isinstance(right, Batched):
         return _shared_times_batched(left, right)
@@ -81,7 +92,7 @@ def _mm(left: Operand, right: Operand) -> Tensor:
 def _bmm(left: Operand, right: Operand) -> Tensor:
     """As `_mm`, for stacks of matrices."""
     if _is_outer(left, right):
-        return torch.mul(aligned(left, 3), aligned(right, 3)).contiguous()
+        return _outer(aligned(left, 3), aligned(right, 3))
     if not isinstance(left, Batched):
         if isinstance(right, Batched):
             return _fold_columns(torch.bmm, left, right).contiguous()

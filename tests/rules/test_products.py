@@ -129,3 +129,12 @@ def test_a_sparse_constant_acts_as_its_dense_twin(layout, product):
         )
 
     assert_close(results(dense.to_sparse(layout=layout)), results(dense))
+
+
+@pytest.mark.parametrize("inner", [1, 2])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_product_too_large_for_small_pages(inner, recorded):
+    left, right = torch.randn(5, 512, inner, requires_grad=recorded), torch.randn(5, inner, 520)
+    got = vmap(torch.mm)(left, right)
+    torch.testing.assert_close(got, torch.stack([a @ b for a, b in zip(left, right, strict=True)]))
+    assert got.requires_grad == recorded
