@@ -122,6 +122,7 @@ def test_a_hand_written_checkpoint(x):
     return Recomputed.apply(x.cos()) * x
 
 
+@pytest.mark.filterwarnings("ignore:NumpyExp has no batching rule")
 @program(ALL)
 def test_a_function_of_a_tensor_that_was_filled_in(x):
     m = torch.zeros(2, 2, dtype=F64)
@@ -132,6 +133,7 @@ def test_a_function_of_a_tensor_that_was_filled_in(x):
 
 @pytest.mark.parametrize("nesting", ALL)
 @pytest.mark.parametrize("function", [Swish, Peak, NumpyExp])
+@pytest.mark.filterwarnings("ignore:NumpyExp has no batching rule")
 def test_forces_through_a_function(function, nesting):
     net = mlp(4, 4)
 

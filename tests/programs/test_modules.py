@@ -287,7 +287,7 @@ def test_distributions(name, nesting):
 
 def test_one_invalid_example_fails_validation_as_in_a_loop():
     with pytest.raises(ValueError, match="Expected parameter scale"):
-        ls.vmap(lambda s: dist.Normal(0.0, s).entropy())(torch.tensor([1.0, -1.0]))
+        ls.vmap(lambda s: dist.Normal(0.0, s, True).entropy())(torch.tensor([1.0, -1.0]))
 
 
 @pytest.mark.parametrize(
