@@ -27,6 +27,7 @@ from layerstack.tracing.owners import check_owners
 from layerstack.tracing.recorder import Recorder, Refusal, process, reveal, send_to_next
 from layerstack.tracing.surroundings import Surroundings, Watched
 from layerstack.tracing.tensors import Spoiled
+from layerstack.tracing.unwritten import check_all_written
 from layerstack.transforms import trees
 
 T = TypeVar("T")
@@ -154,6 +155,7 @@ def _finish(
     tensors = recorder.tensors
     outputs = [tensors.node_of(leaf) for leaf in results if isinstance(leaf, Tensor)]
     set_line(recorder.graph.output(tuple(outputs)), user_line())
+    check_all_written(recorder.graph)
     captured = list(tensors.inputs.values())[sum(isinstance(a, Tensor) for a in arguments) :]
     positions = {node: i for i, node in enumerate(tensors.inputs)}
     written = [recorder.original(tensors.inputs[node]()) for node in recorder.written]

@@ -62,6 +62,15 @@ def energy(x):
     return (x.sin() * (x * x + 1).rsqrt() + (0.5 * x).cos() * x).sum()
 
 
+def first_call(fn, x):
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache():
+        start = time.perf_counter()
+        fn(x)
+        return time.perf_counter() - start
+
+
 def plot(path):
     from matplotlib.figure import Figure
 
@@ -72,21 +81,26 @@ def plot(path):
         'jit, "replay"': layerstack.jit(ours),
         'jit, "inductor"': layerstack.jit(ours, backend="inductor"),
     }
-    sizes, rows = [16**power for power in range(1, 6)], []
+    for fn in sides.values():  # No size should pay for loading the compiler.
+        fn(torch.randn(3, 3))
+    sizes, firsts, warms = [16**power for power in range(1, 6)], [], []
     for size in sizes:
         x = torch.randn(4, size // 4)
+        firsts.append({side: first_call(fn, x) for side, fn in sides.items()})
         for fn in sides.values():
             torch.testing.assert_close(fn(x), sides["torch.func"](x))
-        rows.append(best_times({side: (fn, (x,)) for side, fn in sides.items()}, x.device))
-        print(size, {side: f"{seconds * 1e6:.0f} us" for side, seconds in rows[-1].items()})
-    figure = Figure(figsize=(6.5, 4), layout="constrained")
-    axes = figure.subplots()
-    for side in sides:
-        style = "k--" if side == "torch.func" else "o-"
-        axes.loglog(sizes, [row[side] * 1e3 for row in rows], style, label=side)
-    axes.set(xlabel="elements in the batch", ylabel="ms per call", title="vmap(grad(energy))")
-    axes.legend()
-    figure.savefig(path, dpi=110)
+        warms.append(best_times({side: (fn, (x,)) for side, fn in sides.items()}, x.device))
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panels = figure.subplots(1, 3, sharey=True)
+    for axes, calls in zip(panels, (1, 100, 1_000_000), strict=True):
+        for side in sides:
+            pairs = zip(firsts, warms, strict=True)
+            ms = [(first[side] + (calls - 1) * warm[side]) / calls * 1e3 for first, warm in pairs]
+            axes.loglog(sizes, ms, "k--" if side == "torch.func" else "o-", label=side)
+        axes.set(xlabel="elements in the batch", title=f"{calls:,} call" + "s" * (calls > 1))
+    panels[0].set(ylabel="mean ms per call, with the first")
+    panels[2].legend()
+    figure.savefig(path, dpi=100)
 
 
 def main():

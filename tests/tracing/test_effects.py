@@ -1,6 +1,7 @@
 """Draws, writes, and what a function does besides returning tensors."""
 
 import copy
+import ctypes
 
 import numpy as np
 import pytest
@@ -259,3 +260,18 @@ def test_python_side_effects_happen_only_while_tracing(capsys):
     fast = jit(lambda x: (print("traced"), x * 2)[1])
     fast(rand(2)), fast(rand(2))
     assert capsys.readouterr().out == "traced\n"
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_memory_that_native_code_fills_is_never_replayed_uninitialised():
+    def f(x):
+        out = torch.empty(2, dtype=torch.float64, device="cpu")
+        with torch._C.DisableTorchFunction():  # As a compiled extension would.
+            (ctypes.c_double * 2).from_address(out.data_ptr())[:] = [3.0, 4.0]
+        return x * out.to(x.device)
+
+    jitted = jit(f)
+    for x in rand(3, 2):
+        assert_close(jitted(x), x * x.new_tensor([3, 4]))
+    with pytest.raises(UnsupportedError, match="no op has written"):
+        jitted.graph(rand(2))
