@@ -31,6 +31,7 @@ from layerstack.interpreters.zero_tangents import ZeroTangent, send_with_zeros, 
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
+_ALIAS = op_of(aten.alias.default)
 _NUMBERS = (bool, int, float, complex, torch.SymInt, torch.SymFloat)
 
 
@@ -59,6 +60,8 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     helper = _HELPERS.get(op)
     if helper is not None:
         return helper(layer, *args, **kwargs)
+    if op.writes:
+        _reconnect_views(layer, op.written(args, kwargs))
     send = send_down
     for arg in args if op.flat else leaves_in(ZeroTangent, (args, kwargs)):
         if type(arg) is ZeroTangent:
@@ -167,6 +170,17 @@ def _no_derivative(op: Op, error: Exception) -> UnsupportedError:
     )
 
 
+def _reconnect_views(layer: Interpreter, targets: Sequence[Tensor]) -> None:
+    """Have autograd below look again at views whose base may since have come to require grad.
+
+    A tangent often starts as a constant. Until an op reads such a view, autograd takes it for a
+    leaf, and refuses the write.
+    """
+    for target in targets:
+        if type(target) is TrackedTensor and private.base_of(target) is not None:
+            send_down(layer, _ALIAS, (target,), {})
+
+
 def _may_carry_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     token = layer.token
     if token.state.overwritten:
@@ -209,7 +223,7 @@ def _alias(layer: Interpreter, tensor: Tensor) -> Any:
     """Forward AD takes an alias of each operand to get its primal. No layer below need know."""
     if type(tensor) is TrackedTensor and not torch.is_inference_mode_enabled():
         return tensor.shallow_copy()
-    return send_with_zeros(layer, op_of(aten.alias.default), (tensor,), {})
+    return send_with_zeros(layer, _ALIAS, (tensor,), {})
 
 
 def _lazy_zeros(layer: Interpreter, shape: Any, dtype: Any, device: Any, **options: Any) -> Tensor:
@@ -237,7 +251,7 @@ def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **
 
 # The private ops that forward AD keeps its books with.
 _HELPERS: dict[Op, Callable[..., Any]] = {
-    op_of(aten.alias.default): _alias,
+    _ALIAS: _alias,
     op_of(aten._efficientzerotensor.default): _lazy_zeros,
     op_of(aten._has_same_storage_numel.default): lambda layer, primal, tangent: True,
     op_of(aten._new_zeros_with_same_feature_meta.default): _zeros_laid_out_like,

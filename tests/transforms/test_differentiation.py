@@ -297,3 +297,18 @@ def test_a_write_over_a_saved_view_gets_autograds_own_error():
 
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         grad(f)(rand(2, 2))
+
+
+@pytest.mark.parametrize("outer", [grad, lambda f: lambda x: plain_grad(f, x)])
+def test_a_tangent_is_written_through_a_view_older_than_its_history(outer):
+    def f(x):
+        y = x.clone()
+        whole = y[0:]
+        whole.narrow(0, 0, 1).sin_()  # The tangent, a constant so far, now depends on x.
+        whole.add_(x * x)
+        return y
+
+    x = rand(2)
+    expected = torch.stack([2 - x[0].sin(), torch.tensor(2.0, dtype=x.dtype)])
+    assert_close(outer(lambda x: jacfwd(f)(x).sum())(x), expected)
+    assert_close(outer(lambda x: jvp(f, (x,), (torch.ones_like(x),))[1].sum())(x), expected)
