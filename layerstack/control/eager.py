@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack.control.forms import Flat, Leaves
-from layerstack.interpreters.branch import Takers
+from layerstack.interpreters.batching.branch import Takers
 
 # Gives a Python bool, or a 0-d boolean tensor.
 Test = Callable[..., Any]

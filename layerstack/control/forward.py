@@ -18,8 +18,8 @@ from layerstack.control.tapes import Outline, Tape, picked, replaced, spread
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.interpreters.autodiff.tracked import track
 from layerstack.interpreters.jvp import make_duals, tangent_of
-from layerstack.interpreters.tracked import track
 from layerstack.transforms.forward import jvp
 
 # Tangents, by the position of their value.

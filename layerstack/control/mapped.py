@@ -21,7 +21,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, RandomnessType, TransformType
 from layerstack.core.ops import op_of
 from layerstack.core.stack import run_on
-from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.vmap import lanes_of, meta_of
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms.lanes import Mapping

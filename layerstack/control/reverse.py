@@ -23,10 +23,10 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
+from layerstack.interpreters.autodiff.tracked import lift, track
 from layerstack.interpreters.functions.calls import Direction, Outcome
 from layerstack.interpreters.functions.nodes import as_autograd, attach_node, modes_below
-from layerstack.interpreters.saved_tensors import with_level_hooks
-from layerstack.interpreters.tracked import lift, track
 from layerstack.transforms import reverse
 from layerstack.transforms.arguments import is_differentiable
 

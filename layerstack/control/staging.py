@@ -24,7 +24,7 @@ from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import user_line
-from layerstack.interpreters.collective_ops import NAMESPACE
+from layerstack.interpreters.batching.collective_ops import NAMESPACE
 from layerstack.interpreters.functions.calls import Call, HandlersWithCalls, Outcome, process_call
 from layerstack.tracing.graph import draws
 

@@ -24,7 +24,8 @@ from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_ten
 from layerstack.core.stack import run_on, seat
 from layerstack.core.wrapper import Wrapper, mirror, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
-from layerstack.interpreters import derived, functionalize
+from layerstack.interpreters import functionalize
+from layerstack.interpreters.autodiff import derived
 from layerstack.interpreters.functional_tensor import storage_of
 from layerstack.interpreters.functions.calls import (
     Call,

@@ -11,9 +11,16 @@ from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
-from layerstack.interpreters import derived
+from layerstack.interpreters.autodiff import derived
+from layerstack.interpreters.autodiff.tracked import (
+    Lifts,
+    TrackedTensor,
+    lift,
+    record,
+    reveal,
+    send_down,
+)
 from layerstack.interpreters.jvp import unpack
-from layerstack.interpreters.tracked import Lifts, TrackedTensor, lift, record, reveal, send_down
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten

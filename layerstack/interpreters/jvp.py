@@ -16,8 +16,8 @@ from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of,
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import owns
 from layerstack.errors import LayerstackError, UnsupportedError
-from layerstack.interpreters import derived
-from layerstack.interpreters.tracked import (
+from layerstack.interpreters.autodiff import derived
+from layerstack.interpreters.autodiff.tracked import (
     Lifts,
     TrackedTensor,
     record,
@@ -26,8 +26,12 @@ from layerstack.interpreters.tracked import (
     track,
     untrack,
 )
-from layerstack.interpreters.transposition import push_forward
-from layerstack.interpreters.zero_tangents import ZeroTangent, send_with_zeros, zero_tangent
+from layerstack.interpreters.autodiff.transposition import push_forward
+from layerstack.interpreters.autodiff.zero_tangents import (
+    ZeroTangent,
+    send_with_zeros,
+    zero_tangent,
+)
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten

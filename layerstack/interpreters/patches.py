@@ -36,7 +36,7 @@ from layerstack.core.private import (
 )
 from layerstack.core.stack import ON_START, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
-from layerstack.interpreters.checkpoints import prepare_region, region_hooks
+from layerstack.interpreters.autodiff.checkpoints import prepare_region, region_hooks
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.nodes import Node
 from layerstack.interpreters.functions.user_call import UserCall

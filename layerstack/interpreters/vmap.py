@@ -21,14 +21,14 @@ from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import run_on
 from layerstack.core.wrapper import wrap_views
 from layerstack.errors import DivergenceError, LoopWarning, RandomnessError, SharedWriteError, warn
-from layerstack.interpreters.batched_tensor import (
+from layerstack.interpreters.batching.batched_tensor import (
     BatchedTensor,
     batch,
     has_separate_lanes,
     with_separate_lanes,
 )
-from layerstack.interpreters.fresh import FreshTensors
-from layerstack.interpreters.reruns import Rerun
+from layerstack.interpreters.batching.fresh import FreshTensors
+from layerstack.interpreters.batching.reruns import Rerun
 from layerstack.rules.batched import Batched, BatchInfo, agreed
 from layerstack.rules.loop import loop_over
 from layerstack.rules.plans import POINTWISE, plan_for

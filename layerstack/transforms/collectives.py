@@ -13,10 +13,10 @@ from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from layerstack.interpreters.axes import Axis, axis_of
-from layerstack.interpreters.collective_ops import collectives
-from layerstack.interpreters.ranks import Ranks
-from layerstack.interpreters.shards import Shard
+from layerstack.interpreters.batching.axes import Axis, axis_of
+from layerstack.interpreters.batching.collective_ops import collectives
+from layerstack.interpreters.batching.ranks import Ranks
+from layerstack.interpreters.batching.shards import Shard
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import describe
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.stack import seat, with_grad_modes
-from layerstack.interpreters.tracked import untrack
+from layerstack.interpreters.autodiff.tracked import untrack
 from layerstack.transforms import trees
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
-from layerstack.interpreters.dual_level import with_dual_level
+from layerstack.interpreters.autodiff.dual_level import with_dual_level
+from layerstack.interpreters.autodiff.tracked import untrack
 from layerstack.interpreters.jvp import make_duals, tangent_of
-from layerstack.interpreters.tracked import untrack
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Function,

@@ -13,9 +13,9 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import seat
 from layerstack.errors import DivergenceError
-from layerstack.interpreters.axes import Axis, named_layer
-from layerstack.interpreters.batched_tensor import batch
-from layerstack.interpreters.reruns import Rerun, Rewinds, Split
+from layerstack.interpreters.batching.axes import Axis, named_layer
+from layerstack.interpreters.batching.batched_tensor import batch
+from layerstack.interpreters.batching.reruns import Rerun, Rewinds, Split
 from layerstack.interpreters.vmap import lanes_of
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees

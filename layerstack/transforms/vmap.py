@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
-from layerstack.interpreters.axes import Axis
+from layerstack.interpreters.batching.axes import Axis
 from layerstack.rules.batched import Batched
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (

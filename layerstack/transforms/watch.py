@@ -11,7 +11,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import TransformType
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, read, without_dead_wrappers
-from layerstack.interpreters.batched_tensor import BatchedTensor
+from layerstack.interpreters.batching.batched_tensor import BatchedTensor
 from layerstack.interpreters.custom import as_user_code
 from layerstack.interpreters.functional_tensor import FunctionalTensor
 from layerstack.interpreters.vmap import lanes_of, meta_of

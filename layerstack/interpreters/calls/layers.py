@@ -11,7 +11,7 @@ from torch.nn import functional
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import top
 from layerstack.core.wrapper import Wrapper
-from layerstack.interpreters.batched_tensor import BatchedTensor
+from layerstack.interpreters.batching.batched_tensor import BatchedTensor
 from layerstack.rules.derivatives.registry import register
 
 aten = torch.ops.aten

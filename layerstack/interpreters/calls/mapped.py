@@ -8,7 +8,7 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.wrapper import Wrapper
-from layerstack.interpreters.fresh import is_promoted
+from layerstack.interpreters.batching.fresh import is_promoted
 from layerstack.interpreters.functional_tensor import FunctionalTensor, storage_of
 
 

@@ -19,6 +19,7 @@ from layerstack.errors import (
     SharedWriteError,
     warn,
 )
+from layerstack.interpreters.batching.reruns import Rerun, Rewinds
 from layerstack.interpreters.functions.calls import (
     Call,
     Direction,
@@ -28,7 +29,6 @@ from layerstack.interpreters.functions.calls import (
     stand_in,
 )
 from layerstack.interpreters.functions.opaque import Opaque, sealed
-from layerstack.interpreters.reruns import Rerun, Rewinds
 from layerstack.interpreters.vmap import meta_of
 from layerstack.rules.batched import Batched
 from layerstack.rules.loop import stack_lanes

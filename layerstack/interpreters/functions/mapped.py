@@ -15,7 +15,7 @@ from layerstack.core.ops import Args, leaves_in, map_leaves, map_tensors, op_of
 from layerstack.core.stack import run_on, seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import SharedWriteError
-from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.functions.calls import (
     CALL_HANDLERS,
     Call,

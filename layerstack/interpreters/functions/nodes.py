@@ -19,6 +19,10 @@ from layerstack.core.private import base_of
 from layerstack.core.stack import run_on, top, with_grad_modes
 from layerstack.core.wrapper import innermost
 from layerstack.errors import CapturedWriteError
+from layerstack.interpreters.autodiff.replayed_views import note_untied
+from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift, track
+from layerstack.interpreters.autodiff.zero_tangents import ZeroTangent
 from layerstack.interpreters.functions.calls import (
     CALL_HANDLERS,
     Call,
@@ -33,10 +37,6 @@ from layerstack.interpreters.functions.calls import (
     value_in,
 )
 from layerstack.interpreters.functions.opaque import watch_writes
-from layerstack.interpreters.replayed_views import note_untied
-from layerstack.interpreters.saved_tensors import with_level_hooks
-from layerstack.interpreters.tracked import TrackedTensor, lift, track
-from layerstack.interpreters.zero_tangents import ZeroTangent
 
 T = TypeVar("T")
 

@@ -21,10 +21,10 @@ from layerstack.core.stack import current_stack, with_grad_modes
 from layerstack.core.wrapper import owns
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters import grad
+from layerstack.interpreters.autodiff.tracked import reveal
+from layerstack.interpreters.autodiff.transposition import Variables, under_grad
 from layerstack.interpreters.functions.calls import CALL_HANDLERS, Call, HandlersWithCalls, Outcome
 from layerstack.interpreters.functions.opaque import attempt
-from layerstack.interpreters.tracked import reveal
-from layerstack.interpreters.transposition import Variables, under_grad
 
 Backward = Callable[[Args], list[Any]]
 _DETACH, _ALIAS = op_of(torch.ops.aten.detach.default), op_of(torch.ops.aten.alias.default)

@@ -10,7 +10,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import seat
-from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.plain_autograd.levels import with_lanes_at
 from layerstack.rules.batched import Batched
 

@@ -17,7 +17,8 @@ from layerstack.core.ops import tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, is_recorded, owns, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
-from layerstack.interpreters.fresh import is_promoted
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
+from layerstack.interpreters.batching.fresh import is_promoted
 from layerstack.interpreters.plain_autograd.levels import (
     below,
     has_graph,
@@ -27,7 +28,6 @@ from layerstack.interpreters.plain_autograd.levels import (
     value_of,
     wrapper_of,
 )
-from layerstack.interpreters.tracked import TrackedTensor, lift
 
 aten = torch.ops.aten
 _NATIVE: Any = private.native_tensor

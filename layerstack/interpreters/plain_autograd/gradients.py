@@ -13,7 +13,8 @@ from layerstack.core.modes import REWRITES
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError, UnsupportedError
-from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
+from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.plain_autograd.engine import Gradients, Pass, run_engine
 from layerstack.interpreters.plain_autograd.flags import holds_state
 from layerstack.interpreters.plain_autograd.levels import (
@@ -27,7 +28,6 @@ from layerstack.interpreters.plain_autograd.levels import (
     with_lanes_at,
     wrapper_of,
 )
-from layerstack.interpreters.tracked import TrackedTensor, lift
 from layerstack.rules.batched import Batched
 
 # Each row of a pass for shared inputs costs a whole batch's memory.

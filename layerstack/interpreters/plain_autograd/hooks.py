@@ -17,6 +17,7 @@ from layerstack.core.modes import REWRITES
 from layerstack.core.stack import seat
 from layerstack.core.wrapper import Wrapper, is_recorded, owns
 from layerstack.errors import TransformError, UnsupportedError
+from layerstack.interpreters.autodiff.tracked import lift
 from layerstack.interpreters.plain_autograd.flags import holds_state, state_holder
 from layerstack.interpreters.plain_autograd.levels import (
     as_user_code,
@@ -28,7 +29,6 @@ from layerstack.interpreters.plain_autograd.levels import (
     value_of,
     wrapper_of,
 )
-from layerstack.interpreters.tracked import lift
 
 Hook = Callable[[Any], Any]
 

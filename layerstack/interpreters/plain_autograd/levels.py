@@ -17,7 +17,7 @@ from layerstack.core.mode_stack import swap_mode
 from layerstack.core.stack import run_on
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.tracked import TrackedTensor
+from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.interpreters.vmap import meta_of
 from layerstack.rules.batched import Batched
 

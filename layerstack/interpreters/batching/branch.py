@@ -30,10 +30,10 @@ from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.axes import axis_of
-from layerstack.interpreters.batched_tensor import batch
+from layerstack.interpreters.batching.axes import axis_of
+from layerstack.interpreters.batching.batched_tensor import batch
+from layerstack.interpreters.batching.collective_ops import NAMESPACE
 from layerstack.interpreters.calls.mapped import memory_of
-from layerstack.interpreters.collective_ops import NAMESPACE
 from layerstack.interpreters.functions.calls import Call, HandlersWithCalls, Outcome, process_call
 from layerstack.interpreters.vmap import lanes_of
 from layerstack.rules.batched import Batched

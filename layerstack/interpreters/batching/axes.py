@@ -14,9 +14,9 @@ from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters import vmap
-from layerstack.interpreters.batched_tensor import batch
-from layerstack.interpreters.collective_ops import NAMESPACE, collectives
-from layerstack.interpreters.shards import Shard
+from layerstack.interpreters.batching.batched_tensor import batch
+from layerstack.interpreters.batching.collective_ops import NAMESPACE, collectives
+from layerstack.interpreters.batching.shards import Shard
 from layerstack.rules.batched import Batched, lanes_first
 
 

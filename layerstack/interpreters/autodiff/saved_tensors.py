@@ -29,7 +29,7 @@ from layerstack.core.private import (
 from layerstack.core.stack import current_stack, floor_of, run_on, top
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import TransformError
-from layerstack.interpreters.batched_tensor import BatchedTensor
+from layerstack.interpreters.batching.batched_tensor import BatchedTensor
 from layerstack.rules.batched import Batched
 
 T = TypeVar("T")

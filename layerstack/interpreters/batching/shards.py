@@ -17,7 +17,7 @@ import torch
 
 from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
-from layerstack.interpreters.ranks import Ranks, unseen
+from layerstack.interpreters.batching.ranks import Ranks, unseen
 
 T = TypeVar("T")
 

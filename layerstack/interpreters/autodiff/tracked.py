@@ -22,8 +22,8 @@ from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, mirror, wrap_views
 from layerstack.errors import CapturedWriteError
-from layerstack.interpreters.replayed_views import check_write, note_views
-from layerstack.interpreters.saved_tensors import with_level_hooks
+from layerstack.interpreters.autodiff.replayed_views import check_write, note_views
+from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
 
 _DETACH = torch.ops.aten.detach.default
 # Other ways to record an op from outside aten. Each may return NotImplemented.

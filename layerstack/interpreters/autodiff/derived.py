@@ -15,7 +15,7 @@ from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import innermost
-from layerstack.interpreters.transposition import pull_back
+from layerstack.interpreters.autodiff.transposition import pull_back
 from layerstack.rules.derivatives.registry import ANY, Derivation, Pullback, call
 
 # The decompositions that are running, so that one may call its own op.

@@ -16,7 +16,7 @@ from layerstack.core.interpreter import Handlers, Interpreter
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.tracked import track, untrack
+from layerstack.interpreters.autodiff.tracked import track, untrack
 
 T = TypeVar("T")
 Variables = Callable[[Sequence[Tensor]], list[Tensor]]

@@ -23,7 +23,11 @@ from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import innermost, refuse_promoted
-from layerstack.interpreters.batched_tensor import BatchedTensor, batch, with_separate_lanes
+from layerstack.interpreters.batching.batched_tensor import (
+    BatchedTensor,
+    batch,
+    with_separate_lanes,
+)
 from layerstack.rules.batched import Batched
 
 

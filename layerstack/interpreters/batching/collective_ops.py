@@ -17,7 +17,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.private import OpOverload
 from layerstack.errors import ArgumentError
-from layerstack.interpreters import ranks
+from layerstack.interpreters.batching import ranks
 from layerstack.rules.batched import Batched
 from layerstack.rules.registry import register
 

@@ -1,0 +1,1 @@
+"""What the Grad and Jvp layers are built from. Begin with `tracked`."""
