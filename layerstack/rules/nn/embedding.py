@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.allocation import large_result
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first
 from layerstack.rules.nn.folding import (
@@ -56,10 +57,24 @@ def batch_embedding(
 
 @sized_rule(aten.embedding_dense_backward)
 def batch_embedding_backward(
-    op: OpOverload, size: int, grad: Operand, indices: Operand, rows: int, padding: int, *rest: Any
+    op: OpOverload,
+    size: int,
+    grad: Operand,
+    indices: Operand,
+    rows: int,
+    padding: int,
+    by_frequency: bool,
 ) -> Batched:
-    stacked = _stacked_rows(indices, size, rows, padding)
-    return unfold(op(lanes_first(grad, size), stacked, size * rows, padding, *rest), size)
+    grads, stacked = lanes_first(grad, size), _stacked_rows(indices, size, rows, padding)
+    width = grads.shape[-1]
+    tables = None if by_frequency else large_result(lambda: (size * rows, width), grads, stacked)
+    if tables is None:
+        return unfold(op(grads, stacked, size * rows, padding, by_frequency), size)
+    # The kernel cannot be handed its memory, and getting that is most of the work.
+    tables.zero_().index_add_(0, stacked.flatten(), grads.reshape(-1, width))
+    if 0 <= padding < rows:
+        tables[padding] = 0
+    return unfold(tables, size)
 
 
 @decomposition(aten.embedding_backward, aten.embedding_sparse_backward)

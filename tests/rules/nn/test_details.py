@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from layerstack import grad, jvp, vmap
 from layerstack.errors import RandomnessError
+from tests.oracles import plain_grad
 from tests.rules.nn.lanes import SIZE, Layer, index, looped, mapped, real
 from tests.rules.nn.layers import LAYERS, attention, visible
 
@@ -230,3 +231,15 @@ def test_per_sample_gradients_through_packed_sequences():
     (expected,) = torch.autograd.grad(sum(map(score, leaf)), leaf)
     assert_close(vmap(grad(score))(xs), expected)
     assert_close(jvp(vmap(score), (xs,), (tangent,))[1], (expected * tangent).sum((1, 2, 3)))
+
+
+@pytest.mark.parametrize("padding", [None, 0, 5])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_embedding_gradients_too_large_for_small_pages(padding, dtype):
+    table, tokens = torch.randn(4096, 64).double(), torch.randint(7, (3, 2, 9), dtype=dtype)
+
+    def loss(table, tokens):
+        return F.embedding(tokens, table, padding).sin().sum()
+
+    expected = [plain_grad(partial(loss, tokens=row), table) for row in tokens]
+    assert_close(vmap(grad(loss), (None, 0))(table, tokens), torch.stack(expected))
