@@ -642,23 +642,26 @@ def assumptions_about(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], N
         for (i, dim), size in zip(places, sizes, strict=True):
             if size.node.expr.is_number:
                 int(others[i].shape[dim])  # As a guard, it would only be checked at run time.
-        if code:
-            shapes.evaluate_guards_expression(code, [others[i].shape[dim] for i, dim in places])
+        if code:  # The last term of the conjunction is assumed only once its truth is asked for.
+            given = [others[i].shape[dim] for i, dim in places]
+            bool(shapes.evaluate_guards_expression(code, given))
 
     return repeat
 
 
 def on_fixing_size(note: Callable[[], None]) -> None:
-    """Have the running trace call `note` whenever it ties a size of its inputs to a number."""
+    """Have the running trace call `note` whenever it narrows what a size of its inputs may be."""
     shapes = _active_fake_mode().shape_env
-    replace = shapes._set_replacement
+    update = shapes._update_var_to_range
 
-    def noting(symbol: Any, value: Any, *args: Any) -> None:
-        if value.is_number and not shapes.is_unbacked_symint(symbol):
+    def noting(symbol: Any, *args: Any, **kwargs: Any) -> None:
+        before = shapes.var_to_range.get(symbol)
+        update(symbol, *args, **kwargs)
+        narrowed = before is not None and shapes.var_to_range[symbol] != before
+        if narrowed and not shapes.is_unbacked_symint(symbol):
             note()
-        replace(symbol, value, *args)
 
-    shapes._set_replacement = noting
+    shapes._update_var_to_range = noting
 
 
 def symbolic_sizes(program: Any) -> int:

@@ -35,7 +35,7 @@ class Recording(NamedTuple):
     checks: list[Check]
     # Makes the running trace assume of these inputs' sizes what the first one did.
     assume_sizes: Callable[[Sequence[Tensor]], None]
-    # The lines that tied a dynamic size to the example's.
+    # The lines that tied a dynamic size to the example's, or narrowed its range.
     fixing: list[SourceLine | None]
 
 
@@ -194,7 +194,8 @@ def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) ->
             f"export cannot keep the sizes of {call.name} as dynamic as dynamic_shapes asks.",
             str(error).partition("\nThe error above")[0].strip(),
             "Look for int(), len() or range() of a size, a loop over that dim, or a chunk_size, "
-            "each of which fixes it. Otherwise narrow the Dim, or make it static.",
+            "each of which fixes it, or for a branch on it, which can be a layerstack.cond. "
+            "Otherwise narrow the Dim, or make it static.",
             next(iter(recording.fixing), None),
         ) from error
     _write_places(program.graph_module)

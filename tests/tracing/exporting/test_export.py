@@ -195,6 +195,19 @@ def test_a_branch_on_a_size_is_checked(path):
         load(path)(torch.ones(6))
 
 
+def test_a_branch_on_the_range_of_a_size_narrows_it(path):
+    def fn(x):
+        return x + 1 if x.shape[0] > 4 else x - 1
+
+    with pytest.raises(UnsupportedError, match="dynamic_shapes") as caught:
+        export(fn, (torch.ones(3),), path, dynamic_shapes=[{0: Dim("n")}])
+    assert caught.value.line.line == line_of(fn, "> 4")
+    export(fn, (torch.ones(3),), path, dynamic_shapes=[{0: Dim.AUTO}])
+    assert_close(load(path)(torch.ones(4)), torch.zeros(4))
+    with pytest.raises(ValueError, match="<= 4"):
+        load(path)(torch.ones(5))
+
+
 def test_a_size_that_python_fixes_is_refused_with_the_line(path):
     def fn(x):
         return x / len(x)
