@@ -64,8 +64,7 @@ def randomness() -> Step:
     torch.manual_seed(1)
     different = vmap(add_noise, randomness="different")(xs)
     torch.manual_seed(1)
-    looped = torch.stack([add_noise(x) for x in xs])
-    yield '"different" equals a loop of draws', torch.allclose(different, looped)
+    yield '"different" equals one draw for all', torch.allclose(different, xs + torch.rand(4, 3))
 
 
 def run(options: argparse.Namespace) -> int:

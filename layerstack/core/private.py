@@ -366,6 +366,12 @@ def _closed_over(function: Any) -> dict[str, Any]:
 make_seeds = _find("autograd._make_grads")
 as_tuple_of = _find("autograd._tensor_or_tensors_to_tuple")
 native_tensor = _find("_C.TensorBase")
+# Methods that take the addresses of tensors. Those of a storage make such tensors themselves.
+_STORAGE_METHODS = "copy_", "fill_", "__getitem__", "__setitem__", "_write_file", "_set_from_file"
+NATIVE_METHODS = (
+    (_find("cuda.jiterator._JittedFunction"), "__call__"),
+    *((torch.UntypedStorage, name) for name in _STORAGE_METHODS),
+)
 
 
 # Watching the stack

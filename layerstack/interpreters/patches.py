@@ -31,12 +31,14 @@ from layerstack.core.private import (
     ATTACH_MODULE_HOOK,
     CONTEXT_CLASS,
     DYNAMO_ENTRY,
+    NATIVE_METHODS,
     base_of,
     checkpoint_classes,
 )
 from layerstack.core.stack import ON_START, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.interpreters.autodiff.checkpoints import prepare_region, region_hooks
+from layerstack.interpreters.calls.native import on_plain_memory
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.nodes import Node
 from layerstack.interpreters.functions.user_call import UserCall
@@ -64,6 +66,8 @@ def install() -> None:
             _patch(*DYNAMO_ENTRY, _run_construct)
             _patch(type(torch.autograd.Variable), "__call__", _make_variable)
             _patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
+            for method in NATIVE_METHODS:
+                _patch(*method, on_plain_memory)
             setattr(FunctionMeta, "__getattribute__", _function_attribute)  # noqa: B010
             _installed = True
 

@@ -3,6 +3,8 @@
 As in most programs, the CPU stays the default device and each tensor is put on the GPU by name.
 """
 
+import io
+import pickle
 from contextlib import nullcontext
 from functools import partial
 
@@ -13,7 +15,19 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from layerstack import RandomnessError, functional_call, grad, hessian, jacrev, jit, jvp, vmap
+import layerstack
+from layerstack import (
+    DivergenceError,
+    RandomnessError,
+    functional_call,
+    functionalize,
+    grad,
+    hessian,
+    jacrev,
+    jit,
+    jvp,
+    vmap,
+)
 from tests.oracles import loop, plain_grad
 from tests.tracing.counting import Counted, replayed
 
@@ -291,6 +305,70 @@ def test_jit_of_a_cudnn_network(kind, dropout):
             torch.autograd.grad(y.sum(), list(module.parameters())) for y in (fast(x), module(x)[0])
         )
         assert_close(got, want, rtol=2e-3, atol=2e-3)
+
+
+# Export
+
+
+@pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_exported_function_runs_on_its_device(native, tmp_path):
+    net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double().to(GPU)
+
+    def energy(x):
+        return net(x).sum() * torch.tensor(2.0)
+
+    path, shapes = tmp_path / "forces.pt2", [{0: torch.export.Dim("n", max=100)}]
+    layerstack.export(vmap(grad(energy)), (rand(4, 3),), path, dynamic_shapes=shapes, native=native)
+    loaded, xs = layerstack.load(path), rand(7, 3)
+    assert_close(loaded(xs), loop(partial(plain_grad, energy), xs))
+    with pytest.raises(layerstack.ArgumentError, match="cpu"):
+        loaded(xs.cpu())
+    assert_close(layerstack.inspect(path).values("net.0.weight"), net[0].weight.cpu())
+
+
+# Native code that takes the addresses of tensors
+
+
+def saved_and_loaded(x):
+    file = io.BytesIO()
+    torch.save(x, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("copy", [saved_and_loaded, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_tensor_can_be_saved_and_loaded(copy):
+    def f(x):
+        return x @ copy(x.detach() * 2)
+
+    x = rand(3)
+    assert_close(grad(f)(x), 2 * x)
+    assert_close(jvp(f, (x,), (x,))[1], 2 * x @ x)
+    assert_close(functionalize(f)(x), 2 * x @ x)
+    assert_close(vmap(grad(f))(x.expand(2, 3)), 2 * x.expand(2, 3))
+    fast = jit(grad(f))
+    assert_close([fast(x), fast(x + 1)], [2 * x, 2 * x + 2])
+
+
+def test_a_kernel_of_the_jiterator():
+    times = torch.cuda.jiterator._create_jit_fn("template <class T> T f(T a, T b) { return a*b; }")
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return times(x, x)
+
+        @staticmethod
+        def backward(ctx, g):
+            return 2 * times(g, *ctx.saved_tensors)
+
+    xs = rand(3, 4)
+    with pytest.raises(DivergenceError, match="custom op"):
+        vmap(times)(xs, xs)
+    assert_close(functionalize(times)(xs, xs), xs * xs)
+    for slopes in (vmap(grad(lambda x: Square.apply(x).sum())), lambda x: times(x, x * 0 + 2)):
+        fast = jit(slopes)
+        assert_close([slopes(xs), fast(xs), fast(xs + 1)], [2 * xs, 2 * xs, 2 * xs + 2])
 
 
 # Streams

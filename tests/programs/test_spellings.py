@@ -34,7 +34,7 @@ def split_by_keyword(x):
 
 
 def drawn_leaf(x):
-    leaf = torch.normal(0.0, 1.0, (3,), dtype=x.dtype, requires_grad=True)
+    leaf = torch.normal(0.0, 1.0, (3,), dtype=x.dtype, device=x.device, requires_grad=True)
     (leaf * x).sum().backward()
     return leaf.grad
 

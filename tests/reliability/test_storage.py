@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils import dlpack
 
-from layerstack import functionalize, grad, jvp, vmap
+from layerstack import DivergenceError, functionalize, grad, jit, jvp, vmap
 
 
 def saved_and_loaded(t):
@@ -53,6 +53,48 @@ TRANSFORMS = {
     "vmap": lambda f, x: vmap(f)(torch.stack([x, x])),
     "vmap(grad)": lambda f, x: vmap(grad(f))(torch.stack([x, x])),
 }
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_storage_can_be_copied(transform):
+    """Saving a tensor from a GPU does that."""
+
+    def f(x):
+        storage = (x.detach() * 2).untyped_storage().clone()
+        assert through_storage(storage).tolist() == [2.0, 4.0, 6.0]
+        storage.fill_(7)[1] = 9
+        assert storage.tolist()[:3] == [7, 9, 7]
+        return x.sum()
+
+    transform(f, torch.tensor([1.0, 2.0, 3.0]))
+
+
+def test_a_replay_does_not_miss_a_write_to_a_storage():
+    source = torch.ones(3)
+
+    def f(x):
+        scale = torch.zeros(3)
+        scale.untyped_storage().copy_(source.untyped_storage())
+        return (x * scale).sum()
+
+    fast = jit(grad(f))
+    for _ in range(2):
+        assert fast(torch.ones(3)).tolist() == [1.0, 1.0, 1.0]
+
+
+def test_the_jiterator_gets_only_plain_tensors(monkeypatch):
+    def launch(code, name, by_reference, count, tensors, options):
+        assert [type(x) for x in (*tensors, torch.empty(1))] == [torch.Tensor] * 2
+        return tensors[0] * 2
+
+    name = "_cuda_jiterator_compile_and_launch_kernel"
+    monkeypatch.setattr(torch._C, name, launch, raising=False)
+    double = torch.cuda.jiterator._create_jit_fn("template <class T> T f(T x) { return x + x; }")
+    double.is_cuda_available = True
+    x = torch.tensor([1.0, 2.0, 3.0])
+    assert grad(lambda x: x @ double(x.detach()))(x).tolist() == [2.0, 4.0, 6.0]
+    with pytest.raises(DivergenceError, match="custom op"):
+        vmap(double)(x)
 
 
 def try_every_access():
