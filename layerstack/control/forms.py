@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from layerstack.core.outline import Outline
 from layerstack.errors import TransformError
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import describe
@@ -49,19 +50,12 @@ class Form:
         return TransformError(what, cause, self._remedy)
 
 
-class _Outline:
-    """A tensor's shape and dtype, without the memory."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.dtype = tensor.shape, tensor.dtype
-
-
 def _outline(leaf: Any) -> Any:
-    return _Outline(leaf) if isinstance(leaf, Tensor) else leaf
+    return Outline.of(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 def _fits(left: Any, right: Any) -> bool:
-    if isinstance(left, _Outline) and isinstance(right, _Outline):
+    if isinstance(left, Outline) and isinstance(right, Outline):
         return left.shape == right.shape and left.dtype == right.dtype
     # A number turns into a 0-d tensor where lanes come to differ on it.
     if all(isinstance(x, _NUMBERS) or getattr(x, "shape", None) == () for x in (left, right)):
@@ -70,7 +64,7 @@ def _fits(left: Any, right: Any) -> bool:
 
 
 def _spell(outline: Any) -> str:
-    if isinstance(outline, _Outline):
+    if isinstance(outline, Outline):
         dtype = str(outline.dtype).removeprefix("torch.")
         return f"a {dtype} tensor of shape {tuple(outline.shape)}"
     return describe(outline)

@@ -14,9 +14,10 @@ from torch import Tensor
 from layerstack.control import reverse, staged
 from layerstack.control.forms import Leaves
 from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
-from layerstack.control.tapes import Outline, Tape, picked, replaced, spread
+from layerstack.control.tapes import Tape, picked, replaced, spread
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.outline import Outline
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.interpreters.autodiff.tracked import track
 from layerstack.interpreters.jvp import make_duals, tangent_of

@@ -14,17 +14,28 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import torch
 from torch import Tag, Tensor
 
-from layerstack.control.tapes import DRAWS, Outline, Slot, Sources, Step, Tape
+from layerstack.control.tapes import DRAWS, Slot, Sources, Step, Tape
 from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
+from layerstack.core.ops import (
+    Args,
+    Kwargs,
+    Op,
+    is_differentiable,
+    leaves_in,
+    map_tensors,
+    op_of,
+    tensors_in,
+)
+from layerstack.core.outline import Outline
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import user_line
 from layerstack.interpreters.batching.collective_ops import NAMESPACE
+from layerstack.interpreters.functional_tensor import storage_of
 from layerstack.interpreters.functions.calls import Call, HandlersWithCalls, Outcome, process_call
 from layerstack.tracing.graph import draws
 
@@ -78,8 +89,10 @@ class Stager:
         fake = self._new(outline)
         self._sizes.update(map(private.expression_of, outline.shape))
         own = frozenset([len(self.inputs)])
-        self._sources[_memory_of(fake)] = Sources(own, own if _is_inexact(fake) else frozenset())
-        self._read_only.add(_memory_of(fake))
+        self._sources[storage_of(fake)] = Sources(
+            own, own if is_differentiable(fake) else frozenset()
+        )
+        self._read_only.add(storage_of(fake))
         self.inputs.append(self._new_slot(fake))
         self.operands.append(operand)
         return fake
@@ -105,7 +118,7 @@ class Stager:
                 f"with no values it raises {type(error).__name__}: {summary}"
             ) from error
         steps = self._steps if self._writes else [_tolerant(step) for step in self._steps]
-        sources = [self._sources[_memory_of(y)] for y in results]
+        sources = [self._sources[storage_of(y)] for y in results]
         outlines = self.quietly(lambda: [Outline.of(y) for y in results])
         slots = [self._slots[id(y)][0] for y in results]
         return Tape(self.inputs, steps, slots, outlines, sources, self._draws)
@@ -169,7 +182,7 @@ class Stager:
         if _depends_on_values(op, args):
             self.spoil(f"it needs a tensor's values for {op}")
         written = op.written(args, kwargs) if op.writes else []
-        if any(_memory_of(x) in self._read_only for x in written):
+        if any(storage_of(x) in self._read_only for x in written):
             self.spoil(f"it writes an operand or a captured tensor with {op}")
         results = self.quietly(lambda: op.overload(*args, **kwargs))
         if not op.is_view:
@@ -179,15 +192,15 @@ class Stager:
         return results
 
     def _note_sources(self, operands: Any, results: Any, is_random: bool) -> None:
-        known = [self._sources[_memory_of(x)] for x in tensors_in(operands)]
+        known = [self._sources[storage_of(x)] for x in tensors_in(operands)]
         value = frozenset([DRAWS] if is_random else []).union(*(s.value for s in known))
         derivative = frozenset[int]().union(*(s.derivative for s in known))
         self._draws = self._draws or is_random
         for y in tensors_in(results):
             if value and value <= self.numbers and y.dtype is torch.float32:
                 self.spoil("it computes a float from a carried int, which a tensor would round")
-            sources = Sources(value, derivative if _is_inexact(y) else frozenset())
-            self._sources[_memory_of(y)] = sources
+            sources = Sources(value, derivative if is_differentiable(y) else frozenset())
+            self._sources[storage_of(y)] = sources
 
     def _add_step(self, fn: Any, args: Args, kwargs: Kwargs, results: Any) -> None:
         args, kwargs = map_tensors(lambda x: self._slots[id(x)][0], (args, kwargs))
@@ -242,7 +255,7 @@ def _stage_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
 
     def forward(*staged: Tensor) -> list[Tensor]:
         given = [staged[tensors.index(i)] if i in tensors else x for i, x in enumerate(inputs)]
-        outcomes.append(call.forward(given, [_is_inexact(x) for x in given]))
+        outcomes.append(call.forward(given, [is_differentiable(x) for x in given]))
         return _ends(outcomes[0])
 
     tape = with_grad_modes(False, False, lambda: inner.stage(forward, fakes))
@@ -262,10 +275,6 @@ def _ends(outcome: Outcome) -> list[Tensor]:
     return list(tensors_in((outcome.outputs, outcome.kept)))
 
 
-def _is_inexact(x: Any) -> bool:
-    return isinstance(x, Tensor) and (x.dtype.is_floating_point or x.dtype.is_complex)
-
-
 def _depends_on_values(op: Op, args: Args) -> bool:
     if op.name == "index":
         return any(x.dtype in (torch.bool, torch.uint8) for x in leaves_in(Tensor, args[1]))
@@ -276,8 +285,3 @@ def _tolerant(step: Step) -> Step:
     """A kernel's strides may not be its fake's. Where nothing is written, a copy does as well."""
     is_view = step.fn is aten.view.default or step.fn is aten._unsafe_view.default
     return step._replace(fn=aten.reshape.default) if is_view else step
-
-
-def _memory_of(fake: Tensor) -> int:
-    with private.no_torch_function():
-        return private.storage_id(fake)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from layerstack.core import keys, private
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
+from layerstack.core.outline import Outline
 from layerstack.core.stack import with_grad_modes
 
 # Stands among a result's sources for the random numbers that went into it.
@@ -32,21 +33,6 @@ class Step(NamedTuple):
     slots: list[Slot | None]
     # Whether reverse and forward AD were on.
     modes: tuple[bool, bool]
-
-
-class Outline(NamedTuple):
-    """What is known of a tensor on a tape before it runs."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    @staticmethod
-    def of(tensor: Tensor) -> Outline:
-        return Outline(tensor.shape, tensor.dtype, tensor.device)
-
-    def zeros(self) -> Tensor:
-        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
 
 class Sources(NamedTuple):

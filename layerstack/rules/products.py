@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.allocation import large_result
+from layerstack.core.ops import is_differentiable
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, rank_of
 from layerstack.rules.operands import aligned, broadcasts_to, reject
@@ -168,7 +169,7 @@ def _check_term(op: OpOverload, term: Operand, left: Operand, shape: tuple[int, 
 def _add(term: Operand, product: Tensor, rank: int, beta: Any = 1, alpha: Any = 1) -> Batched:
     """Return `beta * term + alpha * product`, given a product of `rank` dims after any lanes."""
     addend = aligned(term, rank)
-    if not (product.is_floating_point() or product.is_complex()):
+    if not is_differentiable(product):
         beta, alpha = int(beta), int(alpha)  # The kernels truncate them, and do not promote.
     if beta == 0:  # The term is not read, so that a NaN in it does not spread.
         addend = torch.zeros_like(addend)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, RandomnessType, Token, TransformType
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.core.ops import Args, Kwargs, Op, is_differentiable
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters import vmap
 from layerstack.interpreters.batching.batched_tensor import batch
@@ -82,7 +82,7 @@ def _all_gather(axis: Axis, size: int, x: Batched | Tensor) -> Tensor:
     if shard is None:
         return lanes.clone(memory_format=torch.contiguous_format)
     # Shards may be uneven. Each fills its own rows of a sum, which is differentiable as it stands.
-    rows = lanes if lanes.dtype.is_floating_point or lanes.dtype.is_complex else lanes.long()
+    rows = lanes if is_differentiable(lanes) else lanes.long()
     padding = (0, 0) * (rows.ndim - 1) + (shard.start, shard.total - shard.start - size)
     return _sum_ranks(shard, torch.constant_pad_nd(rows, padding)).to(lanes.dtype)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from layerstack.core import private
 from layerstack.core.ops import Args, Kwargs
+from layerstack.core.outline import Outline
 from layerstack.core.private import is_once_differentiable
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError
@@ -23,25 +23,12 @@ from layerstack.interpreters.functions.transposing import transpose
 _ONCE = "It is marked @once_differentiable."
 
 
-class Blank(NamedTuple):
-    """What it takes to make zeros like a tensor."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    def zeros(self) -> Tensor:
-        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+def _outlines(leaves: Args) -> tuple[Outline | None, ...]:
+    return tuple(Outline.of(x) if isinstance(x, Tensor) else None for x in leaves)
 
 
-def _blanks(leaves: Args) -> tuple[Blank | None, ...]:
-    return tuple(
-        Blank(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in leaves
-    )
-
-
-def has_derivative(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | Blank) and (
+def _has_derivative(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | Outline) and (
         leaf.dtype.is_floating_point or leaf.dtype.is_complex
     )
 
@@ -51,8 +38,8 @@ class UserRules:
     function: Any
     name: str
     attributes: Kwargs
-    inputs: tuple[Blank | None, ...]
-    outputs: tuple[Blank | None, ...]
+    inputs: tuple[Outline | None, ...]
+    outputs: tuple[Outline | None, ...]
     differentiable: frozenset[int]
 
     def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
@@ -87,7 +74,7 @@ class UserRules:
                 results[i] = self._fitted(grad, like, i) if needs[i] else None
         return results
 
-    def _fitted(self, grad: Tensor, like: Blank, index: int) -> Tensor:
+    def _fitted(self, grad: Tensor, like: Outline, index: int) -> Tensor:
         """Undo broadcasting here, where shapes are still those of one example."""
         if grad.shape == like.shape:
             return grad
@@ -100,7 +87,7 @@ class UserRules:
     def _jvp(self, ends: Args, tangents: Args) -> list[Any]:
         ctx = self._context(ends, "saved_for_forward")
         if ctx.materialize_grads:
-            tangents = _dense(tangents, [x if has_derivative(x) else None for x in self.inputs])
+            tangents = _dense(tangents, [x if _has_derivative(x) else None for x in self.inputs])
         return self._checked("jvp", self.function.jvp(ctx, *tangents), len(self.outputs))
 
     def _transposed(self, ends: Args, tangents: Args) -> list[Any]:
@@ -128,7 +115,7 @@ def backward_of(function: Any) -> Any:
     return function.backward if function.vjp is Function.vjp else function.vjp
 
 
-def _dense(seeds: Args, likes: Sequence[Blank | None]) -> list[Any]:
+def _dense(seeds: Args, likes: Sequence[Outline | None]) -> list[Any]:
     return [x.zeros() if g is None and x else g for g, x in zip(seeds, likes, strict=True)]
 
 
@@ -186,7 +173,7 @@ class UserCall(Call):
             )
         dirty = {as_output[id(x)]: as_input[id(x)] for x in ctx.dirty_tensors}
         constant = {id(y) for y in ctx.non_differentiable}
-        varying = [i for i, y in enumerate(outputs) if has_derivative(y) and id(y) not in constant]
+        varying = [i for i, y in enumerate(outputs) if _has_derivative(y) and id(y) not in constant]
 
         first_output = len(inputs)
         positions = {key: first_output + i for key, i in as_output.items()} | as_input
@@ -202,7 +189,7 @@ class UserCall(Call):
             held |= {i for i, need in enumerate(ctx.needs_input_grad) if need}
 
         is_single = not isinstance(result, tuple)
-        likes = _blanks(inputs), _blanks(outputs)
+        likes = _outlines(inputs), _outlines(outputs)
         rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying))
         outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
         tables = frozenset(saved), frozenset(held - saved), dirty, frozenset(varying)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core import private
+from layerstack.core.ops import is_differentiable
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedError, warn
 from layerstack.tracing import inductor
@@ -127,7 +128,7 @@ def _compare(call: Call, eager: Outcome, loaded: Callable[..., Any]) -> None:
     for name, found, wanted in pairs:
         # Compiled code sums in another order, so an entry that cancels keeps the error of its
         # terms. A result that cancels throughout can only be judged by the others.
-        precision = torch.finfo(wanted.dtype).eps if _is_inexact(wanted) else 0.0
+        precision = torch.finfo(wanted.dtype).eps if is_differentiable(wanted) else 0.0
         rtol = 2 * precision**0.5
         atol = rtol * _magnitude(wanted) + 8 * precision * scale
         try:
@@ -136,12 +137,8 @@ def _compare(call: Call, eager: Outcome, loaded: Callable[..., Any]) -> None:
             raise _differs(call, f"On the example, {name} differs from eager. {error}") from None
 
 
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
-
-
 def _magnitude(tensor: Tensor) -> float:
-    if not _is_inexact(tensor) or not tensor.numel():
+    if not is_differentiable(tensor) or not tensor.numel():
         return 0.0
     wide = tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32))
     return float(wide.abs().nan_to_num(0.0, 0.0).max())
