@@ -37,7 +37,6 @@ from layerstack.errors import user_line
 from layerstack.interpreters.batching.collective_ops import NAMESPACE
 from layerstack.interpreters.functional_tensor import storage_of
 from layerstack.interpreters.functions.calls import Call, HandlersWithCalls, Outcome, process_call
-from layerstack.tracing.graph import draws
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -179,7 +178,7 @@ class Stager:
     def _evaluate(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.namespace == NAMESPACE:
             self.spoil("it calls a collective")
-        if _depends_on_values(op, args):
+        if op.shape_depends_on_values(args) or Tag.data_dependent_output in op.overload.tags:
             self.spoil(f"it needs a tensor's values for {op}")
         written = op.written(args, kwargs) if op.writes else []
         if any(storage_of(x) in self._read_only for x in written):
@@ -187,8 +186,7 @@ class Stager:
         results = self.quietly(lambda: op.overload(*args, **kwargs))
         if not op.is_view:
             self._writes = self._writes or bool(written)
-            is_random = draws(op, op.bind(args, kwargs))
-            self._note_sources((args, kwargs), (results, written), is_random)
+            self._note_sources((args, kwargs), (results, written), op.draws(args, kwargs))
         return results
 
     def _note_sources(self, operands: Any, results: Any, is_random: bool) -> None:
@@ -273,12 +271,6 @@ def _run_call(call: Call, *inputs: Any) -> list[Tensor]:
 
 def _ends(outcome: Outcome) -> list[Tensor]:
     return list(tensors_in((outcome.outputs, outcome.kept)))
-
-
-def _depends_on_values(op: Op, args: Args) -> bool:
-    if op.name == "index":
-        return any(x.dtype in (torch.bool, torch.uint8) for x in leaves_in(Tensor, args[1]))
-    return bool({Tag.dynamic_output_shape, Tag.data_dependent_output} & set(op.overload.tags))
 
 
 def _tolerant(step: Step) -> Step:

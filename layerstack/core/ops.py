@@ -106,6 +106,19 @@ class Op:
                 return []
         return list(tensors_in([named[name] for name in self.writes]))
 
+    def draws(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether this call uses a generator. Fused kernels are tagged so even with no dropout."""
+        return self.is_random and not self.has_zero_dropout(args, kwargs)
+
+    def has_zero_dropout(self, args: Args, kwargs: Kwargs) -> bool:
+        named = self.bind(args, kwargs)
+        return bool(named.get("dropout_p", named.get("dropout")) == 0)
+
+    def shape_depends_on_values(self, args: Args) -> bool:
+        if self.name == "index":  # It is tagged so for the sake of masks.
+            return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
+        return Tag.dynamic_output_shape in self.overload.tags
+
     def hand_back(self, args: Args, kwargs: Kwargs, result: Any) -> Any:
         """Put the written arguments themselves in the places where the op returns them."""
         if not any(self.returned_parameters):

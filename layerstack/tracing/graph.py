@@ -127,18 +127,13 @@ def written_by(node: Node) -> list[Node]:
     return list(leaves_in(Node, [named[name] for name in op.writes]))
 
 
-def draws(op: Op, named: Kwargs) -> bool:
-    """Whether a call uses a generator. Fused kernels are tagged random even with no dropout."""
-    return op.is_random and named.get("dropout_p", named.get("dropout")) != 0
-
-
 def has_effect(node: Node) -> bool:
     """Whether a call does anything but return results and write its operands."""
     op = op_in(node)
     if op is None:
         return node.op == "call_function" and node.target is not operator.getitem
     if op.is_random:
-        return draws(op, operands(node))
+        return op.draws(node.args, node.kwargs)
     return not op.is_builtin or not (op.returns or op.writes)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Generator, Tag, Tensor
+from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core import private
@@ -23,7 +23,7 @@ from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in
 from layerstack.errors import SourceLine, user_line
 from layerstack.tracing import guards
 from layerstack.tracing.draws import Stream, Streams
-from layerstack.tracing.graph import Info, add_call, add_constant, draws
+from layerstack.tracing.graph import Info, add_call, add_constant
 from layerstack.tracing.tensors import Spoiled, TensorTable, check_plain
 
 aten = torch.ops.aten
@@ -146,7 +146,7 @@ class Recorder:
         self.bind(node, result, [] if is_literal else list(tensors_in((args, kwargs))))
         if op.is_inplace_view and result.requires_grad and not torch.is_grad_enabled():
             raise Spoiled(f"it runs {op} under no_grad on a tensor that requires grad")
-        if _shape_depends_on_values(op, args):
+        if not op.is_builtin or op.shape_depends_on_values(args):
             for tensor in tensors_in(result):
                 self.guard_on(guards.shape_of, tensor)
         if op.name == "_pack_padded_sequence":  # Later kernels read the batch sizes directly.
@@ -201,8 +201,9 @@ class Recorder:
     def _streams_of(self, op: Op, args: Args, kwargs: Kwargs) -> list[Stream]:
         if not op.is_builtin:
             return list(self.streams)
-        if not op.is_random or not draws(op, named := op.bind(args, kwargs)):
+        if not op.draws(args, kwargs):
             return []
+        named = op.bind(args, kwargs)
         device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
         stream = self.streams.of(named.get("generator"), torch.device(device))
         if stream is None:
@@ -212,12 +213,6 @@ class Recorder:
     def catch_up(self, streams: Iterable[Stream]) -> None:
         if not all(stream.catch_up(self.graph) for stream in streams):
             raise Spoiled("it seeds a generator")
-
-
-def _shape_depends_on_values(op: Op, args: Args) -> bool:
-    if op.name == "index":
-        return any(t.dtype in (torch.bool, torch.uint8) for t in tensors_in(args[1]))
-    return not op.is_builtin or Tag.dynamic_output_shape in op.overload.tags
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -71,10 +71,9 @@ def _has_custom_derivative(step: Step) -> bool:
 
 
 def _is_comparable(op: Op, step: Step) -> bool:
-    named = op.bind(step.args, step.kwargs)
     kind = plan_for(op)[0].kind
     if op.is_random or kind == "random rule":
-        return named.get("dropout_p", named.get("dropout")) == 0
+        return op.has_zero_dropout(step.args, step.kwargs)
     if op.is_inplace_view or (op.is_builtin and any(part in op.name for part in _UNCOMPARABLE)):
         return False
     # The ops that a composite is made of are checked one by one.

@@ -188,7 +188,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.writes:
         _check_writes(branch, op, op.written(args, kwargs))
     if op.is_random or op.namespace == NAMESPACE:
-        _check_reach(branch, op, op.bind(args, kwargs))
+        _check_reach(branch, op, args, kwargs)
     results = send_to_next(layer, op, args, kwargs)
     if op.namespace != NAMESPACE or op.name != "axis_index":  # That one needs a stand-in.
         may_write = not op.is_view or branch.may_write(args[0])
@@ -226,8 +226,9 @@ def _check_writes(branch: Branch, writer: object, written: list[Tensor]) -> None
         )
 
 
-def _check_reach(branch: Branch, op: Op, named: Kwargs) -> None:
+def _check_reach(branch: Branch, op: Op, args: Args, kwargs: Kwargs) -> None:
     """Refuse what needs every lane of an axis to take part."""
+    named, draws = op.bind(args, kwargs), op.draws(args, kwargs)
     for axis in filter(None, (axis_of(fork.vmap) for fork in branch.forks)):
         if op.name in ("psum", "all_gather") and named["name"] == axis.name:
             raise UnsupportedError(
@@ -236,7 +237,6 @@ def _check_reach(branch: Branch, op: Op, named: Kwargs) -> None:
                 f"Call it outside the {branch.who}, or decide by a value that they share, such as "
                 "the result of a psum.",
             )
-        draws = op.is_random and named.get("dropout_p", named.get("dropout")) != 0
         is_joint = named.get("generator") is not None
         if draws and axis.shard and (is_joint or axis.shard.randomness is RandomnessType.SAME):
             raise UnsupportedError(

@@ -38,11 +38,11 @@ class Rerun:
         self._old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
 
     def note_draw(self, randomness: RandomnessType, op: Op, args: Args, kwargs: Kwargs) -> None:
-        named = op.bind(args, kwargs)
         if randomness is RandomnessType.DIFFERENT:
-            if named.get("dropout_p", named.get("dropout")) != 0:
+            if not op.has_zero_dropout(args, kwargs):
                 self._effect = self._effect or f"{op} has drawn numbers that a rerun would not"
             return
+        named = op.bind(args, kwargs)
         generator = named.get("generator")
         device = named.get("device") or next((t.device for t in tensors_in(args)), None)
         key = private.generator_id(generator) if generator else _with_index(device or "cpu")
