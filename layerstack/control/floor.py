@@ -18,6 +18,7 @@ from layerstack.control.tapes import Tape
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.stack import current_stack, run_on
+from layerstack.core.wrapper import owns
 from layerstack.errors import user_line
 from layerstack.interpreters import functionalize
 from layerstack.interpreters.functional_tensor import make_functional
@@ -38,16 +39,12 @@ def is_traced() -> bool:
 
 def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     """A construct writes nothing that can be seen from outside it."""
-    copies = [x if _is_functional(layer, x) else x.clone() for x in operands]
+    # An outside tensor may share memory with an argument whose writes are still to come.
+    copies = [x if owns(layer, x) else x.clone() for x in operands]
     values = [functionalize.reveal(layer, x) for x in copies]
     results = run_on(layer.below, lambda: staged.bind(construct, values))
     with private.no_torch_function():
         return run_on(layer.below, lambda: [make_functional(y, layer.token) for y in results])
-
-
-def _is_functional(layer: Interpreter, tensor: Tensor) -> bool:
-    """Any other tensor may share memory with an argument whose writes are still to come."""
-    return getattr(tensor, "token", None) is layer.token
 
 
 def at_custom(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:

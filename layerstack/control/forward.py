@@ -20,6 +20,7 @@ from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.outline import Outline
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.interpreters.autodiff.tracked import track
+from layerstack.interpreters.functions.nodes import modes_below
 from layerstack.interpreters.jvp import make_duals, tangent_of
 from layerstack.transforms.forward import jvp
 
@@ -43,7 +44,7 @@ def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leave
             return _while(construct, values, tangents)
         return _scan(construct, values, tangents)
 
-    modes = torch.is_grad_enabled(), is_on and getattr(layer.meta, "prev_fwd_grad_mode", True)
+    modes = modes_below(layer)
     results, slopes = run_on(layer.below, lambda: with_grad_modes(*modes, lower))
     with private.no_torch_function():
         outputs: Leaves = [track(y, token) for y in results]

@@ -88,6 +88,12 @@ def run_on(layer: Interpreter, fn: Callable[[], T]) -> T:
     return swap_mode(Front(layer, layer.handlers.process), keys, lambda: _seeing_calls(fn))
 
 
+def on_floor(fn: Callable[[], T]) -> T:
+    """From user code, run `fn` where no layer sees it."""
+    layer = top()
+    return fn() if layer is None else run_on(floor_of(layer), fn)
+
+
 def with_grad_modes(grad_mode: bool, fwd_grad_mode: bool, fn: Callable[[], T]) -> T:
     """Run `fn` with reverse and forward AD switched as given."""
     before = torch.is_grad_enabled(), private.is_fwd_grad_enabled()

@@ -184,6 +184,11 @@ def owns(layer: Interpreter, tensor: Any) -> bool:
     return isinstance(tensor, Wrapper) and tensor.token is layer.token
 
 
+def value_in(token: Token, leaf: T) -> T | Tensor:
+    """Take one layer's wrapper off a tensor, if it has one."""
+    return leaf.value if isinstance(leaf, Wrapper) and leaf.token is token else leaf
+
+
 def innermost(tensor: Tensor) -> Tensor:
     """Strip every wrapper."""
     while isinstance(tensor, Wrapper):

@@ -22,7 +22,7 @@ from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpr
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.stack import run_on, seat
-from layerstack.core.wrapper import Wrapper, mirror, wrap_views
+from layerstack.core.wrapper import Wrapper, mirror, value_in, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters import functionalize
 from layerstack.interpreters.autodiff import derived
@@ -35,7 +35,6 @@ from layerstack.interpreters.functions.calls import (
     beneath,
     process_call,
     seeing_values,
-    value_in,
 )
 from layerstack.interpreters.functions.wrapped import through
 from layerstack.rules.derivatives.registry import DERIVATIONS
@@ -84,7 +83,7 @@ def unwrap(token: Token, tensor: Tensor) -> Paired | Tensor:
 
 
 def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
-    return tensor.value if type(tensor) is PairedTensor and tensor.token is layer.token else tensor
+    return value_in(layer.token, tensor)
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

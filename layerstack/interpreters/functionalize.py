@@ -19,10 +19,10 @@ from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import (
-    Wrapper,
     innermost,
     is_recorded,
     owns,
+    value_in,
     wrap_views,
 )
 from layerstack.errors import UnsupportedError
@@ -95,7 +95,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
-    return tensor.value if isinstance(tensor, Wrapper) and tensor.token is layer.token else tensor
+    return value_in(layer.token, tensor)
 
 
 def _reveal_memory(layer: Interpreter, tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import TransformType
 from layerstack.core.ops import Op, is_differentiable, map_tensors, op_of, tensors_in
-from layerstack.core.stack import floor_of, run_on
+from layerstack.core.stack import on_floor
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.vmap import lanes_of
 from layerstack.interpreters.watch import Step
@@ -107,7 +107,7 @@ def _compare_with_loop(step: Step, call: Function, targets: list[Tensor] | None)
 
     def after(results: Any) -> None:
         values = [read_lanes(y, Tensor.detach) for y in tensors_in((results, targets))]
-        run_on(floor_of(step.layer), lambda: compare(values))
+        on_floor(lambda: compare(values))
 
     return after
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from layerstack.core.ops import is_differentiable, map_tensors, tensors_in
 from layerstack.core.private import function_of
-from layerstack.core.stack import floor_of, run_on, with_grad_modes
+from layerstack.core.stack import on_floor, with_grad_modes
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.watch import Step
@@ -47,7 +47,7 @@ def check_derivatives(step: Step) -> None:
         with torch.random.fork_rng(devices, device_type=kind), torch.inference_mode(False):
             with_grad_modes(True, True, check_lanes)
 
-    run_on(floor_of(step.layer), leaving_no_trace)
+    on_floor(leaving_no_trace)
 
 
 def _call(step: Step, values: list[Tensor]) -> list[Tensor]:

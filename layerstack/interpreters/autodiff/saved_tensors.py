@@ -26,7 +26,7 @@ from layerstack.core.private import (
     push_saved_tensors_hooks,
     saved_tensors_hooks,
 )
-from layerstack.core.stack import current_stack, floor_of, run_on, top
+from layerstack.core.stack import current_stack, on_floor, top
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import TransformError
 from layerstack.interpreters.batching.batched_tensor import BatchedTensor
@@ -119,10 +119,10 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
         plain, rewrap_lanes = without_lanes(tensor.value)
         if isinstance(plain, Wrapper) or plain.requires_grad or _is_traced():
             return keep(tensor)
-    packed = _on_floor(lambda: pack(plain))
+    packed = on_floor(lambda: pack(plain))
 
     def restore() -> Tensor:
-        value: Tensor = _on_floor(lambda: unpack(packed))
+        value: Tensor = on_floor(lambda: unpack(packed))
         with private.no_torch_function():
             return rewrap(rewrap_lanes(value))
 
@@ -131,11 +131,6 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
 
 def _is_traced() -> bool:
     return any(layer.key is TransformType.CUSTOM for layer in current_stack())
-
-
-def _on_floor(fn: Callable[[], T]) -> T:
-    layer = top()
-    return fn() if layer is None else run_on(floor_of(layer), fn)
 
 
 def rewrapper(wrapper: Wrapper) -> Callable[[Tensor], Tensor]:

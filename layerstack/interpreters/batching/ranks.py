@@ -5,15 +5,14 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
-from layerstack.core.stack import floor_of, run_on, top
+from layerstack.core.stack import on_floor
 from layerstack.errors import TransformError
 
-T = TypeVar("T")
 # An op can take only a string, and a backward pass may use it long after the vmap has ended.
 _GROUPS: dict[str, tuple[weakref.ref[Any], str]] = {}
 
@@ -29,13 +28,7 @@ class Ranks:
 
     def exchange(self, what: str, numbers: Sequence[int]) -> list[list[int]]:
         """Return every rank's two numbers. All must be doing the same thing, which `what` names."""
-        return unseen(lambda: _exchange(self.key, what, numbers))
-
-
-def unseen(fn: Callable[[], T]) -> T:
-    """From user code, run bookkeeping that no layer should see."""
-    layer = top()
-    return fn() if layer is None else run_on(floor_of(layer), fn)
+        return on_floor(lambda: _exchange(self.key, what, numbers))
 
 
 def add_up(x: Tensor, key: str) -> Tensor:

@@ -17,7 +17,8 @@ import torch
 
 from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
-from layerstack.interpreters.batching.ranks import Ranks, unseen
+from layerstack.core.stack import on_floor
+from layerstack.interpreters.batching.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class Shard:
             return fn()
         finally:
             self._is_running = False
-            unseen(self._restore)
+            on_floor(self._restore)
 
     def adopt(self, generator: torch.Generator) -> None:
         """Reseed a generator of the user's when it is first used, which is a collective call."""
@@ -55,7 +56,7 @@ class Shard:
 
     def _reseed(self, generator: torch.Generator, seed: int, stream: str) -> None:
         if private.generator_id(generator) not in self._saved:
-            self._saved[private.generator_id(generator)] = generator, unseen(generator.get_state)
+            self._saved[private.generator_id(generator)] = generator, on_floor(generator.get_state)
             rank = self.ranks.rank if self.randomness is RandomnessType.DIFFERENT else 0
             base = hashlib.blake2b(f"{seed} {stream}".encode(), digest_size=7).digest()
             # Adding the rank keeps the seeds apart in the 32 bits that the CPU's generator reads.
@@ -67,7 +68,7 @@ class Shard:
 
 
 def _draw_seed(generator: torch.Generator) -> int:
-    return unseen(
+    return on_floor(
         lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device))
     )
 

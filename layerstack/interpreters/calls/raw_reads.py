@@ -13,7 +13,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import map_tensors, tensors_in
-from layerstack.core.stack import floor_of, run_on, top
+from layerstack.core.stack import on_floor, run_on, top
 from layerstack.core.wrapper import RAW_READS, RAW_WRITES, deep_copy, is_recorded, read
 from layerstack.errors import TransformError
 from layerstack.interpreters.calls.mapped import is_mapped
@@ -27,8 +27,8 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Run `apply_` and its kin on plain copies, and write the result with an op."""
-    layer, name = top(), func.__name__
-    if layer is None:
+    name = func.__name__
+    if top() is None:
         func(target, *args, **kwargs)
         return target
     if any(map(is_recorded, tensors_in((target, args, kwargs)))):
@@ -38,7 +38,7 @@ def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             "Use torch ops, or call it on tensor.detach().",
         )
     copy, rest, options = map_tensors(lambda t: read(t, name, Tensor.clone), (target, args, kwargs))
-    return target.copy_(run_on(floor_of(layer), lambda: func(copy, *rest, **options)))
+    return target.copy_(on_floor(lambda: func(copy, *rest, **options)))
 
 
 def _deep_copy(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
@@ -57,10 +57,7 @@ def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _repr(func: Any, tensor: Tensor, **kwargs: Any) -> Any:
     """Torch's printer runs ops with the modes off, which the layers' keys are not set for."""
-    layer = top()
-    if layer is None:
-        return func(tensor, **kwargs)
-    return run_on(floor_of(layer), lambda: func(tensor, **kwargs))
+    return on_floor(lambda: func(tensor, **kwargs))
 
 
 def _number(func: Any, tensor: Tensor) -> Any:

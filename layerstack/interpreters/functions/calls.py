@@ -31,7 +31,7 @@ from layerstack.core.interpreter import (
 )
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors
 from layerstack.core.stack import run_on, seat, top
-from layerstack.core.wrapper import Wrapper
+from layerstack.core.wrapper import value_in
 
 T = TypeVar("T")
 Direction = Literal["backward", "jvp"]
@@ -131,11 +131,6 @@ def beneath(layer: Interpreter, fn: Callable[[], T]) -> T:
             return run_on(layer.below, fn)
     finally:
         seats.update(lifted)
-
-
-def value_in(token: Token, leaf: Any) -> Any:
-    """Take one layer's wrapper off a tensor, if it has one."""
-    return leaf.value if isinstance(leaf, Wrapper) and leaf.token is token else leaf
 
 
 def stand_in(

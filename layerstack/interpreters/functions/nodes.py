@@ -17,7 +17,7 @@ from layerstack.core.modes import swap_to_own_keys
 from layerstack.core.ops import Args
 from layerstack.core.private import base_of
 from layerstack.core.stack import run_on, top, with_grad_modes
-from layerstack.core.wrapper import innermost
+from layerstack.core.wrapper import innermost, value_in
 from layerstack.errors import CapturedWriteError
 from layerstack.interpreters.autodiff.replayed_views import note_untied
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
@@ -34,7 +34,6 @@ from layerstack.interpreters.functions.calls import (
     raised,
     revealed,
     seeing_values,
-    value_in,
 )
 from layerstack.interpreters.functions.opaque import watch_writes
 

@@ -17,7 +17,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.ops import Args, tensors_in
 from layerstack.core.stack import current_stack, seat, with_grad_modes
-from layerstack.core.wrapper import innermost, owns
+from layerstack.core.wrapper import innermost, owns, value_in
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.functions.calls import (
     CALL_HANDLERS,
@@ -33,7 +33,6 @@ from layerstack.interpreters.functions.calls import (
     raised,
     revealed,
     seeing_values,
-    value_in,
 )
 from layerstack.interpreters.functions.opaque import attempt, watch_writes
 

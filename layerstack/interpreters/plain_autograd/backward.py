@@ -10,7 +10,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
-from layerstack.core.stack import floor_of, run_on
+from layerstack.core.stack import on_floor
 from layerstack.core.wrapper import innermost
 from layerstack.interpreters.plain_autograd.engine import Pass, run_engine
 from layerstack.interpreters.plain_autograd.flags import holds_state
@@ -93,7 +93,7 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> None:
     if (rerun := layer.token.state.rerun) is not None:
         plain = [innermost(t) for t in lowered.outputs]
         with private.no_torch_function():
-            run_on(floor_of(layer), lambda: rerun.note_backward(leaves_under(plain)))
+            on_floor(lambda: rerun.note_backward(leaves_under(plain)))
     grads = gradients(task._replace(inputs=local, retain_graph=True)) if local else ()
     below(layer, lambda: accumulate(lowered))
     for leaf, grad in zip(local, grads, strict=True):

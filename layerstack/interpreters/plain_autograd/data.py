@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from layerstack.core import private, stack
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
-from layerstack.core.stack import floor_of, run_on, with_grad_modes
+from layerstack.core.stack import on_floor, with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import SharedWriteError
 from layerstack.interpreters.plain_autograd.levels import (
@@ -82,7 +82,7 @@ def _set_storage(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if layer is None or not is_storage:
         return func(tensor, *args, **kwargs)
     options: Any = {"dtype": tensor.dtype, "device": tensor.device}
-    plain = run_on(floor_of(layer), lambda: func(torch.empty(0, **options), *args, **kwargs))
+    plain = on_floor(lambda: func(torch.empty(0, **options), *args, **kwargs))
     _assign_data(None, tensor, plain)
     return tensor
 

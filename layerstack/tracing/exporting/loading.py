@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core import private
-from layerstack.core.stack import floor_of, run_on, top, with_grad_modes
+from layerstack.core.stack import on_floor, top, with_grad_modes
 from layerstack.errors import ArgumentError, UnsupportedError
 from layerstack.tracing.exporting import forms, metadata, sizes
 from layerstack.tracing.exporting.archive import Archive
@@ -24,8 +24,7 @@ Flat = Callable[[list[Tensor]], list[Tensor]]
 
 def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
     """Return the function that `export` saved. This runs the file's code, so it must be trusted."""
-    layer, name = top(), os.fspath(path)
-    return Loaded(name) if layer is None else run_on(floor_of(layer), lambda: Loaded(name))
+    return on_floor(lambda: Loaded(os.fspath(path)))
 
 
 class Loaded:
