@@ -16,12 +16,13 @@ from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, spl
 from layerstack.control.staging import Stager, Unstageable
 from layerstack.control.tapes import Tape
 from layerstack.core import private
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import owns
 from layerstack.errors import user_line
 from layerstack.interpreters import functionalize
 from layerstack.interpreters.functional_tensor import make_functional
+from layerstack.interpreters.functions.calls import only_unwraps
 from layerstack.tracing.graph import add_call
 from layerstack.tracing.jit import jit
 from layerstack.tracing.recorder import Recorder
@@ -52,12 +53,12 @@ def at_custom(layer: Interpreter, construct: Construct, operands: Tensors) -> Le
     if isinstance(state, Stager):
         step = functools.partial(staged.bind, construct)
         return state.add_block(layer, step, [operands], construct.outlines, draws)
-    name = getattr(layer.meta, "name", None)
-    if name == "Function":  # Around a Function's own code, this one only unwraps.
+    if only_unwraps(layer):
         reveal = functools.partial(layer.handlers.reveal, layer)
         return run_on(layer.below, lambda: staged.bind(construct, [*map(reveal, operands)]))
     if not isinstance(state, Recorder) or state.spoiled:
-        raise Unstageable(f"{name} must see each of its ops")
+        assert isinstance(layer.meta, CustomInterpreterMeta)
+        raise Unstageable(f"{layer.meta.name} must see each of its ops")
     if draws:  # A tape does not notice a generator being seeded or put back.
         raise Unstageable("it draws random numbers")
     target = Replayed(construct)

@@ -66,6 +66,14 @@ def test_hessian_and_laplacian(program, wrap):
     assert_close(vmap(hessian(ours))(xs), wanted)
 
 
+@pytest.mark.parametrize("name", ["swapped", "Function"])
+def test_a_transform_of_any_name_sees_the_ops_of_a_staged_branch(name):
+    swapped = layerstack.extend.Transform(name)
+    swapped.handler(torch.ops.aten.sin.default)(lambda op, x: x.cos())
+    x = torch.tensor(0.5)
+    assert_close(jit(swapped(lambda x: cond(x > 0, torch.sin, torch.neg, (x,))))(x), x.cos())
+
+
 def test_no_nan_is_made_even_in_passing():
     w, xs = inputs()
     program = programs.nested_conds

@@ -116,6 +116,10 @@ def process_call(call: Call, inputs: Args) -> Outcome:
     return (own_call_handler(layer) or CALL_HANDLERS[layer.key])(layer, call, inputs)
 
 
+def only_unwraps(layer: Interpreter) -> bool:
+    return isinstance(layer.handlers.unwatched or layer.handlers, UnwrappingHandlers)
+
+
 def own_call_handler(layer: Interpreter) -> CallHandler | None:
     handlers = layer.handlers.unwatched or layer.handlers
     return handlers.process_call if isinstance(handlers, HandlersWithCalls) else None
@@ -133,7 +137,12 @@ def beneath(layer: Interpreter, fn: Callable[[], T]) -> T:
         seats.update(lifted)
 
 
-def stand_in(
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UnwrappingHandlers(HandlersWithCalls):
+    """The handlers of a layer that does nothing but `reveal` each tensor."""
+
+
+def unwrapping(
     reveal: Callable[[Tensor], Tensor],
     fn: Callable[[], T],
     state: Any = None,
@@ -153,10 +162,10 @@ def stand_in(
 
     def pass_on(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
         values = beneath(layer, lambda: [reveal(x) if isinstance(x, Tensor) else x for x in inputs])
-        lowered = Lowered(call, lambda body: stand_in(reveal, body, state, check), reveal)
+        lowered = Lowered(call, lambda body: unwrapping(reveal, body, state, check), reveal)
         return raised(beneath(layer, lambda: process_call(lowered, values)), inputs)
 
-    handlers = HandlersWithCalls(
+    handlers = UnwrappingHandlers(
         process, process, lambda _, x: reveal(x), new_state=lambda: state, process_call=pass_on
     )
     return seat(Interpreter.custom(CustomInterpreterMeta("Function"), handlers), lambda _: fn())
@@ -167,7 +176,7 @@ def seeing_values(token: Token) -> Callable[[Callable[[], T]], T]:
 
     def run(fn: Callable[[], T]) -> T:
         # With no layer left to confuse, its wrappers fall away by themselves.
-        return stand_in(lambda x: value_in(token, x), fn) if top() else fn()
+        return unwrapping(lambda x: value_in(token, x), fn) if top() else fn()
 
     return run
 

@@ -26,7 +26,7 @@ from layerstack.interpreters.functions.calls import (
     Outcome,
     Rules,
     revealed,
-    stand_in,
+    unwrapping,
 )
 from layerstack.interpreters.functions.opaque import Opaque, sealed
 from layerstack.interpreters.vmap import meta_of
@@ -111,7 +111,7 @@ def _run_lane(
     def reveal(tensor: Any) -> Any:
         return pick(tensor.lanes) if owns(layer, tensor) else tensor
 
-    def check(stand_in: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
+    def check(_: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
         if op.is_random and meta.randomness is RandomnessType.ERROR:
             raise RandomnessError(
                 f'vmap cannot run the random op {op} with randomness="error".',
@@ -122,7 +122,7 @@ def _run_lane(
             draws.note_draw(meta.randomness, op, args, kwargs)
 
     inputs = [pick(x) if isinstance(x, Batched) else x for x in operands]
-    run = stand_in(reveal, lambda: call.forward(inputs, needs), Lane(layer.token, number), check)
+    run = unwrapping(reveal, lambda: call.forward(inputs, needs), Lane(layer.token, number), check)
     return replace(run, outputs=revealed(reveal, run.outputs), kept=revealed(reveal, run.kept))
 
 
