@@ -13,6 +13,7 @@ from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core import private
+from layerstack.core.generators import default_generator, default_generators
 from layerstack.errors import user_line
 from layerstack.tracing.graph import add_call
 
@@ -23,19 +24,6 @@ def save_state(generator: Generator) -> Tensor:
 
 def restore_state(generator: Generator, state: Tensor) -> None:
     generator.set_state(state)
-
-
-def default_generator(device: torch.device) -> Generator | None:
-    if device.type in ("cpu", "meta"):
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    generators = getattr(module, "default_generators", None)
-    if not generators:
-        return None
-    generator: Generator = generators[
-        module.current_device() if device.index is None else device.index
-    ]
-    return generator
 
 
 class Stream:
@@ -77,8 +65,7 @@ class Streams:
 
     def __init__(self, known: Iterable[Generator]) -> None:
         self._streams: dict[int, Stream] = {}
-        accelerated = getattr(torch.cuda, "default_generators", ())
-        for generator in (torch.default_generator, *accelerated, *known):
+        for generator in (*default_generators(), *known):
             self._streams[private.generator_id(generator)] = Stream(generator)
 
     def __iter__(self) -> Iterator[Stream]:

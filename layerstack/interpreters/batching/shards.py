@@ -16,8 +16,10 @@ from typing import TypeVar
 import torch
 
 from layerstack.core import private
+from layerstack.core.generators import default_generator
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.stack import on_floor
+from layerstack.errors import UnsupportedError
 from layerstack.interpreters.batching.ranks import Ranks
 
 T = TypeVar("T")
@@ -42,7 +44,14 @@ class Shard:
         try:
             self._is_running = True
             for device in {torch.device("cpu"), torch.device(self.ranks.device_type), *devices}:
-                self._reseed(_default_generator(device), self._seed, device.type)
+                generator = default_generator(device)
+                if generator is None:
+                    raise UnsupportedError(
+                        f"A vmap over a mesh cannot draw random numbers on {device.type}.",
+                        "That back end does not show its generator, so the ranks cannot seed it.",
+                        'Pass randomness="error", and draw the numbers outside the vmap.',
+                    )
+                self._reseed(generator, self._seed, device.type)
             return fn()
         finally:
             self._is_running = False
@@ -71,12 +80,3 @@ def _draw_seed(generator: torch.Generator) -> int:
     return on_floor(
         lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device))
     )
-
-
-def _default_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    index = module.current_device() if device.index is None else device.index
-    generator: torch.Generator = module.default_generators[index]
-    return generator

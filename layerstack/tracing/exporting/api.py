@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from layerstack.core import private
+from layerstack.core.generators import default_generators
 from layerstack.core.ops import is_differentiable
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedError, warn
 from layerstack.tracing import inductor
 from layerstack.tracing.exporting import forms, manifest
 from layerstack.tracing.exporting.call import Call
-from layerstack.tracing.exporting.eager import Outcome, default_generators, run_eagerly
+from layerstack.tracing.exporting.eager import Outcome, run_eagerly
 from layerstack.tracing.exporting.loading import load
 from layerstack.tracing.exporting.metadata import Metadata
 from layerstack.tracing.exporting.program import program_of, record

@@ -9,6 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from layerstack.core import private
+from layerstack.core.generators import default_generators
 from layerstack.core.ops import Args, Kwargs, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.tracing.exporting import forms
@@ -23,10 +24,6 @@ class Outcome(NamedTuple):
     # The inputs after the call, and the positions of those that it wrote.
     inputs: list[Tensor]
     written: list[int]
-
-
-def default_generators() -> list[Generator]:
-    return [torch.default_generator, *torch.cuda.default_generators]
 
 
 class Bystander(private.LeanDispatchMode):
