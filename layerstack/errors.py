@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
 class SourceLine(NamedTuple):
@@ -27,16 +27,24 @@ class SourceLine(NamedTuple):
 
     def __str__(self) -> str:
         place = f'  File "{self.file}", line {self.line}, in {self.function}'
-        text = linecache.getline(self.file, self.line).strip()
-        return f"{place}\n    {text}" if text else place
+        return f"{place}\n    {self.text}" if self.text else place
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+def is_users(file: str) -> bool:
+    """Whether a source file belongs neither to layerstack nor to torch."""
+    return not file.startswith(LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
 
 
 def user_line() -> SourceLine | None:
-    """Return the innermost running line that belongs neither to layerstack nor to torch."""
+    """Return the innermost running line of the user's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARY_FOLDERS) and not file.endswith("contextlib.py"):
+        if is_users(file):
             return SourceLine(file, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
     return None
@@ -129,6 +137,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, however deep in the stack the caller is."""
     frame: FrameType | None = sys._getframe(0)
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

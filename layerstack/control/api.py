@@ -12,9 +12,10 @@ from layerstack.control import attempts, eager, floor, staged
 from layerstack.control.forms import Flat, Form, Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core import private
+from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.transforms import trees
-from layerstack.transforms.arguments import Function, describe
+from layerstack.transforms.arguments import Function
 
 T = TypeVar("T")
 # Jit unrolls a scan of up to this many steps, so that its passes can work across them.

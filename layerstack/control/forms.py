@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from layerstack.core.outline import Outline
+from layerstack.core.spelling import describe
 from layerstack.errors import TransformError
 from layerstack.transforms import trees
-from layerstack.transforms.arguments import describe
 
 Leaves = list[Any]
 # A branch or a body, as a function of flat leaves.
@@ -37,7 +37,7 @@ class Form:
             raise self._error("", f"In it, {mismatch}.") from None
         for i, (leaf, first) in enumerate(zip(leaves, outlines, strict=True)):
             if not _fits(_outline(leaf), first):
-                cause = f"It is {_spell(first)} at one time, and {describe(leaf)} at another."
+                cause = f"It is {describe(first)} at one time, and {describe(leaf)} at another."
                 raise self._error(trees.paths(structure)[i], cause)
         return leaves
 
@@ -61,10 +61,3 @@ def _fits(left: Any, right: Any) -> bool:
     if all(isinstance(x, _NUMBERS) or getattr(x, "shape", None) == () for x in (left, right)):
         return True
     return left is right or bool(left == right)
-
-
-def _spell(outline: Any) -> str:
-    if isinstance(outline, Outline):
-        dtype = str(outline.dtype).removeprefix("torch.")
-        return f"a {dtype} tensor of shape {tuple(outline.shape)}"
-    return describe(outline)

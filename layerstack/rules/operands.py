@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from layerstack.core.ops import leaves_in
+from layerstack.core.spelling import spell_dtype
 from layerstack.errors import TransformError
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.dims import padded
@@ -15,8 +16,7 @@ from layerstack.rules.dims import padded
 def reject(op: object, needs: str, *operands: Any) -> NoReturn:
     """Refuse operands that one example could not pass, but that the whole batch might."""
     given = ", ".join(
-        f"{str(x.dtype).removeprefix('torch.')} {tuple(x.shape)}"
-        for x in leaves_in((Batched, Tensor), operands)
+        f"{spell_dtype(x.dtype)} {tuple(x.shape)}" for x in leaves_in((Batched, Tensor), operands)
     )
     raise TransformError(
         f"vmap cannot run {op} here.",

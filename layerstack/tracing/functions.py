@@ -21,7 +21,7 @@ from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.errors import user_line
+from layerstack.errors import LIBRARY_FOLDERS, user_line
 from layerstack.interpreters.functions.calls import (
     Call,
     Lowered,
@@ -33,7 +33,6 @@ from layerstack.interpreters.functions.calls import (
 from layerstack.tracing.graph import Info, add_call
 from layerstack.tracing.keys import frozen
 from layerstack.tracing.recorder import Recorder
-from layerstack.tracing.surroundings import FRAMEWORKS
 from layerstack.tracing.tensors import Spoiled
 
 T = TypeVar("T")
@@ -113,7 +112,7 @@ class _Body:
         self.foreign = True
 
     def _note_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and not frame.f_code.co_filename.startswith(FRAMEWORKS):
+        if event == "c_call" and not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
             module = function.__module__ or type(function.__self__).__module__
             package = module.partition(".")[0]
             if package not in ("torch", "layerstack") and package not in sys.stdlib_module_names:

@@ -14,17 +14,24 @@ from typing_extensions import ParamSpec
 
 from layerstack.core import private
 from layerstack.core.mode_stack import find_mode
+from layerstack.core.spelling import describe
 from layerstack.core.stack import get_ready
-from layerstack.errors import ArgumentTypeError, RetraceWarning, SourceLine, UnsupportedError, warn
+from layerstack.errors import (
+    ArgumentTypeError,
+    RetraceWarning,
+    SourceLine,
+    UnsupportedError,
+    is_users,
+    warn,
+)
 from layerstack.tracing import inductor, keys, passes
 from layerstack.tracing.compiled import Compiled, Lowering, in_plain_state
 from layerstack.tracing.graph_module import module_of
 from layerstack.tracing.guards import GuardFailed
 from layerstack.tracing.recorder import Refusal
-from layerstack.tracing.surroundings import FRAMEWORKS
 from layerstack.tracing.tensors import is_plain
 from layerstack.tracing.trace import Trace, trace
-from layerstack.transforms.arguments import check_choice, describe
+from layerstack.transforms.arguments import check_choice
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -207,7 +214,7 @@ def _line_in(traceback: types.TracebackType | None) -> SourceLine | None:
     line = None
     while traceback is not None:
         code = traceback.tb_frame.f_code
-        if not code.co_filename.startswith(FRAMEWORKS):
+        if is_users(code.co_filename):
             line = SourceLine(code.co_filename, traceback.tb_lineno, code.co_name)
         traceback = traceback.tb_next
     return line

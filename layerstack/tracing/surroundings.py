@@ -15,10 +15,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Generator, Tensor, nn
 
 from layerstack.core import private
+from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.tracing.keys import SCALARS, frozen, is_array
 from layerstack.tracing.tensors import is_plain
 
@@ -26,10 +26,7 @@ MAX_OBJECTS = 50_000
 MAX_ITEMS = 256
 MAX_ARRAY_BYTES = 1 << 16
 _MISSING = object()
-FRAMEWORKS = tuple(
-    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__)
-)
-_INSTALLED = (*FRAMEWORKS, *(sysconfig.get_path(p) + os.sep for p in ("stdlib", "purelib")))
+_INSTALLED = (*LIBRARY_FOLDERS, *(sysconfig.get_path(p) + os.sep for p in ("stdlib", "purelib")))
 
 
 class Slot(NamedTuple):
@@ -113,14 +110,18 @@ class Surroundings:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             read = functools.partial(_contents, cell)
             self._pending.append(read())
-            if not code.co_filename.startswith(FRAMEWORKS):
+            if not code.co_filename.startswith(LIBRARY_FOLDERS):
                 self.slots.append(Slot(name, read, read()))
         if own:
             self.own_names |= names
             self._pending += (function.__defaults__, function.__kwdefaults__)
             for name in _globals_in(code) & function.__globals__.keys():
                 self._add_entry(function.__globals__, name)
-        if own or function.__name__ == "forward" or not code.co_filename.startswith(FRAMEWORKS):
+        if (
+            own
+            or function.__name__ == "forward"
+            or not code.co_filename.startswith(LIBRARY_FOLDERS)
+        ):
             for name in names - self._names:
                 self._names.add(name)
                 for namespace in self._unnamed.pop(name, ()):

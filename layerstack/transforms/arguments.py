@@ -11,6 +11,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import is_differentiable as is_differentiable
+from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, LayerstackError, TransformError
 from layerstack.transforms import trees
 
@@ -146,11 +147,3 @@ def flatten_vectors(
                 remedy,
             )
     return leaves
-
-
-def describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
-    if isinstance(value, tuple | list | dict):
-        return f"a {type(value).__name__} of length {len(value)}"
-    return "None" if value is None else f"a Python {type(value).__name__}"

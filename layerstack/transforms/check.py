@@ -13,13 +13,14 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import TransformType
 from layerstack.core.ops import Op, is_differentiable, map_tensors, op_of, tensors_in
+from layerstack.core.spelling import describe
 from layerstack.core.stack import on_floor
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.vmap import lanes_of
 from layerstack.interpreters.watch import Step
 from layerstack.rules.batched import Batched
 from layerstack.rules.plans import plan_for
-from layerstack.transforms.arguments import Function, describe, named_after
+from layerstack.transforms.arguments import Function, named_after
 from layerstack.transforms.check_derivatives import check_derivatives
 from layerstack.transforms.watch import in_lane, lane_counts, lane_dims, name_of, read_lanes, watch
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from layerstack.interpreters.batching.axes import Axis, axis_of
@@ -18,7 +19,6 @@ from layerstack.interpreters.batching.collective_ops import collectives
 from layerstack.interpreters.batching.ranks import Ranks
 from layerstack.interpreters.batching.shards import Shard
 from layerstack.transforms import trees
-from layerstack.transforms.arguments import describe
 
 T = TypeVar("T")
 

@@ -10,13 +10,14 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Op
+from layerstack.core.spelling import describe
 from layerstack.core.stack import seat
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.interpreters.custom import Definition, Handler, Paired, unwrap, wrap
 from layerstack.rules.registry import each_op
 from layerstack.transforms import trees
-from layerstack.transforms.arguments import Function, describe, named_after
+from layerstack.transforms.arguments import Function, named_after
 from layerstack.transforms.functionalize import functionalize
 
 H = TypeVar("H", bound=Handler)

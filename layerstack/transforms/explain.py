@@ -12,6 +12,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.ops import op_of, tensors_in
+from layerstack.core.spelling import spell_dtype
 from layerstack.interpreters.vmap import meta_of
 from layerstack.interpreters.watch import Step, run_watched
 from layerstack.transforms.arguments import Function, named_after
@@ -100,7 +101,7 @@ def _shown(value: Any) -> str:
     if isinstance(value, Tensor):
         plain, dims = physical_layout(value)
         sizes = [f"<{size}>" if dim in dims else str(size) for dim, size in enumerate(plain.shape)]
-        dtype = re.sub(r"(?<=[fic])(loat|nt|omplex)", "", str(value.dtype).removeprefix("torch."))
+        dtype = re.sub(r"(?<=[fic])(loat|nt|omplex)", "", spell_dtype(value.dtype))
         return f"{dtype}[{', '.join(sizes)}]"
     if isinstance(value, list | tuple):
         items = ", ".join(map(_shown, value))

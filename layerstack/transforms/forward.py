@@ -11,6 +11,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import is_differentiable
+from layerstack.core.spelling import describe
 from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
@@ -20,7 +21,6 @@ from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Function,
     check_has_tensor,
-    describe,
     flatten_primals,
     flatten_vectors,
     split_aux,

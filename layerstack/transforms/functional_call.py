@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from layerstack.core import private
+from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
-from layerstack.transforms.arguments import describe
 
 _ABSENT: Any = object()
 # A lock for each module that is in a call, by identity. It goes when the last call ends.

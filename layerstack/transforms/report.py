@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import html
 import itertools
-import linecache
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from layerstack.core.spelling import spell_bytes
 from layerstack.errors import SourceLine
 
 _LARGEST_SHOWN = 3
@@ -111,8 +111,7 @@ class Report:
         for (line, forward), calls in itertools.groupby(
             self.calls, lambda call: (call.line, call.backward_of)
         ):
-            source = linecache.getline(line.file, line.line).strip() if line else ""
-            heading = f"{_place(line)}  {source}".rstrip()
+            heading = f"{_place(line)}  {line.text if line else ''}".rstrip()
             yield f"backward of {forward}, {heading}" if forward else heading, list(calls)
 
     def _summaries(self) -> Iterator[tuple[str, list[str]]]:
@@ -120,7 +119,8 @@ class Report:
             yield "Loops", [f"{c.op}, {c.looped} times, at {_place(c.line)}" for c in loops]
         if largest := self.largest():
             entries = [
-                f"{_size(c.nbytes)}  {c.outputs} from {c.op} at {_place(c.line)}" for c in largest
+                f"{spell_bytes(c.nbytes)}  {c.outputs} from {c.op} at {_place(c.line)}"
+                for c in largest
             ]
             yield "Largest intermediates", entries
 
@@ -150,10 +150,3 @@ def _folded(calls: list[Call]) -> str:
 
 def _place(line: SourceLine | None) -> str:
     return f"{os.path.basename(line.file)}:{line.line}" if line else "an unknown line"
-
-
-def _size(nbytes: int) -> str:
-    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if nbytes >= 2**power:
-            return f"{nbytes / 2**power:.1f} {unit}"
-    return f"{nbytes} B"

@@ -11,6 +11,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import GradInterpreterMeta, Handlers, Interpreter
 from layerstack.core.ops import is_differentiable
+from layerstack.core.spelling import describe
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters import grad as grad_layer  # noqa: F401  # Enters its handlers.
@@ -21,7 +22,6 @@ from layerstack.transforms.arguments import (
     Argnums,
     Function,
     check_has_tensor,
-    describe,
     flatten_primals,
     flatten_vectors,
     named_after,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
 from layerstack.interpreters.batching.axes import Axis
 from layerstack.rules.batched import Batched
@@ -18,7 +19,6 @@ from layerstack.transforms.arguments import (
     as_randomness,
     check_choice,
     check_chunk_size,
-    describe,
     named_after,
 )
 from layerstack.transforms.collectives import check_axis, with_axis

@@ -14,6 +14,7 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.generators import default_generators
 from layerstack.core.ops import is_differentiable
+from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedError, warn
 from layerstack.tracing import inductor
@@ -25,7 +26,6 @@ from layerstack.tracing.exporting.metadata import Metadata
 from layerstack.tracing.exporting.program import program_of, record
 from layerstack.tracing.guards import Undo
 from layerstack.tracing.surroundings import Surroundings
-from layerstack.transforms.arguments import describe
 
 
 def export(

@@ -16,8 +16,8 @@ from typing import Any
 
 from torch import Tensor
 
+from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, UnsupportedError
-from layerstack.transforms.arguments import describe
 from layerstack.transforms.trees import MAX_NESTING
 
 # {"kind": "tensor"}, {"kind": "constant", "value": ...}, or a container: {"kind": "tuple", "list",

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core import private
+from layerstack.core.spelling import spell_dtype
 from layerstack.core.stack import on_floor, top, with_grad_modes
 from layerstack.errors import ArgumentError, UnsupportedError
 from layerstack.tracing.exporting import forms, metadata, sizes
@@ -82,7 +83,7 @@ class Loaded:
     def _check(self, tensors: Sequence[Tensor]) -> None:
         known: dict[str, int] = {}
         for port, x in zip(self._inputs, tensors, strict=True):
-            found = f"{str(x.dtype).removeprefix('torch.')} on {x.device.type}"
+            found = f"{spell_dtype(x.dtype)} on {x.device.type}"
             wanted = f"{port.dtype} on {port.device.partition(':')[0]}"
             if found != wanted or x.layout is not torch.strided:
                 raise forms.mismatch(port.name, f"It is {found}, not dense {wanted}.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from layerstack.tracing.surroundings import FRAMEWORKS
+from layerstack.errors import LIBRARY_FOLDERS
 
 MAX_OBJECTS = 100_000
 
@@ -55,7 +55,7 @@ def _neighbours(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     code = function.__code__
-    is_users = not code.co_filename.startswith(FRAMEWORKS)
+    is_users = not code.co_filename.startswith(LIBRARY_FOLDERS)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         if cell != types.CellType():
             yield name if is_users and name != "self" else "", cell.cell_contents

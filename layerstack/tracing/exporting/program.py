@@ -16,6 +16,7 @@ from layerstack.errors import (
     LayerstackError,
     SourceLine,
     UnsupportedError,
+    is_users,
     user_line,
 )
 from layerstack.tracing.exporting import forms
@@ -24,7 +25,6 @@ from layerstack.tracing.exporting.eager import Bystander, Outcome
 from layerstack.tracing.exporting.names import attach, names_around
 from layerstack.tracing.exporting.symbolic import Check, Observer, Place
 from layerstack.tracing.graph import op_in
-from layerstack.tracing.surroundings import FRAMEWORKS
 
 aten = torch.ops.aten
 
@@ -122,8 +122,7 @@ def _refusal(call: Call, error: Exception) -> UnsupportedError:
     frames = [
         (frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frame.f_code.co_filename.startswith(FRAMEWORKS)
-        and not frame.f_code.co_filename.endswith("contextlib.py")
+        if is_users(frame.f_code.co_filename)
     ]
     own = [each for each in frames if "site-packages" not in each[0].f_code.co_filename]
     name, line = call.name, None

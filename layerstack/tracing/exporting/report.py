@@ -6,6 +6,7 @@ import ntpath
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from layerstack.core.spelling import spell_bytes
 from layerstack.tracing.exporting.contents import Contents, Operation, Port, Weight
 from layerstack.tracing.exporting.sizes import spell_shape
 
@@ -21,7 +22,7 @@ def lines(found: Contents) -> Iterator[str]:
     yield f"{ntpath.basename(found.path)}: {', '.join(facts)}"
     if len(found.models) > 1:
         yield f"Showing {found.model}, of the models {', '.join(found.models)}"
-    total = _amount(sum(weight.nbytes for weight in found.weights))
+    total = spell_bytes(sum(weight.nbytes for weight in found.weights))
     yield from _section("Inputs", _table(map(_port, found.inputs)))
     yield from _section("Outputs", _table(map(_port, found.outputs)))
     yield from _section(f"Weights ({total})", _table(map(_weight, found.weights)))
@@ -55,14 +56,7 @@ def _weight(weight: Weight) -> list[str]:
     if how is not None:
         note += f", quantized: scale {how.scale}, zero point {how.zero_point}"
         note += "" if how.axis is None else f", axis {how.axis}"
-    return [weight.name, weight.dtype, spell_shape(weight.shape), _amount(weight.nbytes), note]
-
-
-def _amount(nbytes: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if nbytes >> power > 0:
-            return f"{nbytes / (1 << power):.1f} {unit}"
-    return f"{nbytes} B"
+    return [weight.name, weight.dtype, spell_shape(weight.shape), spell_bytes(weight.nbytes), note]
 
 
 def _by_module(ops: Iterable[Operation]) -> Iterator[str]:

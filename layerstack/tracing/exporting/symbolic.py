@@ -12,7 +12,6 @@ find it, and a check is added that fails for any other.
 
 from __future__ import annotations
 
-import linecache
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -213,8 +212,7 @@ def _as_fake(tensor: Tensor) -> Tensor:
 def _message(check: Check, outcome: str) -> str:
     where = "an unknown line"
     if check.line is not None:
-        text = linecache.getline(check.line.file, check.line.line).strip()
-        where = f"{os.path.basename(check.line.file)}, line {check.line.line}: {text}"
+        where = f"{os.path.basename(check.line.file)}, line {check.line.line}: {check.line.text}"
     message = f"The program was exported for {check.what} of {outcome} at {where}"
     # AOTInductor pastes it into a C++ string.
     safe = message.replace('"', "'").replace("\\", "/")
