@@ -67,4 +67,4 @@ def _how(op: Op) -> tuple[str, str]:
         return kind, "(refused: it returns a view)" if op.is_view else ""
     family = fn.__module__.removeprefix("layerstack.rules.")
     name = getattr(fn, "__qualname__", "").split(".")[0].lstrip("_")
-    return kind.removeprefix("random "), f"{family}.{name}".removeprefix("plans.")
+    return kind.removeprefix("random "), f"{family}.{name}"

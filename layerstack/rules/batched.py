@@ -70,6 +70,10 @@ def rank_of(x: Operand) -> int:
     return x.rank if isinstance(x, Batched) else x.ndim
 
 
+def any_batched(*values: object) -> bool:
+    return next(leaves_in(Batched, values), None) is not None
+
+
 def batch_size_of(*args: Any) -> int:
     """Return the number of lanes, given arguments of which at least one is or holds a `Batched`."""
     first: Batched = next(leaves_in(Batched, args))

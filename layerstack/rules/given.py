@@ -10,13 +10,13 @@ from torch import Tensor
 from layerstack.core.ops import Args, Kwargs, leaves_in
 from layerstack.core.private import OpOverload, registered_vmap
 from layerstack.errors import TransformError
-from layerstack.rules.batched import Batched, BatchInfo
+from layerstack.rules.batched import Batched, BatchInfo, any_batched
 
 
 def registered_rule(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:
     """Batch a custom op by what `torch.library.register_vmap` was given for it, if anything."""
     rule = registered_vmap(op)
-    if rule is None or next(leaves_in(Batched, args), None) is None:
+    if rule is None or not any_batched(args):
         return NotImplemented
     return follow_given_rule(op, rule, info, args, kwargs)
 

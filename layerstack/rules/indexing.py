@@ -148,11 +148,11 @@ def batch_index_put(
     selection = _select(op, x, indices)
     if rank_of(values) > selection.rank:
         reject(op, f"values that broadcast to a selection of {selection.rank} dims", values)
-    after_lanes = selection.rank - selection.result_dim
+    trailing = selection.rank - selection.result_dim
     if isinstance(values, Batched):
         values = Batched(padded(values, selection.rank)).at(selection.result_dim)
-    elif values.ndim > after_lanes:
-        values = values.unsqueeze(-after_lanes - 1)
+    elif values.ndim > trailing:
+        values = values.unsqueeze(-trailing - 1)
     return Batched(op(selection.source, selection.indices, values, *flags), selection.source_dim)
 
 

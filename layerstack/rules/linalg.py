@@ -24,7 +24,7 @@ from layerstack.rules.batched import (
 )
 from layerstack.rules.dims import after_lanes, lanes_at, padded
 from layerstack.rules.operands import aligned, reject
-from layerstack.rules.registry import Rule, batching_rule, register
+from layerstack.rules.registry import Rule, available, batching_rule, register
 
 aten = torch.ops.aten
 
@@ -72,8 +72,7 @@ register(on_matrices(0), aten.linalg_lu, aten.linalg_qr)
 register(on_matrices(1), aten._linalg_eigh)
 register(on_matrices(0, 2), aten._linalg_svd)
 register(on_matrices(0, 1, 2), aten.lu_unpack)
-if hasattr(aten, "cholesky"):
-    register(on_matrices(), aten.cholesky)
+register(on_matrices(), *available("cholesky"))
 
 
 @batching_rule(aten._linalg_det, aten._linalg_slogdet)

@@ -20,10 +20,10 @@ aten = torch.ops.aten
 
 def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Batch an elementwise op: put the lanes first, and let the kernel broadcast the rest."""
-    return lanes_at(0, op(*aligned(op, _promoted(op, args)), **kwargs))
+    return lanes_at(0, op(*broadcastable(op, _promoted(op, args)), **kwargs))
 
 
-def aligned(op: OpOverload, args: Sequence[Any]) -> list[Any]:
+def broadcastable(op: OpOverload, args: Sequence[Any]) -> list[Any]:
     """Unwrap operands so that their lanes meet along dim 0 when they are broadcast."""
     rank = 0
     for x in args:
@@ -38,8 +38,8 @@ def aligned(op: OpOverload, args: Sequence[Any]) -> list[Any]:
 
 
 def expanded(op: OpOverload, args: Sequence[Any]) -> list[Any]:
-    """Like `aligned`, but with every tensor expanded to the whole shape of the result."""
-    values = aligned(op, args)
+    """Like `broadcastable`, but with every tensor expanded to the whole shape of the result."""
+    values = broadcastable(op, args)
     tensors = iter(torch.broadcast_tensors(*(x for x in values if isinstance(x, Tensor))))
     return [next(tensors) if isinstance(x, Tensor) else x for x in values]
 
@@ -126,7 +126,7 @@ register(
 @batching_rule(aten.copy_.default)
 def batch_copy_(op: OpOverload, *args: Any) -> Batched:
     """The source is converted to the target's dtype, never promoted."""
-    return Batched(op(*aligned(op, args)))
+    return Batched(op(*broadcastable(op, args)))
 
 
 @batching_rule(aten.copy.default)
@@ -151,8 +151,8 @@ def batch_masked_fill(op: OpOverload, x: Operand, mask: Operand, value: Operand)
     """The kernel takes a single value, so one for each lane is chosen with `where`."""
     require_rank(op, rank_of(value), 0, 0)
     if not isinstance(value, Batched):
-        return Batched(op(*aligned(op, (x, mask)), value))
-    target, chosen, values = aligned(op, (x, mask, value))
+        return Batched(op(*broadcastable(op, (x, mask)), value))
+    target, chosen, values = broadcastable(op, (x, mask, value))
     filled = torch.where(chosen, values.to(x.device, x.dtype), target)
     return Batched(target.copy_(filled) if op is aten.masked_fill_.Tensor else filled.contiguous())
 

@@ -263,7 +263,7 @@ def addmm_activation(
     return aten.gelu(result, approximate="tanh" if result.is_cuda else "none")
 
 
-def widened(op: OpOverload, *args: Any, **scales: Any) -> Any:
+def in_out_dtype(op: OpOverload, *args: Any, **scales: Any) -> Any:
     """The overloads with `out_dtype` accumulate in it, and widening the factors to it is exact."""
     *operands, dtype = args
     return op.overloadpacket.default(*(x.to(dtype) for x in operands), **scales)
@@ -285,5 +285,7 @@ def trilinear(op: OpOverload, *args: Any) -> Tensor:
 register_decomposition(addbmm, aten.addbmm.default)
 register_decomposition(addr, aten.addr.default)
 register_decomposition(addmm_activation, aten._addmm_activation.default)
-register_decomposition(widened, aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype, aten.baddbmm.dtype)
+register_decomposition(
+    in_out_dtype, aten.mm.dtype, aten.bmm.dtype, aten.addmm.dtype, aten.baddbmm.dtype
+)
 register_decomposition(trilinear, aten._trilinear.default)

@@ -18,7 +18,7 @@ from layerstack.errors import RandomnessError
 from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
 from layerstack.rules.dims import lanes_at, require_rank
 from layerstack.rules.factories import batch_like
-from layerstack.rules.pointwise import aligned, expanded
+from layerstack.rules.pointwise import broadcastable, expanded
 from layerstack.rules.registry import register_random
 
 aten = torch.ops.aten
@@ -93,7 +93,7 @@ def draw_like(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **options
 
 def draw_in_place(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **kwargs: Any) -> Any:
     if lanes_differ(op, info, *args):
-        return Batched(op(*aligned(op, [x, *args]), **kwargs))
+        return Batched(op(*broadcastable(op, [x, *args]), **kwargs))
     if not isinstance(x, Batched):
         return op(x, *args, **kwargs)
     return Batched(x.at(0).copy_(op(x.value.new_empty(x.shape), *args, **kwargs)))

@@ -20,8 +20,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import torch
+
 from layerstack.core.ops import Op, op_of, overloads_of
-from layerstack.core.private import OpOverloadPacket, is_overload
+from layerstack.core.private import OpOverload, OpOverloadPacket, is_overload
 from layerstack.errors import ArgumentTypeError
 from layerstack.rules import load_rules
 
@@ -54,6 +56,18 @@ def each_op(*ops: Any) -> Iterator[Op]:
                 "Rules belong to the dispatcher's ops, not to Python functions.",
                 "Pass an op from torch.ops, such as torch.ops.aten.sin.default.",
             )
+
+
+def available(*names: str) -> list[Any]:
+    """Look up aten ops by name, leaving out those that this release of torch lacks."""
+    return [getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)]
+
+
+def with_defaults(op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Append the positional arguments that the dispatcher left out."""
+    facts = op_of(op)
+    missing = facts.parameters[len(args) : facts.positional]
+    return (*args, *[facts.defaults[name] for name in missing])
 
 
 def _enter(entry: Entry, ops: tuple[Any, ...]) -> None:

@@ -30,7 +30,7 @@ from layerstack.interpreters.functions.calls import (
 from layerstack.interpreters.functions.looping import lane_by_lane
 from layerstack.interpreters.functions.opaque import attempt
 from layerstack.interpreters.vmap import lanes_of, meta_of
-from layerstack.rules.batched import Batched, BatchInfo, lanes_first
+from layerstack.rules.batched import Batched, BatchInfo, any_batched, lanes_first
 from layerstack.rules.given import follow_given_rule
 
 Dims = tuple[int | None, ...]
@@ -70,7 +70,7 @@ def _by_given_rule(layer: Interpreter, name: str, rule: Callable[..., Any], args
         for x, arg in zip(operands, args, strict=True)
         if isinstance(x, Batched)
     }
-    if next(leaves_in(Batched, operands), None) is None:
+    if not any_batched(operands):
         return NotImplemented
     info = BatchInfo(meta_of(layer).batch_size, meta_of(layer).randomness.value)
     result = beneath(layer, lambda: follow_given_rule(name, rule, info, operands, {}))
@@ -166,7 +166,7 @@ class Mapped(Call):
         outputs, size = list(outcome.outputs), meta_of(self.layer).batch_size
         shared = [i for i in outcome.differentiable if not isinstance(outputs[i], Batched)]
         if any(i in outcome.dirty for i in shared):
-            if next(leaves_in(Batched, (operands, outputs, outcome.kept)), None) is None:
+            if not any_batched(operands, outputs, outcome.kept):
                 return outcome
             raise SharedWriteError(
                 f"vmap cannot differentiate {self.name} here.",

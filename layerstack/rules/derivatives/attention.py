@@ -14,17 +14,10 @@ from layerstack.core.private import OpOverload
 from layerstack.errors import UnsupportedError
 from layerstack.rules.derivatives.limits import safe_softmax
 from layerstack.rules.derivatives.registry import Pullback, beside_kernel, register, widened
-from layerstack.rules.nn.folding import available
+from layerstack.rules.nn.attention import FUSED_KERNELS
+from layerstack.rules.registry import available
 
 aten = torch.ops.aten
-
-_KERNELS = [
-    f"_scaled_dot_product_{name}"
-    for name in (
-        *("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"),
-        "fused_attention_overrideable",
-    )
-]
 
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
@@ -43,7 +36,8 @@ def attention(op: OpOverload, query: Tensor, key: Tensor, value: Tensor, **named
         scores = scores + mask
     queries, keys = scores.shape[-2:]
     # CUDA's flash kernel lines the last query up with the last key; the others, the first.
-    shift = keys - queries if op_of(op).name.removesuffix("_backward") == _KERNELS[1] else 0
+    is_flash = op_of(op).name.removesuffix("_backward") == "_scaled_dot_product_flash_attention"
+    shift = keys - queries if is_flash else 0
     if named["is_causal"]:
         ahead = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(1 + shift)
         scores = scores.masked_fill(ahead, -math.inf)
@@ -73,5 +67,5 @@ def fused_attention_backward(op: OpOverload, grad: Tensor, *args: Any, **kwargs:
     return Pullback(attend, [named[name] for name in names], grad)
 
 
-register(fused_attention, *(kernel.default for kernel in available(*_KERNELS)), reverse=1)
-register(fused_attention_backward, *available(*(f"{kernel}_backward" for kernel in _KERNELS)))
+register(fused_attention, *(kernel.default for kernel in available(*FUSED_KERNELS)), reverse=1)
+register(fused_attention_backward, *available(*(f"{kernel}_backward" for kernel in FUSED_KERNELS)))

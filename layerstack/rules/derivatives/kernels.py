@@ -8,28 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload, torch_decomposition
+from layerstack.core.private import OpOverload
 from layerstack.rules.derivatives.registry import ANY, Pullback, decomposition, formula, register
+from layerstack.rules.stock import by_composite_kernel, by_torch_decomposition, out_of_place
 
 aten = torch.ops.aten
-
-
-def out_of_place(op: OpOverload, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Decompose an in-place op whose functional twin has the derivatives that it lacks."""
-    functional = op_of(op).functional
-    assert functional is not None
-    return target.copy_(functional.overload(target.clone(), *args, **kwargs))
-
-
-def by_composite_kernel(op: OpOverload, *args: Any) -> Any:
-    return op_of(op).run_composite(*args)
-
-
-def by_torch_decomposition(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    function = torch_decomposition(op)
-    assert function is not None
-    return function(*args, **kwargs)
 
 
 register(out_of_place, aten.acosh_, aten.asinh_, aten.atanh_, aten.igamma_, aten.igammac_)

@@ -6,8 +6,7 @@ import torch
 
 from layerstack.rules.derivatives.registry import ANY, decomposition, register
 from layerstack.rules.nn import embedding, recurrent, transformer
-from layerstack.rules.nn.folding import available
-from layerstack.rules.registry import Rule
+from layerstack.rules.registry import Rule, available
 
 aten = torch.ops.aten
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerstack.rules.derivatives.kernels import out_of_place
 from layerstack.rules.derivatives.registry import ANY, decomposition, formula, register, with_value
+from layerstack.rules.stock import out_of_place
 
 aten = torch.ops.aten
 

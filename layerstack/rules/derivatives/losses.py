@@ -20,7 +20,7 @@ from layerstack.rules.derivatives.registry import (
     register,
     widened,
 )
-from layerstack.rules.nn.folding import available
+from layerstack.rules.registry import available
 
 aten = torch.ops.aten
 

@@ -21,7 +21,7 @@ from layerstack.rules.derivatives.registry import (
     widened,
 )
 from layerstack.rules.nn.batch_norm import as_native_backward
-from layerstack.rules.nn.folding import available
+from layerstack.rules.registry import available
 
 aten = torch.ops.aten
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.rules.derivatives.kernels import out_of_place
 from layerstack.rules.derivatives.registry import (
     ANY,
     Pullback,
@@ -18,6 +17,7 @@ from layerstack.rules.derivatives.registry import (
     register,
     with_value,
 )
+from layerstack.rules.stock import out_of_place
 
 aten = torch.ops.aten
 

@@ -21,8 +21,7 @@ from torch import Tensor
 
 from layerstack.core.ops import Op, map_tensors, op_of
 from layerstack.core.private import OpOverload
-from layerstack.rules.nn.folding import with_defaults
-from layerstack.rules.registry import R, Rule, each_op
+from layerstack.rules.registry import R, Rule, each_op, with_defaults
 
 ANY = math.inf
 

@@ -11,19 +11,12 @@ from torch import Tensor
 from layerstack.core.ops import Kwargs, map_leaves, op_of
 from layerstack.core.private import OpOverload
 from layerstack.errors import LoopWarning, warn
-from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
+from layerstack.rules.batched import Batched, BatchInfo, Operand, any_batched, lanes_first, rank_of
 from layerstack.rules.dims import padded
 from layerstack.rules.loop import loop_over
 from layerstack.rules.nn import shared_dropout
-from layerstack.rules.nn.folding import (
-    any_batched,
-    available,
-    call_sized,
-    draws_by_lane,
-    fold,
-    unfold,
-)
-from layerstack.rules.registry import register_random
+from layerstack.rules.nn.folding import call_sized, draws_by_lane, fold, unfold
+from layerstack.rules.registry import available, register_random
 
 aten = torch.ops.aten
 
@@ -119,15 +112,17 @@ def batch_fused_attention_backward(
     return call_sized(_folded_kernel, op, info.batch_size, *args, **kwargs)
 
 
-_KERNELS = [
+FUSED_KERNELS = [
     f"_scaled_dot_product_{name}"
     for name in (
         *("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"),
         "fused_attention_overrideable",
     )
 ]
-register_random(batch_fused_attention, *(kernel.default for kernel in available(*_KERNELS)))
-register_random(batch_fused_attention_backward, *available(*(f"{k}_backward" for k in _KERNELS)))
+register_random(batch_fused_attention, *(kernel.default for kernel in available(*FUSED_KERNELS)))
+register_random(
+    batch_fused_attention_backward, *available(*(f"{k}_backward" for k in FUSED_KERNELS))
+)
 
 
 def batch_ragged_attention(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:

@@ -9,17 +9,9 @@ from torch import Tensor
 
 from layerstack.core.ops import Kwargs, map_leaves, op_of
 from layerstack.core.private import OpOverload
-from layerstack.rules.batched import Batched, Operand, rank_of
-from layerstack.rules.nn.folding import (
-    any_batched,
-    available,
-    fold,
-    is_channels_last,
-    laid_out_like,
-    sized_rule,
-    unfold,
-)
-from layerstack.rules.registry import register_decomposition
+from layerstack.rules.batched import Batched, Operand, any_batched, rank_of
+from layerstack.rules.nn.folding import fold, is_channels_last, laid_out_like, sized_rule, unfold
+from layerstack.rules.registry import available, register_decomposition
 
 aten = torch.ops.aten
 

@@ -12,7 +12,6 @@ from layerstack.core.ops import op_of
 from layerstack.core.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.nn.folding import (
-    available,
     decomposition,
     fold,
     laid_out_like,
@@ -21,7 +20,7 @@ from layerstack.rules.nn.folding import (
     summed,
     unfold,
 )
-from layerstack.rules.registry import register_decomposition
+from layerstack.rules.registry import available, register_decomposition
 
 aten = torch.ops.aten
 

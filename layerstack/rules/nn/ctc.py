@@ -11,8 +11,8 @@ from layerstack.core.ops import op_of
 from layerstack.core.private import OpOverload, composite_kernel
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.composites import composite
-from layerstack.rules.nn.folding import available, fold, sized_rule, unfold, unfold_all, within
-from layerstack.rules.registry import batching_rule
+from layerstack.rules.nn.folding import fold, sized_rule, unfold, unfold_all, within
+from layerstack.rules.registry import available, batching_rule
 
 aten = torch.ops.aten
 

@@ -1,4 +1,4 @@
-"""What the rules of this package share.
+"""Folding lanes into a dim of a kernel, and registering the rules that do so.
 
 NOTE [Folding]
 A layer's kernel already treats some dim as a list of independent problems: the samples of a
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import leaves_in, map_leaves, map_tensors, op_of
+from layerstack.core.ops import map_leaves, map_tensors, op_of
 from layerstack.core.private import OpOverload
 from layerstack.errors import LayerstackError, RandomnessError
 from layerstack.rules.batched import (
@@ -27,21 +27,7 @@ from layerstack.rules.batched import (
     lanes_first,
     rank_of,
 )
-from layerstack.rules.registry import R, Rule, register, register_decomposition
-
-aten = torch.ops.aten
-
-
-def available(*names: str) -> list[Any]:
-    """Look up aten ops by name, leaving out those that this release of torch lacks."""
-    return [getattr(aten, name) for name in names if hasattr(aten, name)]
-
-
-def with_defaults(op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Append the positional arguments that the dispatcher left out."""
-    facts = op_of(op)
-    missing = facts.parameters[len(args) : facts.positional]
-    return (*args, *[facts.defaults[name] for name in missing])
+from layerstack.rules.registry import R, Rule, register, register_decomposition, with_defaults
 
 
 def call_sized(rule: Rule, op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
@@ -101,10 +87,6 @@ def decomposition(*ops: Any) -> Callable[[R], R]:
         return function
 
     return decorate
-
-
-def any_batched(*values: object) -> bool:
-    return next(leaves_in(Batched, values), None) is not None
 
 
 def draws_by_lane(op: OpOverload, info: BatchInfo, dropout: float) -> bool | None:

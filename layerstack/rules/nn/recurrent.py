@@ -11,10 +11,8 @@ from torch import Tensor
 from layerstack.core.ops import Kwargs, map_leaves, op_of
 from layerstack.core.private import OpOverload
 from layerstack.errors import UnsupportedError
-from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
+from layerstack.rules.batched import Batched, BatchInfo, Operand, any_batched, lanes_first, rank_of
 from layerstack.rules.nn.folding import (
-    any_batched,
-    available,
     call_sized,
     decomposition,
     draws_by_lane,
@@ -34,7 +32,12 @@ from layerstack.rules.nn.unrolled import (
     run_network,
 )
 from layerstack.rules.operands import aligned
-from layerstack.rules.registry import batching_rule, register_decomposition, register_random
+from layerstack.rules.registry import (
+    available,
+    batching_rule,
+    register_decomposition,
+    register_random,
+)
 
 aten = torch.ops.aten
 

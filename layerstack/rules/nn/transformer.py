@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerstack.rules.nn.folding import available, decomposition
+from layerstack.rules.nn.folding import decomposition
+from layerstack.rules.registry import available
 
 # The kind of mask that is (sequences, keys). The other two broadcast as they are.
 _KEY_PADDING = 1
