@@ -28,6 +28,12 @@ def test_ops_tells_how_an_op_is_batched(capsys, pattern, row):
     assert row in [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
 
 
+def test_a_glob_is_not_also_read_as_a_regular_expression(capsys):
+    assert main(["ops", "aten.a*mm"]) == 0
+    names = [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-1]]
+    assert names == ["aten.addbmm", "aten.addmm"]
+
+
 def test_ops_says_when_nothing_matches(capsys):
     assert main(["ops", "no such (op"]) == 1
     assert "No op matches" in capsys.readouterr().err

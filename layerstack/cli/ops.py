@@ -26,7 +26,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    rows = [(repr(op), *_how(op)) for op in _batchable_ops() if _matches(options.pattern, repr(op))]
+    ops = {repr(op): op for op in _batchable_ops()}
+    rows = [(name, *_how(ops[name])) for name in _matching(options.pattern, list(ops))]
     if not rows:
         print(f"No op matches {options.pattern!r}.", file=sys.stderr)
         return 1
@@ -38,13 +39,14 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _matches(pattern: str, name: str) -> bool:
-    if pattern in name or any(fnmatch.fnmatchcase(n, pattern) for n in (name, name[5:])):
-        return True
+def _matching(pattern: str, names: list[str]) -> list[str]:
+    """Read the pattern as a part of a name, or else as a glob, or else as a regular expression."""
+    found = [name for name in names if pattern in name]
+    found = found or fnmatch.filter(names, f"aten.{pattern.removeprefix('aten.')}")
     try:
-        return re.search(pattern, name) is not None
+        return found or [name for name in names if re.search(pattern, name)]
     except re.error:
-        return False
+        return []
 
 
 def _batchable_ops() -> Iterator[Op]:
