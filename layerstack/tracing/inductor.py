@@ -29,16 +29,17 @@ from layerstack.tracing.graph import (
 from layerstack.tracing.graph_module import flat_module
 
 
-def check_compiler(tensors: Sequence[Tensor]) -> None:
+def check_compiler(tensors: Sequence[Tensor], what: str, without: str) -> None:
+    """Raise unless code can be compiled for these tensors. `without` is the option to use then."""
     if tensors and all(tensor.device.type != "cpu" for tensor in tensors):
         return
     try:
         private.find_cpp_compiler()
     except Exception as error:
         raise UnsupportedError(
-            'jit cannot use backend="inductor".',
+            what,
             f"Inductor needs a C++ compiler, and found none: {error}",
-            'Install one (or point CXX at it), or use backend="replay", which needs none.',
+            f"Install one (or point CXX at it), or use {without}, which needs none.",
         ) from error
 
 

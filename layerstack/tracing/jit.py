@@ -140,7 +140,9 @@ class Jitted(Generic[P, R]):
             self._note_refusal(key, Refusal("an argument is sparse, nested or a subclass", None))
             return self._fn(*args, **kwargs)
         if self._backend == "inductor":
-            inductor.check_compiler(tensors)
+            inductor.check_compiler(
+                tensors, 'jit cannot use backend="inductor".', 'backend="replay"'
+            )
         reason = reason or self._why_not_latest(key, tensors)
         fits = private.tensor_guard(tensors)
         result, recording = trace(self._fn, args, kwargs)

@@ -105,7 +105,7 @@ def _program(call: Call, shapes: Any) -> tuple[Outcome, Any]:
 
 
 def _compile(call: Call, program: Any) -> list[str]:
-    inductor.check_compiler([])
+    inductor.check_compiler([], "export cannot use native=True.", "native=False")
     dynamic = private.symbolic_sizes(program)
     files = private.compile_ahead_of_time(program)
     if private.symbolic_sizes(program) < dynamic:  # Inductor would not check the size.

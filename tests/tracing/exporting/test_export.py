@@ -291,3 +291,11 @@ def test_no_fake_tensor_is_left_in_the_program(path):
     with pytest.warns(UserWarning, match="assigns `last`"):
         export(module, (torch.ones(2),), path)
     assert module.last.tolist() == [2, 2]
+
+
+def test_without_a_compiler_it_names_its_own_option(path):
+    from torch._inductor import config
+
+    missing = config.patch({"cpp.cxx": ("/no/such/compiler",)})
+    with missing, pytest.raises(UnsupportedError, match=r"export cannot(.|\n)*native=False"):
+        export(torch.sin, (torch.ones(2),), path, native=True)
