@@ -13,6 +13,7 @@ from layerstack import grad, jacrev, jit, jvp
 from layerstack.tracing import passes
 from layerstack.tracing.graph import info, is_tensor
 from layerstack.tracing.graph_module import flat_module
+from layerstack.tracing.passes.constants import MAX_ELEMENTS
 from layerstack.tracing.passes.results import Results
 from layerstack.tracing.trace import trace
 from tests.oracles import rand
@@ -185,6 +186,21 @@ def test_the_users_own_zeros_keep_their_nans_and_signs():
 
     x = torch.tensor([torch.inf, -0.0])
     assert_close(replayed(f, x), f(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "zeros",
+    [
+        lambda x: -torch.zeros_like(x),
+        lambda x: torch.full_like(x, -0.0).flip(0),
+        lambda x: -x * 0,
+        lambda x: x[:2] * torch.tensor([0.0, -0.0]),
+    ],
+    ids=["negated", "moved", "product", "mixed"],
+)
+def test_a_zero_that_the_user_makes_keeps_its_sign(zeros):
+    x = torch.ones(MAX_ELEMENTS + 1)  # Too large for its constants to be folded.
+    assert_close(replayed(lambda x: 1 / zeros(x), x), 1 / zeros(x))
 
 
 def test_a_chain_of_views_becomes_one_or_none():

@@ -52,7 +52,7 @@ def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:
         node.meta["fill"] = None if info(node).lazy or info(node).dtype.is_complex else fill
     if not info(node).numel or not is_uniform(node) or info(node).dtype is torch.bool:
         return None
-    if op.name in _KEEP_ZEROS and fill_of(node.args[0]) == 0:
+    if op.name in _KEEP_ZEROS and _is_derivative(node) and fill_of(node.args[0]) == 0:
         return _filled(build, node, 0)
     rule = _RULES.get(node.target)
     named = operands(node) if rule else {}
@@ -136,6 +136,8 @@ def _product(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
         if fill == 0 and is_tensor(factor) and _is_derivative(node):
             return _filled(build, node, 0)
         if fill is None or info(node).dtype.is_complex or not is_tensor(other):
+            continue
+        if fill == 0 and not _is_derivative(node):  # A fill does not tell the sign of a zero.
             continue
         if fill == 1:
             return _as_result(build, node, other)
