@@ -23,7 +23,7 @@ from layerstack.transforms.arguments import (
     of_chosen,
 )
 from layerstack.transforms.forward import push
-from layerstack.transforms.lanes import Mapping, Results
+from layerstack.transforms.lanes import Mapping, Results, SharedByRun
 from layerstack.transforms.reverse import Tape, check_outputs
 
 
@@ -106,8 +106,7 @@ def jacfwd(
         jacobian = _nest(leaves[:count], blocks, output_structure, structure, argnums)
         if not has_aux:
             return jacobian
-        aux = [x.value.select(x.dim, 0) if isinstance(x, Batched) else x for x in leaves[count:]]
-        return jacobian, trees.unflatten(aux_structure, aux)
+        return jacobian, trees.unflatten(aux_structure, map(_of_any_lane, leaves[count:]))
 
     return jacobian_of
 
@@ -115,6 +114,12 @@ def jacfwd(
 def hessian(func: Function, argnums: Argnums = 0, *, chunk_size: int | None = None) -> Function:
     """Return a function that gives the second derivatives of `func`, by forward over reverse."""
     return jacfwd(jacrev(func, argnums), argnums, chunk_size=chunk_size)
+
+
+def _of_any_lane(leaf: Any) -> Any:
+    if isinstance(leaf, SharedByRun):
+        return leaf.runs[0]
+    return leaf.value.select(leaf.dim, 0) if isinstance(leaf, Batched) else leaf
 
 
 def _over_basis(mapping: Mapping, tensors: Sequence[Tensor]) -> Results:

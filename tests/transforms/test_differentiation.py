@@ -1,3 +1,4 @@
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -153,7 +154,9 @@ def test_jacobians_nest_the_inputs_inside_the_outputs(jacobian, chunk_size):
 
 
 @pytest.mark.parametrize("jacobian", [jacrev, jacfwd])
-def test_jacobians_of_empty_tensors(jacobian):
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_jacobians_of_empty_tensors(jacobian, chunk_size):
+    jacobian = functools.partial(jacobian, chunk_size=chunk_size)
     assert jacobian(torch.sin)(rand(0, 2)).shape == (0, 2, 0, 2)
     assert jacobian(torch.sum)(rand(0)).shape == (0,)
     assert jacobian(lambda x: (x.sum(), x), has_aux=True)(rand(0))[1].shape == (0,)
