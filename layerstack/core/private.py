@@ -69,9 +69,12 @@ included_keys: Callable[[], DispatchKeySet] = _find("_C._dispatch_tls_local_incl
 excluded_keys: Callable[[], DispatchKeySet] = _find("_C._dispatch_tls_local_exclude_set")
 is_key_excluded = _find("_C._dispatch_tls_is_dispatch_key_excluded")
 no_dispatch = _find("_C._DisableTorchDispatch")
+exclude_keys = _find("_C._ExcludeDispatchKeyGuard")
+below_autograd = _find("_C._AutoDispatchBelowAutograd")
+_PRE_DISPATCH = DispatchKeySet(DispatchKey.PreDispatch)
 
 
-def current_keys() -> tuple[DispatchKeySet, DispatchKeySet]:
+def _current_keys() -> tuple[DispatchKeySet, DispatchKeySet]:
     return included_keys(), excluded_keys()
 
 
@@ -92,6 +95,10 @@ is_any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled
 _get_dispatch_mode = _find("_C._get_dispatch_mode")
 _PROXY_MODE = _find("_C._TorchDispatchModeKey.PROXY")
 are_functorch_transforms_active = _find("_C._are_functorch_transforms_active")
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
+_no_modes = _find("utils._python_dispatch._disable_current_modes")
 
 
 def proxy_mode() -> object | None:
@@ -108,17 +115,28 @@ class LeanDispatchMode(TorchDispatchMode):
         return False
 
 
-_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
-_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
-_SKIP = _find("_C._dynamo.eval_frame._FrameAction.SKIP")
-
-
 def uncompiled(fn: F) -> F:
     """Have `torch.compile` run `fn`, and all that it calls, eagerly. Calls cost no more for it."""
     if not _moved:
         _set_strategy(fn.__code__, _Strategy(_SKIP, _SKIP))
     vars(fn)["_torchdynamo_disable"] = True
     return fn
+
+
+def with_only(mode: Any, keys: tuple[Any, Any], fn: Callable[[], T]) -> T:
+    """Run `fn` under `keys`, and seen by no mode but `mode`."""
+    with no_torch_function(), force_keys(*_current_keys()), _no_modes():
+        included, excluded = keys
+        with force_keys(included - _PRE_DISPATCH, excluded), mode:
+            return fn()
+
+
+def with_no_modes(fn: Callable[[], T]) -> T:
+    """Run `fn` unseen by any tracer, so that real tensors give real results."""
+    with force_keys(*_current_keys()), _no_modes():
+        included, excluded = _current_keys()
+        with force_keys(included - _PRE_DISPATCH, excluded):
+            return fn()
 
 
 # Autograd
@@ -133,12 +151,40 @@ run_backward = _find("autograd.graph._engine_run_backward")
 make_dual = _find("_make_dual")
 unpack_dual = _find("_unpack_dual")
 _forward_ad: Any = torch.autograd.forward_ad
+make_seeds = _find("autograd._make_grads")
+as_tuple_of = _find("autograd._tensor_or_tensors_to_tuple")
+current_autograd_node: Callable[[], Any] = _find("_C._current_autograd_node")
+_graph_task_id = _find("_C._current_graph_task_id")
+_set_versions = _find("_C._autograd._unsafe_set_version_counter")
+_next_sequence_number = _find("_C._autograd._get_sequence_nr")
 
 
 def dual_level() -> int:
     """Return the process's forward-AD level, or -1 if none is open."""
     level: int = _forward_ad._current_level
     return level
+
+
+def in_backward() -> bool:
+    return bool(_graph_task_id() != -1)
+
+
+def relink_view(view: Tensor) -> None:
+    """Have autograd connect a view to a base that has only now come to require grad."""
+    version = view._version
+    torch.autograd.graph.increment_version(view)
+    assert view.grad_fn is not None  # Reading it is what rebuilds it.
+    _set_versions((view,), (version,))
+
+
+def last_autograd_node() -> int:
+    """Return the number of the autograd node that this thread made last."""
+    return int(_next_sequence_number()) - 1
+
+
+def running_autograd_node() -> int | None:
+    node = current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
 
 
 # Tensors
@@ -148,6 +194,20 @@ has_storage: Callable[[Tensor], bool] = _find("_C._has_storage")
 set_conj = _find("_C._set_conj")
 set_neg = _find("_C._set_neg")
 _data = _find("_C.TensorBase.data")
+# Makes native code that asks for a tensor's memory raise an error with these words.
+forbid_pointer = _find("_C._set_throw_on_mutable_data_ptr")
+NO_POINTER = "Cannot access data pointer"
+native_tensor = _find("_C.TensorBase")
+# Methods that take the addresses of tensors. Those of a storage make such tensors themselves.
+_STORAGE_METHODS = "copy_", "fill_", "__getitem__", "__setitem__", "_write_file", "_set_from_file"
+NATIVE_METHODS = (
+    (_find("cuda.jiterator._JittedFunction"), "__call__"),
+    *((torch.UntypedStorage, name) for name in _STORAGE_METHODS),
+)
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+_storage_uses = _find("_C._storage_Use_Count")
+_storage_address = _find("_C._storage_address")
+_use_count = _find("_C.TensorBase._use_count")
 
 
 def copy_metadata(target: Tensor, source: Tensor) -> None:
@@ -172,6 +232,33 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor of which autograd holds this one to be a view."""
+    return tensor._base
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a native test that tensors have the class, dispatch keys and metadata of these."""
+    # It fails on a tensor that it is given twice. Which are the same is for the caller to check.
+    places = list({id(tensor): i for i, tensor in enumerate(tensors)}.values())
+    distinct = [tensors[i] for i in places]
+    guards = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    if len(distinct) == len(tensors):
+        return check
+    return lambda *given: check(*[given[i] for i in places])
+
+
+def python_references(tensor: Tensor) -> int:
+    """Count a tensor's references, less the one that stands for all its owners in C++."""
+    return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
+
+
+def is_only_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor and no Python object refers to a tensor's memory."""
+    return bool(_storage_uses(_storage_address(tensor)) == 1)
+
+
 # Functionalization
 
 to_functional = _find("_to_functional_tensor")
@@ -182,12 +269,18 @@ commit_functional = _find("_functionalize_commit_update")
 reapplies_views: Callable[[], bool] = _find("_C._functionalization_reapply_views_tls")
 set_reapply_views = _find("_functionalize_enable_reapply_views")
 
+
 # Ops
 
 _has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 _is_dispatched = _find("_C._dispatch_has_kernel")
 _all_op_names = _find("_C._dispatch_get_all_op_names")
 _bindings = _find("_C._VariableFunctions")
+# Where torch keeps the native functions that parse Python arguments and call one op.
+BINDING_TABLES = tuple(
+    _find(f"_C.{name}")
+    for name in ("TensorBase", "_VariableFunctions", "_nn", "_linalg", "_special", "_fft")
+)
 
 
 def is_overload(op: object) -> bool:
@@ -239,6 +332,14 @@ def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
 PYTREE_NODES = _find("utils._pytree.SUPPORTED_NODES")
 pytree_node_type = _find("utils._pytree._get_node_type")
 BatchNorm = _find("nn.modules.batchnorm._BatchNorm")
+# The method of `torch.utils.hooks.BackwardHook` that puts a module's hook into the graph.
+ATTACH_MODULE_HOOK = "_apply_on_tensors"
+_find(f"utils.hooks.BackwardHook.{ATTACH_MODULE_HOOK}")
+# The module and the name of the function in which torch's own `functional_call` swaps tensors.
+STATELESS_CALL = "torch.nn.utils.stateless", "_functional_call"
+# The attributes in which a module keeps its tensors, its children and its hooks.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+MODULE_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
 
 def table_holding(module: Any, name: str) -> dict[str, Any] | None:
@@ -255,14 +356,22 @@ def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{prefix}.{name}" if prefix else name, tensor
 
 
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Return the dicts in which a module may keep a tensor."""
+    return module._parameters, module._buffers, vars(module)
+
+
+def drop_borrowed_weights(module: torch.nn.Module) -> None:
+    """A recurrent layer keeps the weights of a `functional_call` until it is next called."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._update_flat_weights()
+
+
 # Functions
 
 # The attribute of a Function from which native `apply` makes its ctx.
 CONTEXT_CLASS = "_backward_cls"
 _ONCE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
-# Makes native code that asks for a tensor's memory raise an error with these words.
-forbid_pointer = _find("_C._set_throw_on_mutable_data_ptr")
-NO_POINTER = "Cannot access data pointer"
 
 
 def is_once_differentiable(backward: Any) -> bool:
@@ -270,14 +379,10 @@ def is_once_differentiable(backward: Any) -> bool:
     return getattr(inner, "__code__", None) is _ONCE
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    """Return the tensor of which autograd holds this one to be a view."""
-    return tensor._base
+def function_of(node: Any) -> Any:
+    """Return the `autograd.Function` that made a node, or None."""
+    return getattr(node, "_forward_cls", None)
 
-
-# The method of `torch.utils.hooks.BackwardHook` that puts a module's hook into the graph.
-ATTACH_MODULE_HOOK = "_apply_on_tensors"
-_find(f"utils.hooks.BackwardHook.{ATTACH_MODULE_HOOK}")
 
 # Saved-tensor hooks and checkpointing
 
@@ -305,9 +410,8 @@ def checkpoint_classes() -> tuple[Any, Any, tuple[Any, Any]]:
     return frame, hooks, (caching, cached)
 
 
-def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """Return the dicts in which a module may keep a tensor."""
-    return module._parameters, module._buffers, vars(module)
+def has_saved_tensors_hooks() -> bool:
+    return _top_hooks(True) is not None
 
 
 # Custom ops
@@ -329,9 +433,9 @@ def _autograd_info(op: OpOverload) -> Any:
     for generated in reversed(torch.autograd.Function.__subclasses__()):
         if generated.__name__ == name:
             names = _closed_over(generated.forward)
-            return (_closed_over(names["orig_forward"]) if "orig_forward" in names else names)[
-                "info"
-            ]
+            if "orig_forward" in names:
+                names = _closed_over(names["orig_forward"])
+            return names["info"]
     return None
 
 
@@ -361,77 +465,13 @@ def _closed_over(function: Any) -> dict[str, Any]:
     return {name: cell.cell_contents for name, cell in cells}
 
 
-# Plain autograd and Python-level calls
+# Fake tensors and make_fx
 
-make_seeds = _find("autograd._make_grads")
-as_tuple_of = _find("autograd._tensor_or_tensors_to_tuple")
-native_tensor = _find("_C.TensorBase")
-# Methods that take the addresses of tensors. Those of a storage make such tensors themselves.
-_STORAGE_METHODS = "copy_", "fill_", "__getitem__", "__setitem__", "_write_file", "_set_from_file"
-NATIVE_METHODS = (
-    (_find("cuda.jiterator._JittedFunction"), "__call__"),
-    *((torch.UntypedStorage, name) for name in _STORAGE_METHODS),
-)
-
-
-# Watching the stack
-
-current_autograd_node: Callable[[], Any] = _find("_C._current_autograd_node")
-
-
-def function_of(node: Any) -> Any:
-    """Return the `autograd.Function` that made a node, or None."""
-    return getattr(node, "_forward_cls", None)
-
-
-# Tracing
-
-exclude_keys = _find("_C._ExcludeDispatchKeyGuard")
-_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
-_graph_task_id = _find("_C._current_graph_task_id")
-_set_versions = _find("_C._autograd._unsafe_set_version_counter")
-_storage_uses = _find("_C._storage_Use_Count")
-_storage_address = _find("_C._storage_address")
-_use_count = _find("_C.TensorBase._use_count")
 _FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
-# Where torch keeps the native functions that parse Python arguments and call one op.
-BINDING_TABLES = tuple(
-    _find(f"_C.{name}")
-    for name in ("TensorBase", "_VariableFunctions", "_nn", "_linalg", "_special", "_fft")
-)
-# The attributes in which a module keeps its tensors, its children and its hooks.
-MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-MODULE_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
-
-
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Return a native test that tensors have the class, dispatch keys and metadata of these."""
-    # It fails on a tensor that it is given twice. Which are the same is for the caller to check.
-    places = list({id(tensor): i for i, tensor in enumerate(tensors)}.values())
-    distinct = [tensors[i] for i in places]
-    guards = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    check: Callable[..., bool] = guards.check
-    if len(distinct) == len(tensors):
-        return check
-    return lambda *given: check(*[given[i] for i in places])
-
-
-def python_references(tensor: Tensor) -> int:
-    """Count a tensor's references, less the one that stands for all its owners in C++."""
-    return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
-
-
-def is_only_owner(tensor: Tensor) -> bool:
-    """Whether no other tensor and no Python object refers to a tensor's memory."""
-    return bool(_storage_uses(_storage_address(tensor)) == 1)
-
-
-def in_backward() -> bool:
-    return bool(_graph_task_id() != -1)
-
-
-def has_saved_tensors_hooks() -> bool:
-    return _top_hooks(True) is not None
+_FakeTensorMode = _find("_subclasses.fake_tensor.FakeTensorMode")
+_active_fake_mode = _find("_guards.active_fake_mode")
+_pre_dispatch_mode = _find("_ops._get_dispatch_mode_pre_dispatch")
+_FakeTensor = _find("_subclasses.fake_tensor.FakeTensor")
 
 
 def fake_mode() -> object | None:
@@ -439,58 +479,9 @@ def fake_mode() -> object | None:
     return mode
 
 
-def relink_view(view: Tensor) -> None:
-    """Have autograd connect a view to a base that has only now come to require grad."""
-    version = view._version
-    torch.autograd.graph.increment_version(view)
-    assert view.grad_fn is not None  # Reading it is what rebuilds it.
-    _set_versions((view,), (version,))
-
-
-def drop_borrowed_weights(module: torch.nn.Module) -> None:
-    """A recurrent layer keeps the weights of a `functional_call` until it is next called."""
-    if isinstance(module, torch.nn.RNNBase):
-        module._update_flat_weights()
-
-
-def find_cpp_compiler() -> None:
-    """Raise unless Inductor finds a C++ compiler."""
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    get_cpp_compiler()
-
-
-def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
-    """Compile a flat graph. The result takes the placeholders' values and returns the outputs."""
-    from torch._functorch import config
-    from torch._inductor.compile_fx import compile_fx
-
-    with config.patch(donated_buffer=False):  # Which would forbid `retain_graph`.
-        return compile_fx(module, examples)
-
-
-below_autograd = _find("_C._AutoDispatchBelowAutograd")
-
-# Fake tensors
-
-_FakeTensorMode = _find("_subclasses.fake_tensor.FakeTensorMode")
-_active_fake_mode = _find("_guards.active_fake_mode")
-_no_modes = _find("utils._python_dispatch._disable_current_modes")
-_pre_dispatch_mode = _find("_ops._get_dispatch_mode_pre_dispatch")
-_PRE_DISPATCH = DispatchKeySet(DispatchKey.PreDispatch)
-
-
 def running_or_new_fake_mode() -> Any:
     """Return the running mode of fake tensors, which knows the symbolic sizes, or a new one."""
     return _active_fake_mode() or _FakeTensorMode()
-
-
-def with_only(mode: Any, keys: tuple[Any, Any], fn: Callable[[], T]) -> T:
-    """Run `fn` under `keys`, and seen by no mode but `mode`."""
-    with no_torch_function(), force_keys(*current_keys()), _no_modes():
-        included, excluded = keys
-        with force_keys(included - _PRE_DISPATCH, excluded), mode:
-            return fn()
 
 
 def symbols_in(value: Any) -> dict[object, Any]:
@@ -511,6 +502,10 @@ def is_making_fx() -> bool:
 
 def is_faking() -> bool:
     return _active_fake_mode() is not None
+
+
+def is_fake(tensor: Any) -> bool:
+    return isinstance(tensor, _FakeTensor)
 
 
 # Torch's own control flow
@@ -550,33 +545,8 @@ def unflattened_scan(flat_fn: Any, init: Any) -> tuple[Any, Any]:
 
 # Export
 
-
 assert_true = _find("ops.aten._assert_async.msg")
 assume = _find("_check")
-_FakeTensor = _find("_subclasses.fake_tensor.FakeTensor")
-_next_sequence_number = _find("_C._autograd._get_sequence_nr")
-
-
-def is_fake(tensor: Any) -> bool:
-    return isinstance(tensor, _FakeTensor)
-
-
-def last_autograd_node() -> int:
-    """Return the number of the autograd node that this thread made last."""
-    return int(_next_sequence_number()) - 1
-
-
-def running_autograd_node() -> int | None:
-    node = current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
-
-
-def with_no_modes(fn: Callable[[], T]) -> T:
-    """Run `fn` unseen by any tracer, so that real tensors give real results."""
-    with force_keys(*current_keys()), _no_modes():
-        included, excluded = current_keys()
-        with force_keys(included - _PRE_DISPATCH, excluded):
-            return fn()
 
 
 def trace_below_autograd(fn: Callable[..., Any], fakes: Sequence[Tensor]) -> GraphModule:
@@ -679,6 +649,25 @@ def symbolic_sizes(program: Any) -> int:
 
 def subgraphs(module: GraphModule) -> list[Graph]:
     return [each.graph for each in module.modules() if isinstance(each, GraphModule)]
+
+
+# Inductor
+
+
+def find_cpp_compiler() -> None:
+    """Raise unless Inductor finds a C++ compiler."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    get_cpp_compiler()
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
+    """Compile a flat graph. The result takes the placeholders' values and returns the outputs."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    with config.patch(donated_buffer=False):  # Which would forbid `retain_graph`.
+        return compile_fx(module, examples)
 
 
 def compile_ahead_of_time(program: Any) -> list[str]:

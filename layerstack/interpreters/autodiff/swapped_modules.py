@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from layerstack.core.private import tensor_tables
+from layerstack.core.private import STATELESS_CALL, tensor_tables
 
 # Torch's version offers no hook, so both are found by their frames.
 _SWAPPING = {
     ("layerstack.transforms.functional_call", "functional_call"),
-    ("torch.nn.utils.stateless", "_functional_call"),
+    STATELESS_CALL,
     (__name__, "run"),
 }
 Entries = list[tuple[dict[str, Any], str, Any]]
