@@ -40,11 +40,16 @@ def binding_for(op: Op, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
     """Return a function that calls `op` when given these arguments, with tensors for nodes."""
     key = op, _kinds(args), tuple(kwargs), _kinds(list(kwargs.values()))
     if key not in _found:
-        tables = private.BINDING_TABLES if op.is_builtin else ()
+        tables = private.BINDING_TABLES if op.is_builtin and not _returns_sizes(op) else ()
         candidates = filter(callable, (getattr(table, op.name, None) for table in tables))
         exact = (fn for fn in candidates if _makes_call(fn, op, args, kwargs))
         _found[key] = next(exact, private.boxed_call(op.overload))
     return _found[key]
+
+
+def _returns_sizes(op: Op) -> bool:
+    """A binding would make tensors of them, as of the lengths that attention kernels return."""
+    return any(str(result.type) == "int" for result in private.schema_of(op.overload).returns)
 
 
 def _kinds(values: Sequence[Any]) -> Hashable:

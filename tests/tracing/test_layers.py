@@ -47,3 +47,12 @@ def test_a_layer_has_the_same_gradients_when_replayed(name, per_sample):
     gradients(counted, 0)
     assert_close(gradients(counted, 1), gradients(f, 1))
     assert counted.runs == 1
+
+
+def test_an_attention_kernel_that_returns_its_lengths_is_replayed():
+    def attend(x):
+        return torch.ops.aten._scaled_dot_product_flash_attention(x, x, x)[0]
+
+    counted, x = Counted(attend), torch.empty(2, 2, 8, 16, dtype=torch.float16, device="meta")
+    assert [counted(x).shape for _ in range(2)] == [x.shape] * 2
+    assert counted.runs == 1
