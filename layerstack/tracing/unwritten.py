@@ -11,7 +11,9 @@ from layerstack.tracing.tensors import Spoiled
 
 _ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
 # The ops that take from an operand only its shape, or that may overwrite all of it.
-_TEMPLATES = re.compile(r"new_.*|.*_like|.*scatter|.*index_put.*|.*_copy|copy|fill|zero|clone")
+_TEMPLATES = re.compile(
+    r"new_.*|.*_like|.*scatter|.*index_put.*|(?!_to_copy).*_copy|copy|fill|zero|clone"
+)
 
 
 def check_all_written(graph: Graph) -> None:

@@ -263,12 +263,15 @@ def test_python_side_effects_happen_only_while_tracing(capsys):
 
 
 @pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
-def test_memory_that_native_code_fills_is_never_replayed_uninitialised():
+@pytest.mark.parametrize(
+    ("dtype", "ctype"), [(torch.float64, ctypes.c_double), (torch.float32, ctypes.c_float)]
+)
+def test_memory_that_native_code_fills_is_never_replayed_uninitialised(dtype, ctype):
     def f(x):
-        out = torch.empty(2, dtype=torch.float64, device="cpu")
+        out = torch.empty(2, dtype=dtype, device="cpu")
         with torch._C.DisableTorchFunction():  # As a compiled extension would.
-            (ctypes.c_double * 2).from_address(out.data_ptr())[:] = [3.0, 4.0]
-        return x * out.to(x.device)
+            (ctype * 2).from_address(out.data_ptr())[:] = [3.0, 4.0]
+        return x * out.to(x)
 
     jitted = jit(f)
     for x in rand(3, 2):
