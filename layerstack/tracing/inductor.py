@@ -72,6 +72,8 @@ def _must_be_replayed(node: Node) -> bool:
     parts = (node, *(user for user in node.users if user.target is operator.getitem))
     if has_effect(node) or any(user.target is guards.guard for n in parts for user in n.users):
         return True
+    if (op := op_in(node)) and op.is_composite:  # Inductor would unroll a network of cuDNN's.
+        return True
     if any(is_tensor(source) and info(source).lazy for source in node.all_input_nodes):
         return True
     return any(

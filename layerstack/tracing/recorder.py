@@ -21,6 +21,8 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in
 from layerstack.errors import SourceLine, user_line
+from layerstack.rules.nn.recurrent import dropout_of
+from layerstack.rules.nn.unrolled import CELLS
 from layerstack.tracing import guards
 from layerstack.tracing.draws import Stream, Streams
 from layerstack.tracing.graph import Info, add_call, add_constant
@@ -215,9 +217,17 @@ class Recorder:
             raise Spoiled("it seeds a generator")
 
 
+def _is_for_cudnn(op: Op, args: Args) -> bool:
+    """On its way there, a recurrent network finds the buffer of its weights by their addresses.
+
+    With dropout it is still opened, and so refused: cuDNN's draws could not be taken back.
+    """
+    return op.name in CELLS and args[0].is_cuda and not dropout_of(op.bind(args, {}))
+
+
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     # Only primitive ops tell the truth about what they alias, write and draw.
-    if op.is_composite and op not in _KEPT_WHOLE:
+    if op.is_composite and op not in _KEPT_WHOLE and not _is_for_cudnn(op, args):
         return under(layer, op.run_composite, *args, **kwargs)
     return send_to_next(layer, op, args, kwargs)
 

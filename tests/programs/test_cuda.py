@@ -291,20 +291,25 @@ def test_each_device_has_its_trace(backend):
     assert fast.runs == 2
 
 
+@each_backend
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_jit_of_a_cudnn_network(kind, backend):
+    module, x = kind(4, 8, 2).to(GPU), rand(5, 2, 4, dtype=torch.float32)
+
+    def f(x):
+        return module(x.sin() * 2)[0].sin() * 2
+
+    results = replayed(f, x, backend=backend), f(x)
+    got, want = ((y, *torch.autograd.grad(y.sum(), list(module.parameters()))) for y in results)
+    assert_close(got, want, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
-def test_jit_of_a_cudnn_network(kind, dropout):
-    module, x = kind(4, 8, 2, dropout=dropout).to(GPU), rand(5, 2, 4, dtype=torch.float32)
-    fast = jit(lambda x: module(x)[0])
-    fast(x)
-    if dropout:
-        assert not torch.equal(fast(x), fast(x))
-    else:
-        assert_close(fast(x), module(x)[0], rtol=2e-3, atol=2e-3)
-        got, want = (
-            torch.autograd.grad(y.sum(), list(module.parameters())) for y in (fast(x), module(x)[0])
-        )
-        assert_close(got, want, rtol=2e-3, atol=2e-3)
+def test_jit_of_plain_autograd_through_a_cudnn_network(dropout):
+    module, xs = nn.LSTM(4, 8, 2, dropout=dropout).to(GPU), rand(3, 5, 2, 4, dtype=torch.float32)
+    slope = partial(plain_grad, lambda x: module(x)[0].sin().sum())
+    assert_close(seeded(loop, jit(slope), xs), seeded(loop, slope, xs))
 
 
 # Export
@@ -349,6 +354,7 @@ def test_a_tensor_can_be_saved_and_loaded(copy):
     assert_close([fast(x), fast(x + 1)], [2 * x, 2 * x + 2])
 
 
+@pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
 def test_a_kernel_of_the_jiterator():
     times = torch.cuda.jiterator._create_jit_fn("template <class T> T f(T a, T b) { return a*b; }")
 

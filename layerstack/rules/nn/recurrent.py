@@ -60,7 +60,7 @@ def _unpack(x: Tensor, sizes: list[int], named: Kwargs) -> Tensor:
     return x.transpose(-3, -2) if named["batch_first"] else x
 
 
-def _dropout_of(named: Kwargs) -> float:
+def dropout_of(named: Kwargs) -> float:
     return named["dropout"] if named["train"] and named["num_layers"] > 1 else 0.0
 
 
@@ -73,7 +73,7 @@ def unroll(op: OpOverload, *args: Any, drop: Callable[..., Tensor] = torch.dropo
     facts = op_of(op)
     named = facts.bind(args, {})
     x, sizes = _pack(args[0], named)
-    dropout = _dropout_of(named)
+    dropout = dropout_of(named)
     output, state, _ = run_network(
         CELLS[facts.name],
         *(x, sizes, _as_state(named["hx"]), named["params"], 1 + named["bidirectional"]),
@@ -106,7 +106,7 @@ def _batched_network(op: OpOverload, size: int, *args: Any, by_lane: bool | None
 
 
 def batch_network(op: OpOverload, info: BatchInfo, *args: Any) -> Any:
-    by_lane = draws_by_lane(op, info, _dropout_of(op_of(op).bind(args, {})))
+    by_lane = draws_by_lane(op, info, dropout_of(op_of(op).bind(args, {})))
     if not by_lane and not any_batched(*args):
         return op(*args)
     return call_sized(_batched_network, op, info.batch_size, *args, by_lane=by_lane)
@@ -221,7 +221,7 @@ def _batched_cudnn_network(op: OpOverload, size: int, *args: Any) -> tuple[Opera
 
 
 def batch_cudnn_network(op: OpOverload, info: BatchInfo, *args: Any) -> Any:
-    dropout = _dropout_of(op_of(op).bind(args, {}))
+    dropout = dropout_of(op_of(op).bind(args, {}))
     if not draws_by_lane(op, info, dropout) and not any_batched(*args):
         return op(*args)
     if dropout:
@@ -239,7 +239,7 @@ register_random(batch_cudnn_network, *available("_cudnn_rnn", "miopen_rnn"))
 @sized_rule(*available("_cudnn_rnn_backward", "miopen_rnn_backward"))
 def batch_cudnn_network_backward(op: OpOverload, size: int, *args: Any) -> Any:
     named = op_of(op).bind(args, {})
-    if _dropout_of(named):
+    if dropout_of(named):
         return NotImplemented  # Only the buffer of the forward call knows what was dropped.
     named = _with_lanes(named, size)
     sizes, _, state, pullback = _cudnn_network(named)
