@@ -25,6 +25,12 @@ from layerstack.rules.registry import available, register_decomposition
 aten = torch.ops.aten
 
 
+def _laid_out(result: Batched, x: Operand, weight: Operand) -> Batched:
+    if x.device.type == "cuda" and x.dtype is torch.float64:  # No such kernel is channels-last.
+        return laid_out_like(result)
+    return laid_out_like(result, x, weight)
+
+
 @sized_rule(aten.convolution)
 def batch_convolution(
     op: OpOverload, size: int, x: Operand, weight: Operand, bias: Operand | None, *options: Any
@@ -38,7 +44,7 @@ def batch_convolution(
             unbiased = batch_convolution(op, size, x, weight, None, *options).value
         else:
             unbiased = op(x, weight, None, *options)
-        return laid_out_like(Batched(unbiased + per_channel(bias, rank_of(x))), x, weight)
+        return _laid_out(Batched(unbiased + per_channel(bias, rank_of(x))), x, weight)
 
     biases = None if bias is None else fold(bias, size)
     if not isinstance(x, Batched) and groups == 1:
@@ -46,7 +52,7 @@ def batch_convolution(
         result = op(x, fold(weight, size, int(transposed)), biases, *options)
     else:
         result = op(fold(x, size, 1), fold(weight, size), biases, *geometry, groups * size)
-    return laid_out_like(unfold(result, size, 1), x, weight)
+    return _laid_out(unfold(result, size, 1), x, weight)
 
 
 @sized_rule(aten.convolution_backward)
@@ -67,7 +73,7 @@ def batch_convolution_backward(
         folded = backward(
             0, fold(grad, size, 1), fold(x, size, 1), fold(weight, size), groups * size
         )
-        grad_input = laid_out_like(unfold(folded, size, 1), x, weight)
+        grad_input = _laid_out(unfold(folded, size, 1), x, weight)
     if wants_weight and isinstance(size, torch.SymInt):
         sides = lanes_first(grad, size), lanes_first(x, size)
         grad_weight = Batched(_weight_gradients(*sides, weight.shape, geometry, groups))
@@ -80,7 +86,7 @@ def batch_convolution_backward(
         shape = [length * size if i == dim else length for i, length in enumerate(weight.shape)]
         blank = torch.zeros((), dtype=weight.dtype, device=weight.device).expand(shape)
         folded = backward(1, fold(grad, size, 1), inputs, blank, groups)
-        grad_weight = laid_out_like(unfold(folded, size, dim), x, weight)
+        grad_weight = _laid_out(unfold(folded, size, dim), x, weight)
     if wants_bias:
         grads = lanes_first(grad, size)
         grad_bias = Batched(summed(grads, [1, *range(3, grads.ndim)]))

@@ -45,11 +45,11 @@ def test_max_norm_rescales_the_rows_that_each_lane_reads():
 def test_each_lane_has_the_layout_of_the_plain_result(name, order):
     plain = LAYERS[name]
 
-    def flattened(x, *rest):
-        x = x.permute(order).contiguous().movedim((0, 1, 2, 3), order)
-        return plain.fn(x, *rest).permute(order).view(-1)
+    def run(x, *rest):
+        return plain.fn(x.permute(order).contiguous().movedim((0, 1, 2, 3), order), *rest)
 
-    Layer(flattened, *plain.makers).check_vmap()
+    layout = run(*(make() for make in plain.makers)).dim_order()
+    Layer(lambda *args: run(*args).permute(layout).view(-1), *plain.makers).check_vmap()
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "group_norm", "rms_norm", "conv2d", "batch_norm"])
@@ -201,7 +201,7 @@ def test_the_fused_inference_kernels(mask_type, shape, norm_first):
 
 
 def test_an_expanded_attention_bias_gets_a_gradient_for_each_element():
-    xs, bias = torch.randn(SIZE, 2, 2, 3, 4), torch.randn(3).expand(2, 2, 3, 3).requires_grad_()
+    xs, bias = real(SIZE, 2, 2, 3, 4)(), real(3)().expand(2, 2, 3, 3).requires_grad_()
 
     def score(x, bias):
         return attention()(x, x, x, bias).sin().sum()
