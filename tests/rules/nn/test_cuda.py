@@ -11,11 +11,22 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from layerstack import functional_call, grad, jacrev, jit, jvp, stack_module_state, vmap
+from layerstack import (
+    export,
+    functional_call,
+    grad,
+    jacrev,
+    jit,
+    jvp,
+    load,
+    stack_module_state,
+    vmap,
+)
 from layerstack.errors import RandomnessError
 from tests.oracles import plain_grad
 from tests.rules.nn.lanes import SIZE, Layer, constant, looped, real
 from tests.rules.nn.layers import LAYERS, attention, network, visible
+from tests.tracing.counting import Counted, replayed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -131,6 +142,34 @@ def test_attention_dropout_follows_the_randomness(backend, dtype, randomness, in
 
 
 @each_backend
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_a_replay_of_attention_drops_what_the_function_drops(backend, dtype, randomness):
+    attend, values = dropped_attention(backend, dtype)
+    slopes = vmap(grad(lambda v: attend(v).float().sin().sum()), randomness=randomness)
+    fast, results = Counted(slopes), []
+    fast(values)
+    for fn in (fast, slopes):
+        torch.manual_seed(1)
+        results.append(fn(values))
+    close(*results, dtype)
+    assert fast.runs == 1
+
+
+@each_backend
+@pytest.mark.filterwarnings("error:.*Python reads a value")
+def test_attention_is_replayed_and_exported(backend, dtype, tmp_path):
+    def loss(*args):
+        with sdpa_kernel(backend):
+            return attention()(*args).float().sin().sum()
+
+    args = tuple(torch.stack([make(), make()]) for make in heads(dtype))
+    expected = looped(lambda q, *rest: plain_grad(lambda q: loss(q, *rest), q), [0, 0, 0])(*args)
+    close((replayed(vmap(grad(loss)), *args),), expected, dtype)
+    export(vmap(grad(loss)), args, tmp_path / "slopes.pt2")
+    close((load(tmp_path / "slopes.pt2")(*args),), expected, dtype)
+
+
+@each_backend
 @pytest.mark.filterwarnings("ignore:.*batching rule")
 def test_jacrev_repeats_the_dropout_of_attention(backend, dtype):
     attend, (value, *_) = dropped_attention(backend, dtype)
@@ -196,8 +235,35 @@ def test_per_sample_gradients(build, shape, precision):
     per_sample = vmap(grad(lambda p, x: score(functional_call(module, p, (x,)))), (None, 0))
     with torch.autocast("cuda") if precision == "autocast" else nullcontext():
         expected = looped(partial(plain_gradients, module), [0])(xs)
-        actual = tuple(per_sample(parameters, xs).values())
-    close(actual, expected, torch.float32 if precision == "float32" else torch.bfloat16)
+        results = per_sample(parameters, xs), replayed(per_sample, parameters, xs)
+    for actual in results:
+        tolerance = torch.float32 if precision == "float32" else torch.bfloat16
+        close(tuple(actual.values()), expected, tolerance)
+
+
+@each_module
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_replay_of_a_plain_module(build, shape, autocast, training):
+    module, x = build(), torch.randn(shape)
+    with torch.autocast("cuda", enabled=autocast), torch.set_grad_enabled(training):
+        results = replayed(lambda x: score(module(x)), x), score(module(x))
+    if training:
+        results = [torch.autograd.grad(y, list(module.parameters())) for y in results]
+    close(*results, torch.float16 if autocast else torch.float32)
+
+
+@each_module
+@pytest.mark.parametrize("differentiate", [False, True])
+def test_an_exported_module(build, shape, differentiate, tmp_path):
+    module, xs = build(), torch.randn(2, SIZE, *shape)
+
+    def f(x):
+        return score(module(x))
+
+    export(vmap(grad(f) if differentiate else f), (xs[0],), tmp_path / "module.pt2")
+    expected = looped(partial(plain_grad, f) if differentiate else f, [0])(xs[1])
+    close((load(tmp_path / "module.pt2")(xs[1]),), expected)
 
 
 @each_module
