@@ -340,6 +340,11 @@ STATELESS_CALL = "torch.nn.utils.stateless", "_functional_call"
 # The attributes in which a module keeps its tensors, its children and its hooks.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 MODULE_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+GLOBAL_FORWARD_HOOKS = tuple(
+    _find(f"nn.modules.module._global_forward_{kind}") for kind in ("hooks", "pre_hooks")
+)
+# A tensor with this attribute set passes for an instance of `nn.Parameter`.
+IS_PARAMETER = "_is_param"
 
 
 def table_holding(module: Any, name: str) -> dict[str, Any] | None:
@@ -495,9 +500,14 @@ def expression_of(size: Any) -> object:
     return size if isinstance(size, int) else size.node.expr
 
 
+def is_recording_pre_dispatch() -> bool:
+    """Whether `torch.export` is recording above autograd."""
+    return _pre_dispatch_mode(_PROXY_MODE) is not None
+
+
 def is_making_fx() -> bool:
     """Whether `make_fx` or `torch.export` is recording."""
-    return bool(proxy_mode() or _pre_dispatch_mode(_PROXY_MODE))
+    return bool(proxy_mode()) or is_recording_pre_dispatch()
 
 
 def is_faking() -> bool:

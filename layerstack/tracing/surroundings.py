@@ -8,14 +8,21 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
+import operator
 import os
+import sys
 import sysconfig
 import types
+import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import Generator, Tensor, nn
+from torch.autograd import Function
 
 from layerstack.core import private
 from layerstack.errors import LIBRARY_FOLDERS
@@ -27,6 +34,14 @@ MAX_ITEMS = 256
 MAX_ARRAY_BYTES = 1 << 16
 _MISSING = object()
 _INSTALLED = (*LIBRARY_FOLDERS, *(sysconfig.get_path(p) + os.sep for p in ("stdlib", "purelib")))
+_INERT = ("builtins", "abc", "typing", "enum")
+_METHODS = (types.FunctionType, staticmethod, classmethod)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_NOT_OPERATORS = (*_CONSTRUCTORS, "__repr__", "__str__", "__setstate__", "__init_subclass__")
+# Code that names one of these may read any attribute of an object.
+_READ_ALL, _ALL = ("vars", "__dict__", "asdict", "astuple"), "every attribute"
+# A namespace, a name in it, and whether the program may rebind that.
+_Entry = tuple[Mapping[str, Any], str, bool]
 
 
 class Slot(NamedTuple):
@@ -51,22 +66,35 @@ class Surroundings:
         self.generators: list[Generator] = []
         self.modules: list[nn.Module] = []
         self.arrays: list[tuple[Any, Any]] = []
+        # The ids of what dicts and sets are keyed by. A tensor is, by itself or by its id.
+        self.keys: set[int] = set()
         # What the user's code names, and what any code does.
         self.own_names: set[str] = set()
         self._names: set[str] = {"forward", "__call__", "__wrapped__", "training"}
         self._seen: dict[int, Any] = {}
         self._pending: deque[Any] = deque()
+        self._classes: set[int] = set()
+        self._entries: set[tuple[int, int]] = set()
         # The entries of namespaces, which matter only once some code names them.
-        self._unnamed: dict[str, list[Mapping[str, Any]]] = {}
+        self._unnamed: dict[str, list[_Entry]] = {}
         self.search(roots)
 
     def search(self, roots: Iterable[Any]) -> None:
         self._pending.extend(roots)
         while self._pending and len(self._seen) < MAX_OBJECTS:
             value = self._pending.popleft()
-            if not isinstance(value, (*SCALARS, Tensor)) and id(value) not in self._seen:
+            if isinstance(value, str):  # It may be given to `getattr`.
+                self._name({value})
+            elif not isinstance(value, (*SCALARS, Tensor)) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
+
+    def watch_holders(self, tensors: Collection[int]) -> None:
+        """Watch the attributes that hold the tensors with these ids, whatever code read them."""
+        for entries in self._unnamed.values():
+            for namespace, name, _ in entries:
+                if id(namespace.get(name)) in tensors:
+                    self._add_entry(namespace, name)
 
     def forget(self) -> None:
         """Let go of all that was found, the tensors above all."""
@@ -78,101 +106,171 @@ class Surroundings:
             self._visit_function(value)
         elif isinstance(value, types.MethodType):
             self._pending += (value.__func__, value.__self__)
+        elif isinstance(value, types.BuiltinMethodType):
+            self._pending.append(value.__self__)
         elif isinstance(value, functools.partial):
             self._pending += (value.func, value.args, value.keywords)
         elif isinstance(value, property):
             self._pending.append(value.fget)
         elif isinstance(value, staticmethod | classmethod):
             self._pending.append(value.__func__)
+        elif type(value) is weakref.ref:
+            self._pending.append(value())
+        elif isinstance(value, ContextVar):
+            self._add(value.name, functools.partial(value.get, _MISSING))
         elif isinstance(value, Generator):
             self.generators.append(value)
-        elif isinstance(value, tuple):
-            self._pending += value[:MAX_ITEMS]
-        elif isinstance(value, list | dict | deque):
+        elif isinstance(value, tuple | list | dict | deque | set | frozenset | bytearray):
             self._visit_container(value)
+            if type(value).__module__ not in ("builtins", "collections"):
+                self._visit_object(value)
         elif is_array(value):
-            if (
-                hasattr(value, "ctypes") and value.nbytes <= MAX_ARRAY_BYTES
-            ):  # Scalars cannot change.
+            is_scalar = not hasattr(value, "ctypes")
+            if not is_scalar and value.nbytes <= MAX_ARRAY_BYTES:
                 self.arrays.append((value, frozen(value)))
         elif isinstance(value, types.ModuleType):
             if not (vars(value).get("__file__") or _INSTALLED[0]).startswith(_INSTALLED):
                 self._visit_namespace(vars(value))
         elif isinstance(value, type):
             self._visit_class(value)
+            self._pending += (getattr(value, name, None) for name in _CONSTRUCTORS)
         else:
             self._visit_object(value)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        own = not code.co_filename.startswith(_INSTALLED)
         names = _names_in(code)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             read = functools.partial(_contents, cell)
             self._pending.append(read())
             if not code.co_filename.startswith(LIBRARY_FOLDERS):
                 self.slots.append(Slot(name, read, read()))
-        if own:
+        if not code.co_filename.startswith(_INSTALLED):
             self.own_names |= names
-            self._pending += (function.__defaults__, function.__kwdefaults__)
-            for name in _globals_in(code) & function.__globals__.keys():
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                if getattr(function, name) is not None:
+                    self._add(function.__name__, functools.partial(getattr, function, name))
+            for name in _loaded(code, "LOAD_GLOBAL", "LOAD_NAME") & function.__globals__.keys():
                 self._add_entry(function.__globals__, name)
-        if (
-            own
-            or function.__name__ == "forward"
-            or not code.co_filename.startswith(LIBRARY_FOLDERS)
-        ):
-            for name in names - self._names:
-                self._names.add(name)
-                for namespace in self._unnamed.pop(name, ()):
-                    self._add_entry(namespace, name)
+            self._pending += map(sys.modules.get, _loaded(code, "IMPORT_NAME"))
+            self._visit_namespace(vars(function))
+            if not names.isdisjoint(_READ_ALL):
+                self._name({_ALL})
+        if not code.co_filename.startswith(LIBRARY_FOLDERS[0]):
+            self._name(names)
+
+    def _name(self, names: Set[str]) -> None:
+        for name in names - self._names:
+            self._names.add(name)
+            for entry in self._unnamed.pop(name, ()):
+                self._follow(entry)
 
     def _visit_class(self, cls: type) -> None:
-        if cls.__module__.partition(".")[0] in ("torch", "builtins", "abc", "typing", "enum"):
-            self._pending.append(vars(cls).get("forward"))
-        else:
-            self._visit_namespace(vars(cls))
-            self._pending += cls.__bases__
+        for each in cls.__mro__:
+            package = each.__module__.partition(".")[0]
+            if package in _INERT or each in (nn.Module, Function) or id(each) in self._classes:
+                continue
+            self._classes.add(id(each))
+            self._visit_namespace(vars(each), can_change=package != "torch")
+            if package != "torch":  # Python and autograd call these, though no code names them.
+                is_function = issubclass(each, Function)
+                for name, method in vars(each).items():
+                    is_special = name.startswith("__") and name not in _NOT_OPERATORS
+                    if (is_special or is_function) and isinstance(method, _METHODS):
+                        self._pending.append(method)
 
     def _visit_object(self, value: Any) -> None:
-        self._pending.append(type(value))
-        if type(value).__module__.startswith("layerstack.") and not hasattr(value, "__wrapped__"):
+        cls = type(value)
+        self._visit_class(cls)
+        if cls.__module__.startswith("layerstack.") and not hasattr(value, "__wrapped__"):
             return
         namespace = getattr(value, "__dict__", None)
         if isinstance(value, nn.Module):
+            if not self.modules:
+                hooks = _global_hooks()
+                self._add("the global module hooks", lambda: _global_hooks() == hooks)
             self.modules.append(value)
+            self._add("the class of a module", functools.partial(type, value))
             self._pending += (vars(value).get(name) for name in private.MODULE_TABLES)
         if isinstance(namespace, dict):
-            self._visit_namespace(namespace)
-        for name in getattr(type(value), "__slots__", ()):
-            if isinstance(vars(type(value)).get(name), types.MemberDescriptorType):
-                self._add(name, functools.partial(getattr, value, name, _MISSING))
+            # A new attribute may hide the class's, or end a `getattr`'s default.
+            self._add(f"the attributes of a {cls.__name__}", namespace.__len__)
+            self._visit_namespace(namespace, is_instance=True)
+            if isinstance(value, torch.library.CustomOpDef):
+                self._pending += (v for v in namespace.values() if isinstance(v, _METHODS))
+        for each in cls.__mro__:
+            for name in vars(each).get("__slots__", ()):
+                if isinstance(vars(each).get(name), types.MemberDescriptorType):
+                    self._add(name, functools.partial(getattr, value, name, _MISSING))
 
-    def _visit_container(self, items: list[Any] | dict[Any, Any] | deque[Any]) -> None:
-        self.slots.append(
-            Slot(f"the length of a {type(items).__name__}", items.__len__, len(items))
-        )
+    def _visit_container(self, items: Any) -> None:
+        name, is_short = f"a {type(items).__name__}", len(items) <= MAX_ITEMS
+        if isinstance(items, dict | set | frozenset):
+            keys = itertools.islice(items, 16 * MAX_ITEMS)
+            self.keys.update(key if type(key) is int else id(key) for key in keys)
+        if isinstance(items, tuple | frozenset):
+            self._pending += itertools.islice(items, MAX_ITEMS)
+            return
+        is_ordered = isinstance(items, dict) and len(items) > 1
+        if is_short and (is_ordered or isinstance(items, set | bytearray)):
+            self.slots.append(Slot(f"the keys of {name}", _same_items(items), True))
+        else:
+            self._add(f"the length of {name}", items.__len__)
         if isinstance(items, dict):
             for key in list(items)[: 16 * MAX_ITEMS]:
-                if len(items) <= MAX_ITEMS or isinstance(items[key], Tensor | nn.Module):
+                if is_short or isinstance(items[key], Tensor | nn.Module):
                     self._add_entry(items, key)
-        elif len(items) <= MAX_ITEMS:
+        elif is_short and isinstance(items, list | deque):
             for index in range(len(items)):
                 self._add(f"item {index} of a list", functools.partial(_item, items, index))
 
-    def _visit_namespace(self, namespace: Mapping[str, Any]) -> None:
-        for name in list(namespace):
-            if name in self._names:
-                self._add_entry(namespace, name)
+    def _visit_namespace(
+        self, namespace: Mapping[str, Any], can_change: bool = True, is_instance: bool = False
+    ) -> None:
+        for name in [name for name in namespace if isinstance(name, str)]:
+            # `layer2` may be spelled `f"layer{i}"`.
+            spellings = {name, name.rstrip("0123456789")}
+            if is_instance and not name.startswith("_"):
+                spellings.add(_ALL)
+            if spellings.isdisjoint(self._names):
+                for spelling in spellings:
+                    self._unnamed.setdefault(spelling, []).append((namespace, name, can_change))
             else:
-                self._unnamed.setdefault(name, []).append(namespace)
+                self._follow((namespace, name, can_change))
+
+    def _follow(self, entry: _Entry) -> None:
+        namespace, name, can_change = entry
+        if can_change:
+            self._add_entry(namespace, name)
+        else:
+            self._pending.append(namespace.get(name))
 
     def _add_entry(self, mapping: Mapping[Any, Any], key: Any) -> None:
-        self._add(str(key), functools.partial(mapping.get, key, _MISSING))
+        if (id(mapping), id(key)) not in self._entries:
+            self._entries.add((id(mapping), id(key)))
+            name = "a tensor's entry" if isinstance(key, Tensor) else str(key)
+            self._add(name, functools.partial(mapping.get, key, _MISSING))
 
     def _add(self, name: str, read: Callable[[], Any]) -> None:
         self.slots.append(Slot(name, read, read()))
         self._pending.append(self.slots[-1].value)
+
+
+def _same_items(items: Any) -> Callable[[], bool]:
+    was = list(items)
+    if not any(isinstance(item, Tensor) for item in was):
+        return lambda: list(items) == was
+    return lambda: len(items) == len(was) and all(map(operator.is_, items, was))
+
+
+def _global_hooks() -> list[int]:
+    """Those of a trace that another thread is making do not count."""
+    return [
+        key
+        for hooks in private.GLOBAL_FORWARD_HOOKS
+        for key, hook in list(hooks.items())
+        if not getattr(hook, "__module__", "").startswith("layerstack.")
+    ]
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -195,10 +293,10 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_in(code: types.CodeType) -> frozenset[str]:
-    loads = ("LOAD_GLOBAL", "LOAD_NAME")
+def _loaded(code: types.CodeType, *loads: str) -> frozenset[str]:
+    """List the names that some code gives to instructions of these kinds."""
     names = {step.argval for step in dis.get_instructions(code) if step.opname in loads}
-    inner = (_globals_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
+    inner = (_loaded(c, *loads) for c in code.co_consts if isinstance(c, types.CodeType))
     return frozenset(names.union(*inner))
 
 
@@ -206,6 +304,7 @@ class Watched:
     """The slots that a trace depends on. It keeps no tensor alive."""
 
     def __init__(self, found: Surroundings, captured: Collection[int]) -> None:
+        found.watch_holders(captured)
         # What the function changed itself, such as a count of its calls, cannot be a condition.
         slots = [
             _by_shape(slot) if _is_tensor(slot) and id(slot.value) not in captured else slot
@@ -231,11 +330,12 @@ class Watched:
 
 def _by_shape(slot: Slot) -> Slot:
     """Watch a tensor that no op took, of which Python can have read only the metadata."""
-    read, was = slot.read, (slot.value.size(), slot.value.dtype, slot.value.device)
+    describe = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+    read, was = slot.read, describe(slot.value)
 
     def is_alike() -> bool:
         now = read()
-        return isinstance(now, Tensor) and (now.size(), now.dtype, now.device) == was
+        return isinstance(now, Tensor) and describe(now) == was
 
     return Slot(slot.name, is_alike, True)
 

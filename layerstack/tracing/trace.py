@@ -75,7 +75,9 @@ def trace(
     if undo:
         with_history = [t for t in leaves if isinstance(t, Tensor) and not t.is_leaf]
         recorder.undo = Undo(with_history, [stream.generator for stream in recorder.streams])
-    given = _with_aliases(recorder, leaves)
+    if any(isinstance(leaf, Tensor) and id(leaf) in found.keys for leaf in leaves):
+        recorder.spoil("a dict or a set that it uses is keyed by one of its tensor arguments")
+    given = list(leaves) if recorder.spoiled else _with_aliases(recorder, leaves)
 
     def run(layer: Interpreter) -> tuple[list[Any], trees.Structure]:
         copies = trees.unflatten(structure, given)
@@ -120,6 +122,8 @@ def _with_aliases(recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:
         if id(tensor) not in aliases:
             alias = aliases[id(tensor)] = torch.ops.aten.alias.default(tensor)
             vars(alias).update(vars(tensor))
+            if isinstance(tensor, nn.Parameter):
+                setattr(alias, private.IS_PARAMETER, True)
             recorder.originals[id(alias)] = tensor
         recorder.attempt(recorder.tensors.add_input, aliases[id(tensor)], "argument")
         return aliases[id(tensor)]

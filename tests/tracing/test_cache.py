@@ -1,5 +1,7 @@
 """Everything that a trace depends on is part of its key, or is checked."""
 
+import collections
+import contextvars
 import dataclasses
 import itertools
 import types
@@ -305,6 +307,113 @@ def test_rebinding_a_variable_shows(monkeypatch):
     assert_close(fast(x), f(x))
     monkeypatch.setitem(globals(), "SHIFT", 5.0)
     assert_close(fast(x), f(x))
+
+
+class Table:
+    """Reached only through operators, which no code names."""
+
+    default = 2
+
+    def __init__(self):
+        self.rows = {"scale": 2}
+
+    def __getitem__(self, key):
+        return self.rows[key] * self.default
+
+
+def with_default(x, scale=2):
+    return x * scale
+
+
+def reversing(options):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: -options["weight"] * gradient)
+
+    apply = Reverse.apply
+    return grad(lambda x: apply(x).sum())
+
+
+def namespace(**attributes):
+    return lambda: types.SimpleNamespace(**attributes)
+
+
+def setting(name, value):
+    return lambda state: setattr(state, name, value)
+
+
+# How to make some state, a function of it and a tensor, and a change to it.
+STATES = {
+    "set": (lambda: {1}, lambda s, x: x * (2 in s), lambda s: s.add(2)),
+    "operator": (Table, lambda t, x: x * t["scale"], lambda t: t.rows.update(scale=3)),
+    "hidden class attribute": (Table, lambda t, x: x * t["scale"], setting("default", 3)),
+    "UserDict": (
+        lambda: collections.UserDict(k=2),
+        lambda d, x: x * d["k"],
+        lambda d: d.update(k=3),
+    ),
+    "order": (
+        lambda: {"a": 1, "b": 2},
+        lambda d, x: x * next(iter(d.values())),
+        lambda d: d.update(a=d.pop("a")),
+    ),
+    "new attribute": (namespace(), lambda o, x: x * getattr(o, "k", 2), setting("k", 3)),
+    "numbered": (namespace(w1=1), lambda o, x: x * getattr(o, f"w{len(x)}"), setting("w1", 3)),
+    "vars": (namespace(alpha=2), lambda o, x: torch.add(x, x, **vars(o)), setting("alpha", 3)),
+    "context": (
+        lambda: contextvars.ContextVar("scale"),
+        lambda v, x: x * v.get(2),
+        lambda v: v.set(3),
+    ),
+    "defaults": (
+        lambda: types.FunctionType(with_default.__code__, {}, None, (2,)),
+        lambda f, x: f(x),
+        setting("__defaults__", (3,)),
+    ),
+    "backward": (lambda: {"weight": 1}, None, lambda d: d.update(weight=2)),
+    "forward": (nn.ReLU, lambda m, x: m(x), setting("forward", torch.cos)),
+    "helper method": (lambda: nn.Conv1d(1, 1, 1), lambda m, x: m(x), setting("stride", (2,))),
+    "inherited forward": (lambda: nn.BatchNorm1d(3).eval(), lambda m, x: m(x), setting("eps", 1.0)),
+    "distribution": (
+        lambda: torch.distributions.Normal(0.0, 1.0),
+        lambda d, x: d.log_prob(x),
+        lambda d: vars(d).update(old=d.loc, loc=d.loc + 1),
+    ),
+    "requires_grad": (
+        lambda: torch.ones(1),
+        lambda w, x: x * w.requires_grad,
+        torch.Tensor.requires_grad_,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_change_to_state_that_is_reached_indirectly_shows(name):
+    (make, use, change), x = STATES[name], torch.randn(1, 3)
+    state = make()
+    f = reversing(state) if use is None else lambda x: use(state, x)
+    counted = Counted(f)
+    before = [counted(x), counted(x)]
+    change(state)
+    assert not torch.equal(before[1], f(x))
+    assert_close([counted(x), counted(x)], [f(x)] * 2)
+    assert counted.runs == 2
+
+
+def test_a_global_module_hook_shows():
+    fast, x = jit(nn.Identity()), rand(2)
+    fast(x)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: 2 * y):
+        assert_close(fast(x), 2 * x)
+    assert_close(fast(x), x)
+
+
+def test_parameters_can_be_looked_up_and_recognised():
+    weight = nn.Parameter(rand(2))
+    rates = {weight: 2.0}
+    for f in (lambda p: p * rates[p], lambda p: p * (1 + isinstance(p, nn.Parameter))):
+        fast = jit(f)
+        assert_close([fast(weight), fast(weight)], [2 * weight] * 2)
 
 
 def test_a_tensor_of_which_only_the_shape_is_read_is_watched():
