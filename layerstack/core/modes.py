@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from layerstack.core import private
@@ -57,7 +56,11 @@ class _HandingMode(LayerMode):
         if func is _DETACH and not is_key_excluded(_SNAPSHOT):
             # Autograd copies a saved tensor by calling the mode directly. Treated as a real
             # detach, it would cut the levels below out of every second derivative.
-            return _shallow_copy(args[0])
+            if (copy := getattr(args[0], "shallow_copy", None)) is not None:
+                return copy()
+            # While `torch.export` holds a factory's result, that is copied too, and must be seen.
+            if not private.is_recording_pre_dispatch():
+                return args[0].detach()
         if func is _LAYOUT:
             value: Any = getattr(args[0], "value", args[0])
             return value.layout
@@ -99,11 +102,6 @@ class Front(_HandingMode):
 
 class Back(_HandingMode):
     """Sees each op after the layer's own keys have."""
-
-
-def _shallow_copy(tensor: Tensor) -> Tensor:
-    copy: Callable[[], Tensor] | None = getattr(tensor, "shallow_copy", None)
-    return copy() if copy else tensor.detach()
 
 
 def under(layer: Interpreter, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -121,6 +121,22 @@ def test_make_fx_traces_a_transform(name, mode):
     assert_close(graph(xs), oracle(f, xs))
 
 
+def test_torch_export_traces_tensors_made_inside_a_transform():
+    def g(x):
+        scale = torch.ones(3, dtype=x.dtype)
+        scale[0] = x[1]
+        return (scale * x.sin()).sum()
+
+    class Forces(nn.Module):
+        def forward(self, xs):
+            return vmap(grad(g))(xs)
+
+    xs = rand(4, 3)
+    assert_close(
+        torch.export.export(Forces(), (xs + 1,)).module()(xs), loop(lambda x: plain_grad(g, x), xs)
+    )
+
+
 @transforms
 def test_a_transform_runs_inside_torch_compile(name):
     (ours, oracle), xs = TRANSFORMS[name], rand(4, 3)
