@@ -16,6 +16,7 @@ from layerstack.core.ops import Op, is_differentiable, map_tensors, op_of, tenso
 from layerstack.core.spelling import describe
 from layerstack.core.stack import on_floor
 from layerstack.errors import RuleMismatchError
+from layerstack.interpreters.batching import collective_ops
 from layerstack.interpreters.vmap import lanes_of
 from layerstack.interpreters.watch import Step
 from layerstack.rules.batched import Batched
@@ -45,6 +46,8 @@ def check(fn: Function) -> Function:
 
 
 def _check_step(step: Step) -> After | None:
+    if getattr(step.op, "namespace", None) == collective_ops.NAMESPACE:  # No lane can run it alone.
+        return None
     if _has_custom_derivative(step):
         check_derivatives(step)
     operands = list(tensors_in((step.args, step.kwargs)))

@@ -122,3 +122,12 @@ def test_random_draws_are_not_disturbed():
     expected = f(x)
     torch.manual_seed(1)
     assert_close(ls.check(f)(x), expected)
+
+
+def test_collectives_pass():
+    def centred(x):
+        return (x - ls.pmean(x, "i")) * ls.all_gather(x, "i")[ls.axis_index("i")]
+
+    xs = rand(2, 3, 2)
+    got = ls.check(ls.vmap(ls.vmap(centred, axis_name="i")))(xs)
+    assert_close(got, (xs - xs.mean(1, keepdim=True)) * xs)
