@@ -101,6 +101,14 @@ def test_padding_after_a_length_is_cleared(x):
 
 
 @program(ALL)
+def test_assignment_under_a_truth_among_other_indices(x):
+    y, truth = torch.stack([x, x.sin()]), x.flatten()[0] > x.flatten()[1]
+    y[truth, 1] = x.sum()
+    y[0, ..., ~truth, 1:] = 2.0
+    return y
+
+
+@program(ALL)
 def test_masked_assignment_to_a_number(x):
     y = x.sum()
     y[y < 0] = 0.5

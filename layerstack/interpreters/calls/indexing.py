@@ -63,8 +63,14 @@ def _set(func: Any, x: Tensor, index: Any, value: Any) -> Any:
     items = _items_of(index)
     if _fills_a_range(items, value):
         items = tuple(_as_mask(x, items, k) for k in range(len(items)))
-    if len(items) == 1 and is_mapped_number(items[0]) and items[0].dtype in _MASKS:
-        return func(x.unsqueeze(0), items[0].unsqueeze(0), value)
+    for k, item in enumerate(items):
+        if is_mapped_number(item) and item.dtype in _MASKS:
+            # Torch would read it. It selects from a new dim of size 1, as a 1-d mask does.
+            if any(other is ... for other in items[:k]):
+                x = x.unsqueeze(-1 - sum(map(_dims_taken, items[k:])))
+            else:
+                x = x.unsqueeze(sum(map(_dims_taken, items[:k])))
+            items = (*items[:k], item.unsqueeze(0), *items[k + 1 :])
     place = _locate(x, items)
     if place is None:
         return func(x, items, value)
