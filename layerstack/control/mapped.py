@@ -24,7 +24,7 @@ from layerstack.core.stack import run_on
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.vmap import lanes_of, meta_of
 from layerstack.rules.batched import Batched, lanes_first
-from layerstack.transforms.lanes import Mapping
+from layerstack.transforms.lanes import VmapCall
 
 _CLONE = op_of(torch.ops.aten.clone.default)
 # The results, and the positions of those that have lanes.
@@ -46,7 +46,7 @@ class Lanes:
         self, tape: Tape, values: Tensors, mapped: Collection[int], outputs: Collection[int]
     ) -> Leaves:
         inputs = [Batched(x) if i in mapped else x for i, x in enumerate(values)]
-        results, _ = Mapping(lambda xs: tape(*xs), self.randomness).run(inputs, self.size)
+        results, _ = VmapCall(lambda xs: tape(*xs), self.randomness).run(inputs, self.size)
         return self.expanded(results, outputs)
 
     def expanded(self, values: Leaves, positions: Collection[int]) -> Leaves:

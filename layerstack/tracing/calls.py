@@ -17,10 +17,10 @@ from layerstack.tracing import guards
 from layerstack.tracing.recorder import Recorder
 
 T = TypeVar("T")
-Handler = Callable[["Watch", Any, Args, Kwargs], Any]
+Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
 
 
-class Watch(TorchFunctionMode):
+class CallWatch(TorchFunctionMode):
     """Sits under the stack's own function mode for as long as one recording lasts."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -52,7 +52,7 @@ class Watch(TorchFunctionMode):
         return bool(self.recorder.attempt(self.recorder.tensors.is_outside, tensor))
 
 
-def _leaves_torch(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _leaves_torch(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
     watch.recorder.leave(f"it leaves PyTorch through Tensor.{func.__name__}()")
     return func(*args, **kwargs)
 
@@ -60,7 +60,7 @@ def _leaves_torch(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _spoiling(reason: str, on_any_tensor: bool = True) -> Handler:
     """Handle a call that reads or changes state which hangs on its first argument."""
 
-    def handler(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def handler(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
         tensor = args[0]
         if not isinstance(tensor, Wrapper) and (on_any_tensor or watch.is_outside(tensor)):
             watch.recorder.spoil(reason)
@@ -69,13 +69,13 @@ def _spoiling(reason: str, on_any_tensor: bool = True) -> Handler:
     return handler
 
 
-def _backward(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _backward(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not any(isinstance(tensor, Wrapper) for tensor in tensors_in(args[0])):
         watch.ran_backward = True
     return func(*args, **kwargs)
 
 
-def _set_requires_grad(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _set_requires_grad(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
     if isinstance(tensor, Wrapper):
         return func(*args, **kwargs)
@@ -89,7 +89,7 @@ def _set_requires_grad(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> A
     return None if result is None else tensor
 
 
-def _reads_sizes(watch: Watch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _reads_sizes(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """These take sizes from a small integer tensor, by reading its memory in C++."""
     skipped = 2 if "ctc_loss" in func.__name__ else 1
     for tensor in tensors_in((args[skipped:], kwargs)):

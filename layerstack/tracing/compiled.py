@@ -13,9 +13,9 @@ from torch.fx import Graph, Node
 from layerstack.core import keys, private
 from layerstack.core.stack import with_grad_modes
 from layerstack.tracing import passes
+from layerstack.tracing.cache_keys import pattern
 from layerstack.tracing.graph import Info, Memory, info, op_in, outputs_of
 from layerstack.tracing.guards import GuardFailed, Undo
-from layerstack.tracing.keys import pattern
 from layerstack.tracing.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
 from layerstack.tracing.trace import Trace

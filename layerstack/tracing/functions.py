@@ -30,8 +30,8 @@ from layerstack.interpreters.functions.calls import (
     process_call,
     raised,
 )
+from layerstack.tracing.cache_keys import frozen
 from layerstack.tracing.graph import Info, add_call
-from layerstack.tracing.keys import frozen
 from layerstack.tracing.recorder import Recorder
 from layerstack.tracing.tensors import Spoiled
 

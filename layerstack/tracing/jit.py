@@ -24,7 +24,7 @@ from layerstack.errors import (
     is_users,
     warn,
 )
-from layerstack.tracing import inductor, keys, passes
+from layerstack.tracing import cache_keys, inductor, passes
 from layerstack.tracing.compiled import Compiled, Lowering, in_plain_state
 from layerstack.tracing.graph_module import module_of
 from layerstack.tracing.guards import GuardFailed
@@ -63,7 +63,7 @@ class Jitted(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if _is_inside_transform():
             return self._fn(*args, **kwargs)
-        key, tensors = keys.key_of(args, kwargs)
+        key, tensors = cache_keys.key_of(args, kwargs)
         self._calls += 1
         result: R
         path: list[str] = []
@@ -171,7 +171,7 @@ class Jitted(Generic[P, R]):
         if self._latest is None:
             return None
         old, entry = self._latest
-        return entry.why_not(tensors) if old == key else keys.difference(old, key)
+        return entry.why_not(tensors) if old == key else cache_keys.difference(old, key)
 
     def _note_refusal(self, key: Hashable, refusal: Refusal) -> None:
         if len(self._refusals) >= MAX_TRACES:
@@ -228,7 +228,7 @@ def _is_inside_transform() -> bool:
         return True
     if private.mode_count() and (find_mode() or private.proxy_mode() or private.fake_mode()):
         return True
-    if private.function_mode_count() and None in keys.default_devices():
+    if private.function_mode_count() and None in cache_keys.default_devices():
         return True
     return (
         private.dual_level() >= 0

@@ -26,7 +26,7 @@ from torch.autograd import Function
 
 from layerstack.core import private
 from layerstack.errors import LIBRARY_FOLDERS
-from layerstack.tracing.keys import SCALARS, frozen, is_array
+from layerstack.tracing.cache_keys import SCALARS, frozen, is_array
 from layerstack.tracing.tensors import is_plain
 
 MAX_OBJECTS = 50_000

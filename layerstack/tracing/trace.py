@@ -17,12 +17,12 @@ from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine, user_line
 from layerstack.interpreters.functions.calls import HandlersWithCalls
-from layerstack.tracing.calls import Watch
+from layerstack.tracing.cache_keys import SCALARS, frozen
+from layerstack.tracing.calls import CallWatch
 from layerstack.tracing.containers import write_back
 from layerstack.tracing.functions import record_call
 from layerstack.tracing.graph import info, set_line
 from layerstack.tracing.guards import Undo
-from layerstack.tracing.keys import SCALARS, frozen
 from layerstack.tracing.owners import check_owners
 from layerstack.tracing.recorder import Recorder, Refusal, process, reveal, send_to_next
 from layerstack.tracing.surroundings import Surroundings, Watched
@@ -71,7 +71,7 @@ def trace(
     leaves, structure = trees.flatten((args, kwargs))
     found = Surroundings([fn, *leaves])
     recorder = Recorder(found.generators, [array for array, _ in found.arrays])
-    watch = Watch(recorder)
+    watch = CallWatch(recorder)
     if undo:
         with_history = [t for t in leaves if isinstance(t, Tensor) and not t.is_leaf]
         recorder.undo = Undo(with_history, [stream.generator for stream in recorder.streams])
@@ -179,7 +179,7 @@ def _finish(
 
 
 def _check_python_effects(
-    watch: Watch, found: Surroundings, arguments: Sequence[Any], results: Sequence[Any]
+    watch: CallWatch, found: Surroundings, arguments: Sequence[Any], results: Sequence[Any]
 ) -> None:
     """Spoil a recording whose function did something in Python that its tensors depend on."""
     if watch.ran_backward and any(info(n).requires_grad for n in watch.recorder.tensors.inputs):

@@ -23,7 +23,7 @@ from layerstack.transforms.arguments import (
     of_chosen,
 )
 from layerstack.transforms.forward import push
-from layerstack.transforms.lanes import Mapping, Results, SharedByRun
+from layerstack.transforms.lanes import Results, SharedByRun, VmapCall
 from layerstack.transforms.reverse import Tape, check_outputs
 
 
@@ -56,7 +56,7 @@ def jacrev(
             return tape.pull(seeds, chunk_size is not None, create_graph)
 
         # A backward pass draws only to replay the forward one, as checkpointing does.
-        rows, _ = _over_basis(Mapping(pull, RandomnessType.SAME, chunk_size), outputs)
+        rows, _ = _over_basis(VmapCall(pull, RandomnessType.SAME, chunk_size), outputs)
         blocks = zip(*(_blocks(row, outputs, first=True) for row in rows), strict=True)
         structures = tape.output_structure, tape.primal_structure
         jacobian = _nest(tape.outputs, blocks, *structures, argnums)
@@ -97,7 +97,7 @@ def jacfwd(
             leaves = [output if tangent is None else tangent for tangent, output in pairs]
             return trees.unflatten(pushed.structure, leaves), pushed.aux
 
-        leaves, both = _over_basis(Mapping(push_column, mode, chunk_size), primals)
+        leaves, both = _over_basis(VmapCall(push_column, mode, chunk_size), primals)
         assert both is not None
         output_structure, aux_structure = both.children
         count = trees.leaf_count(output_structure)
@@ -122,7 +122,7 @@ def _of_any_lane(leaf: Any) -> Any:
     return leaf.value.select(leaf.dim, 0) if isinstance(leaf, Batched) else leaf
 
 
-def _over_basis(mapping: Mapping, tensors: Sequence[Tensor]) -> Results:
+def _over_basis(call: VmapCall, tensors: Sequence[Tensor]) -> Results:
     """Map over a lane for each element of `tensors`, in which that element is 1 and the rest 0."""
     *offsets, total = itertools.accumulate((t.numel() for t in tensors), initial=0)
 
@@ -130,7 +130,7 @@ def _over_basis(mapping: Mapping, tensors: Sequence[Tensor]) -> Results:
         pairs = zip(tensors, offsets, strict=True)
         return [Batched(_basis(t, count, start - offset)) for t, offset in pairs]
 
-    return mapping.run_chunks(chunk, total)
+    return call.run_chunks(chunk, total)
 
 
 def _basis(like: Tensor, count: int, first: int) -> Tensor:

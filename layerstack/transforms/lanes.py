@@ -35,7 +35,7 @@ class SharedByRun(Batched):
 
 
 @dataclass
-class Mapping:
+class VmapCall:
     """One call of a vmap. `fn` takes flat inputs."""
 
     fn: Callable[[list[Any]], Any]

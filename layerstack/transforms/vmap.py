@@ -22,7 +22,7 @@ from layerstack.transforms.arguments import (
     named_after,
 )
 from layerstack.transforms.collectives import check_axis, with_axis
-from layerstack.transforms.lanes import Mapping, SharedByRun
+from layerstack.transforms.lanes import SharedByRun, VmapCall
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -66,8 +66,8 @@ def vmap(
             return func(*rebuild(leaves), **kwargs)
 
         def run(axis: Axis | None) -> Any:
-            mapping = Mapping(on_leaves, mode, chunk_size, divergence == "split", axis)
-            return _place_results(out_dims, *mapping.run(inputs, size), size)
+            call = VmapCall(on_leaves, mode, chunk_size, divergence == "split", axis)
+            return _place_results(out_dims, *call.run(inputs, size), size)
 
         if axis_name is None and mesh is None:
             return run(None)

@@ -23,17 +23,17 @@ from layerstack.interpreters.plain_autograd.gradients import (
     passes_by,
 )
 from layerstack.interpreters.plain_autograd.levels import (
-    as_user_code,
     below,
+    handling_layer,
     has_graph,
     leaves_under,
-    top,
+    with_rewrites,
     wrapper_of,
 )
 
 
 def _backward(func: Any, tensors: Any, **options: Any) -> None:
-    if top() is None:
+    if handling_layer() is None:
         func(tensors, **options)
     else:
         seeds, inputs = options["grad_tensors"], options["inputs"] or ()
@@ -43,12 +43,12 @@ def _backward(func: Any, tensors: Any, **options: Any) -> None:
 
 
 def _backward_method(func: Any, tensor: Tensor, *, gradient: Any, **options: Any) -> None:
-    as_user_code(lambda: torch.autograd.backward(tensor, gradient, **options))
+    with_rewrites(lambda: torch.autograd.backward(tensor, gradient, **options))
 
 
 def accumulate(task: Pass) -> None:
     """Add gradients to the `.grad` of the inputs, or if there are none, of all leaves."""
-    layer = top()
+    layer = handling_layer()
     if layer is None:  # By the public name, which other function modes listen for.
         outputs, seeds, inputs, retain_graph, create_graph, _ = task
         torch.autograd.backward(outputs, seeds, retain_graph, create_graph, inputs=inputs or None)
@@ -97,7 +97,7 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> None:
     grads = gradients(task._replace(inputs=local, retain_graph=True)) if local else ()
     below(layer, lambda: accumulate(lowered))
     for leaf, grad in zip(local, grads, strict=True):
-        as_user_code(lambda: setattr(leaf, "grad", grad))  # noqa: B023
+        with_rewrites(lambda: setattr(leaf, "grad", grad))  # noqa: B023
 
 
 REWRITES[torch.autograd.backward], REWRITES[Tensor.backward] = _backward, _backward_method

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerstack.core import private, stack
+from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
-from layerstack.core.stack import on_floor, with_grad_modes
+from layerstack.core.stack import on_floor, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import SharedWriteError
 from layerstack.interpreters.plain_autograd.levels import (
     below,
+    handling_layer,
     has_graph,
     lay_out_like,
     lifted,
-    top,
     value_of,
     wrapper_of,
 )
@@ -28,11 +28,11 @@ _DATA: Any = private.native_tensor.data
 
 
 def _read_data(func: Any, tensor: Tensor) -> Any:
-    return func(tensor) if stack.top() is None or is_lazy(tensor) else tensor.detach()
+    return func(tensor) if top() is None or is_lazy(tensor) else tensor.detach()
 
 
 def _assign_data(func: Any, tensor: Tensor, data: Tensor) -> None:
-    layer = top()
+    layer = handling_layer()
     if layer is None:
         _DATA.__set__(without_dead_wrappers(tensor), without_dead_wrappers(data))
         return
@@ -77,7 +77,7 @@ def _become(wrapper: Wrapper, value: Tensor) -> None:
 
 def _set_storage(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Unpickling makes an empty tensor, which here is a wrapper, and points it at a storage."""
-    layer = top()
+    layer = handling_layer()
     is_storage = bool(args) and isinstance(args[0], torch.UntypedStorage | torch.TypedStorage)
     if layer is None or not is_storage:
         return func(tensor, *args, **kwargs)

@@ -16,16 +16,16 @@ from layerstack.core.stack import current_stack
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.plain_autograd.levels import (
     below,
+    handling_layer,
     has_graph,
     refuse_payloads,
-    top,
     value_of,
     wrapper_of,
 )
 
 
 def _unpack_dual(func: Any, tensor: Tensor, level: int) -> Any:
-    layer = top()
+    layer = handling_layer()
     if layer is None or layer.key is TransformType.JVP:
         return func(tensor, level)
     refuse_payloads(layer, "unpack_dual", [tensor])

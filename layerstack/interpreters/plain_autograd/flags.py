@@ -21,10 +21,10 @@ from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
 from layerstack.interpreters.batching.fresh import is_promoted
 from layerstack.interpreters.plain_autograd.levels import (
     below,
+    handling_layer,
     has_graph,
     lay_out_like,
     lifted,
-    top,
     value_of,
     wrapper_of,
 )
@@ -51,7 +51,7 @@ def state_holder(layer: Interpreter, tensor: Tensor) -> Tensor | None:
 
 def _read(func: Any, tensor: Tensor) -> Any:
     """Read a flag in the nearest graph that records the tensor."""
-    layer = top()
+    layer = handling_layer()
     while layer is not None and layer.level:
         if has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
             return func(holder)
@@ -66,13 +66,13 @@ def _read(func: Any, tensor: Tensor) -> Any:
 
 
 def _read_stand_in(func: Any, tensor: Tensor) -> Any:
-    layer: Any = top()
+    layer: Any = handling_layer()
     value = value_of(layer, tensor)
     return below(layer, lambda: func(value))
 
 
 def _require_grad(func: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor:
-    layer = top()
+    layer = handling_layer()
     if layer is None or (has_graph(layer) and owns(layer, tensor)):
         tensor.requires_grad_(requires_grad)
     elif has_graph(layer):
@@ -126,7 +126,7 @@ def make_leaf(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _retain_grad(func: Any, tensor: Tensor) -> None:
-    layer = top()
+    layer = handling_layer()
     holder = tensor if layer is None else has_graph(layer) and state_holder(layer, tensor)
     if layer is None or isinstance(holder, Tensor):
         func(holder)
@@ -136,7 +136,7 @@ def _retain_grad(func: Any, tensor: Tensor) -> None:
 
 
 def _read_grad(func: Any, tensor: Tensor) -> Any:
-    layer = top()
+    layer = handling_layer()
     if layer is None:
         return func(tensor)
     if has_graph(layer):
@@ -163,7 +163,7 @@ def _read_grad(func: Any, tensor: Tensor) -> Any:
 
 
 def _assign_grad(func: Any, tensor: Tensor, grad: Tensor | None) -> None:
-    layer = top()
+    layer = handling_layer()
     if layer is None:
         func(tensor, grad)
         return

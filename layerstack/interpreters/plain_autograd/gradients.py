@@ -18,14 +18,14 @@ from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.plain_autograd.engine import Gradients, Pass, run_engine
 from layerstack.interpreters.plain_autograd.flags import holds_state
 from layerstack.interpreters.plain_autograd.levels import (
-    as_user_code,
     below,
+    handling_layer,
     has_graph,
     leaves_under,
     refuse_payloads,
-    top,
     value_of,
     with_lanes_at,
+    with_rewrites,
     wrapper_of,
 )
 from layerstack.rules.batched import Batched
@@ -57,7 +57,7 @@ def _grad(
                 "Set allow_unused=True if this is the desired behavior.",
             )
         if grad is None and materialize_grads:
-            grad = as_user_code(lambda: torch.zeros_like(wanted, requires_grad=create_graph))  # noqa: B023
+            grad = with_rewrites(lambda: torch.zeros_like(wanted, requires_grad=create_graph))  # noqa: B023
         results.append(grad)
     return tuple(results)
 
@@ -87,12 +87,12 @@ def new_pass(
 
     ends = [[without_dead_wrappers(t) for t in each] for each in (outputs, inputs)]
     retain = create if retain is None else retain
-    return Pass(ends[0], as_user_code(checked_seeds), ends[1], retain, create, int(has_rows))
+    return Pass(ends[0], with_rewrites(checked_seeds), ends[1], retain, create, int(has_rows))
 
 
 def gradients(task: Pass) -> Gradients:
     """Return a gradient, or None, for each input."""
-    layer = top()
+    layer = handling_layer()
     if layer is None:
         return run_engine(task)
     if has_graph(layer) and not passes_by(layer, task):
@@ -216,7 +216,7 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> Gradients:
     def run() -> Gradients:
         first = lowered._replace(inputs=own, retain_graph=lowered.retain_graph or bool(shared))
         of_own = iter(gradients(first) if own else ())
-        of_shared = iter(lane_by_lane(lowered._replace(inputs=shared)) if shared else ())
+        of_shared = iter(_of_shared_inputs(lowered._replace(inputs=shared)) if shared else ())
         return [next(of_shared if wrapper is None else of_own) for wrapper in wrappers]
 
     dims = [0 if wrapper is None else rows + wrapper.lanes.dim for wrapper in wrappers]
@@ -233,7 +233,7 @@ def on_lanes(layer: Interpreter, task: Pass) -> Pass:
     return on_values(layer, task)._replace(outputs=outputs, seeds=seeds, retain_graph=retain)
 
 
-def lane_by_lane(task: Pass) -> Gradients:
+def _of_shared_inputs(task: Pass) -> Gradients:
     """Under the layer below a vmap, get each lane's gradient for inputs that the lanes share."""
     size, rows = task.outputs[0].shape[0], task.row_dims
     parts = []

@@ -20,13 +20,13 @@ from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.tracked import lift
 from layerstack.interpreters.plain_autograd.flags import holds_state, state_holder
 from layerstack.interpreters.plain_autograd.levels import (
-    as_user_code,
     below,
+    handling_layer,
     has_graph,
     lay_out_like,
     lifted,
-    top,
     value_of,
+    with_rewrites,
     wrapper_of,
 )
 
@@ -51,7 +51,7 @@ class Handles:
 
 
 def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
-    if top() is None:
+    if handling_layer() is None:
         return func(tensor, hook)
     handles = _register(tensor, hook)
     if not handles:
@@ -64,7 +64,7 @@ def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
 
 
 def _register(tensor: Tensor, hook: Hook) -> list[Any]:
-    layer = top()
+    layer = handling_layer()
     if layer is None:
         return [tensor.register_hook(hook)] if tensor.requires_grad else []
     if not has_graph(layer):
@@ -85,7 +85,7 @@ def _on_graph(tensor: Tensor, hook: Hook) -> list[Any]:
     with private.no_torch_function():
         if not tensor.requires_grad:
             return []
-        return [tensor.register_hook(lambda grad: as_user_code(lambda: hook(grad)))]
+        return [tensor.register_hook(lambda grad: with_rewrites(lambda: hook(grad)))]
 
 
 def _reseating(layer: Interpreter, wrapper: Wrapper | None, hook: Hook) -> Hook:
@@ -125,7 +125,7 @@ class BatchedNode:
 
 
 def _grad_fn(func: Any, tensor: Tensor) -> Any:
-    layer = top()
+    layer = handling_layer()
     if layer is None:
         return func(tensor)
     if has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
@@ -137,7 +137,7 @@ def _grad_fn(func: Any, tensor: Tensor) -> Any:
 
 
 def _register_accumulate_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
-    layer = top()
+    layer = handling_layer()
     if layer is not None and not has_graph(layer):
         if wrapper_of(layer, tensor, separate=True) is not None:
             raise UnsupportedError(

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from layerstack.core import private, stack
+from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.keys import LocalKeys
 from layerstack.core.mode_stack import swap_mode
-from layerstack.core.stack import run_on
+from layerstack.core.stack import run_on, top
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
@@ -24,13 +24,13 @@ from layerstack.rules.batched import Batched
 T = TypeVar("T")
 
 
-def top() -> Interpreter | None:
+def handling_layer() -> Interpreter | None:
     """Return the layer that must handle autograd's calls, or None if torch can take them as is.
 
     It can under a torch.func transform, and under a lone layer that only looks on, such as jit's,
     which should see the backward pass too.
     """
-    layer = stack.top()
+    layer = top()
     if layer is None or private.are_functorch_transforms_active():
         return None
     meta = layer.meta
@@ -100,9 +100,9 @@ def below(layer: Interpreter, fn: Callable[[], T]) -> T:
     return run_on(layer.below, fn)
 
 
-def as_user_code(fn: Callable[[], T]) -> T:
+def with_rewrites(fn: Callable[[], T]) -> T:
     """Run `fn` with torch's Python calls rewritten, which they are not in a backward pass."""
-    layer = top()
+    layer = handling_layer()
     return fn() if layer is None else run_on(layer, fn)
 
 
