@@ -23,7 +23,8 @@ from layerstack.rules.batched import Batched
 from layerstack.rules.plans import plan_for
 from layerstack.transforms.arguments import Function, named_after
 from layerstack.transforms.check_derivatives import check_derivatives
-from layerstack.transforms.watch import in_lane, lane_counts, lane_dims, name_of, read_lanes, watch
+from layerstack.transforms.debug import lane_counts, lane_dims, read_lanes
+from layerstack.transforms.watch import in_lane, name_of, watch
 
 After = Callable[[Any], None]
 # Their results hold stale memory, or depend on where in its memory a lane lies.

@@ -19,8 +19,9 @@ from layerstack.core.stack import on_floor, with_grad_modes
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.watch import Step
+from layerstack.transforms.debug import lane_counts, read_lanes
 from layerstack.transforms.forward import jvp
-from layerstack.transforms.watch import in_lane, lane_counts, name_of, read_lanes
+from layerstack.transforms.watch import in_lane, name_of
 
 Outputs = Callable[[Tensor], list[Tensor]]
 

@@ -132,9 +132,3 @@ def _with_wrappers(layer: Interpreter, argument: Any) -> Any:
                 )
             leaves[i] = wrap(layer.token, Paired(without_dead_wrappers(leaf.value), leaf.payload))
     return trees.unflatten(structure, leaves)
-
-
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `fn` to each leaf of nested containers, as the built-in transforms see them."""
-    leaves, structure = trees.flatten(tree)
-    return trees.unflatten(structure, [fn(leaf) for leaf in leaves])

@@ -16,8 +16,9 @@ from layerstack.core.spelling import spell_dtype
 from layerstack.interpreters.vmap import meta_of
 from layerstack.interpreters.watch import Step, run_watched
 from layerstack.transforms.arguments import Function, named_after
+from layerstack.transforms.debug import physical_layout
 from layerstack.transforms.report import Call, Report
-from layerstack.transforms.watch import name_of, physical_layout
+from layerstack.transforms.watch import name_of
 
 _MADE_BY = "layerstack.explain"
 

@@ -161,6 +161,12 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     return private.PYTREE_NODES[kind].unflatten_fn(children, context)
 
 
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `fn` to each leaf of nested containers, as the built-in transforms see them."""
+    leaves, structure = flatten(tree)
+    return unflatten(structure, [fn(leaf) for leaf in leaves])
+
+
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `fn` to each tensor, and keep the other leaves."""
     leaves, structure = flatten(tree)

@@ -1,25 +1,13 @@
-"""Watching the ops of a function, and looking at the lanes of its tensors."""
+"""`watch`: hearing of each op of a function, and naming one in a message."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from torch import Tensor
-
-from layerstack.core import private
-from layerstack.core.interpreter import TransformType
-from layerstack.core.stack import current_stack, run_on, top
-from layerstack.core.wrapper import Wrapper, read, without_dead_wrappers
-from layerstack.interpreters.batching.batched_tensor import BatchedTensor
 from layerstack.interpreters.custom import as_user_code
-from layerstack.interpreters.functional_tensor import FunctionalTensor
-from layerstack.interpreters.vmap import lanes_of, meta_of
 from layerstack.interpreters.watch import Step, Watcher, run_watched
-from layerstack.rules.batched import lanes_first
 from layerstack.transforms.arguments import Function, named_after
-
-T = TypeVar("T")
 
 
 def watch(func: Function, watcher: Watcher, name: str = "watch") -> Function:
@@ -38,54 +26,6 @@ def watch(func: Function, watcher: Watcher, name: str = "watch") -> Function:
         return run_watched(name, from_handler, lambda: func(*args, **kwargs))
 
     return watched
-
-
-def find_lane(mask: Tensor) -> tuple[int, ...] | None:
-    """Return the index of the first true element of `mask` in any lane, or None if there is none.
-
-    It starts with one entry for each enclosing vmap, outermost first. This reads the values.
-    """
-    return read_lanes(mask, _first_true)
-
-
-def _first_true(mask: Tensor) -> tuple[int, ...] | None:
-    return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
-
-
-def read_lanes(tensor: Tensor, reader: Callable[[Tensor], T]) -> T:
-    """Call `reader`, outside all layers, on a plain tensor with a leading dim for each vmap."""
-    tensor, layer = without_dead_wrappers(tensor), top()
-    if layer is None:
-        return read(tensor, "find_lane", reader)
-    if layer.key is TransformType.VMAP:
-        lanes, size = lanes_of(layer, tensor), meta_of(layer).batch_size
-        return run_on(layer.below, lambda: read_lanes(lanes_first(lanes, size), reader))
-    reveal = layer.handlers.reveal
-    return run_on(layer.below, lambda: read_lanes(reveal(layer, tensor), reader))
-
-
-def lane_counts() -> list[int]:
-    """List the sizes of the enclosing vmaps, outermost first."""
-    return [meta_of(each).batch_size for each in current_stack() if each.key is TransformType.VMAP]
-
-
-def lane_dims(tensor: Tensor) -> tuple[int, ...]:
-    """Return the dims of `debug_unwrap(tensor)` along which lanes lie, outermost vmap first."""
-    return physical_layout(tensor)[1]
-
-
-def physical_layout(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """Return a plain tensor of the physical shape, and its lane dims. No op runs."""
-    dims: tuple[int, ...] = ()
-    while isinstance(tensor, Wrapper):
-        if isinstance(tensor, BatchedTensor):
-            new = tensor.lanes.dim
-            dims = (new, *(dim + (dim >= new) for dim in dims))
-        if isinstance(tensor, FunctionalTensor):  # Its `value` would catch up with writes.
-            tensor = private.from_functional(tensor.native)
-        else:
-            tensor = tensor.value
-    return tensor, dims
 
 
 def name_of(op: object) -> str:
