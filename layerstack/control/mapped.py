@@ -19,14 +19,12 @@ from layerstack.control.staging import Unstageable
 from layerstack.control.tapes import DRAWS, Tape, spread
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, RandomnessType, TransformType
-from layerstack.core.ops import op_of
 from layerstack.core.stack import run_on
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.vmap import lanes_of, meta_of
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms.lanes import VmapCall
 
-_CLONE = op_of(torch.ops.aten.clone.default)
 # The results, and the positions of those that have lanes.
 Lowered = tuple[Leaves, set[int]]
 
@@ -74,7 +72,7 @@ def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
 
     results, outputs = run_on(layer.below, lower)
     shared = [y for i, y in enumerate(results) if i not in outputs]
-    layer.token.state.fresh.note_results(_CLONE, (), {}, shared)
+    layer.token.state.fresh.note_new(shared)
     with private.no_torch_function():
         return [
             batch(Batched(y), layer.token) if i in outputs else y for i, y in enumerate(results)

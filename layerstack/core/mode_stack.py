@@ -1,4 +1,4 @@
-"""Our place on torch's stack of dispatch modes.
+"""Our place on torch's stacks of modes.
 
 Only one dispatch mode of ours is on torch's stack at a time. It holds the top layer, and through
 it all the others, so the stack goes wherever autograd copies the modes.
@@ -59,3 +59,12 @@ def find_mode() -> tuple[int, LayerMode] | None:
         if isinstance(mode := private.mode_at(index), LayerMode):
             return index, mode
     return None
+
+
+def drop_function_mode(mode: object) -> None:
+    """Not a plain pop, since `torch.set_default_device` puts its own mode under the others."""
+    for index in range(private.function_mode_count() - 1, -1, -1):
+        if private.function_mode_at(index) is mode:
+            while private.function_mode_count() > index:
+                private.pop_function_mode()
+            return

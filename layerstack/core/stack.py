@@ -14,7 +14,7 @@ import torch
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.keys import LocalKeys, SavedKeys
-from layerstack.core.mode_stack import find_mode, swap_mode
+from layerstack.core.mode_stack import drop_function_mode, find_mode, swap_mode
 from layerstack.core.modes import Calls, Front, floor_keys
 from layerstack.errors import UnsupportedError
 
@@ -117,19 +117,10 @@ def _seeing_calls(fn: Callable[[], T]) -> T:
             return fn()
         finally:
             try:
-                _drop_calls()
+                drop_function_mode(_CALLS)
             except BaseException:  # As in `swap_mode`.
-                _drop_calls()
+                drop_function_mode(_CALLS)
                 raise
-
-
-def _drop_calls() -> None:
-    # Not a plain pop: `torch.set_default_device` puts its own mode under the others.
-    for index in range(private.function_mode_count() - 1, -1, -1):
-        if private.function_mode_at(index) is _CALLS:
-            while private.function_mode_count() > index:
-                private.pop_function_mode()
-            return
 
 
 def get_ready() -> None:

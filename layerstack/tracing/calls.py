@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from layerstack.core import private
+from layerstack.core.mode_stack import drop_function_mode
 from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.tracing import guards
@@ -44,9 +45,7 @@ class CallWatch(TorchFunctionMode):
             private.push_function_mode(self)
             return fn()
         finally:
-            # Not a plain pop: `torch.set_default_device` puts its own mode under the others.
-            while self in map(private.function_mode_at, range(private.function_mode_count())):
-                private.pop_function_mode()
+            drop_function_mode(self)
 
     def is_outside(self, tensor: Tensor) -> bool:
         return bool(self.recorder.attempt(self.recorder.tensors.is_outside, tensor))

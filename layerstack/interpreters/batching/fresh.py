@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,11 +88,7 @@ class FreshTensors:
         """Note the results of an op that are the same in all lanes."""
         many = not isinstance(results, Tensor)
         if not op.is_view:
-            for result in tensors_in(results) if many else (results,):
-                if id(result) not in self._origins:
-                    self._note(result, Base(result))
-                    if type(result) is Tensor:
-                        self._storages.add(_storage_of(result))
+            self.note_new(tensors_in(results) if many else (results,))
         elif args[0] in self:
             of = self._origins[id(args[0])][0]
             for i, view in enumerate(results if many else (results,)):
@@ -103,6 +99,14 @@ class FreshTensors:
                 self._outside_views = weakref.WeakValueDictionary()
             for view in results if many else (results,):
                 self._outside_views[id(view)] = view
+
+    def note_new(self, tensors: Iterable[Tensor]) -> None:
+        """Note tensors that have memory of their own, and are the same in all lanes."""
+        for tensor in tensors:
+            if id(tensor) not in self._origins:
+                self._note(tensor, Base(tensor))
+                if type(tensor) is Tensor:
+                    self._storages.add(_storage_of(tensor))
 
     def note_reshape(self, op: Op, args: Args, kwargs: Kwargs, before: Tensor) -> None:
         """Note that a tensor has become, in place, a view of `before`, an alias of its old self."""

@@ -6,12 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
-from layerstack.core.ops import Args, leaves_in, map_leaves, map_tensors, op_of
+from layerstack.core.ops import Args, leaves_in, map_leaves, map_tensors
 from layerstack.core.stack import run_on, seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import SharedWriteError
@@ -34,7 +33,6 @@ from layerstack.rules.batched import Batched, BatchInfo, any_batched, lanes_firs
 from layerstack.rules.given import follow_given_rule
 
 Dims = tuple[int | None, ...]
-_CLONE = op_of(torch.ops.aten.clone.default)
 
 
 def over_lanes(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
@@ -55,7 +53,7 @@ def over_lanes(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
         storages = {private.storage_id(innermost(x)) for x in leaves_in(Tensor, values)}
         shared = [y for y in leaves_in(Tensor, outcome.outputs) if not owns(layer, y)]
         made = [y for y in shared if private.storage_id(innermost(y)) not in storages]
-    layer.token.state.fresh.note_results(_CLONE, (), {}, made)
+    layer.token.state.fresh.note_new(made)
     return outcome
 
 
