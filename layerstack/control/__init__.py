@@ -3,8 +3,8 @@
 `api` checks the arguments and flattens them. Normally `eager` then runs the construct as Python
 control flow, with each lane of a vmap going its own way. Under jit or export it is *staged*
 instead, so that the trace holds every path: see NOTE [A construct goes down the stack] in `staged`.
-`attempts` gives that module tensors only, `staging` writes each function down as one of the `tapes`,
-and `mapped`, `reverse`, `forward` and `floor` hold the rule of each kind of layer.
+`attempts` gives that module tensors only, `staging` writes each function down as a tape, and
+`mapped`, `reverse`, `forward` and `floor` hold the rule of each kind of layer.
 """
 
 # Importing these enters their rules.

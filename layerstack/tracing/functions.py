@@ -20,6 +20,7 @@ from torch.fx import Node
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
+from layerstack.core.outline import Outline
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.errors import LIBRARY_FOLDERS, user_line
 from layerstack.interpreters.functions.calls import (
@@ -31,7 +32,7 @@ from layerstack.interpreters.functions.calls import (
     raised,
 )
 from layerstack.tracing.cache_keys import frozen
-from layerstack.tracing.graph import Info, add_call
+from layerstack.tracing.graph import add_call
 from layerstack.tracing.recorder import Recorder
 from layerstack.tracing.tensors import Spoiled
 
@@ -148,7 +149,7 @@ class _Body:
 def _signature(outcome: Outcome) -> Hashable:
     """What the code after a call may have relied on."""
     ends = (*outcome.outputs, *outcome.kept)
-    return frozen([Info.of(x)[:2] + Info.of(x)[3:5] if isinstance(x, Tensor) else x for x in ends])
+    return frozen([(Outline.of(x), x.stride()) if isinstance(x, Tensor) else x for x in ends])
 
 
 def _results(outcome: Outcome, label: int) -> list[Any]:

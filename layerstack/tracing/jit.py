@@ -133,7 +133,8 @@ class Jitted(Generic[P, R]):
         self, key: Any, tensors: list[Tensor], reason: str | None, args: Any, kwargs: Any
     ) -> R:
         refusals = self._refusals.get(key, 0)
-        if refusals >= MAX_REFUSALS and refusals & (refusals - 1):  # Try again ever more rarely.
+        # Try again ever more rarely: when the count is a power of two.
+        if refusals >= MAX_REFUSALS and refusals & (refusals - 1):
             self._refusals[key] += 1
             return self._fn(*args, **kwargs)
         if not all(map(is_plain, tensors)):

@@ -150,14 +150,11 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     # Pulling back is linear in the cotangents, and its transpose pushes forward.
     # Any cotangents would do, but at zero some backward formulas take a special path.
     ones = tuple(torch.ones_like(tape.outputs[i]) for i in slots)
-    transpose = Tape(
-        "linearize",
-        lambda *us: tape.pull(spread(us), True, True),
-        ones,
-        False,
-        (),
-        ALWAYS_RECORDING,
-    )
+
+    def pull(*cotangents: Tensor) -> list[Tensor]:
+        return tape.pull(spread(cotangents), retain_graph=True, create_graph=True)
+
+    transpose = Tape("linearize", pull, ones, has_aux=False, handlers=ALWAYS_RECORDING)
     transpose.watch_for_writes()
 
     @private.uncompiled

@@ -149,7 +149,7 @@ class _Cases:
         args, kwargs = map_tensors(shielded, (list(self._args), self._kwargs))
         if self._writes:
             args[0] = args[0].clone()
-        inputs = {memory_of(t) for t in tensors_in((args[self._writes :], kwargs))}
+        inputs = {memory_of(t) for t in tensors_in((args[1:] if self._writes else args, kwargs))}
         layer: Any = top()
         result = swap_mode(
             Front(layer, process), LocalKeys.current, lambda: self._func(*args, **kwargs)

@@ -101,7 +101,7 @@ def _weight_gradients(
     stride, padding, dilation = ((list(each) * rank)[:rank] for each in geometry[:3])
     if geometry[3]:  # A transposed convolution is the gradient of one from `grads` to `inputs`.
         grads, inputs = inputs, grads
-    windows = aten.constant_pad_nd(inputs, [each for each in reversed(padding) for _ in "ab"])
+    windows = aten.constant_pad_nd(inputs, [each for each in reversed(padding) for _ in range(2)])
     for dim, (length, step, gap) in enumerate(zip(shape[2:], stride, dilation, strict=True), 3):
         windows = windows.unfold(dim, (length - 1) * gap + 1, step)[..., ::gap]
         windows = windows.narrow(dim, 0, grads.shape[dim])

@@ -106,20 +106,14 @@ def batch_embedding_bag(
         indices = Batched(_stacked_rows(indices, size, rows, padding))
     starts = lanes_first(offsets, size)
     starts = torch.cat([within(starts[:, :1], 1), within(starts[:, 1:], length + 1)], 1)
+    scales = None if scales is None else fold(scales, size)
     # A final offset opens one more bag, which is dropped below. The kernel without derivatives was
     # chosen because a batched tensor never seems to require grad, so it is not used.
     result, bag_of, counts, largest = aten._embedding_bag(
         weight,
         fold(indices, size).long().contiguous(),
         (starts + lane_offsets(size, length, starts)).flatten(),
-        *(
-            by_frequency,
-            mode,
-            sparse,
-            None if scales is None else fold(scales, size),
-            False,
-            padding,
-        ),
+        *(by_frequency, mode, sparse, scales, False, padding),
     )
 
     def kept(x: Tensor) -> Batched:

@@ -103,7 +103,7 @@ def draws_by_lane(op: OpOverload, info: BatchInfo, dropout: float) -> bool | Non
 
 
 # Each op passes through all the layers below, even one that does nothing, and a composite passes
-# twice. These two spare that where they can.
+# twice. `reshaped` and `cast` spare that where they can.
 
 
 def reshaped(x: Tensor, *shape: int) -> Tensor:

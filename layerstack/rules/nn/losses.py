@@ -45,7 +45,7 @@ def batch_elementwise_loss(op: OpOverload, size: int, *args: Any) -> Any:
     is_backward = "grad_output" in named
     if is_backward and reduction == _MEAN:
         named["grad_output"] = named["grad_output"] / max(math.prod(shape), 1)
-    for name in ("grad_output", "self", "target")[not is_backward :]:
+    for name in ("grad_output", "self", "target") if is_backward else ("self", "target"):
         named[name] = named[name].expand(size, *shape)
     result = op(*facts.unbind({**named, "reduction": _NONE})[0])
     return Batched(result) if is_backward else _reduced(result, reduction)

@@ -98,7 +98,8 @@ def _group_norm_backward_of_samples(
 
 def _without_elements(x: Operand, size: int, samples: int, groups: int) -> tuple[Batched, ...]:
     lanes = lanes_first(x, size)
-    return Batched(lanes.clone()), *(Batched(lanes.new_zeros(size, samples, groups)) for _ in "ab")
+    mean = lanes.new_zeros(size, samples, groups)
+    return Batched(lanes.clone()), Batched(mean), Batched(mean.clone())
 
 
 @sized_rule(aten.native_group_norm_backward)

@@ -50,7 +50,7 @@ def forward(named: Kwargs, size: int, undropped: tuple[Any, ...]) -> tuple[Any, 
     *_, value, weights = _prepare(named, size)
     kept = torch.rand(weights.shape[1:], device=weights.device) >= named["dropout_p"]
     output = torch.empty_like(undropped[0].value).copy_(_rescaled(weights, kept, named) @ value)
-    seed = 2 if len(undropped) == 4 else 6
+    seed = 2 if len(undropped) == 4 else 6  # Its place in the efficient kernel, or the others.
     return Batched(output), *undropped[1:seed], kept, *undropped[seed + 1 :]
 
 

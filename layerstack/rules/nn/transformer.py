@@ -60,12 +60,8 @@ def multi_head_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
 @decomposition(*available("_transformer_encoder_layer_fwd"))
 def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     projections, (use_gelu, norm_first, eps) = args[:4], args[4:7]
-    norms, up, down, (mask, mask_type) = (
-        (args[7:9], args[9:11]),
-        args[11:13],
-        args[13:15],
-        args[15:],
-    )
+    norms, up, down = (args[7:9], args[9:11]), args[11:13], args[13:15]
+    mask, mask_type = args[15:]
 
     def attend(x: Tensor) -> Tensor:
         options = mask, False, False, mask_type

@@ -31,9 +31,8 @@ def form_of_spec(spec: Json, fields: Json) -> Form:
         keys = context.get("dict_context")
     else:
         keys = json.loads(context) if isinstance(context, str) and context[:1] == "[" else None
-    if keys and isinstance(
-        keys[0], list
-    ):  # A dataclass lists its fields, then those that are None.
+    # A dataclass lists its fields, then those that are None.
+    if keys and isinstance(keys[0], list):
         keys = keys[0]
     if not isinstance(keys, list) or len(keys) != len(items):
         return {"kind": "list", "keys": list(range(len(items))), "items": items}

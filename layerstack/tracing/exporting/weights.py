@@ -23,6 +23,7 @@ _DTYPES = {
     13: "bfloat16",
     **dict(enumerate(_RARE.split(), 28)),
 }
+_DYNAMIC_SYMBOLS = 11  # The type of ELF section that lists what a library exports.
 _BLOB_SYMBOL = b"_binary_constants_bin_start\0"
 
 
@@ -104,7 +105,7 @@ def _constants_in(library: bytes) -> memoryview | None:
         struct.unpack_from("<H", library, 60),
     )
     sections = [struct.unpack_from("<IIQQQQI", library, table + 64 * i) for i in range(count)]
-    exported = next((section for section in sections if section[1] == 11), None)  # SHT_DYNSYM
+    exported = next((section for section in sections if section[1] == _DYNAMIC_SYMBOLS), None)
     if exported is None:
         return None
     *_, offset, size, link = exported

@@ -36,9 +36,9 @@ class Lifetimes:
 
     def ends_at(self, operand: Any, node: Node) -> bool:
         """Whether an operand is a whole buffer, laid out like the result, that dies at `node`."""
-        if not is_tensor(operand) or info(operand)._replace(stride=()) != info(node)._replace(
-            stride=()
-        ):
+        if not is_tensor(operand):
+            return False
+        if info(operand)._replace(stride=()) != info(node)._replace(stride=()):
             return False
         root = self._roots[operand]
         others = (n for n in node.all_input_nodes if n is not operand)
@@ -64,21 +64,21 @@ def remove_writes(graph: Graph) -> None:
     roots: dict[Node, Node] = {}
     # For each root, the last place that uses any view that has been made of it so far.
     last_uses: dict[Node, int] = {}
-    private: set[Node] = set()
+    unshared: set[Node] = set()
     for node, place in places.items():
         op = op_in(node)
         twin = op.functional if op and op.writes and not has_effect(node) else None
         if twin is not None and twin.is_pointwise and not twin.is_composite and is_tensor(node):
             target = node.all_input_nodes[0]
-            is_last = target in private and last_uses[roots[target]] == place
+            is_last = target in unshared and last_uses[roots[target]] == place
             if is_last and _keeps_dtype(node, twin) and all_row_major(node):
                 node.target = twin.overload
                 del node.meta["aliases"]
         source = alias_source(node)
         root = roots[node] = node if source is None else roots[source]
         last_uses[root] = max([last_uses.get(root, place), *map(places.__getitem__, node.users)])
-        if _is_own(node) if source is None else source in private and _is_plain_view(node, source):
-            private.add(node)
+        if _is_own(node) if source is None else source in unshared and _is_plain_view(node, source):
+            unshared.add(node)
 
 
 def _keeps_dtype(node: Node, twin: Op) -> bool:

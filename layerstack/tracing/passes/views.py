@@ -68,6 +68,7 @@ def _sources(node: Node) -> Iterator[Node]:
 
 
 def _kind(tensor: Info) -> object:
+    """A lazy tensor is of a kind with no other, since `lazy` does not tell which bit is set."""
     return tensor.dtype, tensor.requires_grad, tensor.lazy and object()
 
 
@@ -101,8 +102,7 @@ def _drop_broadcasts(node: Node) -> None:
             ):
                 break
             others = [arg for j, arg in enumerate(node.args) if j != i and is_tensor(arg)]
-            if broadcast_shape(source, *others) != info(node).shape or not is_row_major(
-                info(source)
-            ):
+            keeps_shape = broadcast_shape(source, *others) == info(node).shape
+            if not keeps_shape or not is_row_major(info(source)):
                 break
             node.update_arg(i, operand := source)
