@@ -29,6 +29,8 @@ NO_ORACLE = {
     # The chunked kernel's gradient is a constant to autograd. Finite differences check these.
     "nn.functional.linear_cross_entropy.chunked": "vmap_jvp",
     "nn.functional.linear_cross_entropy.chunked_none": "vmap_jvp",
+    # Plain autograd, outside the transform, gives NaN for its second derivative at -inf.
+    "masked.logaddexp": _FLOOR,
     # At the tip of a cone, central differences cancel.
     "linalg.norm.subgradients_at_zero": "grad|jvp",
 }
