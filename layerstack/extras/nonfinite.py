@@ -102,7 +102,8 @@ class _Watcher:
 
 def _parts_to_check(step: Step) -> list[tuple[str, Callable[[list[Any]], list[Any]]]]:
     name = str(step.op)
-    if step.node is not None or getattr(step.op, "is_view", False):
+    is_view = getattr(step.op, "is_view", False) and not name.startswith("aten.to.")
+    if step.node is not None or is_view:  # A cast only may be a view, and can overflow.
         return []
     if name.startswith("aten.") and ("empty" in name or "resize" in name):  # Stale memory.
         return []

@@ -147,3 +147,8 @@ def test_a_replay_is_checked_too(nest):
         x = positive(2, 3, at=0, value=2)
         assert_close(f(x), loop(lambda x: plain_grad(root, x), x))
     assert is_at(caught(f, positive(2, 3, at=(1, 1), value=0)), aten.sqrt.default, root, (1,))
+
+
+def test_a_cast_that_overflows_is_found():
+    with pytest.raises(ls.NonFiniteError, match=r"aten\.to.* an infinity in lane 1"):
+        ls.find_nonfinite(ls.vmap(lambda x: x.half()))(torch.tensor([1.0, 1e6]))
