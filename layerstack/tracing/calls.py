@@ -26,7 +26,7 @@ class CallWatch(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.ran_backward = False
+        self.ran_backward = self.printed = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -35,7 +35,7 @@ class CallWatch(TorchFunctionMode):
         if handler is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         if private.are_functorch_transforms_active():  # Its tensors are not those that ops get.
-            if handler is not _set_requires_grad:
+            if handler not in (_set_requires_grad, _prints):
                 self.recorder.spoil(f"it calls {func.__name__} inside a torch.func transform")
             return func(*args, **(kwargs or {}))
         return handler(self, func, args, kwargs or {})
@@ -74,6 +74,11 @@ def _backward(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
+def _prints(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    watch.printed = True
+    return func(*args, **kwargs)
+
+
 def _set_requires_grad(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
     if isinstance(tensor, Wrapper):
@@ -109,6 +114,7 @@ _HANDLERS: dict[Any, Handler] = {
     for handler, funcs in (
         (_leaves_torch, (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)),
         (_leaves_torch, (Tensor.apply_, Tensor.map_, Tensor.map2_)),
+        (_prints, (Tensor.__repr__, Tensor.__format__)),
         (_backward, (Tensor.backward, torch.autograd.backward)),
         (_set_requires_grad, (Tensor.requires_grad_, _accessors("requires_grad")[1])),
         (_spoiling("it uses the .grad of a tensor from outside", False), _accessors("grad")),

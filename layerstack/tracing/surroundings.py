@@ -26,8 +26,10 @@ from torch.autograd import Function
 
 from layerstack.core import private
 from layerstack.errors import LIBRARY_FOLDERS
+from layerstack.interpreters.custom import Definition
 from layerstack.tracing.cache_keys import SCALARS, frozen, is_array
 from layerstack.tracing.tensors import is_plain
+from layerstack.transforms.custom import Transform
 
 MAX_OBJECTS = 50_000
 MAX_ITEMS = 256
@@ -118,6 +120,13 @@ class Surroundings:
             self._pending.append(value())
         elif isinstance(value, ContextVar):
             self._add(value.name, functools.partial(value.get, _MISSING))
+        elif isinstance(value, Transform):
+            self._pending += vars(value).values()
+        elif isinstance(value, Definition):
+            self._add("a fallback", functools.partial(getattr, value, "fallback"))
+            for table in (value.handlers, value.decompositions):
+                self._add(f"the handlers of {value.name}", _same_items(table.values()))
+                self._pending += table.values()
         elif isinstance(value, Generator):
             self.generators.append(value)
         elif isinstance(value, tuple | list | dict | deque | set | frozenset | bytearray):

@@ -189,6 +189,8 @@ def _check_python_effects(
     # A seed that leaves the generator as it already was shows in no other way.
     if watch.recorder.drawn and "manual_seed" in found.own_names:
         raise Spoiled("it seeds a generator")
+    if watch.printed and any(isinstance(leaf, str) for leaf in results):
+        raise Spoiled("it returns a string, which may spell a tensor's values")
     for leaf in results:
         if not isinstance(leaf, (Tensor, *SCALARS)) and all(leaf is not a for a in arguments):
             raise Spoiled(f"it returns a {type(leaf).__name__}, which it could not make afresh")

@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from layerstack import RetraceWarning, functional_call, grad, jit
+from layerstack.extend import Transform
 from layerstack.tracing.jit import MAX_TRACES
 from tests.oracles import rand
 from tests.tracing.counting import Counted
@@ -398,6 +399,21 @@ def test_a_change_to_state_that_is_reached_indirectly_shows(name):
     assert not torch.equal(before[1], f(x))
     assert_close([counted(x), counted(x)], [f(x)] * 2)
     assert counted.runs == 2
+
+
+def test_the_handlers_of_a_custom_transform_are_watched():
+    scaled, x, options = Transform("scaled"), rand(2), {"scale": 2}
+    fast = jit(scaled(torch.sin))
+    assert_close(fast(x), x.sin())
+    scaled.handler(torch.ops.aten.sin.default)(lambda op, x: op(x) * options["scale"])
+    for options["scale"] in (2, 3):
+        assert_close(fast(x), x.sin() * options["scale"])
+
+
+def test_a_string_made_of_a_tensor_is_not_frozen():
+    fast = jit(lambda x: f"got {x}")
+    for x in rand(2, 2):
+        assert fast(x) == f"got {x}"
 
 
 def test_a_global_module_hook_shows():
