@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 
@@ -23,6 +24,22 @@ def plain_grad(f, x, create_graph=False):
 
 def central_difference(f, x, v, h=1e-6):
     return (f(x + h * v) - f(x - h * v)) / (2 * h)
+
+
+class OpLog(TorchDispatchMode):
+    """Lists the ops that reach the kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **(kwargs or {}))
+
+    @property
+    def names(self):
+        return [op.overloadpacket.__name__ for op in self.ops]
 
 
 def peak_bytes(run):

@@ -11,13 +11,14 @@ import torch
 from torch.autograd import forward_ad
 
 import layerstack
-from tests.conformance.database import DRAWS, Recorder, require, substitute
+from tests.conformance.database import DRAWS, require, substitute
 from tests.conformance.differences import (
     along_curve,
     assert_mixed_derivative,
     mixed_difference,
     zeros,
 )
+from tests.oracles import OpLog
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4}
 
@@ -222,9 +223,9 @@ def op_count(program, rng):
 
     def count(batched):
         arguments = batched.arguments
-        with Recorder() as recorder:
+        with OpLog() as log:
             batched.fn(layerstack, *arguments)
-        return len(recorder.ops)
+        return len(log.ops)
 
     def run():
         assert count(large) <= count(small)

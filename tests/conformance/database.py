@@ -9,8 +9,9 @@ import hypothesis
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from tests.oracles import OpLog
 
 # Importing the database freezes the backend flags and loads torch's own Hypothesis profile.
 _profile = hypothesis.settings.get_current_profile_name()
@@ -55,18 +56,6 @@ def tensors_in(tree):
 def substitute(values, positions, new):
     changes = dict(zip(positions, new, strict=True))
     return [changes.get(i, value) for i, value in enumerate(values)]
-
-
-class Recorder(TorchDispatchMode):
-    """Lists the kernels that are run."""
-
-    def __init__(self):
-        super().__init__()
-        self.ops = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.ops.append(func)
-        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -129,7 +118,7 @@ def _flatten(trees):
 def _draws_numbers(run, device):
     generator = torch.get_device_module(device) if device != "cpu" else torch
     before = generator.get_rng_state()
-    with Recorder() as recorder:
+    with OpLog() as recorder:
         outputs = run()
     if all(x.numel() for x in outputs):
         return not torch.equal(before, generator.get_rng_state())

@@ -11,14 +11,13 @@ from torch import nn
 from torch.autograd.functional import hessian as plain_hessian
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import layerstack
 from layerstack import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from layerstack.core.ops import op_of
 from layerstack.rules.plans import plan_for
-from tests.oracles import loop, plain_grad, rand, thread_state
+from tests.oracles import OpLog, loop, plain_grad, rand, thread_state
 
 
 def test_a_saved_output_keeps_its_place_in_the_levels_below():
@@ -211,25 +210,15 @@ def test_a_tensor_passed_by_keyword_is_seen():
     assert_close(vmap(f)(weights), loop(f, weights))
 
 
-class Names(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append(func.overloadpacket.__name__)
-        return func(*args, **(kwargs or {}))
-
-
 def test_a_users_mode_may_lie_between_two_transforms():
-    x, names = rand(), Names()
+    x, log = rand(), OpLog()
 
     def outer(x):
-        with names:
+        with log:
             return grad(torch.sin)(x) * x
 
     assert_close(grad(outer)(x), x.cos() - x * x.sin())
-    assert {"sin", "cos", "mul"} <= set(names.seen)
+    assert {"sin", "cos", "mul"} <= set(log.names)
 
 
 def test_inference_mode_outside_does_not_zero_the_derivative():
@@ -244,7 +233,7 @@ def test_inference_mode_outside_does_not_zero_the_derivative():
 def test_an_interrupt_leaves_no_state_behind():
     def f(x):
         torch.set_grad_enabled(False)
-        Names().__enter__()
+        OpLog().__enter__()
         raise KeyboardInterrupt
 
     before = thread_state()

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import (
     checkpoint,
     checkpoint_sequential,
@@ -16,7 +15,7 @@ from torch.utils.checkpoint import (
 
 from layerstack import functional_call, grad, jacrev, vmap
 from tests.interpreters.functions.nestings import ALL, REVERSE, SECOND, check, run
-from tests.oracles import loop, peak_bytes, plain_grad, rand
+from tests.oracles import OpLog, loop, peak_bytes, plain_grad, rand
 
 aten = torch.ops.aten
 recomputed = functools.partial(checkpoint, use_reentrant=False)
@@ -170,16 +169,6 @@ def test_write_to_a_tensor_that_a_lower_level_saved_is_noticed(region):
         assert_close(grad(f)(w), plain_grad(lambda w: (w.cos() * (w * w.cos()).cos()).sum(), w))
 
 
-class Kernels(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen.append(func)
-        return func(*args, **(kwargs or {}))
-
-
 def deep(region, blocks=8, depth=8):
     def block(h):
         for _ in range(depth):
@@ -229,8 +218,8 @@ def test_selective_checkpoint_does_not_recompute_what_it_keeps(nesting):
         def f(x):
             return region(lambda h: h.tanh().sin().cos(), x).sum()
 
-        with Kernels() as mode:
+        with OpLog() as mode:
             MEMORY[nesting](f)(rand(2, 3))
-        return mode.seen.count(aten.tanh.default)
+        return mode.ops.count(aten.tanh.default)
 
     assert (kernels(recomputed), kernels(selective)) == (2, 1)

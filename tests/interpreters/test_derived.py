@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerstack import (
     UnsupportedError,
@@ -23,22 +22,15 @@ from layerstack import (
     vjp,
     vmap,
 )
-from tests.oracles import central_difference, loop, plain_grad, rand
+from tests.oracles import OpLog, central_difference, loop, plain_grad, rand
 
 aten = torch.ops.aten
 
 
 def kernels_of(run):
-    names = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            names.append(func.overloadpacket.__name__)
-            return func(*args, **(kwargs or {}))
-
-    with Recorder():
+    with OpLog() as log:
         run()
-    return names
+    return log.names
 
 
 def block(x):

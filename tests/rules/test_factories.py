@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from layerstack import vmap
-from tests.rules.looping import batchings, check_against_loop, lane, table
+from tests.rules.looping import batchings, check_rule, lane
+from tests.rules.samples import cases
 
 
-@table(
+@cases(
     zeros_like=(lambda x: torch.zeros_like(x).add_(x), (3,)),
     full_like=(lambda x: torch.full_like(x, 2, dtype=torch.float32).mul_(x), ()),
     new_ones=(lambda x: x.new_ones(2, 3).mul_(x), (3,)),
@@ -17,8 +18,8 @@ from tests.rules.looping import batchings, check_against_loop, lane, table
     logspace=(lambda start: torch.logspace(start, 1, 3, base=2), ()),
     is_same_size=(lambda x, y: x * x.is_same_size(y), (3,), (3,)),
 )
-def test_vmap_equals_the_loop(fn, specs):
-    check_against_loop(fn, specs)
+def test_vmap_equals_the_loop(function, makers):
+    check_rule(function, makers)
 
 
 @pytest.mark.parametrize("make", [torch.clone, torch.empty_like, torch.zeros_like])

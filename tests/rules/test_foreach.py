@@ -3,12 +3,13 @@ import torch
 
 from layerstack import vmap
 from layerstack.errors import TransformError
-from tests.rules.looping import check_against_loop, table
+from tests.rules.looping import check_rule
+from tests.rules.samples import cases
 
 FACTORS = torch.tensor([2.0, 3.0], device="cpu")
 
 
-@table(
+@cases(
     unary=(lambda x, y: torch._foreach_sin([x, y]), (3,), ()),
     lists=(lambda x, y: torch._foreach_add([x, y], [y, y], alpha=2), (3,), (3,)),
     numbers=(lambda x, y: torch._foreach_mul([x, y], [2, 3]), (3,), (2,)),
@@ -22,8 +23,8 @@ FACTORS = torch.tensor([2.0, 3.0], device="cpu")
     norm=(lambda x, y: torch._foreach_norm([x, y], 1), (3, 3), ()),
     max=(lambda x: torch._foreach_max([x]), (3, 3)),
 )
-def test_vmap_equals_the_loop(fn, specs):
-    check_against_loop(fn, specs)
+def test_vmap_equals_the_loop(function, makers):
+    check_rule(function, makers)
 
 
 @pytest.mark.parametrize("name", ["add", "maximum", "copy"])
@@ -32,7 +33,7 @@ def test_in_place_ops_write_what_the_loop_writes(name):
         getattr(torch, f"_foreach_{name}_")([x[0], x[1]], [y, -y])
         return x
 
-    check_against_loop(update, [(2, 3), (3,)], writes_first=True)
+    check_rule(update, [(2, 3), (3,)], writes_first=True)
 
 
 def test_lists_of_unequal_length_are_refused():

@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 from layerstack import vmap
 from layerstack.errors import DivergenceError
-from tests.rules.samples import cases, check_against_loop, check_rule, distinct, ints, mask, real
+from tests.rules.looping import check_against_loop, check_rule
+from tests.rules.samples import cases, distinct, ints, mask, real
 
 aten = torch.ops.aten
 ALL = slice(None)

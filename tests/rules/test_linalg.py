@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from layerstack import jvp, vmap
 from layerstack.errors import DivergenceError
-from tests.rules.samples import OpLog, cases, check_against_loop, check_rule, cplx, real
+from tests.rules.looping import ResultLog, check_against_loop, check_rule
+from tests.rules.samples import cases, cplx, real
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.triangular_solve")
 
@@ -111,7 +112,7 @@ def test_stft_and_its_inverse():
 
 def test_a_shared_matrix_is_factorised_once():
     matrix, sides = torch.randn(4, 4), torch.randn(5, 4)
-    with OpLog() as log:
+    with ResultLog() as log:
         vmap(linalg.solve, (None, 0))(matrix, sides)
     (results,) = (x for op, x in log.calls if op is torch.ops.aten._linalg_solve_ex.default)
     assert results[1].shape == (4, 4)

@@ -6,19 +6,20 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from layerstack import vmap
-from tests.rules.looping import Spec, check_against_loop, check_refused_like_one_example, table
+from tests.rules.looping import check_refused_like_one_example, check_rule
+from tests.rules.samples import cases, ints, mask, real
 
 aten = torch.ops.aten
-MASK = Spec((3,), torch.bool)
+MASK = mask(3)
 
 
-@table(
+@cases(
     broadcast=(torch.sub, (3, 1), (2, 1, 3)),
     scalar_lanes=(torch.mul, (), (3, 3)),
     where=(torch.where, MASK, (), (2, 3)),
-    where_scalar_condition=(torch.where, Spec((), torch.bool), Spec((3,), torch.float32), ()),
+    where_scalar_condition=(torch.where, mask(), real(3, dtype=torch.float32), ()),
     clamp_without_min=(lambda x, high: x.clamp(max=high), (3,), (2, 1)),
-    lerp_scalar_weight=(torch.lerp, Spec((3,), torch.float32), Spec((3,), torch.float32), ()),
+    lerp_scalar_weight=(torch.lerp, real(3, dtype=torch.float32), real(3, dtype=torch.float32), ()),
     two_results=(torch.frexp, (3,)),
     polar=(torch.polar, (3,), (2, 1)),
     floor_divide=(torch.floor_divide, (3,), ()),
@@ -26,26 +27,26 @@ MASK = Spec((3,), torch.bool)
     hardtanh_backward=(lambda g, x: aten.hardtanh_backward(g, x, -1, 1), (3,), (3,)),
     prelu=(F.prelu, (2, 3, 2), (3,)),
     log_sigmoid=(F.logsigmoid, (3,)),
-    masked_fill=(torch.masked_fill, Spec((2, 3), torch.float32), MASK, ()),
-    fill=(aten.fill.Tensor, Spec((3,), torch.float32), ()),
-    copy=(aten.copy.default, Spec((2, 3), torch.float32), (3,)),
+    masked_fill=(torch.masked_fill, real(2, 3, dtype=torch.float32), MASK, ()),
+    fill=(aten.fill.Tensor, real(3, dtype=torch.float32), ()),
+    copy=(aten.copy.default, real(2, 3, dtype=torch.float32), (3,)),
 )
-def test_vmap_equals_the_loop(fn, specs):
-    check_against_loop(fn, specs)
+def test_vmap_equals_the_loop(function, makers):
+    check_rule(function, makers)
 
 
-@table(
+@cases(
     add=(torch.Tensor.add_, (3, 3), (3,)),
-    add_wider_scalar=(torch.Tensor.add_, Spec((), torch.float32), ()),
+    add_wider_scalar=(torch.Tensor.add_, real(dtype=torch.float32), ()),
     compare=(torch.Tensor.lt_, (3,), ()),
-    copy=(torch.Tensor.copy_, Spec((3, 3), torch.int32), ()),
-    fill=(torch.Tensor.fill_, (3,), Spec((), torch.int64)),
+    copy=(torch.Tensor.copy_, ints(0, 5, 3, 3, dtype=torch.int32), ()),
+    fill=(torch.Tensor.fill_, (3,), ints(0, 5)),
     zero=(torch.Tensor.zero_, (3,)),
     masked_fill=(torch.Tensor.masked_fill_, (3, 3), MASK, ()),
     masked_fill_number=(lambda x, mask: x.masked_fill_(mask, 2), (3, 3), MASK),
 )
-def test_in_place_ops_write_what_the_loop_writes(fn, specs):
-    check_against_loop(fn, specs, writes_first=True)
+def test_in_place_ops_write_what_the_loop_writes(function, makers):
+    check_rule(function, makers, writes_first=True)
 
 
 DTYPES = (torch.bool, torch.uint8, torch.int64, torch.float32, torch.float64, torch.complex128)
@@ -74,11 +75,11 @@ def test_a_sparse_constant_is_an_operand():
     assert_close(vmap(lambda x: x + sparse)(xs), xs + dense)
 
 
-@table(
+@cases(
     target_would_grow=(lambda x: x.add_(torch.ones(2, 3)), (3,)),
     copy_would_grow=(lambda x: x.copy_(torch.ones(2, 3)), (3,)),
     fill_with_vector=(torch.Tensor.fill_, (2,), (2,)),
     masked_fill_with_vector=(torch.masked_fill, (3,), MASK, (3,)),
 )
-def test_what_one_example_cannot_do_is_refused(fn, specs):
-    check_refused_like_one_example(fn, specs)
+def test_what_one_example_cannot_do_is_refused(function, makers):
+    check_refused_like_one_example(function, makers)

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from layerstack import grad, jvp, vmap
-from tests.rules.samples import OpLog, cases, check_against_loop, check_rule, cplx, ints, mask, real
+from tests.rules.looping import ResultLog, check_against_loop, check_rule
+from tests.rules.samples import cases, cplx, ints, mask, real
 
 sizes = st.integers(0, 3)
 scaled = {"beta": 0.5, "alpha": -2}
@@ -74,14 +75,14 @@ def test_the_shared_side_is_not_repeated_even_in_its_gradient(in_dims, stack):
         args = shared, torch.randn(lanes, *stack, 32, 2)
     else:
         args = torch.randn(lanes, *stack, 2, 32), shared
-    with OpLog() as log:
+    with ResultLog() as log:
         vmap(torch.bmm if stack else torch.mm, in_dims)(*args).sum().backward()
     assert max(x.numel() for _, x in log.calls if isinstance(x, torch.Tensor)) == shared.numel()
 
 
 def test_a_linear_layer_stays_one_fused_product():
     x, weight, bias = torch.randn(5, 2, 3), torch.randn(4, 3), torch.randn(4)
-    with OpLog() as log:
+    with ResultLog() as log:
         vmap(F.linear, (0, None, None))(x, weight, bias)
     assert [op for op, _ in log.calls if not op.is_view] == [torch.ops.aten.addmm.default]
 

@@ -4,7 +4,8 @@ from torch.testing import assert_close
 
 from layerstack import vmap
 from layerstack.errors import DivergenceError
-from tests.rules.samples import cases, check_against_loop, mask, real
+from tests.rules.looping import check_against_loop
+from tests.rules.samples import cases, mask, real
 
 READS = {  # A read, lanes that agree on it, its outcome, and lanes that do not agree.
     "item": (lambda x: x.item(), [2.0, 2.0], 2.0, [2.0, 3.0]),

@@ -3,7 +3,8 @@ import torch
 from torch.nn import functional as F
 
 from layerstack import vmap
-from tests.rules.samples import cases, check_against_loop, check_rule, distinct, ints, real
+from tests.rules.looping import check_against_loop, check_rule
+from tests.rules.samples import cases, distinct, ints, real
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 

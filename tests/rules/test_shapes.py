@@ -1,7 +1,8 @@
 import torch
 import torch.nn.functional as F
 
-from tests.rules.looping import Spec, check_against_loop, check_refused_like_one_example, table
+from tests.rules.looping import check_refused_like_one_example, check_rule
+from tests.rules.samples import cases, ints, real
 
 aten = torch.ops.aten
 
@@ -11,17 +12,17 @@ def flat_pixels(images):
     return images.movedim(1, -1).view(-1)
 
 
-@table(
+@cases(
     stack=(lambda x, y: torch.stack([x, y], -1), (3,), (3,)),
-    stack_scalars=(lambda x, y: torch.stack([x, y]), (), Spec((), torch.float32)),
+    stack_scalars=(lambda x, y: torch.stack([x, y]), (), real(dtype=torch.float32)),
     cat=(lambda x, y: torch.cat([x, y], -1), (3, 1), (3, 2)),
-    cat_empty_vector=(lambda x, y: torch.cat([x, y], 1), (0,), Spec((3, 2), torch.float32)),
+    cat_empty_vector=(lambda x, y: torch.cat([x, y], 1), (0,), real(3, 2, dtype=torch.float32)),
     cat_only_empty_vectors=(lambda x: torch.cat([x, x], 1), (0,)),
     cat_then_view=(lambda x: torch.cat([x.permute(2, 0, 1)] * 2).view(-1), (2, 2, 3)),
     pad_then_view=(lambda x: F.pad(x.permute(2, 0, 1), (1, 1)).view(-1), (2, 2, 3)),
     cat_channels_last=(lambda x: flat_pixels(torch.cat([x.movedim(-1, 1)] * 2, 1)), (2, 2, 2, 3)),
     pad_channels_last=(lambda x: flat_pixels(F.pad(x.movedim(-1, 1), (1, 1))), (2, 2, 2, 3)),
-    block_diag=(torch.block_diag, (2, 3), Spec((2,), torch.int64), ()),
+    block_diag=(torch.block_diag, (2, 3), ints(0, 5, 2), ()),
     flip=(lambda x: x.flip(0, -1), (3, 2, 3)),
     flip_scalar=(lambda x: x.flip(0), ()),
     roll=(lambda x: x.roll((1, -1), (0, -1)), (3, 3)),
@@ -40,16 +41,16 @@ def flat_pixels(images):
     slice_scatter=(lambda x, y: x.slice_scatter(y, 1, 1), (3, 3), (3, 2)),
     diagonal_scatter=(lambda x, y: x.diagonal_scatter(y, -1), (3, 3), (2,)),
 )
-def test_vmap_equals_the_loop(fn, specs):
-    check_against_loop(fn, specs)
+def test_vmap_equals_the_loop(function, makers):
+    check_rule(function, makers)
 
 
-@table(
+@cases(
     cat_scalars=(lambda x: torch.cat([x, x]), ()),
     tril_of_vector=(torch.tril, (2,)),
     pad_too_many_dims=(lambda x: F.pad(x, (1, 1, 1, 1)), (2,)),
     repeat_too_few_dims=(lambda x: x.repeat(2), (2, 2)),
     diag_embed_scalar=(torch.diag_embed, ()),
 )
-def test_what_one_example_cannot_do_is_refused(fn, specs):
-    check_refused_like_one_example(fn, specs)
+def test_what_one_example_cannot_do_is_refused(function, makers):
+    check_refused_like_one_example(function, makers)

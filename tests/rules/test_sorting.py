@@ -5,7 +5,8 @@ import torch
 
 from layerstack import vmap
 from layerstack.errors import DivergenceError
-from tests.rules.samples import cases, check_against_loop, check_rule, distinct, ints, real
+from tests.rules.looping import check_against_loop, check_rule
+from tests.rules.samples import cases, distinct, ints, real
 
 
 def ascending(*shape):

@@ -6,19 +6,18 @@ from torch.testing import assert_close
 from layerstack import grad, vmap
 from layerstack.errors import DivergenceError, TransformError
 from tests.rules.looping import (
-    Spec,
     batchings,
-    check_against_loop,
     check_refused_like_one_example,
+    check_rule,
     lane,
     ops_sent,
-    table,
 )
+from tests.rules.samples import cases, cplx
 
 aten = torch.ops.aten
-COMPLEX = Spec((3,), torch.complex128)
+COMPLEX = cplx(3)
 
-views = table(
+views = cases(
     select=(lambda x: x.select(-2, -1), (3, 2, 3)),
     slice=(lambda x: x[1:, ::2], (3, 3)),
     narrow=(lambda x: x.narrow(-1, 1, 2), (3, 3)),
@@ -51,22 +50,22 @@ views = table(
 
 
 @views
-def test_a_write_through_a_view_reaches_the_argument(fn, specs):
-    check_against_loop(lambda x: fn(x).mul_(2), specs, writes_first=True)
+def test_a_write_through_a_view_reaches_the_argument(function, makers):
+    check_rule(lambda x: function(x).mul_(2), makers, writes_first=True)
 
 
 @views
-def test_a_view_has_the_strides_of_one_example(fn, specs):
+def test_a_view_has_the_strides_of_one_example(function, makers):
     def geometry(x):
-        view = fn(x)
+        view = function(x)
         steps = [step for size, step in zip(view.shape, view.stride(), strict=True) if size > 1]
         return torch.tensor([view.storage_offset(), *steps])
 
-    for args, in_dims in batchings(specs, 3):
+    for args, in_dims in batchings(makers, 3):
         assert_close(vmap(geometry, in_dims)(*args)[0], geometry(*lane(args, in_dims, 0)))
 
 
-@table(
+@cases(
     expand=(lambda x: x.expand(3, -1), (1, 2)),
     expand_rank=(lambda x: x.expand(2, 3, 3), (3,)),
     view_as_complex=(lambda x: torch.view_as_complex(x.contiguous()), (3, 2)),
@@ -85,11 +84,11 @@ def test_a_view_has_the_strides_of_one_example(fn, specs):
         (2,),
     ),
 )
-def test_vmap_equals_the_loop(fn, specs):
-    check_against_loop(fn, specs)
+def test_vmap_equals_the_loop(function, makers):
+    check_rule(function, makers)
 
 
-@table(
+@cases(
     select=(lambda x: x[1], (3, 3)),
     slice=(lambda x: x[1:], (3, 3)),
     view=(lambda x: x.view(-1), (3, 3)),
@@ -97,11 +96,11 @@ def test_vmap_equals_the_loop(fn, specs):
     unsqueeze=(lambda x: x.unsqueeze(0), (3,)),
     expand=(lambda x: x.expand(3, 3), (1, 3)),
 )
-def test_common_views_send_on_one_op(fn, specs):
-    assert len(ops_sent(fn, specs, 4)) == 1
+def test_common_views_send_on_one_op(function, makers):
+    assert len(ops_sent(function, makers, 4)) == 1
 
 
-@table(
+@cases(
     select_scalar=(lambda x: x.select(0, 0), ()),
     unbind_scalar=(torch.unbind, ()),
     dim_before_first=(lambda x: x.select(-2, 0), (2,)),
@@ -111,8 +110,8 @@ def test_common_views_send_on_one_op(fn, specs):
     view_as_complex=(torch.view_as_complex, ()),
     view_dtype=(lambda x: x.view(torch.int32), ()),
 )
-def test_what_one_example_cannot_do_is_refused(fn, specs):
-    check_refused_like_one_example(fn, specs)
+def test_what_one_example_cannot_do_is_refused(function, makers):
+    check_refused_like_one_example(function, makers)
 
 
 def test_tensor_split_reads_split_points_that_the_examples_agree_on():

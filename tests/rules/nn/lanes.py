@@ -7,12 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import layerstack
+from tests.rules.looping import looped
+from tests.rules.samples import draw
+from tests.rules.samples import real as real
 
 SIZE = 3
-
-
-def real(*shape, dtype=torch.float64):
-    return lambda: torch.randn(shape, dtype=dtype)
 
 
 def unit(*shape, dtype=torch.float64):
@@ -37,20 +36,6 @@ def as_tuple(result):
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
-def looped(fn, in_dims):
-    def run(*args):
-        pairs = list(zip(args, in_dims, strict=True))
-        size = next(x.shape[dim] for x, dim in pairs if dim is not None)
-        # Some kernels ignore strides, so each example is made dense.
-        lanes = [
-            [x if d is None else x.select(d, i).clone() for x, d in pairs] for i in range(size)
-        ]
-        results = [as_tuple(fn(*lane)) for lane in lanes]
-        return tuple(map(torch.stack, zip(*results, strict=True)))
-
-    return run
-
-
 def mapped(fn, in_dims, **options):
     return layerstack.vmap(lambda *args: as_tuple(fn(*args)), tuple(in_dims), **options)
 
@@ -72,10 +57,7 @@ class Layer:
         self.tolerance = {} if tolerance is None else {"rtol": tolerance, "atol": tolerance}
 
     def draw(self, in_dims, size=SIZE):
-        return [
-            make() if dim is None else torch.stack([make() for _ in range(size)], dim)
-            for make, dim in zip(self.makers, in_dims, strict=True)
-        ]
+        return draw(self.makers, in_dims, size)
 
     def patterns(self):
         """Map every argument, and each alone, along the first and the last dim in turn."""

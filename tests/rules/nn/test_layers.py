@@ -1,8 +1,8 @@
 """The laws that hold for every layer."""
 
 import pytest
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.oracles import OpLog
 from tests.rules.nn.lanes import as_tuple, mapped, our_vjp
 from tests.rules.nn.layers import LAYERS
 
@@ -44,19 +44,11 @@ def test_an_empty_batch_keeps_the_shapes(layer):
     ]
 
 
-class OpCounter(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += 1
-        return op(*args, **(kwargs or {}))
-
-
 def test_the_number_of_ops_does_not_grow_with_the_batch(layer):
     in_dims, counts = (0,) * len(layer.makers), []
     for size in (2, 5):
         args = layer.draw(in_dims, size)
-        with OpCounter() as counter:
+        with OpLog() as counter:
             mapped(with_gradients(layer), in_dims)(*args)
-        counts.append(counter.count)
+        counts.append(len(counter.ops))
     assert counts[0] == counts[1] > 0
