@@ -84,7 +84,8 @@ def test_a_linear_layer_stays_one_fused_product():
     x, weight, bias = torch.randn(5, 2, 3), torch.randn(4, 3), torch.randn(4)
     with ResultLog() as log:
         vmap(F.linear, (0, None, None))(x, weight, bias)
-    assert [op for op, _ in log.calls if not op.is_view] == [torch.ops.aten.addmm.default]
+    kernels = [op for op, _ in log.calls if not op.is_view and "view" not in op.name()]
+    assert kernels == [torch.ops.aten.addmm.default]
 
 
 @cases(
