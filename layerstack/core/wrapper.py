@@ -31,7 +31,7 @@ from layerstack.core.private import (
     make_wrapper,
 )
 from layerstack.core.stack import run_on, top
-from layerstack.errors import DivergenceError, EscapedTensorError
+from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
@@ -108,11 +108,31 @@ class Wrapper(Tensor):
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         return REWRITES[Tensor.set_](Tensor.set_, self, *args, **kwargs)  # No mode sees this call.
 
+    def as_subclass(self, cls: Any) -> Any:
+        """Torch calls this on the result of each op that has an operand of a subclass."""
+        own = (vars(each) for each in cls.__mro__ if each not in Tensor.__mro__)
+        changed = [name for names in own for name in names if _changes_behaviour(cls, name)]
+        if changed:
+            raise UnsupportedError(
+                f"{self.token.key.value} cannot make a {cls.__name__} of this tensor.",
+                f"Its tensors have a class of their own, so `{changed[0]}` would be lost.",
+                "Use tensor.as_subclass(torch.Tensor) inside, and convert the transform's results.",
+            )
+        return torch.ops.aten.alias.default(self)
+
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return deep_copy(self, memo)
+
+
+def _changes_behaviour(cls: type, name: str) -> bool:
+    """Whether a subclass's attribute makes it compute otherwise than a plain tensor does."""
+    if name in ("__new__", "__init__", "__repr__", "__deepcopy__", "__reduce_ex__"):
+        return False
+    method = getattr(cls, name, None)
+    return hasattr(Tensor, name) and callable(method) and method is not DISABLED_TORCH_FUNCTION
 
 
 def _read_method(name: str) -> Callable[..., Any]:

@@ -54,6 +54,21 @@ def test_vmap_equals_the_loop(f, randomness):
     assert_close(vmap(f, randomness=randomness)(xs), loop(f, xs))
 
 
+def test_a_tensor_subclass_can_be_an_operand_unless_it_changes_ops():
+    class Tagged(torch.Tensor):
+        unit = "m"
+
+    class Clipped(torch.Tensor):
+        def sum(self):
+            return super().sum().clamp(max=0)
+
+    xs, weight = rand(4, 3), rand(3)
+    got = vmap(grad(lambda x: (x * weight.as_subclass(Tagged)).sin().sum()))(xs)
+    assert_close(got.as_subclass(torch.Tensor), weight * (xs * weight).cos())
+    with pytest.raises(NotImplementedError, match="`sum` would be lost"):
+        vmap(lambda x: (x * weight.as_subclass(Clipped)).sum())(xs)
+
+
 def test_a_subclass_of_defaultdict_keeps_its_factory():
     class Counts(collections.defaultdict):
         pass
