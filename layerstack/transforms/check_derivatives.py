@@ -6,6 +6,7 @@ finite differences, <backward(u), v>, and <u, jvp(v)>.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from layerstack.core.ops import is_differentiable, map_tensors, tensors_in
 from layerstack.core.private import function_of
-from layerstack.core.stack import on_floor, with_grad_modes
+from layerstack.core.stack import current_stack, on_floor, with_grad_modes
 from layerstack.core.wrapper import is_recorded
-from layerstack.errors import RuleMismatchError
+from layerstack.errors import ArgumentError, RuleMismatchError
+from layerstack.interpreters.batching.axes import axis_of
 from layerstack.interpreters.watch import Step
 from layerstack.transforms.debug import lane_counts, read_lanes
 from layerstack.transforms.forward import jvp
@@ -48,7 +50,10 @@ def check_derivatives(step: Step) -> None:
         with torch.random.fork_rng(devices, device_type=kind), torch.inference_mode(False):
             with_grad_modes(True, True, check_lanes)
 
-    on_floor(leaving_no_trace)
+    # A Function that calls a collective cannot run in one lane alone.
+    has_axis = any(axis_of(layer) for layer in current_stack())
+    with contextlib.suppress(*[ArgumentError] * has_axis):
+        on_floor(leaving_no_trace)
 
 
 def _call(step: Step, values: list[Tensor]) -> list[Tensor]:

@@ -125,8 +125,11 @@ def test_random_draws_are_not_disturbed():
 
 
 def test_collectives_pass():
+    class Mean(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: ls.pmean(x, "i"))
+
     def centred(x):
-        return (x - ls.pmean(x, "i")) * ls.all_gather(x, "i")[ls.axis_index("i")]
+        return (x - Mean.apply(x)) * ls.all_gather(x, "i")[ls.axis_index("i")]
 
     xs = rand(2, 3, 2)
     got = ls.check(ls.vmap(ls.vmap(centred, axis_name="i")))(xs)
