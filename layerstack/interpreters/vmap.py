@@ -30,6 +30,7 @@ from layerstack.interpreters.batching.batched_tensor import (
 from layerstack.interpreters.batching.fresh import FreshTensors
 from layerstack.interpreters.batching.reruns import Rerun
 from layerstack.rules.batched import Batched, BatchInfo, agreed
+from layerstack.rules.dims import flattened
 from layerstack.rules.loop import loop_over
 from layerstack.rules.plans import POINTWISE, plan_for
 from layerstack.rules.registry import PLANS, Entry
@@ -40,13 +41,15 @@ aten = torch.ops.aten
 class VmapState:
     """What one vmap remembers between ops."""
 
-    __slots__ = ("fresh", "looped", "rerun")
+    __slots__ = ("fresh", "looped", "partial_failure", "rerun")
 
     def __init__(self) -> None:
         self.fresh = FreshTensors()
         self.looped: set[Op] = set()
         # Set if the function runs more than once, on chunks or groups of the lanes.
         self.rerun: Rerun | None = None
+        # Set if an op raised for all lanes what a loop would raise for only some.
+        self.partial_failure: DivergenceError | None = None
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -180,6 +183,10 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
         except DivergenceError as error:
             _claim(layer, error)
             raise
+        except torch.linalg.LinAlgError:
+            if op.name == "_linalg_check_errors":
+                under(layer.below, _note_failure, layer.token.state, operands[0])
+            raise
         if result is not NotImplemented:
             return _wrap(layer, op, args, kwargs, result)
     raise AssertionError(f"the plan for {op} does not end in the loop")
@@ -273,6 +280,26 @@ def _claim(layer: Interpreter, error: DivergenceError) -> None:
     outcomes, error.outcomes = error.outcomes, None
     if outcomes is not None and layer.token.state.rerun:
         layer.token.state.rerun.split(outcomes, error)
+
+
+def _note_failure(state: VmapState, codes: Batched) -> None:
+    try:
+        failed = flattened(codes).ne(0).any(1)
+        agreed("the handler of this LinAlgError", failed, "to know whether the op fails")
+    except DivergenceError as error:
+        state.partial_failure = state.partial_failure or error.with_traceback(None)
+        error.__context__ = None  # Its frames refer to the layer.
+
+
+def check_handled_errors(layer: Interpreter) -> None:
+    """The function has returned, so it caught any failure, even in lanes that had none."""
+    state = layer.token.state
+    if state.partial_failure is not None:
+        try:
+            _claim(layer, state.partial_failure)
+            raise state.partial_failure
+        finally:
+            state.partial_failure = None
 
 
 def _warn_of_loop(layer: Interpreter, op: Op) -> None:

@@ -16,7 +16,7 @@ from layerstack.errors import DivergenceError
 from layerstack.interpreters.batching.axes import Axis, named_layer
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.batching.reruns import Rerun, Rewinds, Split
-from layerstack.interpreters.vmap import lanes_of
+from layerstack.interpreters.vmap import check_handled_errors, lanes_of
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
 
@@ -97,6 +97,7 @@ class VmapCall:
             with private.no_torch_function():
                 wrapped = [batch(x, layer.token) if type(x) is Batched else x for x in given]
             leaves, structure = trees.flatten(self.fn(wrapped))
+            check_handled_errors(layer)
             leaves = [lanes_of(layer, x) if isinstance(x, Tensor) else x for x in leaves]
             return [originals.get(id(x), x) for x in leaves] if originals else leaves, structure
 

@@ -384,3 +384,23 @@ def test_results_that_are_not_tensors_pass_through():
     _, aux = ls.vmap(ls.grad(f, has_aux=True))(xs)
     assert (aux["steps"], aux["mode"], aux["mask"]) == (3, "fast", None)
     assert_close(aux["best"].indices, xs.argmax(1))
+
+
+def test_catching_an_error_of_some_examples_is_a_branch():
+    def factor(a):
+        try:
+            return torch.linalg.cholesky(a)
+        except torch.linalg.LinAlgError:
+            return torch.linalg.cholesky(a + 5 * torch.eye(2))
+
+    matrices = torch.tensor([1.0, -2.0, 3.0, -4.0]).view(4, 1, 1) * torch.eye(2)
+    want = loop(factor, matrices)
+    with pytest.raises(ls.DivergenceError, match="False, True, False, True"):
+        ls.vmap(factor)(matrices)
+    with pytest.raises(torch.linalg.LinAlgError):
+        ls.vmap(torch.linalg.cholesky, divergence="split")(matrices)
+    assert_close(ls.vmap(factor)(matrices[1::2]), want[1::2])
+    split = ls.vmap(factor, divergence="split")
+    assert_close(split(matrices), want)
+    grid = torch.stack([matrices, matrices.flip(0), matrices.abs()])
+    assert_close(ls.vmap(split, divergence="split")(grid), loop(lambda m: loop(factor, m), grid))
