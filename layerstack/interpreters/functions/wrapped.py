@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from layerstack.core import private
-from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.ops import Args, tensors_in
 from layerstack.core.stack import current_stack, seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns, value_in
-from layerstack.errors import UnsupportedError
 from layerstack.interpreters.functions.calls import (
     CALL_HANDLERS,
     Call,
@@ -38,17 +37,6 @@ from layerstack.interpreters.functions.opaque import attempt, watch_writes
 
 
 def through(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
-    meta = layer.meta
-    if (
-        isinstance(meta, CustomInterpreterMeta)
-        and meta.differentiates
-        and _is_watched(layer, inputs)
-    ):
-        raise UnsupportedError(
-            f"{meta.name} cannot differentiate {call.name}.",
-            "It would follow the ops of forward, and miss the derivative that the Function gives.",
-            "Write that step with torch ops.",
-        )
     if not _concerns_layers_below(layer, inputs):
         needs = [False] * len(inputs)
         outcome = with_grad_modes(False, False, lambda: _attempt(layer, call, inputs, needs))
@@ -70,11 +58,6 @@ CALL_HANDLERS[TransformType.FUNCTIONALIZE] = CALL_HANDLERS[TransformType.CUSTOM]
 def _attempt(layer: Interpreter, call: Call, inputs: Args, needs: Sequence[bool]) -> Outcome | None:
     is_own = functools.partial(owns, layer)
     return attempt(call.name, lambda: call.forward(inputs, needs), inputs, layer.token, is_own)
-
-
-def _is_watched(layer: Interpreter, inputs: Args) -> bool:
-    """Inside another Function's forward, nothing is differentiated."""
-    return private.is_fwd_grad_enabled() and any(owns(layer, x) for x in inputs)
 
 
 def _concerns_layers_below(layer: Interpreter, inputs: Args) -> bool:
