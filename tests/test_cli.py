@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -32,6 +35,13 @@ def test_a_glob_is_not_also_read_as_a_regular_expression(capsys):
     assert main(["ops", "aten.a*mm"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-1]]
     assert names == ["aten.addbmm", "aten.addmm"]
+
+
+def test_the_manual_shows_what_ops_prints(capsys):
+    page = (Path(__file__).parents[1] / "docs" / "batching-rules.md").read_text()
+    pattern, shown = re.search(r"\$ python -m layerstack ops '(.*)'\n([^`]*)", page).groups()
+    assert main(["ops", pattern]) == 0
+    assert capsys.readouterr().out == shown
 
 
 def test_ops_says_when_nothing_matches(capsys):

@@ -151,7 +151,7 @@ class Jitted(Generic[P, R]):
             inputs: list[Any] = tensors + [reference() for reference in recording.captured]
             self._keep(key, Compiled(recording, inputs, fits, _LOWERINGS[self._backend]))
             if self._traces >= MANY_TRACES and 4 * self._traces > self._calls:
-                self._warn(f"jit keeps tracing {self._name} again, most lately because {reason}")
+                self._warn(f"jit keeps tracing {self._name} again, most recently because {reason}")
         else:
             self._note_refusal(key, recording)
         return result  # type: ignore[no-any-return]
