@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from layerstack.core import private
 from layerstack.core.wrapper import without_dead_wrappers
@@ -77,7 +77,7 @@ def _open(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
             "Pass the tensors in a container with no cycle, and close over the rest.",
         )
     kind = type(tree)
-    if kind is tuple or kind is list:
+    if kind is tuple or kind is list or kind is Size:
         return kind, None, tree
     if kind is dict:
         return kind, tuple(tree), tuple(tree.values())
@@ -150,7 +150,7 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, context, _ = structure
     children = [_unflatten(child, leaves) for child in structure.children]
-    if kind is tuple or kind is list:
+    if kind is tuple or kind is list or kind is Size:
         return kind(children)
     if kind is dict:
         return dict(zip(context, children, strict=True))

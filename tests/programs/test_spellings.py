@@ -148,3 +148,9 @@ def test_python_functions_of_the_elements_are_refused_where_there_is_no_one_valu
         xs[0].map_(escaped[0], max)
     with pytest.raises(TransformError, match="requires grad"):
         grad(lambda x: x.clone().apply_(abs).sum())(xs)
+
+
+def test_a_shape_stays_a_size():
+    xs = rand(4, 3)
+    assert vmap(lambda x: (x, x.shape))(xs)[1].numel() == 3
+    assert vmap(lambda x, shape: x * shape.numel(), (0, None))(xs, xs.shape).equal(xs * 12)
