@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +16,11 @@ from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import owns
 from layerstack.errors import LayerstackError, UnsupportedError
 from layerstack.interpreters.autodiff import derived
+from layerstack.interpreters.autodiff.forward_ops import (
+    BOOKKEEPING,
+    NUMBERS,
+    without_numbers_as_tensors,
+)
 from layerstack.interpreters.autodiff.tracked import (
     Lifts,
     TrackedTensor,
@@ -30,26 +34,24 @@ from layerstack.interpreters.autodiff.transposition import push_forward
 from layerstack.interpreters.autodiff.zero_tangents import (
     ZeroTangent,
     send_with_zeros,
-    zero_tangent,
 )
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
 _ALIAS = op_of(aten.alias.default)
-_NUMBERS = (bool, int, float, complex, torch.SymInt, torch.SymFloat)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
         if DERIVATIONS[op].decomposition is None:
-            return transpose(layer, op, args, kwargs)
+            return _by_transposition(layer, op, args, kwargs)
         return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
     if op.is_pure and not _may_carry_tangents(layer, op, args, kwargs):
         return send_to_next(layer, op, args, kwargs)
-    if len(args) > 1 and (type(args[1]) in _NUMBERS or type(args[0]) in _NUMBERS):
-        op, args = _without_numbers_as_tensors(layer, op, args)
+    if len(args) > 1 and (type(args[1]) in NUMBERS or type(args[0]) in NUMBERS):
+        op, args = without_numbers_as_tensors(layer, op, args)
     try:
         return record(layer, op, args, kwargs, has_tangent)
     except NotImplementedError as error:
@@ -57,11 +59,11 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
             raise
         if not op.is_builtin or not op.is_pure or op.is_random:  # It has run, and cannot again.
             raise _no_derivative(op, error) from error
-    return transpose(layer, op, args, kwargs)
+    return _by_transposition(layer, op, args, kwargs)
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    helper = _HELPERS.get(op)
+    helper = BOOKKEEPING.get(op)
     if helper is not None:
         return helper(layer, *args, **kwargs)
     if op.writes:
@@ -135,7 +137,7 @@ def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bo
     return recorded or (layer.order == 1 and order == ANY)
 
 
-def transpose(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+def _by_transposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op that has no forward formula, and get its tangents from its backward."""
     pairs = {id(x): unpack(layer, x) for x in tensors_in((args, kwargs))}
     moving = {key: (x, v) for key, (x, v) in pairs.items() if v is not None}
@@ -195,68 +197,3 @@ def _may_carry_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) 
         if isinstance(arg, Tensor) and (id(arg) in token.state.wrappers or arg.requires_grad):
             return True
     return False
-
-
-def _without_numbers_as_tensors(layer: Interpreter, op: Op, args: Args) -> tuple[Op, Args]:
-    """Torch would give the number in `x * 2.5` a float64 zero tangent, and compute with that."""
-    slots = [
-        i for i in (0, 1) if type(args[i]) in _NUMBERS and op.parameters[i] in op.tensor_parameters
-    ]
-    if slots == [1] and (twin := _scalar_twin(op)) is not None:
-        return twin, args
-    like = next(tensors_in(args), None)
-    if not slots or like is None:
-        return op, args
-
-    def as_tensor(number: Any) -> Tensor:
-        dtype = torch.result_type(like, number)
-        return torch.scalar_tensor(number, dtype=dtype, device=like.device)
-
-    return op, [under(layer, as_tensor, a) if i in slots else a for i, a in enumerate(args)]
-
-
-@functools.cache
-def _scalar_twin(op: Op) -> Op | None:
-    name = str(op.overload).rpartition(".")[2].replace("Tensor", "Scalar")
-    overload = getattr(op.overload.overloadpacket, name, None)
-    twin = op_of(overload) if overload is not None and overload is not op.overload else None
-    return None if twin is None or twin.is_composite or twin.parameters != op.parameters else twin
-
-
-def _alias(layer: Interpreter, tensor: Tensor) -> Any:
-    """Forward AD takes an alias of each operand to get its primal. No layer below need know."""
-    if type(tensor) is TrackedTensor and not torch.is_inference_mode_enabled():
-        return tensor.shallow_copy()
-    return send_with_zeros(layer, _ALIAS, (tensor,), {})
-
-
-def _lazy_zeros(layer: Interpreter, shape: Any, dtype: Any, device: Any, **options: Any) -> Tensor:
-    return zero_tangent(layer.token, shape, dtype, device)
-
-
-def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **_: Any) -> Any:
-    """Make room for a tangent, with the dtype, strides, offset and lazy bits of its primal."""
-
-    def send(overload: Any, *args: Any, **options: Any) -> Any:
-        return send_to_next(layer, op_of(overload), args, options)
-
-    shape, strides, offset = primal.shape, primal.stride(), primal.storage_offset()
-    if not offset and primal.is_contiguous():
-        memory = send(aten.new_empty_strided.default, tangent, shape, strides, dtype=primal.dtype)
-        zeros = send(aten.zero_.default, memory)
-    else:
-        reach = sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if n)
-        memory = send(aten.new_zeros.default, tangent, [offset + reach + 1], dtype=primal.dtype)
-        zeros = send(aten.as_strided.default, memory, shape, strides, offset)
-    # Torch sets these bits on the wrapper alone, and views of it would mirror its value instead.
-    zeros = send(aten._conj.default, zeros) if primal.is_conj() else zeros
-    return send(aten._neg_view.default, zeros) if primal.is_neg() else zeros
-
-
-# The private ops that forward AD keeps its books with.
-_HELPERS: dict[Op, Callable[..., Any]] = {
-    _ALIAS: _alias,
-    op_of(aten._efficientzerotensor.default): _lazy_zeros,
-    op_of(aten._has_same_storage_numel.default): lambda layer, primal, tangent: True,
-    op_of(aten._new_zeros_with_same_feature_meta.default): _zeros_laid_out_like,
-}
