@@ -14,7 +14,7 @@ supplies those of its own level.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
@@ -198,18 +198,30 @@ class RulesAround:
 
 
 @dataclass(frozen=True)
-class Lowered(Call):
-    """A call whose user code runs on the values of a layer, inside `around`."""
+class CallBelow(Call):
+    """What a layer hands down in place of the call that it got, `inner`."""
 
     inner: Call
-    around: Callable[[Callable[[], Any]], Any]
-    reveal: Callable[[Tensor], Tensor]
-    # The inputs that the layer differentiates.
-    needs: Sequence[bool] = ()
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.inner.name
+
+    def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
+        return self.inner.vmap_rule(fills_context)
+
+    def giving(self, result: Any) -> Call:
+        return replace(self, inner=self.inner.giving(result))
+
+
+@dataclass(frozen=True)
+class Lowered(CallBelow):
+    """A call whose user code runs on the values of a layer, inside `around`."""
+
+    around: Callable[[Callable[[], Any]], Any]
+    reveal: Callable[[Tensor], Tensor]
+    # The inputs that the layer differentiates.
+    needs: Sequence[bool] = ()
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
         either = [a or b for a, b in zip(needs, self.needs or needs, strict=True)]
@@ -220,9 +232,6 @@ class Lowered(Call):
 
     def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
         return self.inner.vmap_rule(fills_context or any(self.needs))
-
-    def giving(self, result: Any) -> Call:
-        return Lowered(self.inner.giving(result), self.around, self.reveal, self.needs)
 
 
 def revealed(reveal: Callable[[Tensor], Tensor], leaves: Args) -> list[Any]:

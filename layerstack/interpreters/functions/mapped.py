@@ -18,6 +18,7 @@ from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.functions.calls import (
     CALL_HANDLERS,
     Call,
+    CallBelow,
     Direction,
     Outcome,
     Rules,
@@ -106,16 +107,11 @@ def _wrapped(layer: Interpreter, lanes: Args) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Mapped(Call):
+class Mapped(CallBelow):
     """A call on all the lanes at once."""
 
-    inner: Call
     layer: Interpreter
     dims: Dims
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.inner.name
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
         operands = _joined(inputs, self.dims)
@@ -139,9 +135,6 @@ class Mapped(Call):
         return (
             self.inner.vmap_rule(fills_context) if all(dim is None for dim in self.dims) else None
         )
-
-    def giving(self, result: Any) -> Call:
-        return replace(self, inner=self.inner.giving(result))
 
     def _batched(self, layer: Interpreter, operands: Args, needs: Sequence[bool]) -> Outcome | None:
         inputs = _wrapped(layer, operands)

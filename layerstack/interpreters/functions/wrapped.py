@@ -6,8 +6,8 @@ The layer sees the ops of `forward`. Its wrappers need only `.value` and `.like`
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from layerstack.core.wrapper import innermost, owns, value_in
 from layerstack.interpreters.functions.calls import (
     CALL_HANDLERS,
     Call,
+    CallBelow,
     Direction,
     Outcome,
     Rules,
@@ -73,21 +74,12 @@ def _concerns_layers_below(layer: Interpreter, inputs: Args) -> bool:
 
 
 @dataclass(frozen=True)
-class Rewrapped(Call):
-    inner: Call
+class Rewrapped(CallBelow):
+    """A call that seats the layer again around `forward`, on new wrappers of the same kind."""
+
     layer: Interpreter
     # The wrapper that each input had, or None.
     likes: Args
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.inner.name
-
-    def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
-        return self.inner.vmap_rule(fills_context)
-
-    def giving(self, result: Any) -> Call:
-        return replace(self, inner=self.inner.giving(result))
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
         # Detached, since a write under no_grad to a tensor with a history has no pure form.
