@@ -1,7 +1,7 @@
 """Every private name of torch that layerstack uses.
 
-A new torch release can break the package only through this module. A name that has moved does not
-fail the import: `check_torch` reports it when the first transform starts.
+Only the names of ops appear elsewhere. If a name that `_find` looks up has moved, the import still
+succeeds: `check_torch` reports it when the first transform starts.
 """
 
 from __future__ import annotations

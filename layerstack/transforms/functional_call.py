@@ -68,6 +68,7 @@ def functional_call(
         )
     given = _merged(parameter_and_buffer_dicts)
     args = () if args is None else args if isinstance(args, tuple) else (args,)
+    # A checkpoint inside the module reads `module` and `lock` from this frame: see `running_swaps`.
     with _locks_guard:
         lock = _locks.setdefault(id(module), threading.RLock())
     with lock:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import top
-from layerstack.core.wrapper import Wrapper
-from layerstack.interpreters.batching.batched_tensor import BatchedTensor
+from layerstack.interpreters.calls.mapped import is_mapped
 from layerstack.rules.derivatives.registry import register
 
 aten = torch.ops.aten
@@ -30,13 +28,9 @@ if hasattr(functional, "linear_cross_entropy"):
     REWRITES[functional.linear_cross_entropy] = _unchunked
 
 
-def _is_mapped(x: Tensor) -> bool:
-    return isinstance(x, BatchedTensor) or (isinstance(x, Wrapper) and _is_mapped(x.value))
-
-
 # A sparse gradient has no fixed size to batch, so a vmap beneath the layer gets a dense one.
 register(
     lambda op, *args: aten.embedding_dense_backward(*args[:5]),
     aten.embedding_backward,
-    when=lambda grad, indices, *options: options[-1] and (_is_mapped(grad) or _is_mapped(indices)),
+    when=lambda grad, indices, *options: options[-1] and (is_mapped(grad) or is_mapped(indices)),
 )
