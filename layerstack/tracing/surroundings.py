@@ -16,7 +16,7 @@ import sysconfig
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set, Sized
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -52,6 +52,8 @@ class Slot(NamedTuple):
     name: str
     read: Callable[[], Any]
     value: Any
+    # The container, if the value is its length.
+    sized: Sized | None = None
 
     def changed(self) -> bool:
         now = self.read()
@@ -139,10 +141,11 @@ class Surroundings:
                 self.arrays.append((value, frozen(value)))
         elif isinstance(value, types.ModuleType):
             if not (vars(value).get("__file__") or _INSTALLED[0]).startswith(_INSTALLED):
-                self._visit_namespace(vars(value))
+                self._visit_namespace(vars(value), vars(value))
         elif isinstance(value, type):
             self._visit_class(value)
-            self._pending += (getattr(value, name, None) for name in _CONSTRUCTORS)
+            makers = (vars(cls).get(name) for cls in value.__mro__ for name in _CONSTRUCTORS)
+            self._pending += filter(_is_own, makers)
         else:
             self._visit_object(value)
 
@@ -154,7 +157,7 @@ class Surroundings:
             self._pending.append(read())
             if not code.co_filename.startswith(LIBRARY_FOLDERS):
                 self.slots.append(Slot(name, read, read()))
-        if not code.co_filename.startswith(_INSTALLED):
+        if _is_own(function):
             self.own_names |= names
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(function, name) is not None:
@@ -162,7 +165,7 @@ class Surroundings:
             for name in _loaded(code, "LOAD_GLOBAL", "LOAD_NAME") & function.__globals__.keys():
                 self._add_entry(function.__globals__, name)
             self._pending += map(sys.modules.get, _loaded(code, "IMPORT_NAME"))
-            self._visit_namespace(vars(function))
+            self._visit_namespace(vars(function), vars(function))
             if not names.isdisjoint(_READ_ALL):
                 self._name({_ALL})
         if not code.co_filename.startswith(LIBRARY_FOLDERS[0]):
@@ -180,12 +183,13 @@ class Surroundings:
             if package in _INERT or each in (nn.Module, Function) or id(each) in self._classes:
                 continue
             self._classes.add(id(each))
-            self._visit_namespace(vars(each), can_change=package != "torch")
+            names = [name for name in vars(each) if not _is_special(name) or name == "__call__"]
+            self._visit_namespace(vars(each), names, can_change=package != "torch")
             if package != "torch":  # Python and autograd call these, though no code names them.
                 is_function = issubclass(each, Function)
                 for name, method in vars(each).items():
-                    is_special = name.startswith("__") and name not in _NOT_OPERATORS
-                    if (is_special or is_function) and isinstance(method, _METHODS):
+                    is_operator = _is_special(name) and name not in _NOT_OPERATORS
+                    if (is_operator or is_function) and isinstance(method, _METHODS):
                         self._pending.append(method)
 
     def _visit_object(self, value: Any) -> None:
@@ -194,17 +198,20 @@ class Surroundings:
         if cls.__module__.startswith("layerstack.") and not hasattr(value, "__wrapped__"):
             return
         namespace = getattr(value, "__dict__", None)
-        if isinstance(value, nn.Module):
+        is_module = isinstance(value, nn.Module)
+        if is_module:
             if not self.modules:
                 hooks = _global_hooks()
                 self._add("the global module hooks", lambda: _global_hooks() == hooks)
             self.modules.append(value)
             self._add("the class of a module", functools.partial(type, value))
-            self._pending += (vars(value).get(name) for name in private.MODULE_TABLES)
+            tables = (*private.MODULE_TABLES, *private.MODULE_BACKWARD_HOOKS)
+            self._pending += map(vars(value).get, tables)
         if isinstance(namespace, dict):
             # A new attribute may hide the class's, or end a `getattr`'s default.
-            self._add(f"the attributes of a {cls.__name__}", namespace.__len__)
-            self._visit_namespace(namespace, is_instance=True)
+            self._add_length(f"the attributes of a {cls.__name__}", namespace)
+            names = [name for name in namespace if not (is_module and name in _bookkeeping())]
+            self._visit_namespace(namespace, names, is_instance=True)
             if isinstance(value, torch.library.CustomOpDef):
                 self._pending += (v for v in namespace.values() if isinstance(v, _METHODS))
         for each in cls.__mro__:
@@ -224,7 +231,7 @@ class Surroundings:
         if is_short and (is_ordered or isinstance(items, set | bytearray)):
             self.slots.append(Slot(f"the keys of {name}", _same_items(items), True))
         else:
-            self._add(f"the length of {name}", items.__len__)
+            self._add_length(f"the length of {name}", items)
         if isinstance(items, dict):
             for key in list(items)[: 16 * MAX_ITEMS]:
                 if is_short or isinstance(items[key], Tensor | nn.Module):
@@ -234,9 +241,13 @@ class Surroundings:
                 self._add(f"item {index} of a list", functools.partial(_item, items, index))
 
     def _visit_namespace(
-        self, namespace: Mapping[str, Any], can_change: bool = True, is_instance: bool = False
+        self,
+        namespace: Mapping[str, Any],
+        names: Iterable[Any],
+        can_change: bool = True,
+        is_instance: bool = False,
     ) -> None:
-        for name in [name for name in namespace if isinstance(name, str)]:
+        for name in [name for name in names if isinstance(name, str)]:
             # `layer2` may be spelled `f"layer{i}"`.
             spellings = {name, name.rstrip("0123456789")}
             if is_instance and not name.startswith("_"):
@@ -260,9 +271,27 @@ class Surroundings:
             name = "a tensor's entry" if isinstance(key, Tensor) else str(key)
             self._add(name, functools.partial(mapping.get, key, _MISSING))
 
+    def _add_length(self, name: str, items: Sized) -> None:
+        self.slots.append(Slot(name, items.__len__, len(items), items))
+
     def _add(self, name: str, read: Callable[[], Any]) -> None:
         self.slots.append(Slot(name, read, read()))
         self._pending.append(self.slots[-1].value)
+
+
+def _is_own(value: Any) -> bool:
+    is_function = isinstance(value, types.FunctionType)
+    return is_function and not value.__code__.co_filename.startswith(_INSTALLED)
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__")
+
+
+@functools.cache
+def _bookkeeping() -> Set[str]:
+    """Name the attributes in which every module keeps its tables."""
+    return vars(nn.Module()).keys() - {"training"}
 
 
 def _same_items(items: Any) -> Callable[[], bool]:
@@ -320,6 +349,11 @@ class Watched:
             for slot in found.slots
             if not slot.changed() and (not _is_tensor(slot) or is_plain(slot.value))
         ]
+        # Most slots are lengths, which are read much faster all at once.
+        self._lengths = [slot for slot in slots if slot.sized is not None]
+        self._sized: list[Any] = [slot.sized for slot in self._lengths]
+        self._sizes = [slot.value for slot in self._lengths]
+        slots = [slot for slot in slots if slot.sized is None]
         self._reads = [slot.read for slot in slots]
         self._ids = [id(slot.value) for slot in slots]
         self._slots = [slot._replace(value=None) if _is_tensor(slot) else slot for slot in slots]
@@ -327,6 +361,8 @@ class Watched:
 
     def change(self) -> str | None:
         """Name something that is no longer as it was. The captured tensors must be alive."""
+        if list(map(len, self._sized)) != self._sizes:
+            return next((slot.name for slot in self._lengths if slot.changed()), "a length")
         if [id(read()) for read in self._reads] != self._ids:
             for slot, was in zip(self._slots, self._ids, strict=True):
                 if id(slot.read()) != was and (id(slot.value) != was or slot.changed()):

@@ -424,6 +424,14 @@ def test_a_global_module_hook_shows():
     assert_close(fast(x), x)
 
 
+def test_a_backward_hook_that_is_added_later_runs():
+    model, x = nn.Identity(), rand(2).requires_grad_()
+    fast = jit(model)
+    fast(x)
+    model.register_full_backward_hook(lambda module, made, given: (3 * made[0],))
+    assert torch.autograd.grad(fast(x).sum(), x)[0].tolist() == [3, 3]
+
+
 def test_parameters_can_be_looked_up_and_recognised():
     weight = nn.Parameter(rand(2))
     rates = {weight: 2.0}
