@@ -183,7 +183,7 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
         except DivergenceError as error:
             _claim(layer, error)
             raise
-        except torch.linalg.LinAlgError:
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             if op.name == "_linalg_check_errors":
                 under(layer.below, _note_failure, layer.token.state, operands[0])
             raise

@@ -212,7 +212,7 @@ class Surroundings:
             self._add_length(f"the attributes of a {cls.__name__}", namespace)
             names = [name for name in namespace if not (is_module and name in _bookkeeping())]
             self._visit_namespace(namespace, names, is_instance=True)
-            if isinstance(value, torch.library.CustomOpDef):
+            if isinstance(value, torch.library.CustomOpDef):  # type: ignore[attr-defined]
                 self._pending += (v for v in namespace.values() if isinstance(v, _METHODS))
         for each in cls.__mro__:
             for name in vars(each).get("__slots__", ()):
