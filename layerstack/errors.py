@@ -44,7 +44,8 @@ def user_line() -> SourceLine | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if is_users(file):
+        # Code that torch makes with `eval` belongs to no module.
+        if is_users(file) and (file != "<string>" or "__name__" in frame.f_globals):
             return SourceLine(file, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
     return None

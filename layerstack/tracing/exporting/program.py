@@ -188,13 +188,17 @@ def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) ->
     paths.update(_attach_weights(module, recording))
     try:
         program = _export(call, module, shapes, defers=True)
-    except private.size_errors()[1] as error:
+    except Exception as error:
+        # Torch fails in many ways on an assumption about sizes that it cannot put in words.
+        is_about_sizes = shapes is not None and not isinstance(error, LayerstackError)
+        if not is_about_sizes:
+            raise
         raise UnsupportedError(
             f"export cannot keep the sizes of {call.name} as dynamic as dynamic_shapes asks.",
             str(error).partition("\nThe error above")[0].strip(),
             "Look for int(), len() or range() of a size, a loop over that dim, or a chunk_size, "
             "each of which fixes it, or for a branch on it, which can be a layerstack.cond. "
-            "Otherwise narrow the Dim, or make it static.",
+            "Write size**0.5 for math.sqrt(size). Otherwise narrow the Dim, or make it static.",
             next(iter(recording.fixing), None),
         ) from error
     _write_places(program.graph_module)

@@ -18,18 +18,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, SymFloat, SymInt, Tensor, nn
 from torch.fx import Interpreter, Node
+from torch.overrides import TorchFunctionMode
 
 from layerstack.core import private
-from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors, tensors_in
+from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import SourceLine, UnsupportedError, user_line
+from layerstack.interpreters.calls.constructors import assemble
 from layerstack.tracing.exporting.eager import Bystander
 from layerstack.tracing.exporting.quantized import unpacked
 
 aten = torch.ops.aten
 _READS = (aten.is_nonzero.default, aten._local_scalar_dense.default, aten.item.default)
+_SYMBOLS: Any = (SymInt, SymFloat)
+_DATA_PLACES = {torch.tensor: 0, torch.as_tensor: 0, Tensor.new_tensor: 1}
 
 
 class Place(NamedTuple):
@@ -78,6 +82,27 @@ class _Evaluator(Interpreter):
         return bool(sources) and self.varying.isdisjoint(sources)
 
 
+class _SizesAsData(TorchFunctionMode):
+    """Keeps a size symbolic in `torch.tensor(size)`, which would read it as a number."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs, place = kwargs or {}, _DATA_PLACES.get(func)
+        if place is None or not any(True for _ in leaves_in(_SYMBOLS, args[place : place + 1])):
+            return func(*args, **kwargs)
+
+        def make(data: Any) -> Any:
+            return func(*args[:place], data, *args[place + 1 :], **kwargs)
+
+        # In a list, since torch warns of a lone tensor.
+        return assemble(make, [map_leaves(_SYMBOLS, _as_tensor, args[place])])[0]
+
+
+def _as_tensor(number: Any) -> Tensor:
+    return torch.scalar_tensor(number, dtype=torch.int64 if isinstance(number, SymInt) else None)
+
+
 class Observer(private.LeanDispatchMode):
     """Sits between the floor and `make_fx`: it answers reads, and notes where each op is from."""
 
@@ -112,6 +137,7 @@ class Observer(private.LeanDispatchMode):
             hooks.register_module_forward_pre_hook(enter),
             hooks.register_module_forward_hook(leave, always_call=True),
             self,
+            _SizesAsData(),
         ):
             return fn()
 

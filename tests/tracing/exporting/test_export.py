@@ -208,6 +208,24 @@ def test_a_branch_on_the_range_of_a_size_narrows_it(path):
         load(path)(torch.ones(5))
 
 
+def test_a_tensor_made_of_sizes_stays_dynamic(path):
+    def fn(x):
+        n = x.shape[0]
+        inside = vmap(lambda row: row * row.new_tensor([n, n / 2]))(x)
+        return inside + torch.tensor([n, 0.5]), torch.tensor(n), torch.as_tensor(x.shape)
+
+    export(fn, (torch.ones(3, 2),), path, dynamic_shapes=[{0: Dim("n")}])
+    assert_close(load(path)(torch.ones(5, 2)), fn(torch.ones(5, 2)))
+
+
+def test_a_branch_on_a_count_of_elements_is_refused(path):
+    def fn(x):
+        return x + 1 if x.numel() > 99 else x - 1
+
+    with pytest.raises(UnsupportedError, match="dynamic_shapes"):
+        export(fn, (torch.ones(3, 4),), path, dynamic_shapes=[{0: Dim("n")}])
+
+
 def test_a_size_that_python_fixes_is_refused_with_the_line(path):
     def fn(x):
         return x / len(x)
