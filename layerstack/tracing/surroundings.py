@@ -6,7 +6,6 @@ modules, and those globals and attributes that the code on the way names.
 
 from __future__ import annotations
 
-import dis
 import functools
 import itertools
 import operator
@@ -27,6 +26,7 @@ from torch.autograd import Function
 from layerstack.core import private
 from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.interpreters.custom import Definition
+from layerstack.tracing.bytecode import names_given_to, names_in, reads_beyond_updates
 from layerstack.tracing.cache_keys import SCALARS, frozen, is_array
 from layerstack.tracing.tensors import is_plain
 from layerstack.transforms.custom import Transform
@@ -54,6 +54,8 @@ class Slot(NamedTuple):
     value: Any
     # The container, if the value is its length.
     sized: Sized | None = None
+    # Whether the value only tells that something else is as it was.
+    is_test: bool = False
 
     def changed(self) -> bool:
         now = self.read()
@@ -75,6 +77,7 @@ class Surroundings:
         # What the user's code names, and what any code does.
         self.own_names: set[str] = set()
         self._names: set[str] = {"forward", "__call__", "__wrapped__", "training"}
+        self._own_code: list[types.CodeType] = []
         self._seen: dict[int, Any] = {}
         self._pending: deque[Any] = deque()
         self._classes: set[int] = set()
@@ -92,6 +95,25 @@ class Surroundings:
             elif not isinstance(value, (*SCALARS, Tensor)) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
+
+    def changed_state(self) -> str | None:
+        """Name something that the function has changed, and that its next call may depend on.
+
+        A count of calls, or a log that grows, is taken to steer nothing.
+        """
+        for slot in self.slots:
+            if slot.changed():
+                was, now = slot.value, slot.read()
+                if slot.sized is not None:
+                    steers = now < was
+                elif isinstance(now, Tensor | bool) or isinstance(was, bool):
+                    steers = not slot.is_test
+                else:
+                    is_read = (reads_beyond_updates(code, slot.name) for code in self._own_code)
+                    steers = was is None or any(is_read)
+                if steers:
+                    return slot.name
+        return None
 
     def watch_holders(self, tensors: Collection[int]) -> None:
         """Watch the attributes that hold the tensors with these ids, whatever code read them."""
@@ -127,7 +149,7 @@ class Surroundings:
         elif isinstance(value, Definition):
             self._add("a fallback", functools.partial(getattr, value, "fallback"))
             for table in (value.handlers, value.decompositions):
-                self._add(f"the handlers of {value.name}", _same_items(table.values()))
+                self._add_test(f"the handlers of {value.name}", _same_items(table.values()))
                 self._pending += table.values()
         elif isinstance(value, Generator):
             self.generators.append(value)
@@ -151,7 +173,7 @@ class Surroundings:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        names = _names_in(code)
+        names = names_in(code)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             read = functools.partial(_contents, cell)
             self._pending.append(read())
@@ -159,12 +181,15 @@ class Surroundings:
                 self.slots.append(Slot(name, read, read()))
         if _is_own(function):
             self.own_names |= names
+            self._own_code.append(code)
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(function, name) is not None:
                     self._add(function.__name__, functools.partial(getattr, function, name))
-            for name in _loaded(code, "LOAD_GLOBAL", "LOAD_NAME") & function.__globals__.keys():
+            for name in (
+                names_given_to(code, "LOAD_GLOBAL", "LOAD_NAME") & function.__globals__.keys()
+            ):
                 self._add_entry(function.__globals__, name)
-            self._pending += map(sys.modules.get, _loaded(code, "IMPORT_NAME"))
+            self._pending += map(sys.modules.get, names_given_to(code, "IMPORT_NAME"))
             self._visit_namespace(vars(function), vars(function))
             if not names.isdisjoint(_READ_ALL):
                 self._name({_ALL})
@@ -202,7 +227,7 @@ class Surroundings:
         if is_module:
             if not self.modules:
                 hooks = _global_hooks()
-                self._add("the global module hooks", lambda: _global_hooks() == hooks)
+                self._add_test("the global module hooks", lambda: _global_hooks() == hooks)
             self.modules.append(value)
             self._add("the class of a module", functools.partial(type, value))
             tables = (*private.MODULE_TABLES, *private.MODULE_BACKWARD_HOOKS)
@@ -229,7 +254,7 @@ class Surroundings:
             return
         is_ordered = isinstance(items, dict) and len(items) > 1
         if is_short and (is_ordered or isinstance(items, set | bytearray)):
-            self.slots.append(Slot(f"the keys of {name}", _same_items(items), True))
+            self._add_test(f"the keys of {name}", _same_items(items))
         else:
             self._add_length(f"the length of {name}", items)
         if isinstance(items, dict):
@@ -271,6 +296,9 @@ class Surroundings:
             name = "a tensor's entry" if isinstance(key, Tensor) else str(key)
             self._add(name, functools.partial(mapping.get, key, _MISSING))
 
+    def _add_test(self, name: str, holds: Callable[[], bool]) -> None:
+        self.slots.append(Slot(name, holds, True, is_test=True))
+
     def _add_length(self, name: str, items: Sized) -> None:
         self.slots.append(Slot(name, items.__len__, len(items), items))
 
@@ -306,6 +334,7 @@ def _global_hooks() -> list[int]:
     return [
         key
         for hooks in private.GLOBAL_FORWARD_HOOKS
+        if hooks
         for key, hook in list(hooks.items())
         if not getattr(hook, "__module__", "").startswith("layerstack.")
     ]
@@ -320,22 +349,6 @@ def _contents(cell: types.CellType) -> Any:
 
 def _item(items: Any, index: int) -> Any:
     return items[index] if index < len(items) else _MISSING
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    """List the globals and attributes that some code may read, `getattr(x, "name")` included."""
-    names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
-    inner = (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return frozenset(names.union(*inner))
-
-
-@functools.lru_cache(maxsize=1024)
-def _loaded(code: types.CodeType, *loads: str) -> frozenset[str]:
-    """List the names that some code gives to instructions of these kinds."""
-    names = {step.argval for step in dis.get_instructions(code) if step.opname in loads}
-    inner = (_loaded(c, *loads) for c in code.co_consts if isinstance(c, types.CodeType))
-    return frozenset(names.union(*inner))
 
 
 class Watched:

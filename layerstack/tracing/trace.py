@@ -69,7 +69,7 @@ def trace(
     No other layer may be seated. The graph has a placeholder for each tensor of `(args, kwargs)`.
     """
     leaves, structure = trees.flatten((args, kwargs))
-    found = Surroundings([fn, *leaves])
+    found = Surroundings([fn, *leaves, structure])
     recorder = Recorder(found.generators, [array for array, _ in found.arrays])
     watch = CallWatch(recorder)
     if undo:
@@ -194,9 +194,8 @@ def _check_python_effects(
     for leaf in results:
         if not isinstance(leaf, (Tensor, *SCALARS)) and all(leaf is not a for a in arguments):
             raise Spoiled(f"it returns a {type(leaf).__name__}, which it could not make afresh")
-    for slot in found.slots:
-        if slot.changed() and (slot.name == "training" or isinstance(slot.read(), Tensor)):
-            raise Spoiled(f"it assigns `{slot.name}`")
+    if (name := found.changed_state()) is not None:
+        raise Spoiled(f"it changes {name}" if " " in name else f"it assigns `{name}`")
     for module in found.modules:
         if any(getattr(module, name, None) for name in private.MODULE_BACKWARD_HOOKS):
             raise Spoiled(f"a {type(module).__name__} has a backward hook")

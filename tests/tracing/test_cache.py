@@ -416,6 +416,56 @@ def test_a_string_made_of_a_tensor_is_not_frozen():
         assert fast(x) == f"got {x}"
 
 
+class Stateful:
+    def __init__(self):
+        self.ready, self.scale, self.step, self.queue = False, None, 0, [1, 2, 3, 4]
+
+    def flag(self, x):
+        if not self.ready:
+            self.ready = True
+            return -x
+        return x
+
+    def lazy(self, x):
+        x = x * (self.scale or 1)
+        self.scale = 2
+        return x
+
+    def counter(self, x):
+        self.step += 1
+        return x * self.step
+
+    def pop(self, x):
+        return x * self.queue.pop()
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("name", ["flag", "lazy", "counter", "pop"])
+def test_state_that_the_function_changes_and_uses_is_not_frozen(name):
+    fast, plain, x = jit(getattr(Stateful(), name)), getattr(Stateful(), name), rand(2)
+    assert_close([fast(x) for _ in range(4)], [plain(x) for _ in range(4)])
+
+
+def test_a_count_of_calls_leaves_the_trace_in_use():
+    calls = 0
+
+    @jit
+    def f(x):
+        nonlocal calls
+        calls += 1
+        return -x
+
+    assert_close([f(x) for x in torch.eye(3)], list(-torch.eye(3)))
+    assert calls == 1
+
+
+def test_the_settings_beside_the_tensors_of_a_dataclass_are_watched():
+    batch = dataclasses.make_dataclass("Batch", ["x", "options"])(rand(2), Table())
+    fast = jit(lambda batch: batch.x * batch.options["scale"])
+    for batch.options.default in (1, 2):
+        assert_close(fast(batch), batch.x * batch.options["scale"])
+
+
 def test_a_global_module_hook_shows():
     fast, x = jit(nn.Identity()), rand(2)
     fast(x)
