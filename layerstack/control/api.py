@@ -98,7 +98,9 @@ def scan(
 
     sequences = [x.movedim(dim, 0) if dim else x for x in sequences]
     sequences = [x.flip(0) if reverse else x for x in sequences]
-    leaves, may_stage = carry.flatten(init), private.is_making_fx() or length > MAX_UNROLLED
+    leaves = carry.flatten(init)
+    # Traced on real tensors, torch's own scan returns fake ones, which no later op accepts.
+    may_stage = private.is_faking() if private.is_making_fx() else length > MAX_UNROLLED
     last, ys = _staged_or_eager(
         "scan", lambda engine: engine.scan(step, leaves, sequences, length), may_stage
     )

@@ -30,12 +30,12 @@ from layerstack.transforms.arguments import is_differentiable
 
 
 def is_traced() -> bool:
-    """Whether something is recording that should get a construct whole."""
+    """Whether something is recording that should get a construct whole, or no path is known."""
     for layer in current_stack():
         state = layer.token.state
         if isinstance(state, Stager) or (isinstance(state, Recorder) and not state.spoiled):
             return True
-    return private.is_making_fx()
+    return private.is_making_fx() or private.is_faking()
 
 
 def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
@@ -153,6 +153,8 @@ def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
         return list(private.cond_op(operands[0], *branches, tuple(operands[1:])))
     if isinstance(construct, While):
         (test, body), (carry, constants) = construct.tapes, split(operands, len(construct.outlines))
+        if not private.is_making_fx():  # Fake tensors look the same after any number of turns.
+            return _copies(body(*operands))
         functions = lambda *inputs: test(*inputs)[0].clone(), function(body)
         return list(private.while_loop_op(*functions, tuple(_copies(carry)), tuple(constants)))
     return _as_scan_op(construct, operands)

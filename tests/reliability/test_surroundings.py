@@ -121,6 +121,24 @@ def test_make_fx_traces_a_transform(name, mode):
     assert_close(graph(xs), oracle(f, xs))
 
 
+def test_make_fx_traces_the_gradient_of_a_scan_on_real_tensors():
+    def product(x):
+        return layerstack.scan(lambda carry, item: (carry * item, carry), x[0], x[1:])[0]
+
+    xs = rand(4, 3)
+    graph = make_fx(lambda xs: vmap(grad(product))(xs))(xs + 1)
+    assert_close(graph(xs), xs.prod(1, keepdim=True) / xs)
+
+
+def test_control_flow_runs_on_fake_tensors():
+    def g(x):
+        (y,) = layerstack.while_loop(lambda y: y.sum() < 3, lambda y: (y + 1,), (x,))
+        return layerstack.cond(y[0] > 0, torch.sum, torch.mean, (y,))
+
+    with FakeTensorMode():
+        assert vmap(g)(torch.ones(4, 3)).shape == (4,)
+
+
 def test_torch_export_traces_tensors_made_inside_a_transform():
     def g(x):
         scale = torch.ones(3, dtype=x.dtype)
