@@ -31,7 +31,7 @@ from layerstack.core.private import (
     make_wrapper,
 )
 from layerstack.core.stack import run_on, top
-from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError
+from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError, warn
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
@@ -135,8 +135,18 @@ def _changes_behaviour(cls: type, name: str) -> bool:
     return hasattr(Tensor, name) and callable(method) and method is not DISABLED_TORCH_FUNCTION
 
 
+def _is_being_tracked(tensor: Any) -> bool:
+    records = torch.is_grad_enabled() and not private.in_backward()
+    return records and bool(tensor.token.seats) and is_recorded(tensor)
+
+
 def _read_method(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if name in ("numpy", "__array__") and not kwargs.get("force") and _is_being_tracked(self):
+            warn(
+                "A tensor that requires grad is read by NumPy, so what is computed from the array "
+                "has no derivative. Detach it if that is meant, or use an autograd.Function."
+            )
         return read(self, name, lambda plain: getattr(plain, name)(*args, **kwargs))
 
     return method
