@@ -170,13 +170,17 @@ for _name in RAW_READS:
 
 
 def new_wrapper(
-    cls: type[W], token: Token, value: Tensor, shape: Sequence[int], strides: Sequence[int]
+    cls: type[W],
+    token: Token,
+    value: Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int | None = None,
 ) -> W:
     """Make a wrapper of the given geometry that mirrors the rest of a strided value's metadata."""
     dtype = value.dtype
-    wrapper: W = make_wrapper(
-        cls, shape, strides, value.storage_offset(), None, dtype, _STRIDED, value.device
-    )
+    start = value.storage_offset() if offset is None else offset
+    wrapper: W = make_wrapper(cls, shape, strides, start, None, dtype, _STRIDED, value.device)
     forbid_pointer(wrapper)  # Native code would otherwise get a null one, and crash.
     if dtype.is_complex and value.is_conj():
         private.set_conj(wrapper, True)

@@ -14,7 +14,8 @@ from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import swap_to_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.stack import with_grad_modes
-from layerstack.core.wrapper import Wrapper, mirror
+from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
+from layerstack.interpreters.functional_layouts import Layout
 from layerstack.rules.derivatives.strided import copied, scatter_window
 
 T = TypeVar("T")
@@ -26,6 +27,8 @@ class Memory:
     """What a tensor and its views share. `source` is the caller's tensor, for an argument."""
 
     base: Tensor
+    # How the plain program would have laid the base out.
+    layout: Layout
     source: Tensor | None = None
     writes: int = 0
     # Whether it holds writes that `source` has not had yet.
@@ -65,7 +68,7 @@ class FunctionalTensor(Wrapper):
         return make_functional(value, self.token)
 
     def shallow_copy(self) -> FunctionalTensor:
-        return wrap_native(self.native, self.token, self.memory, self.detached)
+        return wrap_native(self.native, self.token, self.memory, self.detached, Layout.of(self))
 
     def become(self, other: FunctionalTensor) -> None:
         private.copy_metadata(self, other)
@@ -73,13 +76,22 @@ class FunctionalTensor(Wrapper):
         self.seen_writes, self.detached = other.seen_writes, other.detached
 
 
-def make_functional(value: Tensor, token: Token, is_argument: bool = False) -> FunctionalTensor:
+def make_functional(
+    value: Tensor, token: Token, is_argument: bool = False, layout: Layout | None = None
+) -> FunctionalTensor:
     native = private.to_functional(value)
-    return wrap_native(native, token, Memory(native, value if is_argument else None), False)
+    memory = Memory(native, layout or Layout.of(value), value if is_argument else None)
+    return wrap_native(native, token, memory, False, layout)
 
 
-def wrap_native(native: Tensor, token: Token, memory: Memory, detached: bool) -> FunctionalTensor:
-    wrapper = mirror(FunctionalTensor, token, private.from_functional(native))
+def wrap_native(
+    native: Tensor, token: Token, memory: Memory, detached: bool, layout: Layout | None
+) -> FunctionalTensor:
+    value = private.from_functional(native)
+    if layout is None:
+        wrapper = mirror(FunctionalTensor, token, value)
+    else:
+        wrapper = new_wrapper(FunctionalTensor, token, value, *layout)
     wrapper.native, wrapper.memory = native, memory
     wrapper.seen_writes, wrapper.detached = memory.writes, detached
     return wrapper

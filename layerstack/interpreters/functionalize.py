@@ -26,6 +26,7 @@ from layerstack.core.wrapper import (
     wrap_views,
 )
 from layerstack.errors import UnsupportedError
+from layerstack.interpreters.functional_layouts import Layout, plain_layouts
 from layerstack.interpreters.functional_tensor import (
     FunctionalTensor,
     Memory,
@@ -34,6 +35,7 @@ from layerstack.interpreters.functional_tensor import (
     storage_of,
     wrap_native,
 )
+from layerstack.rules.derivatives.strided import copied
 
 aten = torch.ops.aten
 _CLONE, _COPY = op_of(aten.clone.default), op_of(aten.copy_.default)
@@ -91,7 +93,9 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     results = layer.below.handlers.process(layer.below, op, values, options)
     if op.is_view or any(op.returned_parameters):
         return results
-    return map_tensors(lambda value: _wrap_new(layer, value), results)
+    is_moved = any(_has_other_strides(layer, t) for t in tensors_in((args, kwargs)))
+    layouts = iter(plain_layouts(op, args, kwargs) if is_moved else ())
+    return map_tensors(lambda value: _wrap_new(layer, value, next(layouts, None)), results)
 
 
 def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
@@ -109,8 +113,17 @@ HANDLERS[TransformType.FUNCTIONALIZE] = Handlers(
 )
 
 
-def _wrap_new(layer: Interpreter, value: Tensor) -> Tensor:
-    return make_functional(value, layer.token) if value.layout is torch.strided else value
+def _wrap_new(layer: Interpreter, value: Tensor, layout: Layout | None = None) -> Tensor:
+    if value.layout is not torch.strided:
+        return value
+    # A meta kernel may guess the shape of a workspace wrong.
+    fits = layout is not None and layout.shape == value.shape
+    return make_functional(value, layer.token, layout=layout if fits else None)
+
+
+def _has_other_strides(layer: Interpreter, tensor: Any) -> bool:
+    """Whether the wrapper shows another layout than its value has."""
+    return owns(layer, tensor) and Layout.of(tensor).differs_from(tensor.value)
 
 
 def _call_natively(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -125,9 +138,47 @@ def _call_natively(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> An
 def _view(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     source = args[0]
     detached = source.detached or op.name == "detach"
-    views = _call_natively(layer, op, args, kwargs)
-    return wrap_views(
-        source, lambda view: wrap_native(view, layer.token, source.memory, detached), views, Tensor
+    meta: Any = layer.meta
+    is_moved = not meta.add_back_views or _has_other_strides(layer, source)
+    layouts = iter(plain_layouts(op, args, kwargs) if is_moved else ())
+    if op.name == "as_strided":
+        views = _window(layer, op, *op.unbind(op.bind(args, kwargs))[0])
+    else:
+        views = _call_natively(layer, op, args, kwargs)
+
+    def wrap(view: Tensor) -> Tensor:
+        return wrap_native(view, layer.token, source.memory, detached, next(layouts, None))
+
+    return wrap_views(source, wrap, views, Tensor)
+
+
+def _window(
+    layer: Interpreter, op: Op, source: FunctionalTensor, size: Any, stride: Any, offset: Any
+) -> Any:
+    """`as_strided` addresses the memory of the base, of which a view's value may hold a copy."""
+    memory = source.memory
+    base, plain = memory.base, memory.layout
+    if source.dtype is not base.dtype or source.is_complex() or source.is_neg():
+        # A view in between may change what the memory means.
+        if source.native is not base and _has_other_strides(layer, source):
+            raise UnsupportedError(
+                f"functionalize cannot run {op} here.",
+                "It reads the memory behind a complex or reinterpreted view, which is a copy now.",
+                'Call it on the base, or pass remove="mutations".',
+            )
+        if source.native is not base:
+            return _call_natively(layer, op, (source, size, stride, offset), {})
+    natively(layer, lambda: private.sync_functional(base))
+    value = private.from_functional(base)
+    if plain._replace(offset=value.storage_offset()).differs_from(value):
+        value = under(
+            layer.below, lambda: copied(value.new_empty_strided(plain.shape, plain.strides), value)
+        )
+        _replace(layer, memory, value)
+    start = source.storage_offset() if offset is None else offset
+    start += value.storage_offset() - plain.offset
+    return natively(
+        layer, lambda: op.call(base.detach() if source.detached else base, size, stride, start)
     )
 
 

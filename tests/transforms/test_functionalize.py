@@ -154,3 +154,42 @@ def test_an_escaped_view_shows_later_writes():
 def test_a_bad_mode_is_refused_at_once():
     with pytest.raises(RuntimeError, match="mutations_and_views"):
         functionalize(torch.sin, remove="views")
+
+
+# Each takes a fresh (2, 3) tensor. What it reads, or whether its write lands, depends on strides.
+BY_STRIDES = {
+    "reshape copies": lambda x: (x.t().reshape(-1).add_(1), x),
+    "contiguous copies": lambda x: (x[:, 1:].contiguous().add_(1), x),
+    "contiguous aliases": lambda x: (x.t().t().contiguous().add_(1), x),
+    "a result keeps the order of its operand": lambda x: ((y := x.t() * 2).contiguous().add_(1), y),
+    "a view of such a result": lambda x: ((y := x.t().sin()).t().view(-1).mul_(2), y),
+    "a window outside the view": lambda x: (x[1:].as_strided((2,), (2,), 1),),
+    "a window of a transpose": lambda x: (x.t().as_strided((3,), (1,)),),
+    "a window of a transposed result": lambda x: (x.t().sin().as_strided((3,), (1,), 1),),
+    "a write through a window": lambda x: (x[1].as_strided((2,), (1,)).mul_(5), x),
+    "a window after a write": lambda x: (x[1:].mul_(2).as_strided((2,), (1,)), x),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("name", BY_STRIDES)
+def test_the_program_sees_the_strides_that_it_would_have_had(name, remove):
+    def f(x):
+        return torch.cat([y.flatten() for y in BY_STRIDES[name](x.exp())])
+
+    pure, xs = functionalize(f, remove=remove), rand(4, 2, 3)
+    assert_close(pure(xs[0]), f(xs[0]))
+    assert_close(vmap(pure)(xs), loop(f, xs))
+    assert_close(functionalize(vmap(f), remove=remove)(xs), loop(f, xs))
+    assert_close(jvp(pure, (xs[0],), (xs[1],))[1], central_difference(f, xs[0], xs[1]))
+
+
+@both_modes
+@pytest.mark.parametrize("captured", ["primal", "tangent"])
+def test_views_of_a_dual_of_which_one_half_is_captured(captured, remove):
+    def f(inside):
+        pair = (outside, inside.flip(0)) if captured == "primal" else (inside.flip(0), outside)
+        return jvp(lambda x: x.t()[-1, 1].sin(), pair[:1], pair[1:])
+
+    inside, outside = rand(2, 2), rand(2, 2)
+    assert_close(functionalize(f, remove=remove)(inside), f(inside))

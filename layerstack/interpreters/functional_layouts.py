@@ -1,0 +1,63 @@
+"""The strides that a functionalized program sees.
+
+A `*_copy` op, or the pure form of a write, lays its result out anew. But strides decide whether
+`reshape` and `contiguous` alias or copy, and what `as_strided` reads. So a wrapper shows those of
+the plain program, whatever its value has, and meta tensors work them out.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerstack.core import private
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+
+
+class Layout(NamedTuple):
+    """Where a tensor's elements lie, in the order that `as_strided` takes it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
+
+    @property
+    def is_static(self) -> bool:
+        return all(type(n) is int for n in (*self.shape, *self.strides, self.offset))
+
+    def differs_from(self, tensor: Tensor) -> bool:
+        """Symbolic sizes count as equal, since comparing them would add guards."""
+        other = Layout.of(tensor)
+        return self.is_static and other.is_static and self != other
+
+
+def plain_layouts(op: Op, args: Args, kwargs: Kwargs) -> list[Layout]:
+    """Lay out the op's results from its operands' strides. Empty if meta tensors cannot tell."""
+    layouts = {
+        id(t): Layout.of(t) if t.layout is torch.strided else None
+        for t in tensors_in((args, kwargs))
+    }
+    if not op.is_builtin or not all(layout and layout.is_static for layout in layouts.values()):
+        return []
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        layout = layouts[id(tensor)]
+        assert layout is not None
+        reach = sum(n * step for n, step in zip(layout.shape, layout.strides, strict=True))
+        memory = torch.empty(layout.offset + reach + 1, dtype=tensor.dtype, device="meta")
+        return memory.as_strided(*layout)
+
+    with private.no_torch_function(), private.no_dispatch():
+        operands, options = map_tensors(on_meta, (args, kwargs))
+        if options.get("device") is not None:
+            options = {**options, "device": "meta"}
+        try:
+            return [Layout.of(t) for t in tensors_in(op.call(*operands, **options))]
+        except (RuntimeError, TypeError):  # No meta kernel, or the shape depends on the values.
+            return []
