@@ -116,12 +116,15 @@ def _flatten(trees):
 
 
 def _draws_numbers(run, device):
-    generator = torch.get_device_module(device) if device != "cpu" else torch
-    before = generator.get_rng_state()
+    def states():  # A sample for any device may ask for its result on the CPU.
+        modules = (torch,) if device == "cpu" else (torch, torch.get_device_module(device))
+        return torch.cat([module.get_rng_state() for module in modules])
+
+    before = states()
     with OpLog() as recorder:
         outputs = run()
     if all(x.numel() for x in outputs):
-        return not torch.equal(before, generator.get_rng_state())
+        return not torch.equal(before, states())
     return any(torch.Tag.nondeterministic_seeded in each.tags for each in recorder.ops)
 
 

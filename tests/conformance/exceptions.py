@@ -19,8 +19,12 @@ REFUSED = {
     "nn.functional.conv_transpose3d": (_FLOOR, RuntimeError),
 }
 
-# The number of stored elements differs between lanes.
-LOOPED = {"to_sparse"}
+LOOPED = {
+    "to_sparse",  # The number of stored elements differs between lanes.
+    # Called directly, CUDA's attention kernels may take ragged batches, which do not fold.
+    "torch.ops.aten._efficient_attention_forward",
+    "torch.ops.aten._flash_attention_forward",
+}
 
 # For each operator, a pattern for the checks whose oracle is at fault.
 NO_ORACLE = {

@@ -115,6 +115,7 @@ def test_operator_agrees_with_loops_autograd_and_differences(name):
         (check, index, fault(name, check, run))
         for check, (_, dtypes, _) in CHECKS.items()
         if name not in NO_ORACLE or not re.search(NO_ORACLE[name], check)
+        if name not in LOOPED or check != "vmap op count"
         for index, run in trials(name, check, samples(dtypes), device)
     ]
     if not outcomes:
