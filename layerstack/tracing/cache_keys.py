@@ -103,7 +103,7 @@ def _describe(values: Any, parts: list[Any], tensors: list[Tensor], depth: int) 
             tensors.append(value)
             parts.append(Tensor)
         elif kind is dict and depth < 8:
-            parts += (kind, tuple(value))
+            parts += (kind, tuple(value), tuple(map(type, value)))  # 1 equals True.
             _describe(value.values(), parts, tensors, depth + 1)
         elif (kind is tuple or kind is list) and depth < 8:
             parts += (kind, len(value))

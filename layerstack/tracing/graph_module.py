@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Generator, Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from layerstack.core.ops import map_leaves
+from layerstack.errors import ArgumentError
+from layerstack.tracing.cache_keys import frozen
 from layerstack.tracing.trace import Trace
 from layerstack.transforms import trees
 
@@ -44,12 +46,27 @@ def _spell_out_generators(root: nn.Module, node: Node) -> None:
     node.args, node.kwargs = map_leaves(Generator, attribute, (node.args, node.kwargs))
 
 
-def module_of(trace: Trace) -> GraphModule:
+def _split(args: Any, kwargs: Any) -> tuple[tuple[Tensor, ...], Hashable]:
+    """Return a call's tensors, and the part of it that a graph holds as constants."""
+    leaves, structure = trees.flatten((args, kwargs))
+    fixed = [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor)), frozen((structure, fixed))
+
+
+def module_of(trace: Trace, args: Any, kwargs: Any) -> GraphModule:
     """Make a module that is called like the traced function. Its `forward` is flat."""
+    traced = _split(args, kwargs)[1]
 
     def flatten(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        leaves, _ = trees.flatten((args, kwargs))
-        return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor)), {}
+        tensors, fixed = _split(args, kwargs)
+        if fixed != traced:
+            raise ArgumentError(
+                "This graph cannot run on these arguments.",
+                "It was traced with other shapes, containers or non-tensor values, and holds "
+                "those as constants.",
+                "Call the jitted function, which traces again, or ask it for another graph.",
+            )
+        return tensors, {}
 
     module = flat_module(trace.graph, [reference() for reference in trace.captured])
     module.register_forward_pre_hook(flatten, with_kwargs=True)

@@ -108,7 +108,7 @@ class Jitted(Generic[P, R]):
                 recording.line,
             )
         in_plain_state(lambda: passes.simplify(recording.graph, recording.differentiable))
-        return module_of(recording)
+        return module_of(recording, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -206,7 +206,13 @@ class _Method:
 
     def __init__(self, jitted: Jitted[..., Any], instance: Any) -> None:
         self.__wrapped__ = types.MethodType(jitted, instance)
-        self.graph = functools.partial(jitted.graph, instance)
+        self._jitted, self._instance = jitted, instance
+
+    def graph(self, /, *args: Any, **kwargs: Any) -> GraphModule:
+        instance = self._instance
+        module = self._jitted.graph(instance, *args, **kwargs)
+        module.register_forward_pre_hook(lambda _, args: (instance, *args), prepend=True)
+        return module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)

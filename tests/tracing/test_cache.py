@@ -517,3 +517,17 @@ def test_a_function_mode_acts_once():
     with Doubling():
         results = [fast(x), fast(x)]
     assert_close(results, [2 * x.sin()] * 2)
+
+
+def test_dict_keys_that_are_equal_but_of_other_types_differ():
+    fast, x = jit(lambda d: torch.cat([v * k for k, v in d.items()])), torch.arange(3)
+    assert [fast({key: x}).dtype for key in (1, 1.0)] == [torch.int64, torch.float32]
+
+
+def test_a_graph_refuses_arguments_that_it_holds_as_constants():
+    x = torch.randn(3)
+    module = jit(lambda x, k: x * k / len(x)).graph(x, k=2)
+    torch.testing.assert_close(module(x + 1, k=2), (x + 1) * 2 / 3)
+    for other, k in ((x, 3), (x[:2], 2)):
+        with pytest.raises(ValueError, match="holds those as constants"):
+            module(other, k=k)
