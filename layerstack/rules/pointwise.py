@@ -20,7 +20,44 @@ aten = torch.ops.aten
 
 def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Batch an elementwise op: put the lanes first, and let the kernel broadcast the rest."""
-    return lanes_at(0, op(*broadcastable(op, _promoted(op, args)), **kwargs))
+    promoted = _promoted(op, args)
+    if promoted is args:
+        return lanes_at(0, op(*broadcastable(op, args), **kwargs))
+    if _scales_low_precision(op, promoted) and _is_scalar_on_cpu(args[1]):
+        # The kernel reads such a factor in float32, so a loss scale of 2**16 does not overflow.
+        factor = Batched(args[1].value.to(promoted[1].device, torch.float32))
+        return Batched(
+            op(*broadcastable(op, (promoted[0], factor)), **kwargs).to(promoted[1].dtype)
+        )
+    result = op(*broadcastable(op, promoted), **kwargs)
+    if isinstance(result, Tensor) and result.is_floating_point() and _narrows(args, promoted):
+        # An op such as `div` takes integers straight to floats, so none of them wraps around.
+        whole = [
+            Batched(x.value.to(result.device)) if x is not y else x
+            for x, y in zip(args, promoted, strict=True)
+        ]
+        result = op(*broadcastable(op, whole), **kwargs)
+    return lanes_at(0, result)
+
+
+def _scales_low_precision(op: OpOverload, args: Sequence[Any]) -> bool:
+    return op_of(op).name.removesuffix("_") in ("mul", "div", "floor_divide") and all(
+        getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in args[:2]
+    )
+
+
+def _is_scalar_on_cpu(x: Any) -> bool:
+    return isinstance(x, Batched) and not x.rank and x.device.type == "cpu"
+
+
+def _narrows(given: Sequence[Any], promoted: Sequence[Any]) -> bool:
+    """Whether promotion gave some integers a type that may not hold them."""
+    return any(
+        y is not x
+        and not (y.dtype.is_floating_point or y.dtype.is_complex)
+        and torch.promote_types(x.dtype, y.dtype) is not y.dtype
+        for x, y in zip(given, promoted, strict=True)
+    )
 
 
 def broadcastable(op: OpOverload, args: Sequence[Any]) -> list[Any]:

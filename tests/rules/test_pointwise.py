@@ -63,6 +63,22 @@ def test_scalar_lanes_promote_as_scalar_tensors_do(shape, other_dim):
         assert_close(vmap(torch.mul, (0, other_dim))(xs, others), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("op", [torch.mul, torch.div, torch.Tensor.mul_, torch.Tensor.div_])
+def test_a_scalar_factor_is_not_rounded_to_low_precision(op, dtype):
+    xs = torch.linspace(0.1, 0.5, 40, device="cpu").view(2, 20).to(dtype)
+    scales = torch.tensor([70001.3, 1.2345], device="cpu")
+    expected = torch.stack([op(x.clone(), scale) for x, scale in zip(xs, scales, strict=True)])
+    assert_close(vmap(op)(xs, scales), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", [torch.div, torch.atan2, torch.xlogy, torch.add, torch.lt])
+def test_a_scalar_integer_wraps_around_only_where_it_would_in_a_loop(op):
+    images = torch.tensor([[200, 100, 7], [255, 255, 1]], dtype=torch.uint8)
+    expected = torch.stack([op(image, image.sum()) for image in images])
+    assert_close(vmap(lambda image: op(image, image.sum()))(images), expected)
+
+
 def test_scalar_lanes_on_the_cpu_meet_a_tensor_on_another_device():
     other = torch.ones(2, device="meta")
     result = vmap(lambda x: x * other)(torch.ones(3, device="cpu"))
