@@ -97,6 +97,9 @@ def test_padding_after_a_length_is_cleared(x):
     m = grid(x)
     m[1:, x.argmax() :] = 0
     m[..., : x.argmin() : 2] = x[0]
+    m[None, x.argmin() :, 3] = 1
+    m[..., : x.argmax(), None] = x[1]
+    m[x.argmin(), x.argmax() :] = 2
     return m
 
 
@@ -173,6 +176,14 @@ def test_any_index_reads_and_writes_as_in_a_loop(items, ellipsis, shared):
 def test_a_position_out_of_range_raises(f, position):
     with pytest.raises(IndexError):
         ls.vmap(f)(rand(2, 4).cpu(), torch.tensor([0, position]).cpu())
+
+
+def test_an_empty_window_may_start_at_either_end_but_not_beyond():
+    empty, xs = ls.vmap(lambda x, i: x.narrow(0, i, 0)), rand(2, 4).cpu()
+    assert empty(xs, torch.tensor([4, -4]).cpu()).shape == (2, 0)
+    for position in (5, -5):
+        with pytest.raises(IndexError):
+            empty(xs, torch.tensor([0, position]).cpu())
 
 
 def test_slices_of_different_lengths_raise():

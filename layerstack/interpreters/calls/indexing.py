@@ -124,6 +124,13 @@ def _dims_taken(item: Any) -> int:
     return tensor.ndim if tensor.dtype in _MASKS else 1
 
 
+def _dim_of(items: tuple[Any, ...], k: int) -> int:
+    """Return the first dim that item `k` indexes, counted from the end if it follows `...`."""
+    if any(item is ... for item in items[:k]):
+        return -sum(map(_dims_taken, items[k:]))
+    return sum(map(_dims_taken, items[:k]))
+
+
 def _locate(x: Tensor, items: tuple[Any, ...]) -> Place | None:
     """Apply the basic indices, and gather the mapped ones. Return None if there are none."""
     spare = x.ndim - sum(map(_dims_taken, items))
@@ -207,17 +214,17 @@ def _fills_a_range(items: tuple[Any, ...], value: Any) -> bool:
     """Whether this is like `x[:, n:] = 0`, where the lanes need not agree on the length."""
     is_number = isinstance(value, int | float | complex) or getattr(value, "ndim", 1) == 0
     others = [item for item in items if not _is_window(item)]
-    return (
-        is_number
-        and len(others) == len(items) - 1
-        and all(item is ... or type(item) in (int, slice) for item in others)
-    )
+    return is_number and len(others) == len(items) - 1 and all(map(_is_basic, others))
+
+
+def _is_basic(item: Any) -> bool:
+    return item is ... or item is None or type(item) in (int, slice) or _is_position(item)
 
 
 def _as_mask(x: Tensor, items: tuple[Any, ...], k: int) -> Any:
     if not _is_window(items[k]):
         return items[k]
-    size = x.shape[k - len(items) if any(item is ... for item in items[:k]) else k]
+    size = x.shape[_dim_of(items, k)]
     start, stop, step = _bounds(items[k], size, x.device)
     places = torch.arange(size, device=x.device)
     return (places >= start) & (places < stop) & ((places - start) % step == 0)
@@ -243,6 +250,8 @@ def _select(input: Tensor, dim: int, index: Tensor) -> Place:
 def _narrow(input: Tensor, dim: int, start: Tensor, length: int) -> Place:
     dim, start = wrap_dim("narrow", dim, input.ndim), _as_index(start, input.device)
     size = input.shape[dim]
+    if length == 0:  # No element is read, so nothing else would check the start.
+        aten.index.Tensor(torch.zeros(size + 1, device=input.device), [start.abs()])
     # A start before the beginning must stay out of range.
     start = torch.where((start < 0) & (start >= -size), start + size, start)
     return _place(input, {dim: start + torch.arange(int(length), device=input.device)}, {})
