@@ -36,6 +36,7 @@ from layerstack.errors import DivergenceError, TransformError, UnsupportedError
 T = TypeVar("T")
 aten = torch.ops.aten
 _DETACH = aten.detach.default
+_CONJ = aten._conj.default
 _LAZY_ZEROS = aten._efficientzerotensor.default
 _LAYOUT = torch.ops.prim.layout.default
 _SNAPSHOT = private.DispatchKey.PythonTLSSnapshot
@@ -66,6 +67,10 @@ class _HandingMode(LayerMode):
             return value.layout
         if func is _LAZY_ZEROS and not self._keeps_lazy_zeros():
             func = aten.zeros.default  # The lazy kind has no memory, and could end up as a result.
+        if func is _CONJ and type(args[0]) is complex:
+            # The backward of `x * 1j` takes a view of the number, and the layers expect a tensor.
+            func, args = aten.scalar_tensor.default, (args[0].conjugate(),)
+            kwargs = {"dtype": torch.complex128, "device": torch.device("cpu")}
         op = KNOWN_OPS.get(id(func)) or op_of(func)
         if op.out_parameters and op.functional:
             return self._compute_then_copy(op, op.functional, args, kwargs or _NO_KWARGS)

@@ -136,4 +136,7 @@ def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.overload is aten.view.default and not args[0].is_contiguous():
         # A write may have left the value laid out differently, and no alias of it matters.
         return call(aten.reshape.default, *args)
+    if op.name in ("view_as_real", "view_as_real_copy") and args[0].is_conj():
+        # A write through `conj()` leaves the base's value lazily conjugated, which these refuse.
+        args = (call(aten.clone.default, args[0]), *args[1:])
     return below.handlers.process(below, op, args, kwargs)

@@ -216,6 +216,8 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 @functools.cache
 def _has_pure_form(op: Op) -> bool:
+    if "scalars" in op.parameters and str(op.overload).endswith(".Tensor"):
+        return False  # Torch would try it on meta tensors first, from which it cannot read them.
     return op.is_builtin and private.has_kernel(op.overload, "Functionalize")
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from layerstack.rules.derivatives.registry import (
+    ANY,
     Pullback,
     by_name,
     decomposition,
@@ -64,6 +65,12 @@ def layer_norm_backward(grad: Tensor, x: Tensor, shape: Sequence[int], *rest: An
 
 def _along_channels(vector: Tensor | None, x: Tensor) -> Any:
     return None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+# PyTorch's forward formula takes a view that a channels-last input does not have.
+@formula(aten.native_group_norm, reverse=ANY, when=lambda x, *rest: not x.is_contiguous())
+def strided_group_norm(input: Tensor, **rest: Any) -> Any:
+    return aten.native_group_norm(input.contiguous(), **rest)
 
 
 @decomposition(aten.native_group_norm_backward)
