@@ -11,6 +11,8 @@ from layerstack.core import keys, private
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.wrapper import is_recorded
+from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff import derived
 from layerstack.interpreters.autodiff.tracked import (
     Lifts,
@@ -25,6 +27,7 @@ from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
 _MAKE_DUAL = op_of(aten._make_dual.default)
+_RAW_VALUES = op_of(aten._values.default)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -34,6 +37,8 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
     if not meta.records:
+        if op is _RAW_VALUES and layer.order > 1:
+            _check_sparse_constructor(args[0])
         if not (op.is_view and _is_reconnecting(args[0])):
             return send_to_next(layer, op, args, kwargs)
     elif op.is_pure and not _may_record(layer, op, args, kwargs):
@@ -56,6 +61,18 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
+
+
+def _check_sparse_constructor(gradient: Tensor) -> None:
+    """Its backward takes the gradient's values with an op that hides them from other levels."""
+    node = private.current_autograd_node()
+    if node is not None and node.name().startswith("SparseCooTensor") and is_recorded(gradient):
+        raise UnsupportedError(
+            "The backward pass of torch.sparse_coo_tensor cannot be differentiated.",
+            "PyTorch's formula detaches the gradient of the values, so a second derivative, or "
+            "linearize, would leave them out.",
+            "Put the values in a dense tensor (index_put with accumulate=True), or detach them.",
+        )
 
 
 def _is_reconnecting(source: Tensor) -> bool:

@@ -30,7 +30,7 @@ from layerstack.interpreters.autodiff.tracked import (
     track,
     untrack,
 )
-from layerstack.interpreters.autodiff.transposition import push_forward
+from layerstack.interpreters.autodiff.transposition import push_forward, sparse_tangent_error
 from layerstack.interpreters.autodiff.zero_tangents import (
     ZeroTangent,
     send_with_zeros,
@@ -141,6 +141,8 @@ def _by_transposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) ->
     """Run an op that has no forward formula, and get its tangents from its backward."""
     pairs = {id(x): unpack(layer, x) for x in tensors_in((args, kwargs))}
     moving = {key: (x, v) for key, (x, v) in pairs.items() if v is not None}
+    if not moving:  # The tangent that torch saw is a sparse operand's, which cannot be unpacked.
+        raise sparse_tangent_error(f"{op} of a sparse tensor that depends on the primals")
 
     def call(*variables: Tensor) -> Any:
         standing_in = dict(zip(moving, variables, strict=True))

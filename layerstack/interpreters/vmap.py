@@ -155,6 +155,8 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
         if op.is_composite:
             return under(layer, op.run_composite, *args, **kwargs)
         return send_to_next(layer, op, args, kwargs)
+    if layer.token.state.looped and _needs_sparse_kernel(op, operands):
+        plan = plan[-1:]
     for kind, fn in plan:
         if kind == "decomposition":
             result = under(layer, fn, op.overload, *args, **kwargs)
@@ -190,6 +192,12 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
         if result is not NotImplemented:
             return _wrap(layer, op, args, kwargs, result)
     raise AssertionError(f"the plan for {op} does not end in the loop")
+
+
+def _needs_sparse_kernel(op: Op, operands: Args) -> bool:
+    """Only a loop makes sparse lanes, and only a loop can take them: the rules reshape."""
+    lanes = leaves_in(Batched, operands)
+    return op.is_pure and any(x.value.layout is not torch.strided for x in lanes)
 
 
 def _wrap(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, result: Any) -> Any:

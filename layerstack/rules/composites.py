@@ -15,6 +15,7 @@ from torch import Tensor
 
 from layerstack.core.ops import op_of
 from layerstack.core.private import OpOverload
+from layerstack.core.wrapper import read
 from layerstack.rules.registry import R
 
 aten = torch.ops.aten
@@ -39,3 +40,26 @@ def composite(op: OpOverload) -> Callable[[R], R]:
 @composite(aten._shape_as_tensor.default)
 def shape_as_tensor(x: Tensor) -> Tensor:
     return torch.tensor(x.shape, dtype=torch.int64, device="cpu")
+
+
+@composite(aten.sparse_coo_tensor.indices)
+def sparse_of_least_size(indices: Tensor, values: Tensor, **options: Any) -> Tensor:
+    size = (indices.amax(1) + 1).tolist() if indices.numel() else [0] * len(indices)
+    return sparse_of_size(indices, values, [*size, *values.shape[1:]], **options)
+
+
+@composite(aten.sparse_coo_tensor.indices_size)
+def sparse_of_size(indices: Tensor, values: Tensor, size: list[int], **options: Any) -> Tensor:
+    values = torch.atleast_1d(values)
+
+    def validate(plain: Tensor) -> None:
+        blank = plain.new_zeros(()).expand(values.shape)
+        aten._validate_sparse_coo_tensor_args(plain, blank, size, options["is_coalesced"])
+
+    if torch.sparse.check_sparse_tensor_invariants.is_enabled():
+        read(indices, "sparse_coo_tensor", validate)
+    dims = len(indices), values.ndim - 1
+    result: Tensor = aten._sparse_coo_tensor_with_dims_and_tensors(
+        *dims, size, indices, values, **options
+    )
+    return result

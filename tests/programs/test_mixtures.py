@@ -335,3 +335,77 @@ def test_a_transform_that_carries_payloads_refuses_plain_autograd():
 
     with pytest.raises(ls.UnsupportedError):
         ls.laplacian(f)(rand(3))
+
+
+@program(ALL)
+def test_complex_numbers_as_operands(x):
+    return (torch.exp(1j * x) / (2 - 1j) + x.sum() * 0.5j).real
+
+
+def test_linearize_and_third_order_with_a_complex_number():
+    x, v = rand(3), rand(3)
+    assert_close(ls.linearize(lambda x: torch.exp(1j * x), x)[1](v), 1j * torch.exp(1j * x) * v)
+    third = ls.grad(ls.grad(ls.grad(lambda t: torch.exp(2j * t).imag)))
+    assert_close(ls.vmap(third)(x), -8 * torch.cos(2 * x))
+
+
+@program(FUNCTIONAL)
+def test_parts_of_a_number_that_was_written_through_its_conjugate(x):
+    z = torch.complex(x, x.sin())
+    z.conj().mul_(2j + 1)
+    z.imag.add_(x)
+    return z.real * z.imag
+
+
+@program(FUNCTIONAL)
+def test_foreach_with_its_factors_in_a_tensor(x):
+    totals = [x.clone(), x.sin()]
+    torch._foreach_addcmul_(totals, [x, x], [x, x], torch.tensor([2.0, 3.0], device="cpu"))
+    return torch.stack(totals)
+
+
+@program(FORWARD)
+def test_group_norm_of_a_channels_last_image(x):
+    image = torch.outer(x, torch.cat([x.sin(), x.exp()])).view(2, 2, 2, 4).permute(0, 3, 1, 2)
+    return nn.functional.group_norm(image, 2, x, x.cos())
+
+
+def test_derivatives_that_sparse_tensors_would_lose_are_refused():
+    x, places = rand(2), torch.tensor([[0, 1], [1, 0]])
+
+    def f(values):
+        matrix = torch.sparse_coo_tensor(places, values, (2, 2), check_invariants=True)
+        return (matrix @ torch.eye(2, dtype=F64)).sin().sum()
+
+    assert_close(ls.grad(f)(x), x.cos())
+    with pytest.raises(ls.UnsupportedError, match="sparse_coo_tensor"):
+        ls.linearize(f, x)
+    with pytest.raises(ls.UnsupportedError, match="sparse_coo_tensor"):
+        ls.grad(lambda x: ls.grad(f)(x).sum())(x)
+    with pytest.raises(ls.UnsupportedError, match="sparse"):
+        ls.jvp(lambda y: (y * x.to_sparse()).to_dense(), (x,), (x,))
+
+
+def adjacency(weights, *size):
+    places = torch.tensor([[0, 1, 1], [1, 0, 2]])
+    return torch.sparse_coo_tensor(places, weights, *size, check_invariants=True)
+
+
+@program(ALL)
+def test_a_sparse_constant_whose_size_is_inferred(x):
+    return adjacency(torch.arange(3, dtype=x.dtype)).mm(x[:3, None]).sin()
+
+
+def test_a_sparse_tensor_is_still_validated():
+    with pytest.raises(RuntimeError, match="size is inconsistent with indices"):
+        ls.grad(lambda w: adjacency(w, (2, 2)).sum())(rand(3))
+
+
+def test_a_sparse_tensor_of_mapped_values_is_looped():
+    weights, features = rand(2, 3), rand(3, 4)
+
+    def f(w):
+        return adjacency(w, (2, 3)) @ features
+
+    with pytest.warns(ls.LoopWarning):
+        assert_close(ls.vmap(f)(weights), torch.stack([f(w) for w in weights]))

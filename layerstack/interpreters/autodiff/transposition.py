@@ -52,11 +52,7 @@ def push_forward(
         result = function(*inputs)
         outputs = list(tensors_in(result))
         if any(y.layout is not torch.strided for y in outputs):
-            raise UnsupportedError(
-                "jvp cannot differentiate an op whose result is sparse.",
-                "PyTorch's forward AD keeps tangents only for dense tensors.",
-                "Keep the differentiated values dense, or use vjp or jacrev.",
-            )
+            raise sparse_tangent_error("an op whose result is sparse")
         moving = [i for i, y in enumerate(outputs) if y.requires_grad]
         # Any values would do, but at zero some backward formulas take a special path.
         cotangents = variables([torch.ones_like(outputs[i]) for i in moving])
@@ -65,6 +61,14 @@ def push_forward(
         return result, [slopes.get(i) for i in range(len(outputs))]
 
     return under_grad(body)
+
+
+def sparse_tangent_error(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"jvp cannot differentiate {what}.",
+        "PyTorch's forward AD keeps tangents only for dense tensors.",
+        "Keep the differentiated values dense, or use vjp or jacrev.",
+    )
 
 
 def _gradients(
