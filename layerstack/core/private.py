@@ -6,6 +6,7 @@ succeeds: `check_torch` reports it when the first transform starts.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -163,6 +164,14 @@ def dual_level() -> int:
     """Return the process's forward-AD level, or -1 if none is open."""
     level: int = _forward_ad._current_level
     return level
+
+
+def close_dual_level() -> None:
+    """Close the only level, even if an interrupt came between torch changing and noting it."""
+    _forward_ad._current_level = 0
+    with contextlib.suppress(RuntimeError):  # It was not open.
+        _forward_ad.exit_dual_level()
+    _forward_ad._current_level = -1
 
 
 def in_backward() -> bool:

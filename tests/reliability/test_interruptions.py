@@ -86,6 +86,16 @@ def test_a_fault_at_any_op_leaves_no_state(program):
     assert n > 10
 
 
+def interruptible(run):
+    try:
+        run()
+    except KeyboardInterrupt:
+        pass
+    except RuntimeError as error:  # How native `apply` reports an interrupted attribute lookup.
+        if "autograd.Function is missing" not in str(error):
+            raise
+
+
 def interrupted_at(n, run):
     """Raise KeyboardInterrupt where Python would deliver it: as the nth function starts."""
     count = itertools.count()
@@ -97,9 +107,7 @@ def interrupted_at(n, run):
 
     try:
         sys.settrace(trace)
-        run()
-    except KeyboardInterrupt:
-        pass
+        interruptible(run)
     finally:
         sys.settrace(None)
     return next(count)
@@ -116,6 +124,31 @@ def test_an_interrupt_in_any_function_leaves_no_state(program):
         interrupted_at(n, lambda: program(xs))
         assert thread_state() == before, f"interrupted in call {n} of {calls}"
     assert_close(program(xs), want)
+
+
+def interrupted_after(name, n, run):
+    """Raise KeyboardInterrupt as a native function returns for the nth time."""
+    count = itertools.count()
+
+    def profile(frame, event, function):
+        if event == "c_return" and function.__name__ == name and next(count) == n:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        interruptible(run)
+    finally:
+        sys.setprofile(None)
+    return next(count) > n
+
+
+@pytest.mark.parametrize("native", ["_enter_dual_level", "_exit_dual_level"])
+def test_an_interrupt_as_the_dual_level_changes_leaves_it_closed(native):
+    xs = rand(3, 2)
+    want, before = nested(xs), thread_state()
+    assert interrupted_after(native, 0, lambda: nested(xs))
+    assert thread_state() == before
+    assert_close(nested(xs), want)
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
@@ -138,17 +171,16 @@ def test_signals_at_random_moments_leave_no_state():
     start = time.perf_counter()
     program()
     duration = time.perf_counter() - start
+
+    def timed():
+        signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, duration))
+        program()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for _ in range(150):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, duration))
-                program()
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt:
-                pass
-            except RuntimeError as error:  # How native `apply` reports an interrupted lookup.
-                assert "autograd.Function" in str(error)
+            interruptible(timed)
             assert thread_state() == before
             assert all(p is params[name] for name, p in net.named_parameters())
     finally:

@@ -40,6 +40,5 @@ def _leave(user: object) -> None:
     with _lock:
         _users.discard(user)
         if _opened_here and not _users:
-            if private.dual_level() >= 0:
-                forward_ad.exit_dual_level()
+            private.close_dual_level()
             _opened_here = False
