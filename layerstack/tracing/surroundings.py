@@ -26,7 +26,7 @@ from torch.autograd import Function
 from layerstack.core import private
 from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.interpreters.custom import Definition
-from layerstack.tracing.bytecode import names_given_to, names_in, reads_beyond_updates
+from layerstack.tracing.bytecode import names_given_to, names_in, names_read
 from layerstack.tracing.cache_keys import SCALARS, frozen, is_array
 from layerstack.tracing.tensors import is_plain
 from layerstack.transforms.custom import Transform
@@ -56,6 +56,8 @@ class Slot(NamedTuple):
     sized: Sized | None = None
     # Whether the value only tells that something else is as it was.
     is_test: bool = False
+    # The list or dict of which the value is an item.
+    within: Any = None
 
     def changed(self) -> bool:
         now = self.read()
@@ -78,6 +80,8 @@ class Surroundings:
         self.own_names: set[str] = set()
         self._names: set[str] = {"forward", "__call__", "__wrapped__", "training"}
         self._own_code: list[types.CodeType] = []
+        # The dicts and the namespaces of objects, each with the length that it had.
+        self._tables: list[tuple[dict[Any, Any], int]] = []
         self._seen: dict[int, Any] = {}
         self._pending: deque[Any] = deque()
         self._classes: set[int] = set()
@@ -99,21 +103,29 @@ class Surroundings:
     def changed_state(self) -> str | None:
         """Name something that the function has changed, and that its next call may depend on.
 
-        A count of calls, or a log that grows, is taken to steer nothing.
+        A count of calls, or a log that grows, steers nothing unless the code also reads it.
         """
+        read = {name for code in self._own_code for name in names_read(code)}
+
+        def is_read(container: Any) -> bool:
+            return any(slot.value is container and slot.name in read for slot in self.slots)
+
         for slot in self.slots:
             if slot.changed():
                 was, now = slot.value, slot.read()
                 if slot.sized is not None:
-                    steers = now < was
+                    is_log = isinstance(slot.sized, list | deque)
+                    steers = now < was or (is_log and is_read(slot.sized))
                 elif isinstance(now, Tensor | bool) or isinstance(was, bool):
                     steers = not slot.is_test
+                elif slot.within is not None and slot.name not in self.own_names:
+                    steers = was is None or is_read(slot.within)
                 else:
-                    is_read = (reads_beyond_updates(code, slot.name) for code in self._own_code)
-                    steers = was is None or any(is_read)
+                    steers = was is None or slot.name in read
                 if steers:
                     return slot.name
-        return None
+        added = (key for table, size in self._tables for key in itertools.islice(table, size, None))
+        return next((key for key in added if isinstance(key, str) and key in read), None)
 
     def watch_holders(self, tensors: Collection[int]) -> None:
         """Watch the attributes that hold the tensors with these ids, whatever code read them."""
@@ -126,6 +138,7 @@ class Surroundings:
         """Let go of all that was found, the tensors above all."""
         for held in (self.slots, self.modules, self._seen, self._pending, self._unnamed):
             held.clear()
+        self._tables.clear()
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, types.FunctionType):
@@ -235,6 +248,7 @@ class Surroundings:
         if isinstance(namespace, dict):
             # A new attribute may hide the class's, or end a `getattr`'s default.
             self._add_length(f"the attributes of a {cls.__name__}", namespace)
+            self._tables.append((namespace, len(namespace)))
             names = [name for name in namespace if not (is_module and name in _bookkeeping())]
             self._visit_namespace(namespace, names, is_instance=True)
             if isinstance(value, torch.library.CustomOpDef):  # type: ignore[attr-defined]
@@ -258,12 +272,13 @@ class Surroundings:
         else:
             self._add_length(f"the length of {name}", items)
         if isinstance(items, dict):
+            self._tables.append((items, len(items)))
             for key in list(items)[: 16 * MAX_ITEMS]:
                 if is_short or isinstance(items[key], Tensor | nn.Module):
-                    self._add_entry(items, key)
+                    self._add_entry(items, key, within=items)
         elif is_short and isinstance(items, list | deque):
             for index in range(len(items)):
-                self._add(f"item {index} of a list", functools.partial(_item, items, index))
+                self._add(f"item {index} of a list", functools.partial(_item, items, index), items)
 
     def _visit_namespace(
         self,
@@ -290,11 +305,11 @@ class Surroundings:
         else:
             self._pending.append(namespace.get(name))
 
-    def _add_entry(self, mapping: Mapping[Any, Any], key: Any) -> None:
+    def _add_entry(self, mapping: Mapping[Any, Any], key: Any, within: Any = None) -> None:
         if (id(mapping), id(key)) not in self._entries:
             self._entries.add((id(mapping), id(key)))
             name = "a tensor's entry" if isinstance(key, Tensor) else str(key)
-            self._add(name, functools.partial(mapping.get, key, _MISSING))
+            self._add(name, functools.partial(mapping.get, key, _MISSING), within)
 
     def _add_test(self, name: str, holds: Callable[[], bool]) -> None:
         self.slots.append(Slot(name, holds, True, is_test=True))
@@ -302,8 +317,8 @@ class Surroundings:
     def _add_length(self, name: str, items: Sized) -> None:
         self.slots.append(Slot(name, items.__len__, len(items), items))
 
-    def _add(self, name: str, read: Callable[[], Any]) -> None:
-        self.slots.append(Slot(name, read, read()))
+    def _add(self, name: str, read: Callable[[], Any], within: Any = None) -> None:
+        self.slots.append(Slot(name, read, read(), within=within))
         self._pending.append(self.slots[-1].value)
 
 

@@ -419,6 +419,7 @@ def test_a_string_made_of_a_tensor_is_not_frozen():
 class Stateful:
     def __init__(self):
         self.ready, self.scale, self.step, self.queue = False, None, 0, [1, 2, 3, 4]
+        self.state, self.cell, self.log = {"step": 0, "rate": 2}, [0], []
 
     def flag(self, x):
         if not self.ready:
@@ -438,9 +439,53 @@ class Stateful:
     def pop(self, x):
         return x * self.queue.pop()
 
+    def read_then_stepped(self, x):
+        step = self.step
+        self.step = step + 1
+        return x * step
+
+    def chained(self, x):
+        self.step = step = self.step + 1
+        return x * step
+
+    def in_parallel(self, x):
+        self.step, y = self.step + 1, x * self.step
+        return y
+
+    def as_index(self, x):
+        y = x.repeat(2)
+        y[self.step] += 1
+        self.step += 1
+        return y
+
+    def in_dict(self, x):
+        self.state["step"] += 1
+        return x / (1 - 0.9 ** self.state["step"])
+
+    def under_any_key(self, x):
+        for key in self.state:
+            self.state[key] += 1
+        return x * sum(self.state.values())
+
+    def under_new_key(self, x):
+        self.state["seen"] = self.state.get("seen", 0) + 1
+        return x * self.state["seen"]
+
+    def in_new_attribute(self, x):
+        self.seen = getattr(self, "seen", 0) + 1
+        return x * self.seen
+
+    def in_list(self, x):
+        self.cell[0] += 1
+        return x * self.cell[0]
+
+    def history(self, x):
+        self.log.append(0.5)
+        return x * sum(self.log)
+
 
 @pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
-@pytest.mark.parametrize("name", ["flag", "lazy", "counter", "pop"])
+@pytest.mark.parametrize("name", [name for name in vars(Stateful) if not name.startswith("_")])
 def test_state_that_the_function_changes_and_uses_is_not_frozen(name):
     fast, plain, x = jit(getattr(Stateful(), name)), getattr(Stateful(), name), rand(2)
     assert_close([fast(x) for _ in range(4)], [plain(x) for _ in range(4)])
@@ -457,6 +502,23 @@ def test_a_count_of_calls_leaves_the_trace_in_use():
 
     assert_close([f(x) for x in torch.eye(3)], list(-torch.eye(3)))
     assert calls == 1
+
+
+def test_counts_and_logs_in_containers_leave_the_trace_in_use():
+    held = Stateful()
+
+    @jit
+    def f(x):
+        held.step = held.step + 1
+        held.state["step"] += 1
+        held.state["step"] = held.state["step"] + 1
+        held.state["last"] = 1
+        held.cell[0] += 1
+        held.log.append(1)
+        return x * held.state["rate"]
+
+    assert_close([f(x) for x in torch.eye(3)], list(2 * torch.eye(3)))
+    assert (held.step, held.state["step"], held.cell, held.log) == (1, 2, [1], [1])
 
 
 def test_the_settings_beside_the_tensors_of_a_dataclass_are_watched():
