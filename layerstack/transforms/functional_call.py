@@ -19,6 +19,7 @@ from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
 
 _ABSENT: Any = object()
+_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 # A lock for each module that is in a call, by identity. It goes when the last call ends.
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _locks_guard = threading.Lock()
@@ -77,24 +78,46 @@ def functional_call(
             _check_names(module, tensors)
         slots = {name: _slot(module, name, tensor) for name, tensor in tensors.items()}
         own = [(slot, slot.get()) for slot in slots.values()]
+        listed = [tensors[n] for n, slot in slots.items() if isinstance(slot.owner, _CONTAINERS)]
         try:
             for name, slot in slots.items():
                 slot.set(tensors[name])
+            _mark_as_parameters(listed)
             result = module(*args, **(kwargs or {}))
             # The module may have rebound a buffer, as in `self.steps = self.steps + 1`.
             given.update({name: slots[name].get() for name in given})
             return result
         finally:
             try:
-                _restore(own)
+                _restore(own, listed)
             except BaseException:  # An interrupt must not leave the module half restored.
-                _restore(own)
+                _restore(own, listed)
                 raise
 
 
-def _restore(own: list[tuple[_Slot, Any]]) -> None:
+def _mark_as_parameters(listed: list[Any]) -> None:
+    """A slice or a copy of a container would detach any item that is not a parameter.
+
+    The mark is the set of calls that need it, since threads may share a tensor.
+    """
+    for tensor in listed:
+        if tensor is not None:
+            with _locks_guard:
+                calls = vars(tensor).setdefault(private.IS_PARAMETER, set())
+                if isinstance(calls, set):
+                    calls.add(id(listed))
+
+
+def _restore(own: list[tuple[_Slot, Any]], listed: list[Any]) -> None:
     for slot, tensor in own:
         slot.set(tensor)
+    for tensor in listed:
+        with _locks_guard:
+            calls = getattr(tensor, private.IS_PARAMETER, None)
+            if isinstance(calls, set):
+                calls.discard(id(listed))
+                if not calls:
+                    delattr(tensor, private.IS_PARAMETER)
 
 
 def _merged(dicts: Any) -> dict[str, Any]:

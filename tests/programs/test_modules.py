@@ -308,3 +308,30 @@ def test_each_example_samples_its_own_distribution(make):
     means = torch.tensor([1.0, 3.0])
     got = ls.vmap(lambda m: make(m).sample((3000,)).mean(0), randomness="different")(means)
     assert_close(got, loop(lambda m: make(m).mean, means), rtol=0, atol=0.15)
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(rand(3, 4, 4).unbind())
+        self.gains = nn.ParameterDict({"out": rand(4)})
+
+    def forward(self, x):
+        for weight in self.weights[:-1]:
+            x = (x @ weight).tanh()
+        return x @ self.weights[-1] * self.gains.copy()["out"]
+
+
+def test_a_slice_of_a_parameter_list_keeps_its_derivatives():
+    model, xs = Layers(), rand(2, 4)
+    params = {name: p.detach() for name, p in model.named_parameters()}
+    want = loop(lambda x: torch.autograd.grad(model(x).sum(), [*model.parameters()]), xs)
+
+    def loss(params, x):
+        return ls.functional_call(model, params, x).sum()
+
+    for derivative in (ls.grad(loss), ls.jacfwd(loss), ls.jit(ls.grad(loss))):
+        assert_close(tuple(ls.vmap(derivative, (None, 0))(params, xs).values()), want)
+    leaves = [p.requires_grad_() for p in params.values()]
+    assert_close(torch.autograd.grad(loss(params, xs[0]), leaves), [g[0] for g in want])
+    assert not any(isinstance(p, nn.Parameter) or vars(p) for p in leaves)
