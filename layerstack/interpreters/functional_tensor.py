@@ -12,14 +12,16 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import swap_to_own_keys, under
-from layerstack.core.ops import Args, Kwargs, Op, op_of
+from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
 from layerstack.interpreters.functional_layouts import Layout
-from layerstack.rules.derivatives.strided import copied, scatter_window
+from layerstack.rules.derivatives.strided import copied, scatter_parts, scatter_window
+from layerstack.rules.views import view_then_copy
 
 T = TypeVar("T")
 aten = torch.ops.aten
+_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter")
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +35,15 @@ class Memory:
     writes: int = 0
     # Whether it holds writes that `source` has not had yet.
     is_ahead: bool = False
+    has_views: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Detachment:
+    """What the result of one `detach` and its views share."""
+
+    # Whether a differentiated value was written through them. The memory keeps only the value.
+    lost_derivative: bool = False
 
 
 class FunctionalTensor(Wrapper):
@@ -40,8 +51,8 @@ class FunctionalTensor(Wrapper):
     native: Tensor
     memory: Memory
     seen_writes: int
-    # Whether a `detach` lies between it and its base.
-    detached: bool
+    # The last `detach` between it and its base.
+    detached: Detachment | None
 
     @property
     def value(self) -> Tensor:
@@ -81,11 +92,11 @@ def make_functional(
 ) -> FunctionalTensor:
     native = private.to_functional(value)
     memory = Memory(native, layout or Layout.of(value), value if is_argument else None)
-    return wrap_native(native, token, memory, False, layout)
+    return wrap_native(native, token, memory, None, layout)
 
 
 def wrap_native(
-    native: Tensor, token: Token, memory: Memory, detached: bool, layout: Layout | None
+    native: Tensor, token: Token, memory: Memory, detached: Detachment | None, layout: Layout | None
 ) -> FunctionalTensor:
     value = private.from_functional(native)
     if layout is None:
@@ -118,20 +129,27 @@ def natively(layer: Interpreter, fn: Callable[[], T]) -> T:
         private.set_reapply_views(before)
 
 
+def _is_differentiated(layer: Interpreter, args: Args) -> bool:
+    return bool(layer.order) or any(x.requires_grad for x in tensors_in(args))
+
+
 def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     below = layer.below
 
     def call(overload: Any, *args: Any, **kwargs: Any) -> Any:
         return below.handlers.process(below, op_of(overload), args, kwargs)
 
-    # These three lack a right derivative, and it may be ordinary autograd that needs one.
+    # These lack a right derivative, and it may be ordinary autograd that needs one.
     if op.overload is aten.copy.default:
         return under(below, copied, *args)
-    if op.overload is aten.as_strided_scatter.default and (
-        layer.order or any(x.requires_grad for x in args[:2])
-    ):
+    if op.overload is aten.as_strided_scatter.default and _is_differentiated(layer, args):
         return under(below, scatter_window, *args)
-    if op.overload is aten.detach_copy.default and (layer.order or args[0].requires_grad):
+    if op.name in _SCATTERS and args[0].is_complex() and _is_differentiated(layer, args):
+        return under(below, scatter_parts, op.overload, *args)
+    is_copy = torch.Tag.view_copy in op.overload.tags
+    if is_copy and args[0].is_complex() and _is_differentiated(layer, args):
+        return under(below, view_then_copy, op.overload, *args, **kwargs)
+    if op.overload is aten.detach_copy.default and _is_differentiated(layer, args):
         return call(aten.clone.default, call(aten.detach.default, *args))
     if op.overload is aten.view.default and not args[0].is_contiguous():
         # A write may have left the value laid out differently, and no alias of it matters.

@@ -7,7 +7,7 @@ written back at the end, or sooner if the function reaches their memory some oth
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from layerstack.core.wrapper import (
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.functional_layouts import Layout, plain_layouts
 from layerstack.interpreters.functional_tensor import (
+    Detachment,
     FunctionalTensor,
     Memory,
     make_functional,
@@ -99,6 +100,13 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    if type(tensor) is FunctionalTensor and tensor.detached and tensor.detached.lost_derivative:
+        raise UnsupportedError(
+            "functionalize cannot use this tensor here.",
+            "It comes from detach() or .data, and a differentiated value was written into it. It "
+            "would have a derivative that its source lacks, which no pure op can express.",
+            "Clone it before the write, or write a detached value.",
+        )
     return value_in(layer.token, tensor)
 
 
@@ -128,7 +136,11 @@ def _has_other_strides(layer: Interpreter, tensor: Any) -> bool:
 
 def _call_natively(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     def native(tensor: Any) -> Any:
-        reveal(layer, tensor)  # Brings it up to date.
+        """Reading a tensor's value brings it up to date."""
+        if tensor is args[0]:  # It may be viewed or written, even if it has lost a derivative.
+            value_in(layer.token, tensor)
+        else:
+            reveal(layer, tensor)
         return tensor.native if owns(layer, tensor) else tensor
 
     natives, options = map_tensors(native, (args, kwargs))
@@ -137,7 +149,8 @@ def _call_natively(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> An
 
 def _view(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     source = args[0]
-    detached = source.detached or op.name == "detach"
+    detached = Detachment() if op.name == "detach" else source.detached
+    source.memory.has_views = True
     meta: Any = layer.meta
     is_moved = not meta.add_back_views or _has_other_strides(layer, source)
     layouts = iter(plain_layouts(op, args, kwargs) if is_moved else ())
@@ -185,6 +198,11 @@ def _window(
 def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     target, arguments = args[0], layer.token.state
     source = target.memory.source
+    if op.name == "detach_" and source is None and not target.memory.has_views:
+        # It starts a history of its own. `torch.tensor` ends with this call.
+        value = layer.below.process(aten.detach.default, (target.value,))
+        target.become(_wrap_new(layer, value, Layout.of(target)))
+        return cast(Tensor, target)
     if arguments.wrappers.get(id(source)) is target:
         arguments.reshapes.append((op, (source, *map_tensors(innermost, args[1:])), kwargs))
     return reshape_in_place(layer, op, args, kwargs, process)
@@ -198,6 +216,7 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if len(targets) < len(written) or op.updates_statistics or not _has_pure_form(op):
         return _write_to_copies(layer, op, args, kwargs, targets)
     unrecorded = [target for target in targets if _hides_from_autograd(op, target)]
+    cut_off = [t for t in targets if t.detached and _brings_derivative(t, (args, kwargs))]
     for memory in {target.memory for target in targets}:
         if memory.source is not None and not memory.is_ahead and _may_be_saved(args):
             # Autograd may save the op's input, and the argument will be overwritten.
@@ -208,7 +227,9 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         target.memory.is_ahead = True
         target.sync()
     for target in unrecorded:
-        _write_back(layer, target.memory, detached=target.detached)
+        _write_back(layer, target.memory, detached=target.detached is not None)
+    for target in cut_off:
+        _drop_derivative(layer, target)
     if all(op.returned_parameters):
         return None
     return map_tensors(lambda t: _wrap_new(layer, private.from_functional(t)), results)
@@ -261,6 +282,22 @@ def _hides_from_autograd(op: Op, target: FunctionalTensor) -> bool:
         "keep its derivative with a new value, which no pure op can express.",
         "Compute the new value out of place, or make the write outside functionalize.",
     )
+
+
+def _brings_derivative(target: Tensor, operands: Any) -> bool:
+    sources = [t for t in tensors_in(operands) if t is not target]
+    return _may_be_saved(sources) or (bool(sources) and private.dual_level() >= 0)
+
+
+def _drop_derivative(layer: Interpreter, target: FunctionalTensor) -> None:
+    """What is written through a `detach` must reach the base as a constant."""
+    assert target.detached is not None
+    target.detached.lost_derivative = True
+    memory = target.memory
+    if memory.is_ahead:
+        natively(layer, lambda: private.sync_functional(memory.base))
+        value = private.from_functional(memory.base)
+        _replace(layer, memory, layer.below.process(aten.detach.default, (value,)))
 
 
 def _may_be_saved(args: Args) -> bool:

@@ -193,3 +193,53 @@ def test_views_of_a_dual_of_which_one_half_is_captured(captured, remove):
 
     inside, outside = rand(2, 2), rand(2, 2)
     assert_close(functionalize(f, remove=remove)(inside), f(inside))
+
+
+def sums_into_a_literal(x):
+    total = torch.tensor(0.0, dtype=x.dtype)
+    for each in x:
+        total += each * each
+    return total
+
+
+def goes_on_after_detach_(x):
+    state = x.sin()
+    state.detach_()
+    state += x
+    return (state * x).sum()
+
+
+def keeps_statistics(x):
+    mean = torch.ones_like(x)
+    mean.data.mul_(x).add_(x)
+    return (mean * x).sum()
+
+
+def fills_a_spectrum(x):
+    modes = torch.zeros(3, 3, dtype=torch.complex128)
+    modes[:, :2] = torch.fft.rfft(x)
+    modes[1] += x
+    modes.diagonal().add_(1j * x)
+    return modes.t().clone().copy_(modes).abs().sum()
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "f", [sums_into_a_literal, goes_on_after_detach_, keeps_statistics, fills_a_spectrum]
+)
+def test_a_write_passes_on_the_derivatives_that_autograd_does(f, remove):
+    x, pure = rand(3), functionalize(f, remove=remove)
+    want = plain_grad(f, x)
+    assert_close((grad(pure)(x), plain_grad(pure, x)), (want, want))
+    if f is not keeps_statistics:
+        assert_close(jvp(pure, (x,), (x,))[1], want @ x)
+
+
+def test_a_detached_alias_that_has_gained_a_derivative_is_refused():
+    def f(x):
+        alias = torch.zeros_like(x).detach()
+        alias[1:] += x[1:]
+        return alias.sum()
+
+    with pytest.raises(layerstack.UnsupportedError, match="Clone it"):
+        grad(functionalize(f))(rand(3))

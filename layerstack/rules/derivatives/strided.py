@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.private import OpOverload
 from layerstack.rules.derivatives.registry import decomposition
 
 aten = torch.ops.aten
@@ -37,8 +38,19 @@ def scatter_window(
     return storage.scatter(0, _places(*window, x.device), source.flatten()).as_strided(*own)
 
 
+def scatter_parts(op: OpOverload, x: Tensor, source: Tensor, *args: Any) -> Tensor:
+    """`slice_scatter` and its kin on complex numbers, which their derivatives refuse."""
+    source = source.to(x.dtype)
+    return torch.complex(op(x.real, source.real, *args), op(x.imag, source.imag, *args))
+
+
 @decomposition(aten.copy.default)
 def copied(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """`copy`, which has no derivative."""
     source = aten.expand_copy(source.to(target.device, target.dtype), target.shape)
-    return source if target.is_contiguous() else torch.slice_scatter(target, source)
+    if target.is_contiguous():
+        return source
+    scatter = aten.slice_scatter.default
+    return (
+        scatter_parts(scatter, target, source) if source.is_complex() else scatter(target, source)
+    )
