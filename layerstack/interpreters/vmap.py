@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ from layerstack.interpreters.batching.batched_tensor import (
     BatchedTensor,
     batch,
     has_separate_lanes,
+    is_interleaved,
+    steps_within,
+    with_outer_lanes,
     with_separate_lanes,
 )
 from layerstack.interpreters.batching.fresh import FreshTensors
@@ -36,6 +40,7 @@ from layerstack.rules.plans import POINTWISE, plan_for
 from layerstack.rules.registry import PLANS, Entry
 
 aten = torch.ops.aten
+_INDEX = op_of(aten.index.Tensor)
 
 
 class VmapState:
@@ -58,7 +63,11 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         values = _aligned_values(layer, args) if op.returns == 1 else None
         if values is not None:
             below = layer.below
-            return _wrap_new(layer, Batched(below.handlers.process(below, op, values, kwargs)))
+            result = below.handlers.process(below, op, values, kwargs)
+            if result.is_contiguous():
+                return batch(Batched(result), layer.token)
+            if not _may_be_scrambled(Batched(result), _unwrap(layer, op, args, kwargs)[0]):
+                return _wrap_new(layer, Batched(result))
     if op.is_inplace_view:
         return _reshape(layer, op, args, kwargs)
     result = _follow(layer, plan, op, args, kwargs)
@@ -175,6 +184,10 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
                 if not batched:
                     continue
                 result = under(layer.below, fn, op.overload, *operands, **options)
+                takes_layout = op.is_pure and (plan[0] is POINTWISE or op is _INDEX)
+                if takes_layout and _may_be_scrambled(result, operands):
+                    operands = under(layer.below, map_leaves, Batched, with_outer_lanes, operands)
+                    result = under(layer.below, fn, op.overload, *operands, **options)
             elif kind in ("random rule", "given rule"):
                 info = BatchInfo(meta_of(layer).batch_size, meta_of(layer).randomness.value)
                 result = under(layer.below, fn, op.overload, info, *operands, **options)
@@ -192,6 +205,18 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
         if result is not NotImplemented:
             return _wrap(layer, op, args, kwargs, result)
     raise AssertionError(f"the plan for {op} does not end in the loop")
+
+
+def _may_be_scrambled(result: Any, operands: Args) -> bool:
+    """Whether the dims of each lane may lie in another order than a loop's result has them.
+
+    An elementwise kernel orders its result's dims by its operands' strides. Lanes that lie between
+    the elements of an operand, as with `in_dims=-1`, can displace the dims that it is broadcast to.
+    """
+    if type(result) is not Batched or result.value.is_contiguous():
+        return False
+    is_in_order = all(outer >= inner for outer, inner in itertools.pairwise(steps_within(result)))
+    return not is_in_order and any(map(is_interleaved, leaves_in(Batched, operands)))
 
 
 def _needs_sparse_kernel(op: Op, operands: Args) -> bool:

@@ -179,3 +179,31 @@ def test_an_op_with_no_rule_is_looped_with_one_warning_until_it_gets_one():
 def test_a_rule_is_registered_for_an_op_not_a_function():
     with pytest.raises(TypeError, match=r"torch\.ops"):
         register_batching_rule(torch.sin, lambda op, x: x)
+
+
+BROADCASTS = {
+    "row": lambda w, x: w * x[0],
+    "kept row": lambda w, x: w * x[:1],
+    "expanded row": lambda w, x: w * x[0].expand(3, 4),
+    "stack": lambda w, x: x * torch.stack([w, w]),
+    "where": lambda w, x: torch.where(w > 0, x[0], w),
+    "index": lambda w, x: x[torch.tensor([2, 0])],
+    "transposed": lambda w, x: (w.T * x[:, 0]).T,
+}
+
+
+@pytest.mark.parametrize("name", BROADCASTS)
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_result_is_laid_out_as_in_a_loop_wherever_the_lanes_lie(name, size, dim):
+    def f(x):
+        y = BROADCASTS[name](w, x)
+        y.flatten()[1] = 0  # It reaches `y` only if that is contiguous.
+        return y.view(-1)
+
+    w, xs = (
+        rand(3, 4),
+        rand(size, 3, 4).movedim(0, dim).clone(memory_format=torch.contiguous_format),
+    )
+    want = loop(f, xs.movedim(dim, 0))
+    assert_close((vmap(f, dim)(xs), vmap(f)(xs.movedim(dim, 0))), (want, want))

@@ -70,3 +70,26 @@ def with_separate_lanes(lanes: Batched) -> Batched:
         return Batched(value.clone(memory_format=torch.contiguous_format))
     dense = value.permute(order).clone(memory_format=torch.contiguous_format)
     return Batched(dense.permute([order.index(d) for d in range(value.ndim)]))
+
+
+def is_interleaved(lanes: Batched) -> bool:
+    """Whether a step to the next lane is no longer than some step within a lane."""
+    steps = steps_within(lanes)
+    return bool(steps) and 0 < lanes.value.stride()[lanes.dim] <= max(steps)
+
+
+def steps_within(lanes: Batched) -> list[int]:
+    """List the strides of a lane's dims that have more than one element."""
+    if lanes.value.layout is not torch.strided:
+        return []
+    sizes, strides = lanes.value.shape, lanes.value.stride()
+    return [step for d, step in enumerate(strides) if d != lanes.dim and sizes[d] != 1]
+
+
+def with_outer_lanes(lanes: Batched) -> Batched:
+    """Lay interleaved lanes one after another. What is broadcast within a lane stays so."""
+    if not is_interleaved(lanes):
+        return lanes
+    value = lanes.at(0)
+    core = value[tuple(slice(None if step else 1) for step in value.stride())]
+    return Batched(with_separate_lanes(Batched(core)).value.expand(value.shape))

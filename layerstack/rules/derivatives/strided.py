@@ -50,7 +50,6 @@ def copied(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
     source = aten.expand_copy(source.to(target.device, target.dtype), target.shape)
     if target.is_contiguous():
         return source
-    scatter = aten.slice_scatter.default
-    return (
-        scatter_parts(scatter, target, source) if source.is_complex() else scatter(target, source)
-    )
+    if source.is_complex():
+        return scatter_parts(aten.slice_scatter.default, target, source)
+    return torch.slice_scatter(target, source)
