@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from layerstack.control.api import cond, scan, while_loop
+from layerstack.control.flex import flex_attention
 from layerstack.core import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import run_on, top
@@ -60,3 +61,4 @@ def _in_place_of_op(construct: Callable[..., Any]) -> Callable[..., Any]:
 REWRITES[private.cond_op] = _in_place_of_op(cond)
 REWRITES[private.while_loop_op] = _in_place_of_op(_loop_op)
 REWRITES[private.scan_op] = _in_place_of_op(_scan_op)
+REWRITES[private.flex_attention_op] = _in_place_of_op(flex_attention)

@@ -47,6 +47,8 @@ _NO_KWARGS: Kwargs = {}
 class _HandingMode(LayerMode):
     """Hands each op to `handler`: a layer's `process` at the front, `send_to_next` at the back."""
 
+    supports_higher_order_operators = True  # So that the refusal is ours.
+
     def __init__(self, layer: Interpreter, handler: OpHandler) -> None:
         self.layer, self.handler = layer, handler
 
@@ -71,7 +73,7 @@ class _HandingMode(LayerMode):
             # The backward of `x * 1j` takes a view of the number, and the layers expect a tensor.
             func, args = aten.scalar_tensor.default, (args[0].conjugate(),)
             kwargs = {"dtype": torch.complex128, "device": torch.device("cpu")}
-        op = KNOWN_OPS.get(id(func)) or op_of(func)
+        op = KNOWN_OPS.get(id(func)) or _first_met(func)
         if op.out_parameters and op.functional:
             return self._compute_then_copy(op, op.functional, args, kwargs or _NO_KWARGS)
         return self.handler(self.layer, op, args, kwargs or _NO_KWARGS)
@@ -99,6 +101,16 @@ class _HandingMode(LayerMode):
                 self.handler(self.layer, op_of(aten.resize_.default), (target, result.shape), {})
             self.handler(self.layer, op_of(aten.copy_.default), (target, result), {})
         return op.hand_back(args, kwargs, results)
+
+
+def _first_met(func: Any) -> Op:
+    if isinstance(func, private.HigherOrderOperator):
+        raise UnsupportedError(
+            f"A transform cannot run torch's higher-order operator {func.name()}.",
+            "It takes a function, whose ops the layers would not see.",
+            "Write it with layerstack's vmap, cond, while_loop or scan, or with a Python loop.",
+        )
+    return op_of(func)
 
 
 class Front(_HandingMode):

@@ -532,6 +532,8 @@ def is_fake(tensor: Any) -> bool:
 cond_op = _find("ops.higher_order.cond")
 while_loop_op = _find("ops.higher_order.while_loop")
 scan_op = _find("ops.higher_order.scan")
+flex_attention_op = _find("ops.higher_order.flex_attention")
+HigherOrderOperator = _find("_ops.HigherOrderOperator")
 # The function through which torch's constructs start Dynamo, and the module that has it.
 DYNAMO_ENTRY = _find("_higher_order_ops.utils"), "_hop_compile_and_call"
 _find("_higher_order_ops.utils._hop_compile_and_call")
@@ -541,6 +543,10 @@ COND_ENTRY, WHILE_ENTRY, SCAN_ENTRY = (
     "_while_loop_op_wrapper",
     "run_flattened_scan",
 )
+# The module that enters a compiled function. It is imported only when something is compiled.
+DYNAMO_FRAMES = "torch._dynamo.eval_frame"
+# Its functions that choose what evaluates a frame, and that start a count of compiled ones.
+FRAME_EVALUATOR, START_FRAME_COUNT = "_callback_from_stance", "set_fullgraph_compiled_frame_count"
 
 
 def unflattened_loop(flat_cond_fn: Any, flat_body_fn: Any, leaves: Any) -> tuple[Any, Any, Any]:

@@ -146,6 +146,8 @@ def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return under(below, scatter_window, *args)
     if op.name in _SCATTERS and args[0].is_complex() and _is_differentiated(layer, args):
         return under(below, scatter_parts, op.overload, *args)
+    if op.overload is aten.zero.default and args[0].is_complex():
+        return call(aten.fill.Scalar, args[0], 0)
     is_copy = torch.Tag.view_copy in op.overload.tags
     if is_copy and args[0].is_complex() and _is_differentiated(layer, args):
         return under(below, view_then_copy, op.overload, *args, **kwargs)

@@ -40,6 +40,7 @@ from layerstack.rules.derivatives.strided import copied
 
 aten = torch.ops.aten
 _CLONE, _COPY = op_of(aten.clone.default), op_of(aten.copy_.default)
+_TRUTH = op_of(aten.is_nonzero.default)
 
 
 class Arguments:
@@ -71,7 +72,7 @@ class Arguments:
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if op.is_composite:
+    if op.is_composite and op is not _TRUTH:  # Opened, it reads a value where a truth would do.
         return under(layer, op.run_composite, *args, **kwargs)
     aliased = _arguments_reached_from_outside(layer, args, kwargs)
     for memory in aliased:
@@ -239,6 +240,8 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 def _has_pure_form(op: Op) -> bool:
     if "scalars" in op.parameters and str(op.overload).endswith(".Tensor"):
         return False  # Torch would try it on meta tensors first, from which it cannot read them.
+    if op.overload is aten.lerp_.Tensor:
+        return False  # That trial prints an operand, which fails while forward AD is on.
     return op.is_builtin and private.has_kernel(op.overload, "Functionalize")
 
 

@@ -12,6 +12,7 @@ have their graphs by then, so the native code that follows must leave them as th
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -45,7 +46,7 @@ from layerstack.interpreters.functions.user_call import UserCall
 from layerstack.interpreters.watch import as_step
 
 _lock = threading.Lock()
-_installed = False
+_installed = _installed_in_dynamo = False
 _starting = threading.local()
 _class_attribute = type.__getattribute__
 
@@ -72,7 +73,24 @@ def install() -> None:
             _installed = True
 
 
-ON_START.append(install)
+def install_in_dynamo() -> None:
+    """Have a compiled function run eagerly under a transform, without entering Dynamo.
+
+    Dynamo would give up on its code for good, and with `fullgraph=True` make that an error.
+    """
+    global _installed_in_dynamo
+    if _installed_in_dynamo or (frames := sys.modules.get(private.DYNAMO_FRAMES)) is None:
+        return
+    with _lock:
+        names = private.FRAME_EVALUATOR, private.START_FRAME_COUNT
+        if not _installed_in_dynamo and all(hasattr(frames, name) for name in names):
+            _patch(frames, private.FRAME_EVALUATOR, lambda original, callback: None)
+            # A count that is running already is left to whoever started it.
+            _patch(frames, private.START_FRAME_COUNT, lambda original, count: 0)
+            _installed_in_dynamo = True
+
+
+ON_START.extend((install, install_in_dynamo))
 
 
 def _patch(cls: Any, name: str, replacement: Callable[..., Any]) -> None:

@@ -1,7 +1,8 @@
-"""Composite ops whose C++ kernels read or fill a tensor's memory with no op.
+"""Composite ops whose C++ kernels read or fill a tensor's memory with no op, or read its flags.
 
-A layer's wrapper has no memory, and a trace would record the allocation but miss the filling. So
-every layer runs these versions in place of torch's.
+A layer's wrapper has no memory, nor the `requires_grad` of the layers below, and a trace would
+record the allocation but miss the filling. So every layer runs these versions in place of
+torch's.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
-from layerstack.core.wrapper import read
+from layerstack.core.private import OpOverload, composite_kernel
+from layerstack.core.wrapper import is_recorded, read
 from layerstack.rules.registry import R
 
 aten = torch.ops.aten
+_ATTEND = composite_kernel(aten.scaled_dot_product_attention.default)
 
 
 def composite(op: OpOverload) -> Callable[[R], R]:
@@ -63,3 +65,13 @@ def sparse_of_size(indices: Tensor, values: Tensor, size: list[int], **options: 
         *dims, size, indices, values, **options
     )
     return result
+
+
+@composite(aten.scaled_dot_product_attention.default)
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *args: Any, **options: Any
+) -> Any:
+    """Some fused kernels have no derivative in the mask, so torch asks if it needs one."""
+    if mask is not None and not mask.requires_grad and is_recorded(mask):
+        return aten._scaled_dot_product_attention_math(query, key, value, mask, *args, **options)[0]
+    return _ATTEND(query, key, value, mask, *args, **options)

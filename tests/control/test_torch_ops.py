@@ -1,15 +1,20 @@
 """Torch's own constructs, called inside a transform."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._higher_order_ops import scan, while_loop
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 import layerstack
 from layerstack import jit, vmap
 from tests.control.programs import PROGRAMS, composed, expected, inputs
+from tests.oracles import rand
+from tests.programs import nestings
 
 TORCH = SimpleNamespace(cond=torch.cond, while_loop=while_loop, scan=scan)
 ops = torch.ops.higher_order
@@ -59,3 +64,37 @@ def test_outside_a_transform_torch_runs_them_itself():
     vmap(torch.sin)(torch.ones(1))
     branch = lambda x: x + torch.compiler.is_dynamo_compiling()  # noqa: E731
     assert torch.cond(torch.tensor(True), branch, torch.sin, (torch.zeros(()),)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    "nesting",
+    [nestings.vmap, nestings.jit_vmap, nestings.vmap_functionalize, nestings.jvp_vmap],
+)
+def test_flex_attention_gives_what_attention_with_a_bias_does(nesting):
+    base, lag = rand(1, 4, 3, 4), torch.arange(3)[:, None] - torch.arange(3)
+    block_mask = create_block_mask(lambda b, h, i, j: i > j, 1, 1, 3, 3, device=base.device)
+
+    def flex(x, slopes):
+        q = base * x
+        return flex_attention(
+            *(q, q[:, :2], q[:, 2:].sin()),
+            score_mod=lambda score, b, h, i, j: score + slopes[h] * (i - j),
+            block_mask=block_mask,
+            enable_gqa=True,
+        )
+
+    def dense(x, slopes):
+        q, bias = base * x, (slopes[:, None, None] * lag).masked_fill(lag <= 0, -torch.inf)
+        return scaled_dot_product_attention(q, q[:, :2], q[:, 2:].sin(), bias, enable_gqa=True)
+
+    assert_close(*nesting(lambda x: (flex if layerstack.current_stack() else dense)(x, x)))
+    # On the CPU, torch refuses a query, key or value that requires grad.
+    x, slopes = rand(2, 4)
+    want = torch.autograd.functional.jacobian(partial(dense, x), slopes)
+    assert_close(layerstack.jacrev(partial(flex, x))(slopes), want)
+
+
+def test_any_other_higher_order_operator_is_refused():
+    with pytest.raises(layerstack.UnsupportedError, match="hints_wrapper"):
+        vmap(lambda x: ops.hints_wrapper(torch.sin, (x,), {}, {}))(rand(2, 3))

@@ -135,3 +135,12 @@ assert "__getattribute__" not in vars(type(Flips))
 assert layerstack.grad(lambda x: layerstack.vmap(flip)(x).sum())(torch.ones(2)).tolist() == [-1, -1]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_function_compiled_as_one_graph_runs_inside_a_transform():
+    compiled, xs = (
+        torch.compile(lambda x: x.sin().sum(), backend="eager", fullgraph=True),
+        rand(2, 3),
+    )
+    assert_close(vmap(grad(compiled))(xs), xs.cos())
+    assert_close(compiled(xs), xs.sin().sum())

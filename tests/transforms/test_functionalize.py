@@ -218,6 +218,7 @@ def keeps_statistics(x):
 def fills_a_spectrum(x):
     modes = torch.zeros(3, 3, dtype=torch.complex128)
     modes[:, :2] = torch.fft.rfft(x)
+    modes[2].zero_()
     modes[1] += x
     modes.diagonal().add_(1j * x)
     return modes.t().clone().copy_(modes).abs().sum()
@@ -243,3 +244,17 @@ def test_a_detached_alias_that_has_gained_a_derivative_is_refused():
 
     with pytest.raises(layerstack.UnsupportedError, match="Clone it"):
         grad(functionalize(f))(rand(3))
+
+
+def test_composite_ops_that_look_at_autograd_state_or_read_a_truth():
+    def attend(bias):
+        return nn.functional.scaled_dot_product_attention(q, q, q, bias).sin().sum()
+
+    def median(x):
+        return x.quantile(0.4)
+
+    q, x = rand(1, 2, 3, 4), rand(3, 3)
+    assert_close(grad(functionalize(attend))(x), plain_grad(attend, x))
+    assert_close(plain_grad(functionalize(attend), x), plain_grad(attend, x))
+    assert_close(jvp(functionalize(median), (x,), (x,))[1], median(x))
+    assert_close(vmap(functionalize(lambda x: x * torch.is_nonzero(x[0])))(x), x)
