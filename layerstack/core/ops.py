@@ -54,6 +54,9 @@ class Op:
         self.is_view = overload.is_view and self.name != "lift_fresh"
         # Changes the shape or strides of its first argument, not its values.
         self.is_inplace_view = Tag.inplace_view in tags
+        # The kernel factorises the transpose of a contiguous matrix, and its derivative looks at
+        # the strides again to learn whether it did. Both must see the same ones.
+        self.reads_strides = self.is_builtin and self.name in ("_linalg_det", "_linalg_slogdet")
         self.has_composite_kernel = private.has_kernel(overload, "CompositeImplicitAutograd")
         # Has no kernel and no derivative of its own. The schema of such an op may not tell
         # whether it aliases, writes or draws random numbers; the ops that it calls do.

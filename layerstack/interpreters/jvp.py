@@ -120,7 +120,7 @@ def unpack(layer: Interpreter, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
-    entry = DERIVATIONS[op]
+    entry = derived.entry_for(layer, op)
     if not derived.applies(layer, entry, op, args, kwargs):
         return False
     if op.is_composite:

@@ -77,9 +77,7 @@ register(on_matrices(), *available("cholesky"))
 
 @batching_rule(aten._linalg_det, aten._linalg_slogdet)
 def batch_determinant(op: OpOverload, x: Batched) -> Any:
-    """The kernel factorises the transpose if its input is contiguous, and the derivative, which
-    sees one example, expects that. So the batch must be contiguous exactly when an example is.
-    """
+    """These read strides (`Op.reads_strides`), so the batch is contiguous if an example is."""
     _check_matrices(op, x)
     stack = x.at(0)
     if not stack.is_contiguous() and stack[0].is_contiguous():

@@ -74,6 +74,8 @@ def _must_be_replayed(node: Node) -> bool:
         return True
     if (op := op_in(node)) and op.is_composite:  # Inductor would unroll a network of cuDNN's.
         return True
+    if op and op.reads_strides and info(node.all_input_nodes[0]).requires_grad:
+        return True  # Inductor would choose other strides than its backward pass assumes.
     if any(is_tensor(source) and info(source).lazy for source in node.all_input_nodes):
         return True
     return any(

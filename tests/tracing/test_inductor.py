@@ -72,3 +72,18 @@ def test_ordinary_autograd_works_and_an_error_names_the_line():
         fast(x, index)
         with pytest.raises(IndexError, match=r"return \(x\[index\] \* 2\)"):
             fast(x, index + 5)
+
+
+@pytest.mark.slow
+def test_determinants_of_matrices_that_inductor_may_lay_out_otherwise():
+    def logdet(x):
+        return x.T.contiguous().slogdet().logabsdet + x.T.sin().slogdet().logabsdet
+
+    def both(x):
+        return logdet(x) + x.T.contiguous().det()
+
+    x = rand(3, 3)
+    assert_close(replayed(grad(logdet), x, backend="inductor"), plain_grad(logdet, x))
+    compiled = jit(both, backend="inductor")
+    for _ in range(2):
+        assert_close(plain_grad(compiled, x), plain_grad(both, x))

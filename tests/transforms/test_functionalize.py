@@ -193,3 +193,9 @@ def test_views_of_a_dual_of_which_one_half_is_captured(captured, remove):
 
     inside, outside = rand(2, 2), rand(2, 2)
     assert_close(functionalize(f, remove=remove)(inside), f(inside))
+
+
+@pytest.mark.parametrize("derivative", [layerstack.jacrev, layerstack.jacfwd])
+def test_the_gradient_of_a_determinant_whose_matrix_became_a_copy(derivative):
+    x, slope = rand(3, 3), derivative(lambda x: x.T.slogdet().logabsdet)
+    assert_close(functionalize(slope, remove="mutations_and_views")(x), x.inverse().T)

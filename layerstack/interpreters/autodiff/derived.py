@@ -11,15 +11,29 @@ from typing import Any
 import torch
 
 from layerstack.core import private
-from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token
+from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import innermost
 from layerstack.interpreters.autodiff.transposition import pull_back
-from layerstack.rules.derivatives.registry import ANY, Derivation, Pullback, call
+from layerstack.rules.derivatives.registry import ANY, DERIVATIONS, Derivation, Pullback, call
 
 # The decompositions that are running, so that one may call its own op.
 _RUNNING: ContextVar[tuple[tuple[Token, Op], ...]] = ContextVar("decompositions", default=())
+
+
+def entry_for(layer: Interpreter, op: Op) -> Derivation:
+    entry = DERIVATIONS[op]
+    if op.reads_strides and not _keeps_strides(layer):
+        return entry._replace(reverse=0, forward=0)
+    return entry
+
+
+def _keeps_strides(layer: Interpreter) -> bool:
+    """Tell whether a kernel is sure to get its operands laid out as `layer` sees them."""
+    while layer.key in (TransformType.GRAD, TransformType.JVP, TransformType.VMAP):
+        layer = layer.below
+    return not layer.level and not private.is_making_fx()
 
 
 def applies(layer: Interpreter, entry: Derivation, op: Op, args: Args, kwargs: Kwargs) -> bool:
