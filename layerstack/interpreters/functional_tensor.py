@@ -12,11 +12,12 @@ from torch import Tensor
 from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import swap_to_own_keys, under
-from layerstack.core.ops import Args, Kwargs, Op, op_of
+from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
 from layerstack.interpreters.functional_layouts import Layout
-from layerstack.rules.derivatives.strided import copied, scatter_window
+from layerstack.rules.derivatives.strided import copied, differentiable_form
+from layerstack.rules.registry import with_defaults
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -124,19 +125,15 @@ def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     def call(overload: Any, *args: Any, **kwargs: Any) -> Any:
         return below.handlers.process(below, op_of(overload), args, kwargs)
 
-    # These three lack a right derivative, and it may be ordinary autograd that needs one.
-    if op.overload is aten.copy.default:
-        return under(below, copied, *args)
-    if op.overload is aten.as_strided_scatter.default and (
-        layer.order or any(x.requires_grad for x in args[:2])
-    ):
-        return under(below, scatter_window, *args)
-    if op.overload is aten.detach_copy.default and (layer.order or args[0].requires_grad):
-        return call(aten.clone.default, call(aten.detach.default, *args))
-    if op.overload is aten.view.default and not args[0].is_contiguous():
-        # A write may have left the value laid out differently, and no alias of it matters.
-        return call(aten.reshape.default, *args)
     if op.name in ("view_as_real", "view_as_real_copy") and args[0].is_conj():
         # A write through `conj()` leaves the base's value lazily conjugated, which these refuse.
         args = (call(aten.clone.default, args[0]), *args[1:])
+    if op.overload is aten.copy.default:
+        return under(below, copied, *args)
+    form = differentiable_form(op, args)
+    if form and (layer.order or any(x.requires_grad for x in tensors_in(args))):
+        return under(below, form, op.overload, *with_defaults(op.overload, tuple(args)), **kwargs)
+    if op.overload is aten.view.default and not args[0].is_contiguous():
+        # A write may have left the value laid out differently, and no alias of it matters.
+        return call(aten.reshape.default, *args)
     return below.handlers.process(below, op, args, kwargs)

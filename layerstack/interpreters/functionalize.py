@@ -168,8 +168,7 @@ def _window(
             )
         if source.native is not base:
             return _call_natively(layer, op, (source, size, stride, offset), {})
-    natively(layer, lambda: private.sync_functional(base))
-    value = private.from_functional(base)
+    value = _base_value(layer, memory)
     if plain._replace(offset=value.storage_offset()).differs_from(value):
         value = under(
             layer.below, lambda: copied(value.new_empty_strided(plain.shape, plain.strides), value)
@@ -197,7 +196,7 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return send_to_next(layer, op, args, kwargs)
     if len(targets) < len(written) or op.updates_statistics or not _has_pure_form(op):
         return _write_to_copies(layer, op, args, kwargs, targets)
-    unrecorded = [target for target in targets if _hides_from_autograd(op, target)]
+    keepers = [_keeper_of_history(layer, target) for target in targets]
     for memory in {target.memory for target in targets}:
         if memory.source is not None and not memory.is_ahead and _may_be_saved(args):
             # Autograd may save the op's input, and the argument will be overwritten.
@@ -207,8 +206,9 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         target.memory.writes += 1
         target.memory.is_ahead = True
         target.sync()
-    for target in unrecorded:
-        _write_back(layer, target.memory, detached=target.detached)
+    for target, keeper in zip(targets, keepers, strict=True):
+        if keeper is not None:
+            _store(layer, target.memory, keeper, target.detached)
     if all(op.returned_parameters):
         return None
     return map_tensors(lambda t: _wrap_new(layer, private.from_functional(t)), results)
@@ -216,8 +216,12 @@ def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 @functools.cache
 def _has_pure_form(op: Op) -> bool:
+    # Torch would try these on meta tensors first. It cannot read the scalars from one, and it
+    # prints one while it picks an overload of `lerp`, which fails an assertion under forward AD.
     if "scalars" in op.parameters and str(op.overload).endswith(".Tensor"):
-        return False  # Torch would try it on meta tensors first, from which it cannot read them.
+        return False
+    if op.overload is aten.lerp_.Tensor:
+        return False
     return op.is_builtin and private.has_kernel(op.overload, "Functionalize")
 
 
@@ -246,21 +250,26 @@ def _write_to_copies(
     return results
 
 
-def _hides_from_autograd(op: Op, target: FunctionalTensor) -> bool:
-    """Such a write keeps the tensor's history, which no pure op does. An argument can take it."""
+def _keeper_of_history(layer: Interpreter, target: FunctionalTensor) -> Tensor | None:
+    """Return the tensor that must take a write which is hidden from autograd, if this is one.
+
+    Such a write changes a value and keeps its derivative, which no pure op does. So it goes to
+    the caller's own argument, or to a copy that nothing else can see.
+    """
     if torch.is_grad_enabled() and not target.detached:
-        return False
-    base = private.from_functional(target.memory.base)
+        return None
+    memory = target.memory
+    base = with_grad_modes(True, True, lambda: _base_value(layer, memory))
     if not is_recorded(base) and not (target.detached and private.dual_level() >= 0):
-        return False
-    if target.memory.source is not None and not target.memory.is_ahead:
-        return True
-    raise UnsupportedError(
-        f"functionalize cannot run {op} here.",
-        "It writes a differentiated tensor under no_grad or through detach(). The tensor would "
-        "keep its derivative with a new value, which no pure op can express.",
-        "Compute the new value out of place, or make the write outside functionalize.",
-    )
+        return None
+    if memory.source is not None and not memory.is_ahead:
+        return memory.source
+    return with_grad_modes(True, True, lambda: under(layer.below, torch.clone, base))
+
+
+def _base_value(layer: Interpreter, memory: Memory) -> Any:
+    natively(layer, lambda: private.sync_functional(memory.base))
+    return private.from_functional(memory.base)
 
 
 def _may_be_saved(args: Args) -> bool:
@@ -273,22 +282,24 @@ def _arguments_reached_from_outside(layer: Interpreter, args: Args, kwargs: Kwar
     return [by_storage[storage] for storage in storages if storage in by_storage]
 
 
-def _write_back(layer: Interpreter, memory: Memory, detached: bool = False) -> None:
-    source = memory.source
-    if source is None or not memory.is_ahead:
-        return
-    natively(layer, lambda: private.sync_functional(memory.base))
-    value = private.from_functional(memory.base)
+def _write_back(layer: Interpreter, memory: Memory) -> None:
+    if memory.source is not None and memory.is_ahead:
+        _store(layer, memory, memory.source)
+
+
+def _store(layer: Interpreter, memory: Memory, home: Tensor, detached: bool = False) -> None:
+    """Copy a base's value into `home`, which is its value from then on."""
+    value = _base_value(layer, memory)
     if detached:
-        run_on(layer.below, lambda: source.detach().copy_(value.detach()))
+        run_on(layer.below, lambda: home.detach().copy_(value.detach()))
     else:
-        run_on(layer.below, lambda: source.copy_(value))
-    memory.is_ahead = False
-    _replace(layer, memory, source)
+        run_on(layer.below, lambda: home.copy_(value))
+    memory.is_ahead = home is not memory.source
+    _replace(layer, memory, home)
 
 
 def _replace(layer: Interpreter, memory: Memory, value: Any) -> None:
-    """Give the base of an argument another value, with no op."""
+    """Give a base another value, with no op."""
 
     def replace() -> None:
         private.replace_functional(memory.base, value)

@@ -201,7 +201,7 @@ def batch_unpack_dual(op: OpOverload, x: Batched, level: int) -> tuple[Batched, 
 # The `*_copy` twins, which functionalization calls in place of views
 
 
-def _view_then_copy(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def view_then_copy(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if op in (aten.view_copy.default, aten._reshape_alias_copy.default):
         views = x.reshape(args[0])
     else:
@@ -211,7 +211,7 @@ def _view_then_copy(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 register_decomposition(
-    _view_then_copy,
+    view_then_copy,
     *(aten.alias_copy, aten.detach_copy, aten.lift_fresh_copy, aten._conj_copy),
     *(aten._neg_view_copy, aten._fw_primal_copy, aten._make_dual_copy),
     *(aten.select_copy, aten.unbind_copy, aten.slice_copy, aten.narrow_copy, aten.split_copy),

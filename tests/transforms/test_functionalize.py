@@ -117,7 +117,7 @@ def test_a_stale_view_read_under_no_grad_keeps_its_history():
     assert_close(grad(functionalize(f))(x), plain_grad(f, x))
 
 
-def test_a_write_hidden_from_autograd_works_on_an_argument_and_is_refused_elsewhere():
+def test_a_write_hidden_from_autograd_reaches_an_argument():
     def step(w):
         with torch.no_grad():
             w -= 1
@@ -127,8 +127,82 @@ def test_a_write_hidden_from_autograd_works_on_an_argument_and_is_refused_elsewh
     want = 2 * (w.detach() - 1)
     functionalize(step)(w).backward()
     assert_close(w.grad, want)
-    with pytest.raises(layerstack.UnsupportedError, match="under no_grad"):
-        grad(functionalize(lambda x: step(x * 2)))(rand(3))
+
+
+def clamps_unseen(x):
+    y = x * 2
+    with torch.no_grad():
+        y[0].clamp_(max=0.1)
+    return y
+
+
+def shifts_through_detach(x):
+    y = x * 2
+    y.detach()[1:].add_(x[0])
+    return y
+
+
+def fills_then_clamps_unseen(x):
+    y = torch.zeros_like(x)
+    y[:2] = x[1:] * 2
+    with torch.no_grad():
+        y[1].clamp_(max=0.1)
+    return y
+
+
+def random_slopes(x):
+    torch.manual_seed(0)
+    return nn.functional.rrelu(x, training=True) + nn.functional.rrelu(x)
+
+
+def moving_average(x):
+    return x.sin().lerp_(x, 0.25).lerp_(x, x.sigmoid())
+
+
+def complex_views(x):
+    z = torch.view_as_complex(x[:, :2].contiguous()) * torch.fft.ifft(x)
+    z[0] = z.conj().T[1]
+    z.diagonal().add_(1j)
+    z[1:, 0].zero_()
+    return z.real * z.imag
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "f",
+    [
+        clamps_unseen,
+        shifts_through_detach,
+        fills_then_clamps_unseen,
+        random_slopes,
+        moving_average,
+        complex_views,
+    ],
+)
+def test_derivatives_that_the_pure_ops_alone_would_lose(f, remove):
+    def energy(x):
+        return f(x).sin().sum()
+
+    x, pure = rand(3, 3), functionalize(energy, remove=remove)
+    assert_close(pure(x), energy(x))
+    assert_close(grad(pure)(x), plain_grad(energy, x))
+    assert_close(plain_grad(pure, x), plain_grad(energy, x))
+    assert_close(jvp(pure, (x,), (x,)), jvp(energy, (x,), (x,)))
+
+
+@both_modes
+def test_an_argument_takes_a_recorded_write_and_then_a_hidden_one(remove):
+    def f(x):
+        x.mul_(3)
+        with torch.no_grad():
+            x.add_(1)
+        return x.sin().sum()
+
+    x = rand(3).requires_grad_()
+    y = x.clone()
+    loss = functionalize(f, remove=remove)(y) + y.sum()
+    assert_close(y, 3 * x + 1)
+    assert_close(torch.autograd.grad(loss, x)[0], 3 * (3 * x + 1).cos() + 3)
 
 
 def test_running_statistics_are_updated():

@@ -20,7 +20,6 @@ register(by_composite_kernel, aten.silu_backward, aten.mish_backward)
 register(by_torch_decomposition, aten._addmm_activation, aten._chunk_cat)
 # These are transposed at once, since trying their forward formula first would draw twice.
 register(None, aten._standard_gamma, aten._fused_dropout, reverse=ANY)
-register(None, aten.rrelu_with_noise_functional, reverse=ANY)
 # Their forward formulas give a tangent of the wrong shape.
 register(None, aten.masked_scatter_backward, aten._foreach_norm, reverse=ANY)
 
