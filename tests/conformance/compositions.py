@@ -66,7 +66,10 @@ class Oracle:
         cotangents = [torch.ones_like(y, requires_grad=True) for y in outputs]
         return outputs, _pull_back(pull(cotangents), cotangents, tangents)
 
-    def functionalize(self, fn):
+    def functionalize(self, fn, remove):
+        return fn
+
+    def jit(self, fn):
         return fn
 
 
@@ -175,10 +178,38 @@ def on_view(program, rng):
     return replace(program, fn=fn)
 
 
-def functionalize(program, rng):
-    return replace(
-        program, fn=lambda lib, *args: tuple(lib.functionalize(partial(program.fn, lib))(*args))
-    )
+def transposed(program, rng):
+    """Reverse the order that each argument's dims have in memory."""
+
+    def fn(lib, *args):
+        orders = [tuple(reversed(range(x.ndim))) for x in args]
+        pairs = zip(args, orders, strict=True)
+        return program.fn(lib, *(x.permute(dims).contiguous().permute(dims) for x, dims in pairs))
+
+    strided = replace(program, fn=fn)
+    assert_same(strided(StridedOracle()), program(Oracle()))
+    return strided
+
+
+def functionalize(program, rng, remove="mutations"):
+    def fn(lib, *args):
+        return tuple(lib.functionalize(partial(program.fn, lib), remove=remove)(*args))
+
+    return replace(program, fn=fn)
+
+
+without_views = partial(functionalize, remove="mutations_and_views")
+
+
+def jit(program, rng):
+    """Trace on other values, then replay."""
+
+    def fn(lib, *args):
+        jitted = lib.jit(partial(program.fn, lib))
+        jitted(*(values[1].clone() for values in program.draws))
+        return tuple(jitted(*args))
+
+    return replace(program, fn=fn)
 
 
 def composed(*steps):

@@ -29,7 +29,7 @@ LOOPED = {
 # For each operator, a pattern for the checks whose oracle is at fault.
 NO_ORACLE = {
     # Its backward swaps the window for the rest, and reads each lane's cotangent from lane 0.
-    "as_strided_scatter": "vmap_vjp|vjp_vmap",
+    "as_strided_scatter": "vjp",
     # The chunked kernel's gradient is a constant to autograd. Finite differences check these.
     "nn.functional.linear_cross_entropy.chunked": "vmap_jvp",
     "nn.functional.linear_cross_entropy.chunked_none": "vmap_jvp",
