@@ -16,12 +16,11 @@ from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
 from layerstack.interpreters.functional_layouts import Layout
-from layerstack.rules.derivatives.strided import copied, scatter_parts, scatter_window
-from layerstack.rules.views import view_then_copy
+from layerstack.rules.derivatives.strided import copied, differentiable_form
+from layerstack.rules.registry import with_defaults
 
 T = TypeVar("T")
 aten = torch.ops.aten
-_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter")
 
 
 @dataclass(eq=False, slots=True)
@@ -129,34 +128,21 @@ def natively(layer: Interpreter, fn: Callable[[], T]) -> T:
         private.set_reapply_views(before)
 
 
-def _is_differentiated(layer: Interpreter, args: Args) -> bool:
-    return bool(layer.order) or any(x.requires_grad for x in tensors_in(args))
-
-
 def _send_values(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     below = layer.below
 
     def call(overload: Any, *args: Any, **kwargs: Any) -> Any:
         return below.handlers.process(below, op_of(overload), args, kwargs)
 
-    # These lack a right derivative, and it may be ordinary autograd that needs one.
-    if op.overload is aten.copy.default:
-        return under(below, copied, *args)
-    if op.overload is aten.as_strided_scatter.default and _is_differentiated(layer, args):
-        return under(below, scatter_window, *args)
-    if op.name in _SCATTERS and args[0].is_complex() and _is_differentiated(layer, args):
-        return under(below, scatter_parts, op.overload, *args)
-    if op.overload is aten.zero.default and args[0].is_complex():
-        return call(aten.fill.Scalar, args[0], 0)
-    is_copy = torch.Tag.view_copy in op.overload.tags
-    if is_copy and args[0].is_complex() and _is_differentiated(layer, args):
-        return under(below, view_then_copy, op.overload, *args, **kwargs)
-    if op.overload is aten.detach_copy.default and _is_differentiated(layer, args):
-        return call(aten.clone.default, call(aten.detach.default, *args))
-    if op.overload is aten.view.default and not args[0].is_contiguous():
-        # A write may have left the value laid out differently, and no alias of it matters.
-        return call(aten.reshape.default, *args)
     if op.name in ("view_as_real", "view_as_real_copy") and args[0].is_conj():
         # A write through `conj()` leaves the base's value lazily conjugated, which these refuse.
         args = (call(aten.clone.default, args[0]), *args[1:])
+    if op.overload is aten.copy.default:
+        return under(below, copied, *args)
+    form = differentiable_form(op, args)
+    if form and (layer.order or any(x.requires_grad for x in tensors_in(args))):
+        return under(below, form, op.overload, *with_defaults(op.overload, tuple(args)), **kwargs)
+    if op.overload is aten.view.default and not args[0].is_contiguous():
+        # A write may have left the value laid out differently, and no alias of it matters.
+        return call(aten.reshape.default, *args)
     return below.handlers.process(below, op, args, kwargs)

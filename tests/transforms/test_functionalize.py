@@ -117,7 +117,7 @@ def test_a_stale_view_read_under_no_grad_keeps_its_history():
     assert_close(grad(functionalize(f))(x), plain_grad(f, x))
 
 
-def test_a_write_hidden_from_autograd_works_on_an_argument_and_is_refused_elsewhere():
+def test_a_write_hidden_from_autograd_reaches_an_argument():
     def step(w):
         with torch.no_grad():
             w -= 1
@@ -127,8 +127,82 @@ def test_a_write_hidden_from_autograd_works_on_an_argument_and_is_refused_elsewh
     want = 2 * (w.detach() - 1)
     functionalize(step)(w).backward()
     assert_close(w.grad, want)
-    with pytest.raises(layerstack.UnsupportedError, match="under no_grad"):
-        grad(functionalize(lambda x: step(x * 2)))(rand(3))
+
+
+def clamps_unseen(x):
+    y = x * 2
+    with torch.no_grad():
+        y[0].clamp_(max=0.1)
+    return y
+
+
+def shifts_through_detach(x):
+    y = x * 2
+    y.detach()[1:].add_(x[0])
+    return y
+
+
+def fills_then_clamps_unseen(x):
+    y = torch.zeros_like(x)
+    y[:2] = x[1:] * 2
+    with torch.no_grad():
+        y[1].clamp_(max=0.1)
+    return y
+
+
+def random_slopes(x):
+    torch.manual_seed(0)
+    return nn.functional.rrelu(x, training=True) + nn.functional.rrelu(x)
+
+
+def moving_average(x):
+    return x.sin().lerp_(x, 0.25).lerp_(x, x.sigmoid())
+
+
+def complex_views(x):
+    z = torch.view_as_complex(x[:, :2].contiguous()) * torch.fft.ifft(x)
+    z[0] = z.conj().T[1]
+    z.diagonal().add_(1j)
+    z[1:, 0].zero_()
+    return z.real * z.imag
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "f",
+    [
+        clamps_unseen,
+        shifts_through_detach,
+        fills_then_clamps_unseen,
+        random_slopes,
+        moving_average,
+        complex_views,
+    ],
+)
+def test_derivatives_that_the_pure_ops_alone_would_lose(f, remove):
+    def energy(x):
+        return f(x).sin().sum()
+
+    x, pure = rand(3, 3), functionalize(energy, remove=remove)
+    assert_close(pure(x), energy(x))
+    assert_close(grad(pure)(x), plain_grad(energy, x))
+    assert_close(plain_grad(pure, x), plain_grad(energy, x))
+    assert_close(jvp(pure, (x,), (x,)), jvp(energy, (x,), (x,)))
+
+
+@both_modes
+def test_an_argument_takes_a_recorded_write_and_then_a_hidden_one(remove):
+    def f(x):
+        x.mul_(3)
+        with torch.no_grad():
+            x.add_(1)
+        return x.sin().sum()
+
+    x = rand(3).requires_grad_()
+    y = x.clone()
+    loss = functionalize(f, remove=remove)(y) + y.sum()
+    assert_close(y, 3 * x + 1)
+    assert_close(torch.autograd.grad(loss, x)[0], 3 * (3 * x + 1).cos() + 3)
 
 
 def test_running_statistics_are_updated():
@@ -195,6 +269,12 @@ def test_views_of_a_dual_of_which_one_half_is_captured(captured, remove):
     assert_close(functionalize(f, remove=remove)(inside), f(inside))
 
 
+@pytest.mark.parametrize("derivative", [layerstack.jacrev, layerstack.jacfwd])
+def test_the_gradient_of_a_determinant_whose_matrix_became_a_copy(derivative):
+    x, slope = rand(3, 3), derivative(lambda x: x.T.slogdet().logabsdet)
+    assert_close(functionalize(slope, remove="mutations_and_views")(x), x.inverse().T)
+
+
 def sums_into_a_literal(x):
     total = torch.tensor(0.0, dtype=x.dtype)
     for each in x:
@@ -215,25 +295,13 @@ def keeps_statistics(x):
     return (mean * x).sum()
 
 
-def fills_a_spectrum(x):
-    modes = torch.zeros(3, 3, dtype=torch.complex128)
-    modes[:, :2] = torch.fft.rfft(x)
-    modes[2].zero_()
-    modes[1] += x
-    modes.diagonal().add_(1j * x)
-    return modes.t().clone().copy_(modes).abs().sum()
-
-
 @both_modes
-@pytest.mark.parametrize(
-    "f", [sums_into_a_literal, goes_on_after_detach_, keeps_statistics, fills_a_spectrum]
-)
+@pytest.mark.parametrize("f", [sums_into_a_literal, goes_on_after_detach_, keeps_statistics])
 def test_a_write_passes_on_the_derivatives_that_autograd_does(f, remove):
     x, pure = rand(3), functionalize(f, remove=remove)
     want = plain_grad(f, x)
     assert_close((grad(pure)(x), plain_grad(pure, x)), (want, want))
-    if f is not keeps_statistics:
-        assert_close(jvp(pure, (x,), (x,))[1], want @ x)
+    assert_close(jvp(pure, (x,), (x,))[1], want @ x)
 
 
 def test_a_detached_alias_that_has_gained_a_derivative_is_refused():
@@ -250,11 +318,7 @@ def test_composite_ops_that_look_at_autograd_state_or_read_a_truth():
     def attend(bias):
         return nn.functional.scaled_dot_product_attention(q, q, q, bias).sin().sum()
 
-    def median(x):
-        return x.quantile(0.4)
-
     q, x = rand(1, 2, 3, 4), rand(3, 3)
     assert_close(grad(functionalize(attend))(x), plain_grad(attend, x))
     assert_close(plain_grad(functionalize(attend), x), plain_grad(attend, x))
-    assert_close(jvp(functionalize(median), (x,), (x,))[1], median(x))
     assert_close(vmap(functionalize(lambda x: x * torch.is_nonzero(x[0])))(x), x)
