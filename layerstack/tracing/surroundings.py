@@ -80,8 +80,9 @@ class Surroundings:
         self.own_names: set[str] = set()
         self._names: set[str] = {"forward", "__call__", "__wrapped__", "training"}
         self._own_code: list[types.CodeType] = []
-        # The dicts and the namespaces of objects, each with the length that it had.
-        self._tables: list[tuple[dict[Any, Any], int]] = []
+        self._installed_code: list[types.CodeType] = []
+        # The dicts, the sets and the namespaces of objects, each with the length that it had.
+        self._tables: list[tuple[Collection[Any], int]] = []
         self._seen: dict[int, Any] = {}
         self._pending: deque[Any] = deque()
         self._classes: set[int] = set()
@@ -105,27 +106,39 @@ class Surroundings:
 
         A count of calls, or a log that grows, steers nothing unless the code also reads it.
         """
-        read = {name for code in self._own_code for name in names_read(code)}
 
-        def is_read(container: Any) -> bool:
-            return any(slot.value is container and slot.name in read for slot in self.slots)
+        def is_read(name: str, readers: list[types.CodeType] = self._own_code) -> bool:
+            return any(name in names_read(code) for code in readers)
+
+        def is_item_read(container: Any, key: Any = None) -> bool:
+            if isinstance(key, str) and key in self.own_names:
+                return is_read(key)
+            holders = (slot.name for slot in self.slots if slot.value is container)
+            return any(map(is_read, holders))
 
         for slot in self.slots:
             if slot.changed():
                 was, now = slot.value, slot.read()
                 if slot.sized is not None:
                     is_log = isinstance(slot.sized, list | deque)
-                    steers = now < was or (is_log and is_read(slot.sized))
+                    steers = now < was or (is_log and is_item_read(slot.sized))
                 elif isinstance(now, Tensor | bool) or isinstance(was, bool):
                     steers = not slot.is_test
-                elif slot.within is not None and slot.name not in self.own_names:
-                    steers = was is None or is_read(slot.within)
+                elif slot.within is not None:
+                    steers = was is None or is_item_read(slot.within, slot.name)
+                elif isinstance(was, int | float) and slot.name not in self.own_names:
+                    # A library steps it, as a scheduler does its epoch.
+                    steers = is_read(slot.name, self._installed_code)
                 else:
-                    steers = was is None or slot.name in read
+                    steers = was is None or is_read(slot.name)
                 if steers:
                     return slot.name
-        added = (key for table, size in self._tables for key in itertools.islice(table, size, None))
-        return next((key for key in added if isinstance(key, str) and key in read), None)
+        for table, size in self._tables:
+            # A set has no order that would tell its new items.
+            for key in itertools.islice(table, size, None):
+                if is_item_read(table, key if isinstance(table, dict) else None):
+                    return key if isinstance(key, str) else f"the keys of a {type(table).__name__}"
+        return None
 
     def watch_holders(self, tensors: Collection[int]) -> None:
         """Watch the attributes that hold the tensors with these ids, whatever code read them."""
@@ -193,7 +206,7 @@ class Surroundings:
             if not code.co_filename.startswith(LIBRARY_FOLDERS):
                 self.slots.append(Slot(name, read, read()))
         if _is_own(function):
-            self.own_names |= names
+            self.own_names |= {*names, *code.co_freevars}
             self._own_code.append(code)
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(function, name) is not None:
@@ -208,6 +221,8 @@ class Surroundings:
                 self._name({_ALL})
         if not code.co_filename.startswith(LIBRARY_FOLDERS[0]):
             self._name(names)
+            if not _is_own(function):
+                self._installed_code.append(code)
 
     def _name(self, names: Set[str]) -> None:
         for name in names - self._names:
@@ -271,8 +286,9 @@ class Surroundings:
             self._add_test(f"the keys of {name}", _same_items(items))
         else:
             self._add_length(f"the length of {name}", items)
-        if isinstance(items, dict):
+        if isinstance(items, dict | set):
             self._tables.append((items, len(items)))
+        if isinstance(items, dict):
             for key in list(items)[: 16 * MAX_ITEMS]:
                 if is_short or isinstance(items[key], Tensor | nn.Module):
                     self._add_entry(items, key, within=items)

@@ -420,6 +420,10 @@ class Stateful:
     def __init__(self):
         self.ready, self.scale, self.step, self.queue = False, None, 0, [1, 2, 3, 4]
         self.state, self.cell, self.log = {"step": 0, "rate": 2}, [0], []
+        self.by_shape, self.met = {}, set()
+        optimiser = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        self.schedule = torch.optim.lr_scheduler.StepLR(optimiser, 2)
+        optimiser.step()
 
     def flag(self, x):
         if not self.ready:
@@ -475,6 +479,19 @@ class Stateful:
         self.seen = getattr(self, "seen", 0) + 1
         return x * self.seen
 
+    def in_state_made_by_the_first_call(self, x):
+        state = self.by_shape.setdefault(x.shape, {"step": 0})
+        state["step"] += 1
+        return x / state["step"]
+
+    def in_set(self, x):
+        self.met.add(len(self.met))
+        return x * len(self.met)
+
+    def in_library(self, x):
+        self.schedule.step()
+        return x * self.schedule.get_last_lr()[0]
+
     def in_list(self, x):
         self.cell[0] += 1
         return x * self.cell[0]
@@ -502,6 +519,20 @@ def test_a_count_of_calls_leaves_the_trace_in_use():
 
     assert_close([f(x) for x in torch.eye(3)], list(-torch.eye(3)))
     assert calls == 1
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_closure_variables_that_the_function_changes_and_uses_are_not_frozen():
+    step, log = 0, []
+
+    def stepped(x):
+        nonlocal step
+        y = x * step
+        step = step + 1
+        return y
+
+    for f in (jit(stepped), jit(lambda x: (x * len(log), log.append(1))[0])):
+        assert [f(torch.ones(())).item() for _ in range(4)] == [0, 1, 2, 3]
 
 
 def test_counts_and_logs_in_containers_leave_the_trace_in_use():
