@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from layerstack.core import private
 from layerstack.core.spelling import describe
@@ -180,6 +181,13 @@ def _slot(module: nn.Module, path: str, tensor: Any) -> _Slot:
             "Take the names from module.named_parameters() and module.named_buffers().",
         ) from None
     slot = _Slot(owner, name, private.table_holding(owner, name))
+    if slot.table is None and parametrize.is_parametrized(owner, name):
+        raise ArgumentError(
+            f"functional_call cannot set {path!r}.",
+            "A parametrization computes it. Assigning it would overwrite the module's own "
+            "parameters, and pass no derivative.",
+            f"Give the tensors under 'parametrizations.{name}', as named_parameters() lists them.",
+        )
     for role, value in (("given", tensor), ("module's own", slot.get())):
         if not (value is None or value is _ABSENT or isinstance(value, Tensor)):
             raise ArgumentTypeError(

@@ -91,3 +91,11 @@ def test_batch_norm_maps_once_its_statistics_are_dropped():
         vmap(net)(xs)
     assert replace_all_batch_norm_modules_(net) is net
     assert_close(vmap(net)(xs), want)
+
+
+def test_a_parametrized_weight_is_refused_and_the_module_left_as_it_was():
+    model = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(ValueError, match=r"parametrizations\.weight"):
+        functional_call(model, {"weight": torch.eye(2)}, torch.ones(2))
+    assert_close(model.state_dict(), before)
