@@ -189,7 +189,8 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
                     operands = under(layer.below, map_leaves, Batched, with_outer_lanes, operands)
                     result = under(layer.below, fn, op.overload, *operands, **options)
             elif kind in ("random rule", "given rule"):
-                info = BatchInfo(meta_of(layer).batch_size, meta_of(layer).randomness.value)
+                mode = "different" if _draws_nothing(op, args) else meta_of(layer).randomness.value
+                info = BatchInfo(meta_of(layer).batch_size, mode)
                 result = under(layer.below, fn, op.overload, info, *operands, **options)
             else:
                 _warn_of_loop(layer, op)
@@ -288,7 +289,7 @@ def _prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> b
 
 def _draws_nothing(op: Op, args: Args) -> bool:
     """Whether this fills a meta tensor, as a module that is built on that device does."""
-    return op.writes == ("self",) and args[0].is_meta
+    return op.is_random and op.writes == ("self",) and args[0].is_meta
 
 
 def _prepare_draw(

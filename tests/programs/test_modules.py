@@ -335,3 +335,9 @@ def test_a_slice_of_a_parameter_list_keeps_its_derivatives():
     leaves = [p.requires_grad_() for p in params.values()]
     assert_close(torch.autograd.grad(loss(params, xs[0]), leaves), [g[0] for g in want])
     assert not any(isinstance(p, nn.Parameter) or vars(p) for p in leaves)
+
+
+@program(FEW)
+def test_a_module_built_on_the_meta_device_draws_nothing(x):
+    layer = nn.Linear(4, 3, device="meta")
+    return ls.functional_call(layer, {"weight": rows(x), "bias": x[:3]}, x)
