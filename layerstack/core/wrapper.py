@@ -36,6 +36,8 @@ from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedEr
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
 _STRIDED = torch.strided
+# Each is told of a wrapper, and of the copy that user code gets in its place with no op.
+ON_SHALLOW_COPY: list[Callable[[Tensor, Tensor], None]] = []
 
 
 class Wrapper(Tensor):
@@ -98,6 +100,8 @@ class Wrapper(Tensor):
             return detached
         alias = detached.shallow_copy()
         vars(alias).update(vars(detached))  # What is noted on a view holds for this one too.
+        for note in ON_SHALLOW_COPY:
+            note(detached, alias)
         return alias
 
     @data.setter

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from layerstack import CapturedWriteError, UnsupportedError, functionalize, grad, jacfwd, jvp, vmap
 from tests.oracles import loop, plain_grad, rand
+from tests.programs.nestings import FUNCTIONAL, MAPPED, REVERSE, program
 
 
 def test_primals_that_are_given_one_tangent_each_get_their_own():
@@ -119,3 +120,12 @@ def test_a_differentiated_write_that_an_outside_alias_would_miss_is_refused(tran
 
     with pytest.raises(CapturedWriteError, match="shares its memory"):
         transform(f)(torch.ones(3), scratch)
+
+
+@program(MAPPED + FUNCTIONAL + REVERSE)
+def test_data_of_a_tensor_made_inside_sees_writes_and_takes_them(x):
+    total, filled = torch.zeros(4).double(), torch.ones(4).double()
+    seen = total.data
+    total += x
+    filled.data[1:].copy_(x[1:])
+    return seen * filled * x

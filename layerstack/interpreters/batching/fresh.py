@@ -108,6 +108,13 @@ class FreshTensors:
                 if type(tensor) is Tensor:
                     self._storages.add(_storage_of(tensor))
 
+    def note_copy(self, view: Tensor, copy: Tensor) -> None:
+        """Note that another object takes the place of a view, as the result of `.data` does."""
+        if id(view) in self._origins:
+            self._note(copy, self._origins[id(view)][0])
+        elif self._outside_views is not None and id(view) in self._outside_views:
+            self._outside_views[id(copy)] = copy
+
     def note_reshape(self, op: Op, args: Args, kwargs: Kwargs, before: Tensor) -> None:
         """Note that a tensor has become, in place, a view of `before`, an alias of its old self."""
         of = self._origins[id(args[0])][0]
