@@ -50,8 +50,11 @@ def names_read(code: CodeType) -> frozenset[str]:
     names = set()
     for statement in _statements(code):
         target = _target(statement)
+        # A set's `add` returns nothing, but that of another class may return a sum.
+        is_dropped = bool(statement) and statement[-1].opname == "POP_TOP"
+        appends = (*_APPENDS, "add") if is_dropped else _APPENDS
         for step, following in itertools.pairwise(statement):
-            is_appended_to = following.opname in _LOOKUPS and following.argval in _APPENDS
+            is_appended_to = following.opname in _LOOKUPS and following.argval in appends
             if step.opname in _READS and isinstance(step.argval, str) and not is_appended_to:
                 names |= {step.argval} - target
     return frozenset(names)
