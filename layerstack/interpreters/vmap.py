@@ -19,7 +19,7 @@ from layerstack.core.interpreter import (
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, op_of
 from layerstack.core.reshaping import reshape_in_place
-from layerstack.core.stack import run_on, top
+from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import ON_SHALLOW_COPY, wrap_views
 from layerstack.errors import DivergenceError, LoopWarning, RandomnessError, SharedWriteError, warn
 from layerstack.interpreters.batching.batched_tensor import (
@@ -101,11 +101,9 @@ HANDLERS[TransformType.VMAP] = Handlers(process, send_to_next, reveal, new_state
 
 
 def _note_copy(view: Tensor, copy: Tensor) -> None:
-    layer = top()
-    while layer is not None and layer.level:
+    for layer in current_stack():
         if layer.key is TransformType.VMAP:
             layer.token.state.fresh.note_copy(view, copy)
-        layer = layer.below
 
 
 ON_SHALLOW_COPY.append(_note_copy)
