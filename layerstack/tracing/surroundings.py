@@ -106,15 +106,13 @@ class Surroundings:
 
         A count of calls, or a log that grows, steers nothing unless the code also reads it.
         """
-
-        def is_read(name: str, readers: list[types.CodeType] = self._own_code) -> bool:
-            return any(name in names_read(code) for code in readers)
+        read = {name for code in self._own_code for name in names_read(code)}
+        read_values = {id(slot.value) for slot in self.slots if slot.name in read}
 
         def is_item_read(container: Any, key: Any = None) -> bool:
             if isinstance(key, str) and key in self.own_names:
-                return is_read(key)
-            holders = (slot.name for slot in self.slots if slot.value is container)
-            return any(map(is_read, holders))
+                return key in read
+            return id(container) in read_values
 
         for slot in self.slots:
             if slot.changed():
@@ -128,9 +126,9 @@ class Surroundings:
                     steers = was is None or is_item_read(slot.within, slot.name)
                 elif isinstance(was, int | float) and slot.name not in self.own_names:
                     # A library steps it, as a scheduler does its epoch.
-                    steers = is_read(slot.name, self._installed_code)
+                    steers = any(slot.name in names_read(code) for code in self._installed_code)
                 else:
-                    steers = was is None or is_read(slot.name)
+                    steers = was is None or slot.name in read
                 if steers:
                     return slot.name
         for table, size in self._tables:
