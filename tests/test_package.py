@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import layerstack
-from layerstack.core import private
+from layerstack import private
 
 ROOT = Path(layerstack.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 # A part imports only from those before it.
-ORDER = ["errors", "core", "rules", "interpreters", "transforms", "tracing", "control", "extend"]
-ORDER += ["extras", "__init__", "cli", "__main__"]
+ORDER = ["errors", "private", "core", "rules", "interpreters", "transforms", "tracing", "control"]
+ORDER += ["extend", "extras", "__init__", "cli", "__main__"]
 
 
 def imports_of(path):
@@ -102,7 +102,7 @@ def test_no_work_is_left_to_torch_func():
 
 
 def test_this_torch_has_every_private_name():
-    assert private._moved == []
+    assert private.moved == []
 
 
 def run_python(code):

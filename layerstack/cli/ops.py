@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import Op, op_of
 from layerstack.rules.plans import plan_for
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.control import attempts, eager, floor, staged
 from layerstack.control.forms import Flat, Form, Leaves
 from layerstack.control.staging import Unstageable
-from layerstack.core import private
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.transforms import trees

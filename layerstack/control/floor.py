@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.control import staged
 from layerstack.control.forms import Flat, Leaves
 from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.staging import Stager, Unstageable
 from layerstack.control.tapes import Tape
-from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import owns

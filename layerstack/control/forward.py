@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.control import reverse, staged
 from layerstack.control.forms import Leaves
 from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.tapes import Tape, picked, replaced, spread
-from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.outline import Outline
 from layerstack.core.stack import run_on, with_grad_modes

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.control import staged
 from layerstack.control.forms import Leaves
 from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.staging import Unstageable
 from layerstack.control.tapes import DRAWS, Tape, spread
-from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, RandomnessType, TransformType
 from layerstack.core.stack import run_on
 from layerstack.interpreters.batching.batched_tensor import batch

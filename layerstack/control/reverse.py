@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.control import staged
 from layerstack.control.forms import Leaves
 from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.staging import Unstageable
 from layerstack.control.tapes import picked, replaced, spread
-from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, with_grad_modes

@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.control import eager
 from layerstack.control.forms import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable, stager_for
 from layerstack.control.tapes import Tape, dense
-from layerstack.core import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.outline import Outline
 from layerstack.core.stack import top

@@ -14,8 +14,8 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import torch
 from torch import Tag, Tensor
 
+from layerstack import private
 from layerstack.control.tapes import DRAWS, Slot, Sources, Step, Tape
-from layerstack.core import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under

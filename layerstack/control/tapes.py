@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerstack.core import keys, private
+from layerstack import private
+from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
 from layerstack.core.outline import Outline
 from layerstack.core.stack import with_grad_modes

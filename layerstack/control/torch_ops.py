@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from layerstack import private
 from layerstack.control.api import cond, scan, while_loop
 from layerstack.control.flex import flex_attention
-from layerstack.core import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import run_on, top
 

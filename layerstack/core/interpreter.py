@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core import keys, private
+from layerstack import private
+from layerstack.core import keys
 from layerstack.core.keys import SavedKeys
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.ops import Args, Kwargs, Op, op_of
-from layerstack.core.private import DispatchKeySet, OpOverload
 from layerstack.errors import TransformError
+from layerstack.private import DispatchKeySet, OpOverload
 
 
 class TransformType(enum.Enum):

@@ -13,8 +13,8 @@ import functools
 import operator
 from typing import NamedTuple
 
-from layerstack.core import private
-from layerstack.core.private import DispatchKey, DispatchKeySet
+from layerstack import private
+from layerstack.private import DispatchKey, DispatchKeySet
 
 
 def _keys(*names: str) -> DispatchKeySet:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.keys import LocalKeys
-from layerstack.core.private import force_keys, mode_count, pop_mode, push_mode
+from layerstack.private import force_keys, mode_count, pop_mode, push_mode
 
 if TYPE_CHECKING:
     from layerstack.core.interpreter import Interpreter

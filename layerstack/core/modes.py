@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import (
     HANDLERS,
     Handlers,
@@ -23,7 +23,8 @@ from layerstack.core.interpreter import (
 from layerstack.core.keys import AUTOGRAD, LocalKeys
 from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
 from layerstack.core.ops import KNOWN_OPS, Args, Kwargs, Op, op_of, tensors_in
-from layerstack.core.private import (
+from layerstack.errors import DivergenceError, TransformError, UnsupportedError
+from layerstack.private import (
     OpOverload,
     force_keys,
     is_key_excluded,
@@ -31,7 +32,6 @@ from layerstack.core.private import (
     pop_mode,
     push_mode,
 )
-from layerstack.errors import DivergenceError, TransformError, UnsupportedError
 
 T = TypeVar("T")
 aten = torch.ops.aten

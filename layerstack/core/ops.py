@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tag, Tensor
 
-from layerstack.core import private
-from layerstack.core.private import OpOverload
+from layerstack import private
+from layerstack.private import OpOverload
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]

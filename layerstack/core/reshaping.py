@@ -10,9 +10,9 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, op_of
-from layerstack.core.private import OpOverload
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import UnsupportedError
+from layerstack.private import OpOverload
 
 aten = torch.ops.aten
 

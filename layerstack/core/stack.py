@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.keys import LocalKeys, SavedKeys
 from layerstack.core.mode_stack import drop_function_mode, find_mode, swap_mode

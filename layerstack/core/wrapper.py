@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import (
@@ -24,14 +24,14 @@ from layerstack.core.ops import (
     map_tensors,
     tensors_in,
 )
-from layerstack.core.private import (
+from layerstack.core.stack import run_on, top
+from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError, warn
+from layerstack.private import (
     DISABLED_TORCH_FUNCTION,
     OpOverload,
     forbid_pointer,
     make_wrapper,
 )
-from layerstack.core.stack import run_on, top
-from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError, warn
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")

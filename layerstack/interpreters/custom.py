@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter, Token
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 
 

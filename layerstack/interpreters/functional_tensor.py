@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import swap_to_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from layerstack.core import keys, private
+from layerstack import private
+from layerstack.core import keys
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import keys, private
+from layerstack import private
+from layerstack.core import keys
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import swap_to_own_keys, under, with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in

@@ -23,19 +23,11 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import FunctionMeta
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.modes import REWRITES, Front
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.private import (
-    ATTACH_MODULE_HOOK,
-    CONTEXT_CLASS,
-    DYNAMO_ENTRY,
-    NATIVE_METHODS,
-    base_of,
-    checkpoint_classes,
-)
 from layerstack.core.stack import ON_START, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.interpreters.autodiff.checkpoints import prepare_region, region_hooks
@@ -44,6 +36,14 @@ from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.nodes import Node
 from layerstack.interpreters.functions.user_call import UserCall
 from layerstack.interpreters.watch import as_step
+from layerstack.private import (
+    ATTACH_MODULE_HOOK,
+    CONTEXT_CLASS,
+    DYNAMO_ENTRY,
+    NATIVE_METHODS,
+    base_of,
+    checkpoint_classes,
+)
 
 _lock = threading.Lock()
 _installed = _installed_in_dynamo = False

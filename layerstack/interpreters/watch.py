@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 from torch.autograd.graph import Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.private import current_autograd_node
 from layerstack.core.stack import current_stack, seat, top
 from layerstack.errors import SourceLine, user_line
+from layerstack.private import current_autograd_node
 
 T = TypeVar("T")
 

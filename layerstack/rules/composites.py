@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload, composite_kernel
 from layerstack.core.wrapper import is_recorded, read
+from layerstack.private import OpOverload, composite_kernel
 from layerstack.rules.registry import R
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand
 from layerstack.rules.dims import require_rank
 from layerstack.rules.registry import batching_rule, register_decomposition

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
 from layerstack.errors import TransformError
+from layerstack.private import OpOverload
 from layerstack.rules.registry import register_decomposition
 
 aten = torch.ops.aten

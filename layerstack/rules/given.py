@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from layerstack.core.ops import Args, Kwargs, leaves_in
-from layerstack.core.private import OpOverload, registered_vmap
 from layerstack.errors import TransformError
+from layerstack.private import OpOverload, registered_vmap
 from layerstack.rules.batched import Batched, BatchInfo, any_batched
 
 

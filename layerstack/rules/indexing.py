@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
 from layerstack.errors import DimensionError
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, rank_of
 from layerstack.rules.dims import padded
 from layerstack.rules.operands import aligned, broadcasts_to, reject

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_leaves, op_of
-from layerstack.core.private import OpOverload
 from layerstack.errors import UnsupportedError
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, agreed, batch_size_of
 
 

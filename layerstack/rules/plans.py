@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import Op
 from layerstack.rules import load_rules
 from layerstack.rules.given import registered_rule

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, rank_of
 from layerstack.rules.dims import lanes_at, padded, require_rank, unchanged_dims
 from layerstack.rules.registry import batching_rule, register

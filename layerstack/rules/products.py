@@ -15,7 +15,7 @@ from torch import Tensor
 
 from layerstack.core.allocation import large_result
 from layerstack.core.ops import is_differentiable
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, rank_of
 from layerstack.rules.operands import aligned, broadcasts_to, reject
 from layerstack.rules.registry import batching_rule, register_decomposition

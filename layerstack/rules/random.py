@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
 from layerstack.errors import RandomnessError
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
 from layerstack.rules.dims import lanes_at, require_rank
 from layerstack.rules.factories import batch_like

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, agreed, rank_of
 from layerstack.rules.dims import flattened
 from layerstack.rules.operands import aligned, reject

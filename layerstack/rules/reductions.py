@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Op
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, batch_size_of, lanes_first, wrap_dim
 from layerstack.rules.dims import (
     Parameter,

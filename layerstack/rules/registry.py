@@ -23,8 +23,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 from layerstack.core.ops import Op, op_of, overloads_of
-from layerstack.core.private import OpOverload, OpOverloadPacket, is_overload
 from layerstack.errors import ArgumentTypeError
+from layerstack.private import OpOverload, OpOverloadPacket, is_overload
 from layerstack.rules import load_rules
 
 Rule = Callable[..., Any]

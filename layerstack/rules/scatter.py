@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, rank_of, wrap_dim
 from layerstack.rules.dims import padded
 from layerstack.rules.operands import lanes_then_dims, reject

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_leaves
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, batch_size_of, lanes_first, rank_of, wrap_dim
 from layerstack.rules.operands import reject
 from layerstack.rules.registry import batching_rule, register_decomposition

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import map_tensors, op_of, tensors_in
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 
 
 def by_composite_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.private import OpOverload
 from layerstack.errors import TransformError
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first
 from layerstack.rules.registry import batching_rule, register_decomposition
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_tensors
-from layerstack.core.private import OpOverload
 from layerstack.errors import TransformError
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, wrap_dim
 from layerstack.rules.dims import (
     lanes_at,

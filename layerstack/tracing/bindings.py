@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from layerstack.core import keys, private
+from layerstack import private
+from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
 from layerstack.tracing.graph import info, is_tensor
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerstack.core import private
-from layerstack.core.private import DeviceContext
+from layerstack import private
+from layerstack.private import DeviceContext
 from layerstack.transforms import trees
 
 SCALARS = (

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.mode_stack import drop_function_mode
 from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost

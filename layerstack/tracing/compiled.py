@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import keys, private
+from layerstack import private
+from layerstack.core import keys
 from layerstack.core.stack import with_grad_modes
 from layerstack.tracing import passes
 from layerstack.tracing.cache_keys import pattern

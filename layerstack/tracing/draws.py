@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.generators import default_generator, default_generators
 from layerstack.errors import user_line
 from layerstack.tracing.graph import add_call

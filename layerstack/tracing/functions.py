@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
 from layerstack.core.outline import Outline

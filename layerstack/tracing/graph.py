@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, map_leaves, op_of
 from layerstack.errors import SourceLine
 

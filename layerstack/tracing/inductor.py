@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import UnsupportedError
 from layerstack.tracing import guards

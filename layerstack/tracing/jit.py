@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from typing_extensions import ParamSpec
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.spelling import describe
 from layerstack.core.stack import get_ready

@@ -16,7 +16,7 @@ import torch
 from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in

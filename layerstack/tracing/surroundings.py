@@ -23,7 +23,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.autograd import Function
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.interpreters.custom import Definition
 from layerstack.tracing.bytecode import names_given_to, names_in, names_read

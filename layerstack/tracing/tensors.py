@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.errors import user_line
 from layerstack.tracing.graph import Info, add_call, info, set_line
 

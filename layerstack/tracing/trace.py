@@ -12,7 +12,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.fx import Graph
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine, user_line

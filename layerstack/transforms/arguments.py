@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import is_differentiable as is_differentiable
 from layerstack.core.spelling import describe

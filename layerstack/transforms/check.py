@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import TransformType
 from layerstack.core.ops import Op, is_differentiable, map_tensors, op_of, tensors_in
 from layerstack.core.spelling import describe

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import is_differentiable, map_tensors, tensors_in
-from layerstack.core.private import function_of
 from layerstack.core.stack import current_stack, on_floor, with_grad_modes
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import ArgumentError, RuleMismatchError
 from layerstack.interpreters.batching.axes import axis_of
 from layerstack.interpreters.watch import Step
+from layerstack.private import function_of
 from layerstack.transforms.debug import lane_counts, read_lanes
 from layerstack.transforms.forward import jvp
 from layerstack.transforms.watch import in_lane, name_of

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.interpreters.autodiff.tracked import untrack

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
 

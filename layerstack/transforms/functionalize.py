@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import seat
 from layerstack.interpreters.functionalize import reveal

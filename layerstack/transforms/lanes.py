@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import seat
 from layerstack.errors import DivergenceError

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.errors import TransformError
 
 M = TypeVar("M", bound=nn.Module)

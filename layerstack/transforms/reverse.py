@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Handlers, Interpreter
 from layerstack.core.ops import is_differentiable
 from layerstack.core.spelling import describe

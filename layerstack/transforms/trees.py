@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Size, Tensor, nn
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError
 

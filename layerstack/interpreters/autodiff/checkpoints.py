@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.ops import Args
-from layerstack.core.private import Hooks, saved_tensors_hooks
 from layerstack.core.stack import current_stack, floor_of, run_on, seat, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.saved_tensors import for_level, with_hooks, without_lanes
 from layerstack.interpreters.autodiff.swapped_modules import running_swaps
+from layerstack.private import Hooks, saved_tensors_hooks
 
 _REPEATABLE = (TransformType.VMAP, TransformType.GRAD, TransformType.JVP)
 # Owns no tensor, so every level keeps what it saves.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from torch.autograd import forward_ad
 
-from layerstack.core import private
+from layerstack import private
 
 T = TypeVar("T")
 _lock = threading.RLock()

@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from layerstack.core.ops import Op, tensors_in
-from layerstack.core.private import base_of
 from layerstack.errors import UnsupportedError
+from layerstack.private import base_of
 
 
 def note_views(source: Tensor, views: Any) -> None:

@@ -15,21 +15,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Token, TransformType
 from layerstack.core.keys import AUTOGRAD
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Back
-from layerstack.core.private import (
+from layerstack.core.stack import current_stack, on_floor, top
+from layerstack.core.wrapper import Wrapper
+from layerstack.errors import TransformError
+from layerstack.interpreters.batching.batched_tensor import BatchedTensor
+from layerstack.private import (
     Hooks,
     pop_saved_tensors_hooks,
     push_saved_tensors_hooks,
     saved_tensors_hooks,
 )
-from layerstack.core.stack import current_stack, on_floor, top
-from layerstack.core.wrapper import Wrapper
-from layerstack.errors import TransformError
-from layerstack.interpreters.batching.batched_tensor import BatchedTensor
 from layerstack.rules.batched import Batched
 
 T = TypeVar("T")

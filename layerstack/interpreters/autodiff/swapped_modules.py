@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from layerstack.core.private import STATELESS_CALL, tensor_tables
+from layerstack.private import STATELESS_CALL, tensor_tables
 
 # Torch's version offers no hook, so both are found by their frames.
 _SWAPPING = {

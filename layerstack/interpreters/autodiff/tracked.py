@@ -13,17 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, OpHandler, Token
 from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
-from layerstack.core.private import base_of, saved_tensors_hooks
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, mirror, wrap_views
 from layerstack.errors import CapturedWriteError
 from layerstack.interpreters.autodiff.replayed_views import check_write, note_views
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
+from layerstack.private import base_of, saved_tensors_hooks
 
 _DETACH = torch.ops.aten.detach.default
 # Other ways to record an op from outside aten. Each may return NotImplemented.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Handlers, Interpreter
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import seat, with_grad_modes

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, op_of, tensors_in
-from layerstack.core.private import make_wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, send_down
+from layerstack.private import make_wrapper
 
 aten = torch.ops.aten
 _CLONE, _NEG = op_of(aten.clone.default), op_of(aten.neg.default)

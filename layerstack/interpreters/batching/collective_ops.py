@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from layerstack.core import private
-from layerstack.core.private import OpOverload
+from layerstack import private
 from layerstack.errors import ArgumentError
 from layerstack.interpreters.batching import ranks
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched
 from layerstack.rules.registry import register
 

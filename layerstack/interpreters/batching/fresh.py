@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in

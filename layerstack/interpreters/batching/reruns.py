@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import innermost

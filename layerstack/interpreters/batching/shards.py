@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import torch
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.generators import default_generator
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.stack import on_floor

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.batching.fresh import is_promoted
 from layerstack.interpreters.functional_tensor import FunctionalTensor, storage_of

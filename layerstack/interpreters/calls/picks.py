@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, OpHandler
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.modes import REWRITES, under

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import on_floor, run_on, top

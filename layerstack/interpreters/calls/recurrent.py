@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import TransformType
 from layerstack.core.modes import REWRITES, with_autocast
 from layerstack.core.ops import Op, map_tensors, tensors_in

@@ -20,7 +20,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import (
     CustomInterpreterMeta,
     Handlers,

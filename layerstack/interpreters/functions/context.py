@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from layerstack.core.ops import Args, leaves_in
-from layerstack.core.private import base_of
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
+from layerstack.private import base_of
 
 _SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 

@@ -14,11 +14,11 @@ from torch.autograd import Function
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.private import registered_autograd
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.tracked import CUSTOM_OPS, TrackedTensor
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.user_call import UserCall
+from layerstack.private import registered_autograd
 
 # For each value, its length if it is a list of tensors, or else None.
 Lengths = list[int | None]

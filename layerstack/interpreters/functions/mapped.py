@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.ops import Args, leaves_in, map_leaves, map_tensors
 from layerstack.core.stack import run_on, seat, with_grad_modes

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
 from layerstack.core.modes import swap_to_own_keys
 from layerstack.core.ops import Args
-from layerstack.core.private import base_of
 from layerstack.core.stack import run_on, top, with_grad_modes
 from layerstack.core.wrapper import innermost, value_in
 from layerstack.errors import CapturedWriteError
@@ -36,6 +35,7 @@ from layerstack.interpreters.functions.calls import (
     seeing_values,
 )
 from layerstack.interpreters.functions.opaque import watch_writes
+from layerstack.private import base_of
 
 T = TypeVar("T")
 

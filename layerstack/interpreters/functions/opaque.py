@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.ops import Args, is_differentiable, tensors_in
-from layerstack.core.private import NO_POINTER
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.functions.calls import Call, Direction, Outcome, process_call
+from layerstack.private import NO_POINTER
 
 T = TypeVar("T")
 Rule = Callable[[Args, Args], list[Any]]

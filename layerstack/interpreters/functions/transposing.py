@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.keys import AUTOGRAD
 from layerstack.core.ops import Args, Kwargs, Op, op_of

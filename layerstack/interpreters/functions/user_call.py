@@ -9,16 +9,16 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import Args, Kwargs
 from layerstack.core.outline import Outline
-from layerstack.core.private import is_once_differentiable
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError
 from layerstack.interpreters.functions.calls import Call, Direction, Outcome
 from layerstack.interpreters.functions.context import Context, Ends, filled, fingerprint
 from layerstack.interpreters.functions.opaque import run_or_seal, sealed
 from layerstack.interpreters.functions.transposing import transpose
+from layerstack.private import is_once_differentiable
 
 _ONCE = "It is marked @once_differentiable."
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import current_stack

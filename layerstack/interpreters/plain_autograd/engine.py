@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import seat
 from layerstack.interpreters.batching.batched_tensor import batch

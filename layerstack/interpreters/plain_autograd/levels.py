@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.keys import LocalKeys
 from layerstack.core.mode_stack import swap_mode

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload
 from layerstack.errors import UnsupportedError
+from layerstack.private import OpOverload
 from layerstack.rules.derivatives.limits import safe_softmax
 from layerstack.rules.derivatives.registry import Pullback, beside_kernel, register, widened
 from layerstack.rules.nn.attention import FUSED_KERNELS

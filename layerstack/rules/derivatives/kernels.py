@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.derivatives.registry import ANY, Pullback, decomposition, formula, register
 from layerstack.rules.stock import by_composite_kernel, by_torch_decomposition, out_of_place
 

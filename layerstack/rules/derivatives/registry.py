@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Op, map_tensors, op_of
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.registry import R, Rule, each_op, with_defaults
 
 ANY = math.inf

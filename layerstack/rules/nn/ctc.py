@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
-from layerstack.core.private import OpOverload, composite_kernel
+from layerstack.private import OpOverload, composite_kernel
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.composites import composite
 from layerstack.rules.nn.folding import fold, sized_rule, unfold, unfold_all, within

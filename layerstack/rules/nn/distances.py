@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_leaves
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, lanes_first, rank_of
 from layerstack.rules.dims import require_rank
 from layerstack.rules.nn.folding import decomposition, sized_rule

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.allocation import large_result
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first
 from layerstack.rules.nn.folding import (
     decomposition,

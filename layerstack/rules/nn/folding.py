@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_leaves, map_tensors, op_of
-from layerstack.core.private import OpOverload
 from layerstack.errors import LayerstackError, RandomnessError
+from layerstack.private import OpOverload
 from layerstack.rules.batched import (
     Batched,
     BatchInfo,

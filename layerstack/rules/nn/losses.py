@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_leaves, op_of
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.nn.folding import cast, fold, reshaped, sized_rule, unfold
 from layerstack.rules.operands import aligned, reject

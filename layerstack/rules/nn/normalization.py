@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_tensors
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, any_batched, lanes_first, rank_of
 from layerstack.rules.nn.folding import cast, decomposition, laid_out_like, sized_rule, summed
 from layerstack.rules.operands import aligned, reject

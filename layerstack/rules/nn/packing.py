@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.private import OpOverload
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, agreed, rank_of
 from layerstack.rules.composites import composite
 from layerstack.rules.dims import require_rank

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Kwargs, map_leaves, op_of
-from layerstack.core.private import OpOverload
 from layerstack.errors import UnsupportedError
+from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, BatchInfo, Operand, any_batched, lanes_first, rank_of
 from layerstack.rules.nn.folding import (
     call_sized,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.generators import default_generators
 from layerstack.core.ops import is_differentiable
 from layerstack.core.spelling import describe

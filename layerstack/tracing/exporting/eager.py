@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.generators import default_generators
 from layerstack.core.ops import Args, Kwargs, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes

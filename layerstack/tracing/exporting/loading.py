@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.spelling import spell_dtype
 from layerstack.core.stack import on_floor, top, with_grad_modes
 from layerstack.errors import ArgumentError, UnsupportedError

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.errors import (
     ArgumentError,
     LayerstackError,

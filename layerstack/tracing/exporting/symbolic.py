@@ -22,7 +22,7 @@ from torch import Generator, SymFloat, SymInt, Tensor, nn
 from torch.fx import Interpreter, Node
 from torch.overrides import TorchFunctionMode
 
-from layerstack.core import private
+from layerstack import private
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import SourceLine, UnsupportedError, user_line

@@ -1,0 +1,13 @@
+"""Every private name of torch that layerstack uses.
+
+Only the names of ops appear elsewhere. If a name that `find` looks up has moved, the import still
+succeeds: `check_torch` reports it when the first transform starts.
+"""
+
+from layerstack.private.autograd import *  # noqa: F403
+from layerstack.private.compilers import *  # noqa: F403
+from layerstack.private.dispatch import *  # noqa: F403
+from layerstack.private.lookup import *  # noqa: F403
+from layerstack.private.modules import *  # noqa: F403
+from layerstack.private.tensors import *  # noqa: F403
+from layerstack.private.tracing import *  # noqa: F403

@@ -1,0 +1,117 @@
+"""Torch's private names for autograd, Functions and checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.private.lookup import check_torch, find
+
+# Autograd
+
+set_grad_enabled = find("_C._set_grad_enabled")
+is_fwd_grad_enabled: Callable[[], bool] = find("_C._is_fwd_grad_enabled")
+set_fwd_grad_enabled = find("_C._set_fwd_grad_enabled")
+is_multithreading_enabled: Callable[[], bool] = find("_C._is_multithreading_enabled")
+set_multithreading_enabled = find("_C._set_multithreading_enabled")
+inference_mode = find("_C._InferenceMode")
+run_backward = find("autograd.graph._engine_run_backward")
+make_dual = find("_make_dual")
+unpack_dual = find("_unpack_dual")
+_forward_ad: Any = torch.autograd.forward_ad
+make_seeds = find("autograd._make_grads")
+as_tuple_of = find("autograd._tensor_or_tensors_to_tuple")
+current_autograd_node: Callable[[], Any] = find("_C._current_autograd_node")
+_graph_task_id = find("_C._current_graph_task_id")
+_set_versions = find("_C._autograd._unsafe_set_version_counter")
+_next_sequence_number = find("_C._autograd._get_sequence_nr")
+
+
+def dual_level() -> int:
+    """Return the process's forward-AD level, or -1 if none is open."""
+    level: int = _forward_ad._current_level
+    return level
+
+
+def close_dual_level() -> None:
+    """Close the only level, even if an interrupt came between torch changing and noting it."""
+    _forward_ad._current_level = 0
+    with contextlib.suppress(RuntimeError):  # It was not open.
+        _forward_ad.exit_dual_level()
+    _forward_ad._current_level = -1
+
+
+def in_backward() -> bool:
+    return bool(_graph_task_id() != -1)
+
+
+def relink_view(view: Tensor) -> None:
+    """Have autograd connect a view to a base that has only now come to require grad."""
+    version = view._version
+    torch.autograd.graph.increment_version(view)
+    assert view.grad_fn is not None  # Reading it is what rebuilds it.
+    _set_versions((view,), (version,))
+
+
+def last_autograd_node() -> int:
+    """Return the number of the autograd node that this thread made last."""
+    return int(_next_sequence_number()) - 1
+
+
+def running_autograd_node() -> int | None:
+    node = current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+# Functions
+
+# The attribute of a Function from which native `apply` makes its ctx.
+CONTEXT_CLASS = "_backward_cls"
+_ONCE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
+
+
+def is_once_differentiable(backward: Any) -> bool:
+    inner = inspect.unwrap(backward, stop=lambda fn: getattr(fn, "__code__", None) is _ONCE)
+    return getattr(inner, "__code__", None) is _ONCE
+
+
+def function_of(node: Any) -> Any:
+    """Return the `autograd.Function` that made a node, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
+# Saved-tensor hooks and checkpointing
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+_top_hooks = find("_C._autograd._top_saved_tensors_default_hooks")
+saved_tensors_hooks: Callable[[], Hooks | None] = functools.partial(_top_hooks, False)
+push_saved_tensors_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_tensors_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
+
+
+def checkpoint_classes() -> tuple[Any, Any, tuple[Any, Any]]:
+    """Return the classes of a region's record, of its hooks, and of the two selective modes."""
+    importlib.import_module("torch.utils.checkpoint")
+    frame, hooks, caching, cached = (
+        find(f"utils.checkpoint._{name}")
+        for name in (
+            "CheckpointFrame",
+            "checkpoint_hook",
+            "CachingTorchDispatchMode",
+            "CachedTorchDispatchMode",
+        )
+    )
+    find("utils.checkpoint._CheckpointFrame.save_inputs")
+    check_torch()
+    return frame, hooks, (caching, cached)
+
+
+def has_saved_tensors_hooks() -> bool:
+    return _top_hooks(True) is not None

@@ -1,0 +1,94 @@
+"""Torch's private names for tensors and their memory."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from layerstack.private.dispatch import no_dispatch, no_torch_function
+from layerstack.private.lookup import find
+
+# Tensors
+
+make_wrapper = find("Tensor._make_wrapper_subclass")
+has_storage: Callable[[Tensor], bool] = find("_C._has_storage")
+set_conj = find("_C._set_conj")
+set_neg = find("_C._set_neg")
+_data = find("_C.TensorBase.data")
+# Makes native code that asks for a tensor's memory raise an error with these words.
+forbid_pointer = find("_C._set_throw_on_mutable_data_ptr")
+NO_POINTER = "Cannot access data pointer"
+native_tensor = find("_C.TensorBase")
+# Methods that take the addresses of tensors. Those of a storage make such tensors themselves.
+_STORAGE_METHODS = "copy_", "fill_", "__getitem__", "__setitem__", "_write_file", "_set_from_file"
+NATIVE_METHODS = (
+    (find("cuda.jiterator._JittedFunction"), "__call__"),
+    *((torch.UntypedStorage, name) for name in _STORAGE_METHODS),
+)
+_TensorGuards = find("_C._dynamo.guards.TensorGuards")
+_storage_uses = find("_C._storage_Use_Count")
+_storage_address = find("_C._storage_address")
+_use_count = find("_C.TensorBase._use_count")
+
+
+def copy_metadata(target: Tensor, source: Tensor) -> None:
+    """Give `target` the sizes, strides and dtype of `source`, with no op dispatched."""
+    with no_torch_function(), no_dispatch():
+        _data.__set__(target, source)
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return int(getattr(generator, "_cdata"))  # noqa: B009
+
+
+def version_of(tensor: Tensor) -> int:
+    """Count the writes to a tensor. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that two plain tensors share exactly when they share memory."""
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor of which autograd holds this one to be a view."""
+    return tensor._base
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a native test that tensors have the class, dispatch keys and metadata of these."""
+    # It fails on a tensor that it is given twice. Which are the same is for the caller to check.
+    places = list({id(tensor): i for i, tensor in enumerate(tensors)}.values())
+    distinct = [tensors[i] for i in places]
+    guards = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    if len(distinct) == len(tensors):
+        return check
+    return lambda *given: check(*[given[i] for i in places])
+
+
+def python_references(tensor: Tensor) -> int:
+    """Count a tensor's references, less the one that stands for all its owners in C++."""
+    return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
+
+
+def is_only_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor and no Python object refers to a tensor's memory."""
+    return bool(_storage_uses(_storage_address(tensor)) == 1)
+
+
+# Functionalization
+
+to_functional = find("_to_functional_tensor")
+from_functional = find("_from_functional_tensor")
+sync_functional = find("_sync")
+replace_functional = find("_functionalize_replace")
+commit_functional = find("_functionalize_commit_update")
+reapplies_views: Callable[[], bool] = find("_C._functionalization_reapply_views_tls")
+set_reapply_views = find("_functionalize_enable_reapply_views")

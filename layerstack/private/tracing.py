@@ -1,0 +1,218 @@
+"""Torch's private names for fake tensors, control flow and export."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import SymInt, Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from layerstack.private.dispatch import (
+    _PROXY_MODE,
+    _get_dispatch_mode,
+    function_mode_count,
+    pop_function_mode,
+    proxy_mode,
+    push_function_mode,
+    with_no_modes,
+)
+from layerstack.private.lookup import find
+from layerstack.private.modules import pytree
+
+# Fake tensors and make_fx
+
+_FAKE_MODE = find("_C._TorchDispatchModeKey.FAKE")
+_FakeTensorMode = find("_subclasses.fake_tensor.FakeTensorMode")
+_active_fake_mode = find("_guards.active_fake_mode")
+_pre_dispatch_mode = find("_ops._get_dispatch_mode_pre_dispatch")
+_FakeTensor = find("_subclasses.fake_tensor.FakeTensor")
+
+
+def fake_mode() -> object | None:
+    mode: object | None = _get_dispatch_mode(_FAKE_MODE)
+    return mode
+
+
+def running_or_new_fake_mode() -> Any:
+    """Return the running mode of fake tensors, which knows the symbolic sizes, or a new one."""
+    return _active_fake_mode() or _FakeTensorMode()
+
+
+def symbols_in(value: Any) -> dict[object, Any]:
+    """Return the sizes that a symbolic number is made of, each as a `SymInt`, by its symbol."""
+    node = value.node
+    symbols = sorted(node.expr.free_symbols, key=str)
+    return {s: node.shape_env.create_symintnode(s, hint=None) for s in symbols if s.is_integer}
+
+
+def expression_of(size: Any) -> object:
+    return size if isinstance(size, int) else size.node.expr
+
+
+def is_recording_pre_dispatch() -> bool:
+    """Whether `torch.export` is recording above autograd."""
+    return _pre_dispatch_mode(_PROXY_MODE) is not None
+
+
+def is_making_fx() -> bool:
+    """Whether `make_fx` or `torch.export` is recording."""
+    return bool(proxy_mode()) or is_recording_pre_dispatch()
+
+
+def is_faking() -> bool:
+    return _active_fake_mode() is not None
+
+
+def is_fake(tensor: Any) -> bool:
+    return isinstance(tensor, _FakeTensor)
+
+
+# Torch's own control flow
+
+cond_op = find("ops.higher_order.cond")
+while_loop_op = find("ops.higher_order.while_loop")
+scan_op = find("ops.higher_order.scan")
+flex_attention_op = find("ops.higher_order.flex_attention")
+HigherOrderOperator = find("_ops.HigherOrderOperator")
+# The function through which torch's constructs start Dynamo, and the module that has it.
+DYNAMO_ENTRY = find("_higher_order_ops.utils"), "_hop_compile_and_call"
+find("_higher_order_ops.utils._hop_compile_and_call")
+# What each construct calls the function that it passes there.
+COND_ENTRY, WHILE_ENTRY, SCAN_ENTRY = (
+    "_cond_op_wrapper",
+    "_while_loop_op_wrapper",
+    "run_flattened_scan",
+)
+# The module that enters a compiled function. It is imported only when something is compiled.
+DYNAMO_FRAMES = "torch._dynamo.eval_frame"
+# Its functions that choose what evaluates a frame, and that start a count of compiled ones.
+FRAME_EVALUATOR, START_FRAME_COUNT = "_callback_from_stance", "set_fullgraph_compiled_frame_count"
+
+
+def unflattened_loop(flat_cond_fn: Any, flat_body_fn: Any, leaves: Any) -> tuple[Any, Any, Any]:
+    """Recover the arguments of `torch.while_loop` from the flat ones that it makes."""
+    test, body = (inspect.getclosurevars(fn).nonlocals for fn in (flat_cond_fn, flat_body_fn))
+    return (
+        test["cond_fn"],
+        body["body_fn"],
+        pytree.tree_unflatten(leaves, body["in_spec"])[0],
+    )
+
+
+def unflattened_scan(flat_fn: Any, init: Any) -> tuple[Any, Any]:
+    """Recover from torch's `scan` a step that takes the carry and flat slices, and `init`."""
+
+    def step(carry: Any, slices: Any) -> Any:
+        return flat_fn(*pytree.tree_leaves(carry), *slices)
+
+    return step, pytree.tree_unflatten(init, flat_fn.keywords["spec_init"])
+
+
+# Export
+
+assert_true = find("ops.aten._assert_async.msg")
+assume = find("_check")
+
+
+def trace_below_autograd(fn: Callable[..., Any], fakes: Sequence[Tensor]) -> GraphModule:
+    """From inside `torch.export`, record `fn` with `make_fx` on the same symbolic sizes."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = _active_fake_mode()
+
+    def run() -> GraphModule:
+        # Export's own function modes would send sizes to its tracer, and not to this one.
+        lifted = [pop_function_mode() for _ in range(function_mode_count())]
+        try:
+            for each in reversed(lifted):
+                if type(each).__name__ == "DeviceContext":
+                    push_function_mode(each)
+            with mode:
+                traced: GraphModule = make_fx(fn)(*fakes)
+                return traced
+        finally:
+            while function_mode_count():
+                pop_function_mode()
+            for each in reversed(lifted):
+                push_function_mode(each)
+            mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+    return with_no_modes(run)
+
+
+def tracer() -> Any:
+    mode: Any = proxy_mode()
+    return mode.tracer
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """Return the node that the running `make_fx` has for a tensor."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+    node: Node | None = get_proxy_slot(tensor, tracer(), None, lambda slot: slot.proxy.node)
+    return node
+
+
+def depends_on_values(size: int | SymInt) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols(size))
+
+
+def size_errors() -> tuple[type[Exception], type[Exception]]:
+    """Return the errors for a size that only values decide, and for unmet `dynamic_shapes`."""
+    from torch._dynamo.exc import UserError
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode, UserError
+
+
+def assumptions_about(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+    """Return a function that makes another trace assume what this one has of its input sizes."""
+    places = [
+        (i, dim)
+        for i, fake in enumerate(fakes)
+        for dim, size in enumerate(fake.shape)
+        if isinstance(size, SymInt)
+    ]
+    shapes = _active_fake_mode().shape_env
+    sizes: list[Any] = [fakes[i].shape[dim] for i, dim in places]
+    code = shapes.produce_guards_expression(sizes, ignore_static=False) if sizes else None
+
+    def repeat(others: Sequence[Tensor]) -> None:
+        for (i, dim), size in zip(places, sizes, strict=True):
+            if size.node.expr.is_number:
+                int(others[i].shape[dim])  # As a guard, it would only be checked at run time.
+        if code:  # The last term of the conjunction is assumed only once its truth is asked for.
+            given = [others[i].shape[dim] for i, dim in places]
+            bool(shapes.evaluate_guards_expression(code, given))
+
+    return repeat
+
+
+def on_fixing_size(note: Callable[[], None]) -> None:
+    """Have the running trace call `note` whenever it narrows what a size of its inputs may be."""
+    shapes = _active_fake_mode().shape_env
+    update = shapes._update_var_to_range
+
+    def noting(symbol: Any, *args: Any, **kwargs: Any) -> None:
+        before = shapes.var_to_range.get(symbol)
+        update(symbol, *args, **kwargs)
+        narrowed = before is not None and shapes.var_to_range[symbol] != before
+        if narrowed and not shapes.is_unbacked_symint(symbol):
+            note()
+
+    shapes._update_var_to_range = noting
+
+
+def symbolic_sizes(program: Any) -> int:
+    """Count the sizes of a program's inputs that are still symbols."""
+    fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    sizes = [size for fake in fakes if isinstance(fake, Tensor) for size in fake.shape]
+    return sum(isinstance(size, SymInt) and not size.node.expr.is_number for size in sizes)
+
+
+def subgraphs(module: GraphModule) -> list[Graph]:
+    return [each.graph for each in module.modules() if isinstance(each, GraphModule)]
