@@ -145,13 +145,15 @@ register(
     *(aten.elu_backward, aten.hardshrink_backward, aten.hardsigmoid_backward),
     *(aten.hardswish_backward, aten.hardtanh_backward, aten.leaky_relu_backward),
     *(aten.mish_backward, aten.softplus_backward, aten.softshrink_backward),
-    *(aten.rrelu_with_noise_backward, aten.masked_fill_.Scalar),
+    aten.masked_fill_.Scalar,
 )
 register(
     same_shapes,
     *(aten._prelu_kernel, aten._prelu_kernel_backward, aten._add_relu),
     *(aten.native_dropout_backward, aten._masked_scale),
     *(aten._standard_gamma_grad, aten._dirichlet_grad),
+    aten.rrelu_with_noise_backward,  # In evaluation it ignores the noise, and so its lanes.
+    aten.gelu_backward,  # In float32 and bfloat16 the CPU hands it to oneDNN.
 )
 register(
     unchanged_dims,

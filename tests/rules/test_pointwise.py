@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from layerstack import vmap
+from layerstack import hessian, jacfwd, jacrev, vmap
 from tests.rules.looping import check_refused_like_one_example, check_rule
 from tests.rules.samples import cases, ints, mask, real
 
@@ -99,3 +99,23 @@ def test_a_sparse_constant_is_an_operand():
 )
 def test_what_one_example_cannot_do_is_refused(function, makers):
     check_refused_like_one_example(function, makers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_gelu_backward_with_a_shared_input_and_mapped_cotangents(dtype):
+    x, plain = torch.randn(5, dtype=dtype), torch.autograd.functional
+    tolerance = {"atol": 8 * torch.finfo(dtype).eps, "rtol": 8 * torch.finfo(dtype).eps}
+
+    def energy(x):
+        return F.gelu(x).square().sum()
+
+    assert_close(jacrev(F.gelu)(x), plain.jacobian(F.gelu, x), **tolerance)
+    assert_close(jacfwd(F.gelu)(x), plain.jacobian(F.gelu, x), **tolerance)
+    assert_close(hessian(energy)(x), plain.hessian(energy, x), **tolerance)
+
+
+def test_rrelu_backward_in_evaluation_keeps_the_lanes_of_its_unused_noise():
+    def backward(grad, x, noise):
+        return aten.rrelu_with_noise_backward(grad, x, noise, 0.1, 0.3, False, False)
+
+    check_rule(backward, [real(2, 4)] * 3)

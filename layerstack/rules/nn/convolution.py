@@ -63,7 +63,8 @@ def batch_convolution_backward(
 
     def backward(which: int, grad: Tensor, x: Tensor, weight: Tensor, groups: int) -> Tensor:
         mask = [which == 0, which == 1, False]
-        result: Tensor = op(grad, x, weight, None, *geometry, groups, mask)[which]
+        operands = map(_with_plain_strides, (grad, x, weight))
+        result: Tensor = op(*operands, None, *geometry, groups, mask)[which]
         return result
 
     grad_input = grad_weight = grad_bias = None
@@ -91,6 +92,18 @@ def batch_convolution_backward(
         grads = lanes_first(grad, size)
         grad_bias = Batched(summed(grads, [1, *range(3, grads.ndim)]))
     return grad_input, grad_weight, grad_bias
+
+
+def _with_plain_strides(x: Tensor) -> Tensor:
+    """Give an image of one position row-major strides.
+
+    Folding leaves its dims of size 1 with the strides of a lane. The CPU kernels then take the
+    whole for row-major and each group for channels-last, and refuse their own gradient.
+    """
+    is_one_position = all(isinstance(n, int) and n == 1 for n in x.shape[2:])
+    if is_one_position and any(step != 1 for step in x.stride()[2:]):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
 
 
 def _weight_gradients(

@@ -243,3 +243,15 @@ def test_embedding_gradients_too_large_for_small_pages(padding, dtype):
 
     expected = [plain_grad(partial(loss, tokens=row), table) for row in tokens]
     assert_close(vmap(grad(loss), (None, 0))(table, tokens), torch.stack(expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_weight_gradients_for_a_channels_last_image_of_one_position(convolve, dtype):
+    weight, images = torch.randn(6, 6, 3, 3, dtype=dtype), torch.randn(3, 1, 1, 1, 6, dtype=dtype)
+
+    def loss(weight, image):
+        return convolve(image.movedim(-1, 1), weight, padding=1).sin().sum()
+
+    expected = [plain_grad(partial(loss, image=image), weight) for image in images]
+    assert_close(vmap(grad(loss), (None, 0))(weight, images), torch.stack(expected))
