@@ -30,7 +30,7 @@ def _ways(op: Op) -> Iterator[Entry]:
         yield POINTWISE
     if op.has_composite_kernel:
         yield Entry("decomposition", by_composite_kernel)
-    elif op.writes and op.functional and not op.is_random:
+    elif op.writes and op.writes == op.parameters[:1] and op.functional and not op.is_random:
         yield Entry("decomposition", out_of_place)
     elif op.is_pure and not op.is_random and _is_plain_decomposition(op):
         yield Entry("decomposition", by_torch_decomposition)

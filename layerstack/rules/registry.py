@@ -11,8 +11,8 @@ any side effect, to leave the call to a decomposition or the loop.
 - A view op returns a view. Any other op returns new memory, laid out within each lane as the op
   would lay it out, since the user may call `.view` on it. If the lanes of such a result are
   interleaved or expanded, the interpreter copies them apart.
-- `out=` overloads and ops like `squeeze_` never reach a rule. An in-place op without a rule is
-  computed out of place and copied.
+- `out=` overloads and ops like `squeeze_` never reach a rule. An op without a rule that writes
+  only its first argument is computed out of place and copied.
 """
 
 from __future__ import annotations

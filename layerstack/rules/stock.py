@@ -14,12 +14,13 @@ def by_composite_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def out_of_place(op: OpOverload, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """Compute an op that writes its first argument, and no other, by its pure twin."""
     facts = op_of(op)
     functional = facts.functional
     assert functional is not None
     # A copy, since a layer below may save the op's input, which is about to be overwritten.
     results = functional.call(map_tensors(lambda t: t.clone(), target), *args, **kwargs)
-    for written, result in zip(tensors_in(target), tensors_in(results), strict=False):
+    for written, result in zip(tensors_in(target), tensors_in(results), strict=True):
         written.copy_(result)
     return facts.hand_back((target, *args), kwargs, results)
 
