@@ -1,0 +1,49 @@
+"""What grad mode means to the layers that differentiate in forward mode.
+
+NOTE [Grad mode and tangents]
+Torch's forward AD ignores `no_grad`. These layers heed it, so that `jacfwd`, `jacrev` and `hessian`
+describe one function. Like a Grad layer, each switches grad mode on for the function, and off again
+for the layers below if it was off outside.
+
+Autograd also switches grad mode off by itself, for a backward pass without `create_graph`. If that
+pass runs through a Jvp layer's own graph, tangents follow it, as they do in plain forward AD.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.wrapper import Wrapper
+
+T = TypeVar("T")
+_IGNORED: ContextVar[bool] = ContextVar("tangents ignore grad mode", default=False)
+
+
+def keeps_tangents() -> bool:
+    """Tell whether a forward-mode layer differentiates what runs now."""
+    return torch.is_grad_enabled() or _IGNORED.get()
+
+
+def with_grad_mode_ignored(ignored: bool, fn: Callable[[], T]) -> T:
+    context = copy_context()
+    context.run(_IGNORED.set, ignored)
+    return context.run(fn)
+
+
+def is_forward_mode(layer: Interpreter) -> bool:
+    return layer.key is TransformType.JVP or getattr(layer.meta, "differentiates", False)
+
+
+def may_have_tangent(tensor: Tensor) -> bool:
+    """Tell whether a running forward-mode layer has wrapped this tensor, at any depth."""
+    while isinstance(tensor, Wrapper):
+        if any(map(is_forward_mode, tuple(tensor.token.seats))):
+            return True
+        tensor = tensor.value
+    return False
