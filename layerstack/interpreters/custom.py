@@ -107,6 +107,10 @@ class Definition:
     decompositions: dict[Op, Handler] = field(default_factory=dict)
     fallback: Handler | None = None
 
+    def run(self, body: Callable[[Interpreter], Any]) -> Any:
+        """Seat a new layer around `body`."""
+        return seat(self.new_layer(), body)
+
     def new_layer(self) -> Interpreter:
         kind: Callable[..., Handlers] = Handlers
         if self.has_payloads and self.differentiates:
