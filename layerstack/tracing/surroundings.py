@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Set, Sized
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -133,7 +133,8 @@ class Surroundings:
                     return slot.name
         for table, size in self._tables:
             # A set has no order that would tell its new items.
-            for key in itertools.islice(table, size, None):
+            keys = _stored_keys(table) if isinstance(table, dict) else table
+            for key in itertools.islice(keys, size, None):
                 if is_item_read(table, key if isinstance(table, dict) else None):
                     return key if isinstance(key, str) else f"the keys of a {type(table).__name__}"
         return None
@@ -272,23 +273,24 @@ class Surroundings:
                     self._add(name, functools.partial(getattr, value, name, _MISSING))
 
     def _visit_container(self, items: Any) -> None:
-        name, is_short = f"a {type(items).__name__}", len(items) <= MAX_ITEMS
+        stored = _stored_keys(items) if isinstance(items, dict) else items
+        name, is_short = f"a {type(items).__name__}", len(stored) <= MAX_ITEMS
         if isinstance(items, dict | set | frozenset):
-            keys = itertools.islice(items, 16 * MAX_ITEMS)
+            keys = itertools.islice(stored, 16 * MAX_ITEMS)
             self.keys.update(key if type(key) is int else id(key) for key in keys)
         if isinstance(items, tuple | frozenset):
             self._pending += itertools.islice(items, MAX_ITEMS)
             return
-        is_ordered = isinstance(items, dict) and len(items) > 1
+        is_ordered = isinstance(items, dict) and len(stored) > 1
         if is_short and (is_ordered or isinstance(items, set | bytearray)):
-            self._add_test(f"the keys of {name}", _same_items(items))
+            self._add_test(f"the keys of {name}", _same_items(stored))
         else:
-            self._add_length(f"the length of {name}", items)
+            self._add_length(f"the length of {name}", stored)
         if isinstance(items, dict | set):
-            self._tables.append((items, len(items)))
+            self._tables.append((items, len(stored)))
         if isinstance(items, dict):
-            for key in list(items)[: 16 * MAX_ITEMS]:
-                if is_short or isinstance(items[key], Tensor | nn.Module):
+            for key in list(stored)[: 16 * MAX_ITEMS]:
+                if is_short or isinstance(dict.get(items, key), Tensor | nn.Module):
                     self._add_entry(items, key, within=items)
         elif is_short and isinstance(items, list | deque):
             for index in range(len(items)):
@@ -323,7 +325,8 @@ class Surroundings:
         if (id(mapping), id(key)) not in self._entries:
             self._entries.add((id(mapping), id(key)))
             name = "a tensor's entry" if isinstance(key, Tensor) else str(key)
-            self._add(name, functools.partial(mapping.get, key, _MISSING), within)
+            get: Any = dict.get if isinstance(mapping, dict) else type(mapping).get
+            self._add(name, functools.partial(get, mapping, key, _MISSING), within)
 
     def _add_test(self, name: str, holds: Callable[[], bool]) -> None:
         self.slots.append(Slot(name, holds, True, is_test=True))
@@ -339,6 +342,11 @@ class Surroundings:
 def _is_own(value: Any) -> bool:
     is_function = isinstance(value, types.FunctionType)
     return is_function and not value.__code__.co_filename.startswith(_INSTALLED)
+
+
+def _stored_keys(table: dict[Any, Any]) -> Collection[Any]:
+    """View a dict's keys without calling a subclass's methods, which may load entries or raise."""
+    return OrderedDict.keys(table) if isinstance(table, OrderedDict) else dict.keys(table)
 
 
 def _is_special(name: str) -> bool:

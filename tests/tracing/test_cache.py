@@ -624,3 +624,20 @@ def test_a_graph_refuses_arguments_that_it_holds_as_constants():
     for other, k in ((x, 3), (x[:2], 2)):
         with pytest.raises(ValueError, match="holds those as constants"):
             module(other, k=k)
+
+
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("count", [2, 300])
+def test_no_method_of_a_dict_subclass_is_called_but_by_the_function(base, count):
+    class Lazy(base):
+        def __getitem__(self, key):
+            return 1 / super().__getitem__(key)
+
+        def refuse(self, *args):
+            raise ImportError
+
+        get = keys = items = values = __iter__ = __len__ = refuse
+
+    table, x = Lazy((n, n) for n in range(count)), rand(2)
+    fast = jit(lambda x: x * table[1])
+    assert_close([fast(x), fast(x)], [x, x])

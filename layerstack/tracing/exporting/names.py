@@ -79,7 +79,7 @@ def _entries(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from value.named_buffers(recurse=False)
         yield from value.named_children()
     if isinstance(value, dict):
-        yield from list(value.items())[:MAX_OBJECTS]
+        yield from list(dict.items(value))[:MAX_OBJECTS]  # A subclass's may load them all.
     elif isinstance(value, tuple | list):
         yield from zip(getattr(value, "_fields", range(MAX_OBJECTS)), value, strict=False)
     elif not isinstance(value, type):
