@@ -18,6 +18,7 @@ from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, top, with_grad_modes
 from layerstack.core.wrapper import innermost, value_in
 from layerstack.errors import CapturedWriteError
+from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.replayed_views import note_untied
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift, track
@@ -177,7 +178,7 @@ def at_level(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
         lifted = [lift(token, x) if isinstance(x, Tensor) else x for x in inputs]
     needs = [False] * len(inputs)
     if getattr(layer.meta, "records", True):
-        dual = layer.key is TransformType.JVP or token.state.has_duals
+        dual = keeps_tangents() if layer.key is TransformType.JVP else token.state.has_duals
         needs = as_autograd(layer, lambda: _needs(lifted, dual))
 
     def below_with_modes(fn: Callable[[], T]) -> T:
