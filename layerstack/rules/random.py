@@ -1,8 +1,8 @@
 """Ops that draw random numbers, under each `randomness` of vmap.
 
 Under "different" a rule draws once for the whole batch, lanes first. Under "same" it draws once
-for a single example and shares the result. Either draw is itself a random op, so each enclosing
-vmap adds or shares a dim in its turn.
+for a single example and shares the result, or the noise if each lane has its own parameters. Either
+draw is itself a random op, so each enclosing vmap adds or shares a dim in its turn.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ from torch import Tensor
 from layerstack.core.ops import op_of
 from layerstack.errors import RandomnessError
 from layerstack.private import OpOverload
-from layerstack.rules.batched import Batched, BatchInfo, Operand, lanes_first, rank_of
+from layerstack.rules import shared_noise
+from layerstack.rules.batched import Batched, BatchInfo, Operand, any_batched, lanes_first, rank_of
 from layerstack.rules.dims import lanes_at, require_rank
 from layerstack.rules.factories import batch_like
 from layerstack.rules.pointwise import broadcastable, expanded
-from layerstack.rules.registry import register_random
+from layerstack.rules.registry import register_random, with_defaults
 
 aten = torch.ops.aten
 
@@ -36,11 +37,15 @@ def lanes_differ(op: OpOverload, info: BatchInfo, *parameters: Any) -> bool:
     if info.randomness == "same" and any(isinstance(x, Batched) for x in parameters):
         raise RandomnessError(
             f'vmap cannot run {op} on a mapped tensor with randomness="same".',
-            "Each example has its own distribution, so no single draw fits them all.",
-            'Pass randomness="different", or draw shared noise and apply the parameters to it, as '
-            "in torch.rand(p.shape) < p or mean + std * torch.randn(mean.shape).",
+            "Each example has its own distribution, and how this op uses the generator depends "
+            "on the distribution, so the examples have no noise to share.",
+            'Pass randomness="different", or apply an inverse CDF to numbers from torch.rand.',
         )
     return info.randomness == "different"
+
+
+def _shares_noise(info: BatchInfo, *parameters: Any) -> bool:
+    return info.randomness == "same" and any_batched(*parameters)
 
 
 def _in_every_lane(x: Operand, info: BatchInfo) -> Batched:
@@ -79,6 +84,9 @@ register_random(draw_permutation, aten.randperm)
 
 
 def draw_like(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **options: Any) -> Any:
+    if op is aten.bernoulli.Tensor and _shares_noise(info, *args):
+        target = torch.empty_like(lanes_first(x, info.batch_size))
+        return draw_in_place(aten.bernoulli_.Tensor, info, Batched(target), *args, **options)
     if lanes_differ(op, info, *args):
         if op is aten.bernoulli.Tensor:
             return Batched(op(*expanded(op, [_in_every_lane(x, info), *args]), **options))
@@ -92,6 +100,9 @@ def draw_like(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **options
 
 
 def draw_in_place(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.bernoulli_.Tensor and _shares_noise(info, *args):
+        target, p = broadcastable(op, [x, *args])
+        return Batched(target.copy_(shared_noise.coins(p.to(x.device), x.shape, **kwargs)))
     if lanes_differ(op, info, *args):
         return Batched(op(*broadcastable(op, [x, *args]), **kwargs))
     if not isinstance(x, Batched):
@@ -117,6 +128,11 @@ register_random(
 
 
 def draw_elementwise(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.bernoulli.default and _shares_noise(info, *args):
+        p = args[0].at(0)
+        return Batched(shared_noise.coins(p, p.shape[1:], **kwargs).to(p.dtype))
+    if op.overloadpacket is aten.normal and _shares_noise(info, *args):
+        return Batched(shared_noise.normal(*expanded(op, with_defaults(op, args)), **kwargs))
     if not lanes_differ(op, info, *args):
         return op(*args, **kwargs)
     operands = [_in_every_lane(x, info) if isinstance(x, Tensor) else x for x in args]
@@ -125,6 +141,10 @@ def draw_elementwise(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any)
 
 def draw_from_rows(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **kwargs: Any) -> Any:
     """Batch a draw from one distribution for each row, of which the lanes add more."""
+    if op is aten.multinomial.default and _shares_noise(info, x):
+        require_rank(op, rank_of(x), 1, 2)
+        weights = lanes_first(x, info.batch_size)
+        return Batched(shared_noise.categories(*with_defaults(op, (weights, *args)), **kwargs))
     if not lanes_differ(op, info, x):
         return op(x, *args, **kwargs)
     require_rank(op, rank_of(x), 1, 2 if op is aten.multinomial.default else None)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from layerstack import functionalize, grad, vmap
-from layerstack.errors import RandomnessError
+from layerstack.errors import RandomnessError, SharedWriteError
 from tests.rules.looping import ops_sent
 
 B, SHAPE = 3, (4, 5)
@@ -40,6 +40,7 @@ FROM_PARAMETERS = {
     ),
     "multinomial_vector": lambda x, **kw: torch.multinomial(x.flatten(-2), 7, True, **kw),
 }
+REJECTION_SAMPLERS = {"poisson", "binomial", "gamma", "dirichlet"}
 IN_PLACE = {
     "normal_": torch.Tensor.normal_,
     "uniform_": torch.Tensor.uniform_,
@@ -107,7 +108,7 @@ def test_error_refuses_every_draw(name, batched):
 @either_input
 @pytest.mark.parametrize("name", DRAWS)
 def test_same_is_one_draw(name, batched):
-    if batched and name in FROM_PARAMETERS:
+    if batched and name in REJECTION_SAMPLERS:
         with pytest.raises(RandomnessError, match="its own distribution"):
             mapped(DRAWS[name], "same", batched)
     else:
@@ -130,7 +131,7 @@ def test_an_explicit_generator_follows_the_same_rules(name, randomness):
     def draw(x):
         return DRAWS[name](x, generator=torch.Generator(x.device).manual_seed(7))
 
-    batched = name not in FROM_PARAMETERS
+    batched = name not in REJECTION_SAMPLERS
     expected = (one if randomness == "same" else whole)(draw, batched)
     assert_close(mapped(draw, randomness, batched), expected)
 
@@ -157,7 +158,7 @@ def test_an_empty_batch_and_the_number_of_ops(name):
     def draw(x):
         return DRAWS[name](x.sigmoid())
 
-    for randomness in ["different"] if name in FROM_PARAMETERS else ["same", "different"]:
+    for randomness in ["different"] if name in REJECTION_SAMPLERS else ["same", "different"]:
         result = vmap(draw, randomness=randomness)(inputs(0))
         assert result.shape == (0, *draw(inputs()).shape)
     sent = [ops_sent(draw, [SHAPE], size, randomness="different") for size in (2, 5)]
@@ -176,19 +177,15 @@ def test_randperm_is_drawn_lane_by_lane():
         mapped(draw, "error", False)
 
 
-def test_bernoulli_with_a_mapped_probability_needs_different_and_a_mapped_target():
+def test_bernoulli_with_a_mapped_probability_needs_a_mapped_target():
     def draw(x):
         return torch.empty_like(x).bernoulli_(x)
 
     assert_close(mapped(draw, "different", True), whole(draw, True))
-    shared = inputs()
-    for fn, randomness in [
-        (draw, "same"),
-        (shared.bernoulli_, "same"),
-        (shared.bernoulli_, "different"),
-    ]:
-        with pytest.raises(RuntimeError):
-            mapped(fn, randomness, True)
+    assert_close(mapped(draw, "same", True), one(draw, True))
+    for randomness in ("same", "different"):
+        with pytest.raises(SharedWriteError):
+            mapped(inputs().bernoulli_, randomness, True)
 
 
 @pytest.mark.parametrize("randomness", ["error", "same", "different"])
