@@ -15,6 +15,7 @@ from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff import derived
+from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.tracked import (
     Lifts,
     TrackedTensor,
@@ -117,7 +118,7 @@ def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bo
         return False
     if entry.reverse == 0 and derived.floor_records(layer, args, kwargs):
         return True
-    return entry.forward == 0 and derived.floor_has_tangents(layer, args, kwargs)
+    return entry.forward == 0 and floor_has_tangents(layer, args, kwargs)
 
 
 def _records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:

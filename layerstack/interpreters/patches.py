@@ -1,6 +1,7 @@
 """The only places where torch is changed. The first transform installs them.
 
-Each patch calls the original unless a layer is seated.
+Each patch calls the original unless a layer is seated, export asks for `own_constructs`, or a jvp
+in any thread still needs the forward-AD level.
 
 NOTE [The shell of a call]
 `Function.apply` is native code, and libraries bind it to names early, so it cannot be replaced.
@@ -11,16 +12,17 @@ have their graphs by then, so the native code that follows must leave them as th
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 from torch.autograd.function import FunctionMeta
 
 from layerstack import private
@@ -31,7 +33,9 @@ from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.core.stack import ON_START, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.interpreters.autodiff.checkpoints import prepare_region, region_hooks
+from layerstack.interpreters.autodiff.dual_level import exit_when_unused
 from layerstack.interpreters.calls.native import on_plain_memory
+from layerstack.interpreters.calls.scripted import run_unoptimized
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.nodes import Node
 from layerstack.interpreters.functions.user_call import UserCall
@@ -48,6 +52,7 @@ from layerstack.private import (
 _lock = threading.Lock()
 _installed = _installed_in_dynamo = False
 _starting = threading.local()
+_constructs = threading.local()
 _class_attribute = type.__getattribute__
 
 
@@ -64,11 +69,14 @@ def install() -> None:
                 _patch(mode, "__enter__", _enter_beneath)
                 _patch(mode, "__exit__", _exit_beneath)
             _patch(torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, _attach_module_hook)
-            _patch(*DYNAMO_ENTRY, _run_construct)
+            _patch(*DYNAMO_ENTRY, _run_construct, lambda: getattr(_constructs, "are_own", False))
             _patch(type(torch.autograd.Variable), "__call__", _make_variable)
             _patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
             for method in NATIVE_METHODS:
                 _patch(*method, on_plain_memory)
+            for code in (torch.jit.ScriptFunction, torch.ScriptMethod):
+                _patch(code, "__call__", run_unoptimized)
+            _patch(forward_ad, "exit_dual_level", exit_when_unused, lambda: True)
             setattr(FunctionMeta, "__getattribute__", _function_attribute)  # noqa: B010
             _installed = True
 
@@ -93,13 +101,15 @@ def install_in_dynamo() -> None:
 ON_START.extend((install, install_in_dynamo))
 
 
-def _patch(cls: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Under a transform, call `replacement(original, *args)` in place of a method."""
+def _patch(
+    cls: Any, name: str, replacement: Callable[..., Any], also: Callable[[], bool] | None = None
+) -> None:
+    """Under a transform, or if `also()`, call `replacement(original, *args)` for a method."""
     original = getattr(cls, name)
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _front() is None:
+        if torch.compiler.is_dynamo_compiling() or (_front() is None and not (also and also())):
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
@@ -239,6 +249,17 @@ def _attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> A
 
 
 # Control flow. Torch's own constructs start Dynamo, which cannot see into the layers' tensors.
+
+
+@contextlib.contextmanager
+def own_constructs() -> Iterator[None]:
+    """On this thread, have torch's constructs run as ours even with no layer seated."""
+    install()
+    before, _constructs.are_own = getattr(_constructs, "are_own", False), True
+    try:
+        yield
+    finally:
+        _constructs.are_own = before
 
 
 def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:

@@ -31,6 +31,7 @@ as_tuple_of = find("autograd._tensor_or_tensors_to_tuple")
 current_autograd_node: Callable[[], Any] = find("_C._current_autograd_node")
 _graph_task_id = find("_C._current_graph_task_id")
 _set_versions = find("_C._autograd._unsafe_set_version_counter")
+function_from_graph = find("_C._create_function_from_graph")
 _next_sequence_number = find("_C._autograd._get_sequence_nr")
 
 

@@ -15,6 +15,7 @@ from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token,
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import innermost
+from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.transposition import pull_back
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS, Derivation, Pullback, call
 
@@ -57,17 +58,6 @@ def floor_records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
             return False
         layer = layer.below
     return torch.is_grad_enabled()
-
-
-def floor_has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
-    """Tell whether ordinary forward AD, outside all transforms, will see the op."""
-    level = private.dual_level()
-    if level < 0:
-        return False
-    plain = [innermost(x) for x in tensors_in((args, kwargs))]
-    dense = [x for x in plain if x.layout is torch.strided and not x.is_inference()]
-    with private.force_keys(*layer.saved_keys.own), private.no_dispatch():
-        return any(private.unpack_dual(x, level)[1] is not None for x in dense)
 
 
 def decompose(layer: Interpreter, entry: Derivation, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -4,29 +4,44 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch.autograd import forward_ad
 
 from layerstack import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import Args, Kwargs, tensors_in
+from layerstack.core.stack import get_ready
+from layerstack.core.wrapper import innermost
+from layerstack.errors import TransformError
 
 T = TypeVar("T")
 _lock = threading.RLock()
 _users: set[object] = set()
-_opened_here = False
+# Whether the last jvp to finish must close the level.
+_is_ours = False
 
 
 def with_dual_level(fn: Callable[[], T]) -> T:
-    """Call `fn` while a level is open. The last jvp to finish closes it."""
-    global _opened_here
+    """Call `fn` while a level is open."""
+    global _is_ours
     user = object()
+    get_ready()  # From here on, a thread that leaves the level goes through `exit_when_unused`.
     try:
         with _lock:
             _users.add(user)
             if private.dual_level() < 0:
-                _opened_here = True
+                _is_ours = True
                 forward_ad.enter_dual_level()
-        return fn()
+        result = fn()
+        if private.dual_level() < 0:
+            raise TransformError(
+                "jvp has lost its tangents.",
+                "PyTorch has one forward-AD level for all threads, and it was closed meanwhile.",
+                "Open and close it by `with forward_ad.dual_level():`, which waits for a jvp.",
+            )
+        return result
     finally:
         try:
             _leave(user)
@@ -35,10 +50,31 @@ def with_dual_level(fn: Callable[[], T]) -> T:
             raise
 
 
+def exit_when_unused(exit_level: Callable[..., None], **options: Any) -> None:
+    """Closing the level deletes every tangent, so leave that to the jvps which still use it."""
+    global _is_ours
+    with _lock:
+        if _users:
+            _is_ours = True
+        else:
+            exit_level(**options)
+
+
 def _leave(user: object) -> None:
-    global _opened_here
+    global _is_ours
     with _lock:
         _users.discard(user)
-        if _opened_here and not _users:
+        if _is_ours and not _users:
             private.close_dual_level()
-            _opened_here = False
+            _is_ours = False
+
+
+def floor_has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether ordinary forward AD, outside all transforms, will see the op."""
+    level = private.dual_level()
+    if level < 0:
+        return False
+    plain = [innermost(x) for x in tensors_in((args, kwargs))]
+    dense = [x for x in plain if x.layout is torch.strided and not x.is_inference()]
+    with private.force_keys(*layer.saved_keys.own), private.no_dispatch():
+        return any(private.unpack_dual(x, level)[1] is not None for x in dense)
