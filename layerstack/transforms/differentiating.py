@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -52,6 +52,11 @@ def _tensors_among(arguments: Any) -> Iterator[Tensor]:
         elif isinstance(item, list | tuple | dict) and id(item) not in seen:
             seen.add(id(item))
             pending += item.values() if isinstance(item, dict) else item
+
+
+def own_copies(vectors: Sequence[Any]) -> list[Any]:
+    """Copy the caller's tangents or cotangents, which an in-place op or a hook would overwrite."""
+    return [v.clone() if isinstance(v, Tensor) else v for v in vectors]
 
 
 def as_lifted(token: Token, leaf: Any) -> Any:

@@ -25,7 +25,7 @@ from layerstack.transforms.arguments import (
     flatten_vectors,
     split_aux,
 )
-from layerstack.transforms.differentiating import as_lifted, differentiate, released
+from layerstack.transforms.differentiating import as_lifted, differentiate, own_copies, released
 from layerstack.transforms.reverse import Tape
 
 
@@ -53,12 +53,11 @@ def push(
     has_aux: bool,
     others: Any = (),
 ) -> Pushed:
-    """Run `func` under a Jvp layer."""
+    """Run `func` under a Jvp layer. If it writes a primal, that writes the tangent too."""
     layer = Interpreter.jvp(private.is_fwd_grad_enabled(), torch.is_inference_mode_enabled())
     token = layer.token
     # A tangent is laid out like its primal, which is impossible if that one overlaps itself.
     primals = [p.contiguous() if _is_expanded(p) else p for p in primals]
-    tangents = _each_its_own(tangents, primals)
 
     def body(layer: Interpreter) -> Pushed:
         duals = make_duals(layer, primals, tangents)
@@ -72,15 +71,6 @@ def push(
 
     modes = torch.is_grad_enabled(), True
     return with_dual_level(lambda: differentiate(layer, modes, body, others))
-
-
-def _each_its_own(tangents: Sequence[Tensor], primals: Sequence[Tensor]) -> list[Tensor]:
-    """Copy a tangent that is given twice, since writing a primal writes its tangent too."""
-    seen, own = set(map(id, primals)), []
-    for tangent in tangents:
-        own.append(tangent.clone() if id(tangent) in seen else tangent)
-        seen.add(id(tangent))
-    return own
 
 
 def _is_expanded(tensor: Tensor) -> bool:
@@ -128,7 +118,7 @@ def _flatten_tangents(
                 f"It is {describe(leaf)}, but belongs to {describe(primal)}.",
                 "Give it the dtype of its primal.",
             )
-    return leaves
+    return own_copies(leaves)
 
 
 @private.uncompiled

@@ -28,7 +28,7 @@ from layerstack.transforms.arguments import (
     of_chosen,
     split_aux,
 )
-from layerstack.transforms.differentiating import as_lifted, differentiate, released
+from layerstack.transforms.differentiating import as_lifted, differentiate, own_copies, released
 
 
 class Tape:
@@ -149,7 +149,8 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
         structure = tape.output_structure
         seeds = flatten_vectors("vjp", "cotangents", cotangents, structure, tape.outputs)
         create_graph = torch.is_grad_enabled() if create_graph is None else create_graph
-        return trees.unflatten(tape.primal_structure, tape.pull(seeds, retain_graph, create_graph))
+        grads = tape.pull(own_copies(seeds), retain_graph, create_graph)
+        return trees.unflatten(tape.primal_structure, grads)
 
     return (tape.output, pull, tape.aux) if has_aux else (tape.output, pull)
 

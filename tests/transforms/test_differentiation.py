@@ -133,7 +133,7 @@ def test_writes_to_arguments():
         grad(lambda x: x.mul_(2).sum())(x)
     assert_close(grad(lambda x, s: s.copy_(x * x).sum())(x, scratch), 2 * x)
     assert_close(scratch, x * x)
-    doubled = 2 * x, 2 * v
+    doubled = 2 * x, v.clone()
     jvp(lambda x: x.mul_(2), (x,), (v,))
     assert_close((x, v), doubled)
 

@@ -23,6 +23,7 @@ from layerstack.core.modes import Back
 from layerstack.core.stack import current_stack, on_floor, top
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import TransformError
+from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.batching.batched_tensor import BatchedTensor
 from layerstack.private import (
     Hooks,
@@ -117,7 +118,7 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
     with private.no_torch_function():
         rewrap = rewrapper(tensor)
         plain, rewrap_lanes = without_lanes(tensor.value)
-        if isinstance(plain, Wrapper) or plain.requires_grad or _is_traced():
+        if isinstance(plain, Wrapper) or _is_differentiated(plain) or _is_traced():
             return keep(tensor)
     packed = on_floor(lambda: pack(plain))
 
@@ -127,6 +128,12 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
             return rewrap(rewrap_lanes(value))
 
     return restore
+
+
+def _is_differentiated(plain: Tensor) -> bool:
+    """Tell whether ordinary autograd, outside all transforms, follows a tensor in either mode."""
+    layer = top()
+    return plain.requires_grad or (layer is not None and floor_has_tangents(layer, (plain,), {}))
 
 
 def _is_traced() -> bool:
