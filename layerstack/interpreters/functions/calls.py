@@ -87,6 +87,10 @@ class Call:
         """Compute, with both AD modes off. `needs` marks the inputs that are differentiated."""
         raise NotImplementedError
 
+    def has_derivative(self) -> bool:
+        """Tell whether the call says what its derivative is, or that it has none."""
+        return True
+
     def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
         """Return the user's `vmap` staticmethod, if it can take the place of `forward`."""
         return None
@@ -206,6 +210,9 @@ class CallBelow(Call):
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.inner.name
+
+    def has_derivative(self) -> bool:
+        return self.inner.has_derivative()
 
     def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
         return self.inner.vmap_rule(fills_context)

@@ -37,11 +37,10 @@ Dims = tuple[int | None, ...]
 
 
 def over_lanes(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
-    rule = call.vmap_rule()
-    result = NotImplemented if rule is None else _by_given_rule(layer, call.name, rule, inputs)
-    if result is not NotImplemented:
-        done, needs = call.giving(result), [False] * len(inputs)
-        return with_grad_modes(False, False, lambda: done.forward(inputs, needs))
+    # With no derivative of its own, it gets that of the ops in its rule.
+    done = None if call.has_derivative() else _by_given_rule(layer, call, inputs, False)
+    if done is not None:
+        return with_grad_modes(False, False, lambda: done.forward(inputs, [False] * len(inputs)))
     values, dims = _split(_lanes(layer, inputs))
     lowered = Mapped(call, layer.with_meta(layer.meta), dims)
     below = beneath(layer, lambda: process_call(lowered, values))
@@ -61,8 +60,11 @@ def over_lanes(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
 CALL_HANDLERS[TransformType.VMAP] = over_lanes
 
 
-def _by_given_rule(layer: Interpreter, name: str, rule: Callable[..., Any], args: Args) -> Any:
-    """Follow a `vmap` staticmethod. It is skipped if nothing is batched."""
+def _by_given_rule(layer: Interpreter, call: Call, args: Args, fills_context: bool) -> Call | None:
+    """Return the call with `forward` done by its `vmap` staticmethod, if anything is batched."""
+    rule = call.vmap_rule(fills_context)
+    if rule is None:
+        return None
     operands = [_lanes_within(layer, arg) for arg in args]
     given = {
         (id(x.value), x.dim): arg
@@ -70,16 +72,16 @@ def _by_given_rule(layer: Interpreter, name: str, rule: Callable[..., Any], args
         if isinstance(x, Batched)
     }
     if not any_batched(operands):
-        return NotImplemented
+        return None
     info = BatchInfo(meta_of(layer).batch_size, meta_of(layer).randomness.value)
-    result = beneath(layer, lambda: follow_given_rule(name, rule, info, operands, {}))
+    result = beneath(layer, lambda: follow_given_rule(call.name, rule, info, operands, {}))
 
     def wrap(x: Batched) -> Tensor:
         key = id(x.value), x.dim
         return given[key] if key in given else batch(x, layer.token)
 
     with private.no_torch_function():
-        return map_leaves(Batched, wrap, result)
+        return call.giving(map_leaves(Batched, wrap, result))
 
 
 def _lanes_within(layer: Interpreter, arg: Any) -> Any:
@@ -138,14 +140,14 @@ class Mapped(CallBelow):
 
     def _batched(self, layer: Interpreter, operands: Args, needs: Sequence[bool]) -> Outcome | None:
         inputs = _wrapped(layer, operands)
+        call = _by_given_rule(layer, self.inner, inputs, any(needs)) or self.inner
 
         def is_batched(tensor: Tensor) -> bool:
             return isinstance(run_on(layer, lambda: lanes_of(layer, tensor)), Batched)
 
-        def forward() -> Outcome:
-            return self.inner.forward(inputs, needs)
-
-        outcome = attempt(self.name, forward, inputs, layer.token, is_batched)
+        outcome = attempt(
+            self.name, lambda: call.forward(inputs, needs), inputs, layer.token, is_batched
+        )
         if outcome is None:
             return None
         return replace(

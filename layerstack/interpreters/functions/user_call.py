@@ -145,6 +145,10 @@ class UserCall(Call):
         with private.no_torch_function():
             return self._outcome(ctx, inputs, shown, result)
 
+    def has_derivative(self) -> bool:
+        has_backward = backward_of(self.function) is not Function.backward
+        return has_backward or self.function.jvp is not Function.jvp
+
     def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
         if self.function.vmap is Function.vmap:
             return None

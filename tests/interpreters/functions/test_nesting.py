@@ -140,6 +140,21 @@ class WithVmap(Function):
         return WithVmap.apply(x), in_dims[0]
 
 
+class StraightThrough(Function):
+    """The ops of its vmap rule have another derivative than its backward gives."""
+
+    forward = staticmethod(lambda x: x.round())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, g: g)
+    vmap = staticmethod(lambda info, in_dims, x: (x.round(), in_dims[0]))
+
+
+class OldStraightThrough(StraightThrough):
+    forward = staticmethod(lambda ctx, x: x.round())
+    setup_context = Function.setup_context
+    jvp = staticmethod(lambda ctx, t: t)
+
+
 class NumpyForward(WithVmap):
     vmap = Function.vmap
 
@@ -279,6 +294,8 @@ PROGRAMS = {
     "closure": closing_over,
     "jvp": lambda w, x: WithJvp.apply(w * x, x).square().sum(),
     "vmap": through(WithVmap),
+    "vmap rule of ops": through(StraightThrough),
+    "old style with a vmap rule": through(OldStraightThrough),
 }
 loops = pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
 

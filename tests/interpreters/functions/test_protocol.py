@@ -174,7 +174,7 @@ def test_undeclared_write_reaches_the_caller_of_functionalize():
     assert n == 1
 
 
-def test_vmap_staticmethod_gets_physical_tensors_and_its_body_is_differentiated():
+def test_vmap_staticmethod_gets_physical_tensors_and_backward_gives_the_derivative():
     told = []
 
     def rule(info, in_dims, x, y, n):
@@ -186,8 +186,14 @@ def test_vmap_staticmethod_gets_physical_tensors_and_its_body_is_differentiated(
     assert_close(vmap(lambda x: f(x, y, 1), 1, (0, None))(xs), (3 * xs.T, y))
     assert_close(vmap(lambda x: f(y, y, 1)[0] + x, 1)(xs), 3 * y + xs.T)
     assert told == [(2, "error", (1, None, None), (3, 2))]
-    assert grad(lambda xs: vmap(lambda x: f(x, y, 1)[0], 1)(xs).sum())(xs).eq(3).all()
+    assert grad(lambda xs: vmap(lambda x: f(x, y, 1)[0], 1)(xs).sum())(xs).eq(1).all()
     assert vmap(grad(lambda x: f(x, y, 1)[0].sum()), 1)(xs).eq(1).all()
+
+
+def test_vmap_staticmethod_gives_the_derivative_of_a_function_that_has_none():
+    f = new_style(lambda x: x.sin(), vmap=lambda info, in_dims, x: (x.sin(), in_dims[0]))
+    xs = rand(2, 3)
+    assert_close(grad(lambda xs: vmap(f)(xs).sum())(xs), xs.cos())
 
 
 @pytest.mark.parametrize(
