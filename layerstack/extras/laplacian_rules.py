@@ -111,6 +111,12 @@ def any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     return _replaced(Tensor, outputs[0], [_paired(y[0], j, bend.sum(0)) for y, j, bend in parts])
 
 
+@handler(aten._local_scalar_dense)
+def read_number(op: Any, x: Paired) -> Any:
+    """Read it under `jvp`, which refuses a tensor that was passed in the place of a number."""
+    return layerstack.jvp(lambda v: (v, op(v)), (x.value,), (x.value,), has_aux=True)[2]
+
+
 # Linear ops
 
 

@@ -1,7 +1,7 @@
 """Mapped 0-d tensors passed where torch takes a number, as in `torch.full(size, a)`.
 
-Torch reads such an argument with `item()`, so it is a constant to autograd. If the lanes disagree
-on it, common calls are respelt with tensors, and any other runs once for each distinct value.
+Torch reads such an argument with `item()`. If the lanes disagree on it, common calls are respelt
+with tensors, and any other runs once for each distinct value.
 """
 
 from __future__ import annotations
@@ -19,24 +19,14 @@ from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import ON_DIVERGENCE, REWRITES, Front
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, top
-from layerstack.core.wrapper import is_recorded
-from layerstack.errors import ArgumentTypeError, LoopWarning, warn
+from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters.calls.mapped import is_mapped_number, memory_of
+from layerstack.interpreters.calls.moving_numbers import constant, unrecorded
 from layerstack.interpreters.plain_autograd.flags import make_leaf
 from layerstack.interpreters.plain_autograd.levels import below, value_of
 
 aten = torch.ops.aten
 _READS = (aten.item.default, aten._local_scalar_dense.default)
-
-
-def _constant(number: Tensor) -> Tensor:
-    if is_recorded(number):
-        raise ArgumentTypeError(
-            "A tensor that requires grad cannot be passed where torch takes a number.",
-            "Its derivative would be lost.",
-            "Use tensor arithmetic, or pass number.detach().",
-        )
-    return number.detach()
 
 
 def _full(place: int, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +39,7 @@ def _full(place: int, func: Any, *args: Any, **kwargs: Any) -> Any:
     zero = False if like.dtype is torch.bool else kind()
 
     def fill(**options: Any) -> Any:
-        return func(*args[:place], **{**options, "fill_value": zero}).copy_(_constant(like))
+        return func(*args[:place], **{**options, "fill_value": zero}).copy_(unrecorded(like))
 
     return make_leaf(fill, **kwargs)
 
@@ -62,7 +52,7 @@ def _scaled(option: str, func: Any, *args: Any, **kwargs: Any) -> Any:
     dtype = torch.result_type(args[0], args[1])
     if not torch.can_cast(scale.dtype, dtype):
         return NotImplemented
-    return func(args[0], args[1] * _constant(scale).to(dtype), *args[2:], **kwargs)
+    return func(args[0], args[1] * unrecorded(scale).to(dtype), *args[2:], **kwargs)
 
 
 _RESPELT: dict[str, Callable[..., Any]] = {
@@ -120,7 +110,7 @@ class _Cases:
         except _Unanswered as read:
             number = read.args[0]
         result = None
-        for value in _distinct(_constant(number), lanes):
+        for value in _distinct(constant(number), lanes):
             has_it = number == value if value == value else number.isnan()
             part = self.run(
                 {**answers, id(number): value}, has_it if lanes is None else has_it & lanes
