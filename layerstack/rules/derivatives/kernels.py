@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.ops import is_differentiable
 from layerstack.private import OpOverload
 from layerstack.rules.derivatives.registry import ANY, Pullback, decomposition, formula, register
 from layerstack.rules.stock import by_composite_kernel, by_torch_decomposition, out_of_place
@@ -50,6 +51,21 @@ def heaviside(self: Tensor, values: Tensor) -> Tensor:
 
 
 register(out_of_place, aten.floor_divide_, aten.heaviside_)
+
+
+def _keeps_numbers(x: Tensor, dtype: torch.dtype) -> bool:
+    return is_differentiable(x) and x.dtype.to_real() is dtype.to_real()
+
+
+@decomposition(aten.view.dtype, when=_keeps_numbers)
+def view_as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch takes every such view for a constant, also one that shows the same numbers."""
+    shape = x.detach().view(dtype).shape
+    if dtype is x.dtype:
+        return x.view(shape)
+    if dtype.is_complex:
+        return torch.view_as_complex(x.view(*shape, 2))
+    return torch.view_as_real(x).view(shape)
 
 
 def unpool(op: OpOverload, x: Tensor, indices: Tensor, *sizes: Any) -> Any:

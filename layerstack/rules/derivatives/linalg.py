@@ -93,6 +93,17 @@ def solve(A: Tensor, B: Tensor, left: bool, **_: Any) -> Any:
     return torch.linalg.lu_solve(factors, swaps, B, left=left)
 
 
+def _has_singular_values(A: Tensor, *rest: Any, driver: str | None = None) -> bool:
+    return driver in ("gelsd", "gelss") and A.numel() > 0
+
+
+@decomposition(aten.linalg_lstsq, when=_has_singular_values)
+def lstsq(A: Tensor, *rest: Any, driver: str) -> tuple[Tensor, ...]:
+    """PyTorch takes the singular values for constants."""
+    *others, singular = aten.linalg_lstsq(A, *rest, driver=driver)
+    return *others, with_value(singular.detach(), torch.linalg.svdvals(A))
+
+
 def _is_dense(b: Tensor, matrix: Tensor, *options: bool) -> bool:
     return matrix.layout is torch.strided
 

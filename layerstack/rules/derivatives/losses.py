@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from layerstack.core.ops import op_of
 from layerstack.private import OpOverload
@@ -17,6 +18,7 @@ from layerstack.rules.derivatives.registry import (
     decomposition,
     detached,
     formula,
+    never,
     register,
     widened,
 )
@@ -52,7 +54,45 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
 
 
-@formula(aten.multi_margin_loss, reverse=1)
+def _weighted(losses: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    return _reduced(losses if weight is None else widened(losses) * weight, reduction)
+
+
+@formula(aten.nll_loss_forward, aten.nll_loss2d_forward, when=never, ignores=("weight",))
+def nll_loss(
+    self: Tensor, target: Tensor, weight: Tensor, reduction: int, ignore_index: int
+) -> Tensor:
+    scores = widened(self if self.ndim > 1 else self.unsqueeze(0))
+    labels = target.long().reshape(scores.shape[0], 1, *scores.shape[2:])
+    ignored = labels == ignore_index
+    labels = labels.masked_fill(ignored, 0)
+    shares = widened(weight)[labels].masked_fill(ignored, 0)
+    losses = -scores.gather(1, labels).masked_fill(ignored, 0) * shares
+    if reduction == 0:
+        return losses.reshape(target.shape if self.ndim > 1 else ())
+    return losses.sum() / shares.sum() if reduction == 1 else losses.sum()
+
+
+@formula(aten.binary_cross_entropy, when=never, ignores=("weight",))
+def binary_cross_entropy(self: Tensor, target: Tensor, weight: Tensor, reduction: int) -> Tensor:
+    return _weighted(aten.binary_cross_entropy(self, target, None, 0), weight, reduction)
+
+
+@formula(aten.binary_cross_entropy_with_logits, when=never, ignores=("weight", "pos_weight"))
+def binary_cross_entropy_with_logits(
+    self: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: int
+) -> Tensor:
+    positive = target if pos_weight is None else target * pos_weight
+    losses = -positive * functional.logsigmoid(self) - (1 - target) * functional.logsigmoid(-self)
+    return _weighted(losses, weight, reduction)
+
+
+@formula(aten.soft_margin_loss, when=never, ignores=("target",))
+def soft_margin_loss(self: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduced(-functional.logsigmoid(self * target), reduction)
+
+
+@formula(aten.multi_margin_loss, reverse=1, ignores=("weight",))
 def multi_margin_loss(
     self: Tensor, target: Tensor, p: int, margin: float, weight: Any, reduction: int, **_: Any
 ) -> Tensor:
@@ -60,7 +100,7 @@ def multi_margin_loss(
     hinges = (margin - x.gather(1, labels) + x).relu().scatter(1, labels, 0)
     losses = (hinges if p == 1 else hinges * hinges).mean(1)
     if weight is not None:
-        losses = losses * weight.detach().reshape(-1)[labels[:, 0]]
+        losses = losses * weight.reshape(-1)[labels[:, 0]]
     return _reduced(losses if self.ndim == 2 else losses.reshape(target.shape), reduction)
 
 

@@ -6,6 +6,7 @@ they are themselves differentiated.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from layerstack.rules.derivatives.registry import (
     by_name,
     decomposition,
     formula,
+    never,
     register,
     widened,
 )
@@ -25,6 +27,8 @@ from layerstack.rules.nn.batch_norm import as_native_backward
 from layerstack.rules.registry import available
 
 aten = torch.ops.aten
+
+_RUNNING = ("running_mean", "running_var")
 
 
 def _centred(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -49,6 +53,11 @@ def layer_norm(
 ) -> Tensor:
     x, variance = _centred(input, tuple(range(-len(normalized_shape), 0)))
     return _affine(x * (variance + eps).rsqrt(), weight, bias)
+
+
+def statistics(x: Tensor, dims: tuple[int, ...], eps: float) -> tuple[Tensor, Tensor]:
+    """Return the mean and the inverse deviation, which the kernels give as constants."""
+    return widened(x).mean(dims), (_centred(x, dims)[1] + eps).rsqrt()
 
 
 def _eps(rstd: Tensor, variance: Tensor) -> Tensor:
@@ -113,14 +122,14 @@ def _batch_norm(
     if running is None:
         centred, variance = _centred(x, (0, *range(2, x.ndim)))
     else:
-        mean, variance = (widened(_along_channels(each.detach(), x)) for each in running)
+        mean, variance = (widened(_along_channels(each, x)) for each in running)
         centred = x - mean
     normalized = centred * (variance + eps).rsqrt()
     return _affine(normalized, _along_channels(weight, x), _along_channels(bias, x))
 
 
 def _is_training(*args: Any) -> bool:
-    """With fixed statistics the op is a product, and its formulas are right."""
+    """With constant statistics the op is a product, and its formulas are right."""
     return next((arg for arg in args if isinstance(arg, bool)), True)
 
 
@@ -131,9 +140,18 @@ def _is_training(*args: Any) -> bool:
     reverse=1,
     forward=1,
     when=_is_training,
+    ignores=_RUNNING,
 )
 def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, **rest: Any) -> Tensor:
-    return _batch_norm(input, weight, bias, None, rest["eps" if "eps" in rest else "epsilon"])
+    running = None if rest.get("training", True) else [rest[name] for name in _RUNNING]
+    return _batch_norm(input, weight, bias, running, rest["eps" if "eps" in rest else "epsilon"])
+
+
+formula(
+    *available("_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
+    when=never,
+    ignores=_RUNNING,
+)(functools.partial(batch_norm, training=False))
 
 
 def batch_norm_backward(

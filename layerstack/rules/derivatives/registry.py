@@ -36,6 +36,9 @@ class Derivation(NamedTuple):
     forward: float
     # Picks the calls that the entry is for, from the same arguments without the op.
     when: Callable[..., bool] | None = None
+    # The parameters that PyTorch's formulas take for constants. A call in which one of them may be
+    # differentiated is decomposed, whatever its order and `when`.
+    ignores: tuple[str, ...] = ()
 
 
 class Pullback(NamedTuple):
@@ -58,9 +61,10 @@ def register(
     reverse: float = 0,
     forward: float = 0,
     when: Callable[..., bool] | None = None,
+    ignores: tuple[str, ...] = (),
 ) -> None:
     """Use `decomposition(op, ...)` for each of `ops` above the given orders."""
-    entry = Derivation(decomposition, reverse, forward, when)
+    entry = Derivation(decomposition, reverse, forward, when, ignores)
     DERIVATIONS.update(dict.fromkeys(each_op(*ops), entry))
 
 
@@ -91,7 +95,8 @@ def formula(*ops: Any, **limits: Any) -> Callable[[R], R]:
 def beside_kernel(function: Rule, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     facts = op_of(op)
     named = facts.bind(args, kwargs)
-    constants = {n: x if n in facts.writes else detached(x) for n, x in named.items()}
+    writes = facts.writes if facts.written(args, kwargs) else ()
+    constants = {n: x if n in writes else detached(x) for n, x in named.items()}
     if "dropout_p" in constants:
         constants["dropout_p"] = 0.0  # Only the formula draws.
     positional, keywords = facts.unbind(constants)
@@ -110,6 +115,11 @@ def _in_place_of(result: Tensor, derived: Tensor) -> Tensor:
         return derived.contiguous()
     order = sorted(range(result.ndim), key=result.stride, reverse=True)
     return derived.permute(order).contiguous().movedim(list(range(result.ndim)), order)
+
+
+def never(*args: Any, **kwargs: Any) -> bool:
+    """The `when` of an op whose formulas are right but for what they ignore."""
+    return False
 
 
 def by_name(function: Rule) -> Rule:
