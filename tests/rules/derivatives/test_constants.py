@@ -14,7 +14,7 @@ SHARES, LABELS = torch.rand(4, 3).double(), torch.tensor([0, 2, 1, 2])
 # Functions of three positive numbers.
 RESULTS = {
     "lstsq": lambda v: torch.linalg.lstsq(SCORES * v, SHARES, driver="gelsd").singular_values,
-    "view as itself": lambda v: v.view(v.dtype),
+    "view as itself": lambda v: F.softplus(v.view(v.dtype)),
     "view as complex": lambda v: (SCORES * v).flatten().view(torch.complex128).abs(),
     "view as real": lambda v: (v * (2 + 1j)).view(torch.float64),
     "layer statistics": lambda v: torch.cat(
