@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree
 
 from layerstack.private.lookup import find
@@ -38,9 +41,34 @@ def table_holding(module: Any, name: str) -> dict[str, Any] | None:
     return next((table for table in tables if name in table), None)
 
 
+def table_name(module: Any, name: str) -> str | None:
+    """Name the module's dict of parameters or of buffers, if one of them has `name`."""
+    if name in module._parameters:
+        return "_parameters"
+    return "_buffers" if name in module._buffers else None
+
+
+def derived_attributes(module: torch.nn.Module) -> list[str]:
+    """Name the plain attributes that torch computes from the module's parameters in each call."""
+    names = []
+    if isinstance(module, torch.nn.RNNBase):
+        names += ["_flat_weights", "_flat_weight_refs"]
+    for hook in list(module._forward_pre_hooks.values()):
+        if isinstance(hook, WeightNorm | SpectralNorm):
+            names.append(hook.name)
+        elif isinstance(hook, BasePruningMethod):
+            names.append(hook._tensor_name)
+    return [name for name in names if name in vars(module)]
+
+
 def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield every parameter and buffer under each of its names, in one pass."""
-    for prefix, owner in module.named_modules(remove_duplicate=False):
+    return tensors_of(module.named_modules(remove_duplicate=False))
+
+
+def tensors_of(modules: Iterable[tuple[str, torch.nn.Module]]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters and buffers that these named modules hold themselves."""
+    for prefix, owner in modules:
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None:
                 yield f"{prefix}.{name}" if prefix else name, tensor
@@ -48,10 +76,11 @@ def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Return the dicts in which a module may keep a tensor."""
-    return module._parameters, module._buffers, vars(module)
+    namespace = vars(module)  # Its `__init__` may not have run yet.
+    return namespace.get("_parameters", {}), namespace.get("_buffers", {}), namespace
 
 
 def drop_borrowed_weights(module: torch.nn.Module) -> None:
-    """A recurrent layer keeps the weights of a `functional_call` until it is next called."""
+    """A recurrent layer keeps the weights of torch's `functional_call` until it is next called."""
     if isinstance(module, torch.nn.RNNBase):
         module._update_flat_weights()

@@ -1,0 +1,383 @@
+"""Showing one thread other tensors in a module, while all others see the module's own.
+
+NOTE [Substitutes belong to a thread]
+The module's tensors are never replaced. Each thread has a *view*, which holds its substitutes, and
+while any thread needs it the module has a *redirect* that asks the reading thread's view first:
+
+- for parameters and buffers, a `_Table` in place of the dict that holds them;
+- for a plain attribute, an `_Attribute` on the class, since Python reads an instance's own
+  attributes with no hook.
+
+The last thread to leave takes a redirect away, so TorchScript, `torch.compile` and pickle find an
+ordinary module afterwards. A copy of the module would be simpler, but hooks and closures that name
+the module would go on reading the original.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from layerstack import private
+
+T = TypeVar("T")
+ABSENT: Any = object()
+_PARAMETER_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
+
+
+@dataclasses.dataclass(slots=True)
+class Substitute:
+    """What one thread finds under one name of a module."""
+
+    module: nn.Module
+    name: str
+    value: Any
+    # The attribute whose dict has the name, or None for a plain attribute.
+    table: str | None
+    # Whether the module also gets what is assigned to the name. See `assign`.
+    writes_through: bool = False
+
+
+# Keyed by the id of the dict that has the module's own value, and the name in it.
+View = dict[tuple[int, str], Substitute]
+
+
+class _Thread(threading.local):
+    running: Substitution | None = None
+
+
+_thread = _Thread()
+_running: set[Substitution] = set()
+# Held only to put up or take down redirects, never while a module runs.
+_lock = threading.RLock()
+
+
+class Substitution:
+    """One thread's substitutes for the length of one call. It starts with those in `view`."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self._thread_id = threading.get_ident()
+        self._redirects: list[_Redirect] = []
+        self._is_in_setter = False
+
+    def add(self, module: nn.Module, name: str, value: Any, table: str | None) -> Substitute:
+        """Add a substitute, before `run`."""
+        substitute = Substitute(module, name, value, table)
+        home = vars(module) if table is None else own_table(vars(module)[table])
+        self.view[id(home), name] = substitute
+        return substitute
+
+    def add_derived(self, module: nn.Module) -> None:
+        """Keep to this thread the attributes that torch computes from the module's parameters."""
+        for name in private.derived_attributes(module):
+            value = getattr(module, name)
+            self.add(module, name, list(value) if type(value) is list else value, None)
+
+    def run(self, body: Callable[[], T]) -> T:
+        """Run `body` with these substitutes, and with no others."""
+        outer, threaded = _thread.running, private.is_multithreading_enabled()
+        try:
+            with _lock:
+                _running.add(self)
+                for substitute in self.view.values():
+                    self._redirect(substitute)
+            _thread.running = self
+            # A backward pass that the module starts must not move to a device's thread.
+            private.set_multithreading_enabled(False)
+            return body()
+        finally:
+            try:
+                self._leave(outer, threaded)
+            except BaseException:  # An interrupt must not leave the work half done.
+                self._leave(outer, threaded)
+                raise
+
+    def set_property(self, module: nn.Module, name: str, value: Any) -> None:
+        """During `run`, call a property's setter, and keep what it assigns to this thread."""
+        self._is_in_setter = True
+        setattr(module, name, value)
+        self._is_in_setter = False
+
+    def _add_now(self, module: nn.Module, name: str, value: Any) -> Substitute:
+        substitute = self.add(module, name, value, private.table_name(module, name))
+        with _lock:
+            self._redirect(substitute)
+        return substitute
+
+    def _redirect(self, substitute: Substitute) -> None:
+        module, table = substitute.module, substitute.table
+        if table is None:
+            found = vars(type(module)).get(substitute.name)
+            self._use(found if type(found) is _Attribute else _Attribute(module, substitute.name))
+        else:
+            found = vars(module)[table]
+            is_up = type(found) is _Table and found.module is module
+            self._use(found if is_up else _Table(module, table))
+        if isinstance(module, _PARAMETER_CONTAINERS) and isinstance(substitute.value, Tensor):
+            found = vars(substitute.value).get(private.IS_PARAMETER)
+            if found is not True:
+                self._use(found or _ParameterMark(substitute.value))
+
+    def _use(self, redirect: _Redirect) -> None:
+        if self not in redirect.users:
+            self._redirects.append(redirect)  # First, so that an interrupt cannot hide it.
+            redirect.users.add(self)
+            if len(redirect.users) == 1:
+                redirect.put_up()
+
+    def _leave(self, outer: Substitution | None, threaded: bool) -> None:
+        _thread.running = outer
+        private.set_multithreading_enabled(threaded)
+        self._release()
+
+    def _release(self) -> None:
+        with _lock:
+            for redirect in self._redirects:
+                redirect.users.discard(self)
+                if not redirect.users:
+                    redirect.take_down()
+            _running.discard(self)
+
+
+def is_substituting() -> bool:
+    return _thread.running is not None
+
+
+def current_view() -> View:
+    return {} if _thread.running is None else _thread.running.view
+
+
+def _find(home: Any, name: str) -> Substitute | None:
+    running = _thread.running
+    return None if running is None else running.view.get((id(home), name))
+
+
+def same_substitutes(modules: Iterable[nn.Module]) -> Callable[[], bool]:
+    """Return a test that the calling thread has the substitutes in `modules` that this one has."""
+    ids = set(map(id, modules))
+
+    def tensors() -> dict[tuple[int, str], Any]:
+        return {
+            key: each.value if isinstance(each.value, Tensor) else None
+            for key, each in current_view().items()
+            if id(each.module) in ids and not each.writes_through
+        }
+
+    was = {key: None if value is None else weakref.ref(value) for key, value in tensors().items()}
+
+    def is_same(reference: Any, value: Any) -> bool:
+        return reference is value if reference is None or value is None else reference() is value
+
+    def holds() -> bool:
+        now = tensors()
+        return now.keys() == was.keys() and all(is_same(was[key], now[key]) for key in now)
+
+    return holds
+
+
+def with_view(view: View, fn: Callable[..., T]) -> Callable[..., T]:
+    """Return `fn` as a function that sees the view as it is now, at any time and in any thread."""
+
+    def copied(view: View) -> View:
+        return {key: copy.copy(substitute) for key, substitute in view.items()}
+
+    kept = copied(view)
+    return lambda *args: Substitution(copied(kept)).run(lambda: fn(*args))
+
+
+def assign(original: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
+    """Stand in for `nn.Module.__setattr__`.
+
+    A tensor that `forward` keeps in an attribute may come from the substitutes. The module gets it,
+    as in any call, but this thread reads back its own, whatever another has assigned since.
+    """
+    running = _thread.running
+    if running is None:
+        original(module, name, value)
+        return
+    if value is None or isinstance(value, Tensor):
+        for home in map(own_table, private.tensor_tables(module)):
+            if (found := _find(home, name)) and not found.writes_through:
+                found.value = value
+                return
+        if running._is_in_setter and not has_setter(module, name):
+            running._add_now(module, name, value)
+            return
+    original(module, name, value)
+    is_new = name in vars(module) and not _find(vars(module), name)
+    if is_new and isinstance(value, Tensor | tuple | list) and not has_setter(module, name):
+        running._add_now(module, name, value).writes_through = True
+
+
+def has_setter(module: nn.Module, name: str) -> bool:
+    """Whether the module's class decides what assigning `name` does, as a property does."""
+    return inspect.isdatadescriptor(_class_attribute(type(module).__mro__, name))
+
+
+def _class_attribute(classes: Iterable[type], name: str) -> Any:
+    for cls in classes:
+        found = vars(cls).get(name, ABSENT)
+        if type(found) is _Attribute:
+            found = found.hidden
+        if found is not ABSENT:
+            return found
+    return ABSENT
+
+
+def own_table(table: Any) -> Any:
+    """Return the module's own dict, given what it has in that place now."""
+    return table.own if type(table) is _Table else table
+
+
+class _Redirect:
+    """A change that stays for as long as it has users. Either method may be called twice."""
+
+    users: set[Substitution]
+
+    def put_up(self) -> None:
+        raise NotImplementedError
+
+    def take_down(self) -> None:
+        raise NotImplementedError
+
+
+class _Table(_Redirect, MutableMapping[str, Any]):
+    """A module's parameters or buffers, as the reading thread sees them.
+
+    It is not a dict, which native code would read without asking.
+    """
+
+    def __init__(self, module: nn.Module, attribute: str) -> None:
+        self.module, self.attribute, self.users = module, attribute, set()
+        self.own: dict[str, Any] = own_table(vars(module)[attribute])
+
+    def put_up(self) -> None:
+        vars(self.module)[self.attribute] = self
+
+    def take_down(self) -> None:
+        if vars(self.module).get(self.attribute) is self:
+            vars(self.module)[self.attribute] = self.own
+
+    def __contains__(self, name: Any) -> bool:
+        found = _find(self.own, name)
+        return name in self.own if found is None else found.value is not ABSENT
+
+    def __getitem__(self, name: str) -> Any:
+        found = _find(self.own, name)
+        if found is None:
+            return self.own[name]
+        if found.value is ABSENT:
+            raise KeyError(name)
+        return found.value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if found := _find(self.own, name):
+            found.value = value
+        else:
+            self.own[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        if found := _find(self.own, name):
+            found.value = ABSENT
+        else:
+            del self.own[name]
+
+    # `nn.Module.__setattr__` takes what is not a dict for a set.
+    discard = __delitem__
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name in list(self.own) if name in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def copy(self) -> dict[str, Any]:
+        return type(self.own)((name, self[name]) for name in self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self.own), (), None, None, iter(self.copy().items())
+
+
+class _Attribute(_Redirect):
+    """A plain attribute of a class's instances, as the reading thread sees it."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.cls, self.name, self.users = type(module), name, set()
+        self.hidden = vars(self.cls).get(name, ABSENT)
+
+    def put_up(self) -> None:
+        setattr(self.cls, self.name, self)
+
+    def take_down(self) -> None:
+        if vars(self.cls).get(self.name) is not self:
+            return
+        if self.hidden is ABSENT:
+            delattr(self.cls, self.name)
+        else:
+            setattr(self.cls, self.name, self.hidden)
+
+    def __get__(self, module: nn.Module | None, cls: type) -> Any:
+        value = ABSENT
+        if module is not None:
+            found = _find(vars(module), self.name)
+            value = vars(module).get(self.name, ABSENT) if found is None else found.value
+        if value is ABSENT:
+            value = _class_attribute(cls.__mro__[cls.__mro__.index(self.cls) :], self.name)
+            if hasattr(type(value), "__get__"):
+                return value.__get__(module, cls)
+        if value is ABSENT:
+            raise AttributeError(self.name)  # Python goes on to the module's `__getattr__`.
+        return value
+
+    def __set__(self, module: nn.Module, value: Any) -> None:
+        found = _find(vars(module), self.name)
+        if found is not None:
+            found.value = value
+        if found is None or found.writes_through:
+            if value is ABSENT:
+                vars(module).pop(self.name, None)
+            else:
+                vars(module)[self.name] = value
+
+    def __delete__(self, module: nn.Module) -> None:
+        self.__set__(module, ABSENT)
+
+
+class _ParameterMark(_Redirect):
+    """A slice or a copy of a container would detach any item that does not pass for a parameter."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.users = tensor, set()
+
+    def put_up(self) -> None:
+        vars(self.tensor)[private.IS_PARAMETER] = self
+
+    def take_down(self) -> None:
+        if vars(self.tensor).get(private.IS_PARAMETER) is self:
+            del vars(self.tensor)[private.IS_PARAMETER]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()  # A copy of the tensor is not marked.
+
+
+def _forget_other_threads() -> None:
+    """A forked child has only the thread that forked it, so the others' calls never end."""
+    for substitution in list(_running):
+        if substitution._thread_id != threading.get_ident():
+            substitution._release()
+    _lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_forget_other_threads
+    )
