@@ -101,7 +101,7 @@ def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
 
 def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
-    entry = derived.entry_for(layer, op)
+    entry = derived.entry_for(layer, op, args, kwargs)
     if entry.reverse == ANY and (entry.forward or private.dual_level() < 0):
         return False
     if entry.decomposition is None or not derived.applies(layer, entry, op, args, kwargs):

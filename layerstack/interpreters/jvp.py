@@ -121,7 +121,7 @@ def unpack(layer: Interpreter, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
-    entry = derived.entry_for(layer, op)
+    entry = derived.entry_for(layer, op, args, kwargs)
     if not derived.applies(layer, entry, op, args, kwargs):
         return False
     if op.is_composite:

@@ -14,7 +14,7 @@ from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
-from layerstack.core.wrapper import innermost
+from layerstack.core.wrapper import Wrapper, innermost, is_recorded
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.transposition import pull_back
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS, Derivation, Pullback, call
@@ -23,11 +23,22 @@ from layerstack.rules.derivatives.registry import ANY, DERIVATIONS, Derivation, 
 _RUNNING: ContextVar[tuple[tuple[Token, Op], ...]] = ContextVar("decompositions", default=())
 
 
-def entry_for(layer: Interpreter, op: Op) -> Derivation:
+def entry_for(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Derivation:
     entry = DERIVATIONS[op]
+    if entry.ignores:
+        named = op.bind(args, kwargs)
+        if any(_may_move(layer, x) for x in tensors_in([named.get(n) for n in entry.ignores])):
+            return entry._replace(reverse=0, forward=0, when=None)
     if op.reads_strides and not _keeps_strides(layer):
         return entry._replace(reverse=0, forward=0)
     return entry
+
+
+def _may_move(layer: Interpreter, x: torch.Tensor) -> bool:
+    """Tell whether any level may differentiate in `x`. Any wrapper might hold a tangent."""
+    if isinstance(x, Wrapper) and private.dual_level() >= 0:
+        return True
+    return is_recorded(x) or floor_has_tangents(layer, (x,), {})
 
 
 def _keeps_strides(layer: Interpreter) -> bool:

@@ -236,7 +236,7 @@ class SumOverLanes(Tensor):
 
 for _name in ("empty", "zeros", "ones", "rand", "randn", "randint"):
     REWRITES[getattr(torch, _name)] = REWRITES[getattr(torch, f"{_name}_like")] = make_leaf
-REWRITES.update(dict.fromkeys((torch.arange, torch.linspace, torch.logspace, torch.eye), make_leaf))
+REWRITES.update(dict.fromkeys((torch.arange, torch.eye), make_leaf))
 REWRITES.update(dict.fromkeys((torch.normal, torch.randperm), make_leaf))
 REWRITES.update(dict.fromkeys((Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones), make_leaf))
 REWRITES.update(
