@@ -1,7 +1,7 @@
 """The only places where torch is changed. The first transform installs them.
 
-Each patch calls the original unless a layer is seated, export asks for `own_constructs`, or a jvp
-in any thread still needs the forward-AD level.
+Each patch calls the original unless a layer is seated, export asks for `own_constructs`, the thread
+is in a `functional_call`, or a jvp in any thread still needs the forward-AD level.
 
 NOTE [The shell of a call]
 `Function.apply` is native code, and libraries bind it to names early, so it cannot be replaced.
@@ -39,6 +39,7 @@ from layerstack.interpreters.calls.scripted import run_unoptimized
 from layerstack.interpreters.functions.calls import process_call
 from layerstack.interpreters.functions.nodes import Node
 from layerstack.interpreters.functions.user_call import UserCall
+from layerstack.interpreters.substitution import assign, current_view, is_substituting, with_view
 from layerstack.interpreters.watch import as_step
 from layerstack.private import (
     ATTACH_MODULE_HOOK,
@@ -63,7 +64,7 @@ def install() -> None:
     with _lock:
         if not _installed:
             frame, hooks, selective_modes = checkpoint_classes()
-            _patch(frame, "save_inputs", _save_inputs)
+            _patch(frame, "save_inputs", _save_inputs, is_substituting)
             _patch(hooks, "__init__", _make_region_hooks)
             for mode in selective_modes:
                 _patch(mode, "__enter__", _enter_beneath)
@@ -72,6 +73,9 @@ def install() -> None:
             _patch(*DYNAMO_ENTRY, _run_construct, lambda: getattr(_constructs, "are_own", False))
             _patch(type(torch.autograd.Variable), "__call__", _make_variable)
             _patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
+            _patch(torch.nn.Module, "__setattr__", assign, is_substituting)
+            reentrant = torch.utils.checkpoint.CheckpointFunction
+            _patch(reentrant, "forward", _run_reentrant, is_substituting)
             for method in NATIVE_METHODS:
                 _patch(*method, on_plain_memory)
             for code in (torch.jit.ScriptFunction, torch.ScriptMethod):
@@ -85,6 +89,7 @@ def install_in_dynamo() -> None:
     """Have a compiled function run eagerly under a transform, without entering Dynamo.
 
     Dynamo would give up on its code for good, and with `fullgraph=True` make that an error.
+    It is as eager in a `functional_call`, where compiled code would read the module's own tensors.
     """
     global _installed_in_dynamo
     if _installed_in_dynamo or (frames := sys.modules.get(private.DYNAMO_FRAMES)) is None:
@@ -92,9 +97,11 @@ def install_in_dynamo() -> None:
     with _lock:
         names = private.FRAME_EVALUATOR, private.START_FRAME_COUNT
         if not _installed_in_dynamo and all(hasattr(frames, name) for name in names):
-            _patch(frames, private.FRAME_EVALUATOR, lambda original, callback: None)
+            _patch(
+                frames, private.FRAME_EVALUATOR, lambda original, callback: None, is_substituting
+            )
             # A count that is running already is left to whoever started it.
-            _patch(frames, private.START_FRAME_COUNT, lambda original, count: 0)
+            _patch(frames, private.START_FRAME_COUNT, lambda original, count: 0, is_substituting)
             _installed_in_dynamo = True
 
 
@@ -289,8 +296,18 @@ def _flatten_parameters(original: Any, module: Any) -> None:
 
 
 def _save_inputs(original: Any, frame: Any, *args: Any) -> None:
-    frame.recompute_fn, saved = prepare_region(frame.recompute_fn, args)
+    if _front() is None:
+        frame.recompute_fn, saved = with_view(current_view(), frame.recompute_fn), list(args)
+    else:
+        frame.recompute_fn, saved = prepare_region(frame.recompute_fn, args)
     original(frame, *saved)
+
+
+def _run_reentrant(original: Any, ctx: Any, function: Any, *args: Any) -> Any:
+    again = with_view(current_view(), function)
+    result = original(ctx, function, *args)
+    ctx.run_function = again
+    return result
 
 
 def _make_region_hooks(original: Any, hooks: Any, frame: Any) -> None:
