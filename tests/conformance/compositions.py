@@ -133,6 +133,20 @@ def vmap(program, rng):
     return vmap_over(program, *_choose_lanes(program, rng), size=2 if program.batched else 3)
 
 
+def over_vectors(program, rng):
+    """Map the (co)tangents and share the primals, as a Jacobian does."""
+    dims = [0] * len(program.draws)
+    return vmap_over(program, {*program.written, *program.vectors}, dims, size=3)
+
+
+def autocast(program, rng):
+    def fn(lib, *args):
+        with torch.autocast(torch.get_default_device().type, torch.bfloat16):
+            return program.fn(lib, *args)
+
+    return replace(program, fn=fn)
+
+
 def _differentiable_outputs(program):
     wrt = program.differentiable
     require(wrt, "no differentiable arguments")
@@ -161,8 +175,8 @@ def _derivative(mode, program, rng):
         values, tangents = lib.jvp(restricted, primals, args[count:])
         return (*values, *tangents)
 
-    added = range(count, count + len(vectors))
-    return replace(program, fn=fn, draws=program.draws + vectors, differentiable=(*wrt, *added))
+    added, draws = tuple(range(count, count + len(vectors))), program.draws + vectors
+    return replace(program, fn=fn, draws=draws, differentiable=wrt + added, vectors=added)
 
 
 vjp, jvp = partial(_derivative, "vjp"), partial(_derivative, "jvp")
@@ -212,14 +226,35 @@ def jit(program, rng):
     return replace(program, fn=fn)
 
 
-def composed(*steps):
+def composed(*steps, slack=1.0):
     """Make the check of `steps`, which are listed from the inside out."""
 
     def check(program, rng):
         for step in steps:
             program = step(program, rng)
         expected = _answer(program)
-        return lambda: assert_same(program(layerstack), expected)
+        return lambda: assert_same(program(layerstack), expected, slack)
+
+    return check
+
+
+def smoke(*steps):
+    """Like `composed`, where too few digits are left to compare more than shapes and dtypes."""
+
+    def outline(results):
+        return [(x.shape, x.dtype) for x in results]
+
+    def check(program, rng):
+        for step in steps:
+            program = step(program, rng)
+        program(StridedOracle())
+        expected = outline(program(Oracle()))
+
+        def run():
+            actual = outline(program(layerstack))
+            assert actual == expected, f"{actual} is not {expected}"
+
+        return run
 
     return check
 

@@ -67,6 +67,7 @@ class Program:
     differentiable: tuple = ()
     written: tuple = ()  # Every vmap must batch these.
     batched: tuple = ()  # An inner vmap has batched these.
+    vectors: tuple = ()  # The tangents or cotangents of the outermost derivative.
 
     @property
     def arguments(self):

@@ -35,6 +35,9 @@ NO_ORACLE = {
     "nn.functional.linear_cross_entropy.chunked_none": "vmap_jvp",
     # Plain autograd, outside the transform, gives NaN for its second derivative at -inf.
     "masked.logaddexp": _FLOOR,
+    # Autocast reaches a product inside its kernel. Under a transform the result stays float32.
+    "linalg.pinv": "autocast",
+    "linalg.pinv.hermitian": "autocast",
     # At the tip of a cone, central differences cancel.
     "linalg.norm.subgradients_at_zero": "grad|jvp",
 }

@@ -1,6 +1,7 @@
 """Every operator of PyTorch's database, under every composition of transforms.
 
-By default a seeded slice of the operators runs. These variables change that:
+By default every operator runs in low precision, and a seeded slice runs the other checks.
+These variables change that:
 
     CONFORMANCE_OPS      "all", or a regular expression for the operators' names
     CONFORMANCE_CHECKS   a regular expression for the checks' names
@@ -19,6 +20,7 @@ import torch
 
 import layerstack
 from tests.conformance.compositions import (
+    autocast,
     composed,
     differenced,
     functionalize,
@@ -26,6 +28,8 @@ from tests.conformance.compositions import (
     jvp,
     on_view,
     op_count,
+    over_vectors,
+    smoke,
     transposed,
     views,
     vjp,
@@ -39,7 +43,7 @@ SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
 SAMPLES = int(os.environ.get("CONFORMANCE_SAMPLES", "1"))
 SLICE = 130
 TRIES = 6  # Samples offered to the oracle for each one wanted.
-COMPLEX = (torch.complex128,)
+COMPLEX, SINGLE, HALF = (torch.complex128,), (torch.float32,), (torch.bfloat16,)
 
 
 def _orders(*spellings, dtypes=DTYPES):
@@ -75,14 +79,35 @@ CHECKS = {
     **_orders("jvp_jvp_jvp", "grad_grad_grad", "jvp_grad_grad", "autograd_autograd_grad"),
     **_orders("jvp", "jvp_jvp", "grad_jvp_grad", dtypes=COMPLEX),
 }
-CHECKS = {k: v for k, v in CHECKS.items() if re.search(os.environ.get("CONFORMANCE_CHECKS", ""), k)}
+# An ill-conditioned sample loses several of float32's digits.
+roughly = functools.partial(composed, slack=50)
+# Below float64 many operators have other kernels, such as oneDNN's, with demands of their own.
+LOW_PRECISION = {
+    "vmap float32": ("plain", SINGLE, roughly(vmap)),
+    "vmap_vjp float32": ("smooth", SINGLE, roughly(vjp, vmap)),
+    "vmap_vjp shared float32": ("smooth", SINGLE, roughly(vjp, over_vectors)),
+    "vmap_jvp shared float32": ("smooth", SINGLE, roughly(jvp, over_vectors)),
+    "vmap_jvp_vjp shared float32": ("smooth", SINGLE, roughly(vjp, jvp, over_vectors)),
+    "vmap_vjp bfloat16": ("smooth", HALF, smoke(vjp, vmap)),
+    "vmap_jvp shared bfloat16": ("smooth", HALF, smoke(jvp, over_vectors)),
+    "vmap_vjp autocast": ("smooth", SINGLE, smoke(autocast, vjp, vmap)),
+    "vmap_jvp shared autocast": ("smooth", SINGLE, smoke(autocast, jvp, over_vectors)),
+}
+CHECKS |= LOW_PRECISION
 
 
-def chosen_operators():
+def chosen_checks():
+    """Give the checks of each operator that is to run."""
     pattern = os.environ.get("CONFORMANCE_OPS")
-    if pattern is None:
-        return sorted(random.Random(SEED).sample(sorted(OPERATORS), SLICE))
-    return [name for name in OPERATORS if pattern == "all" or re.search(pattern, name)]
+    checks = [each for each in CHECKS if re.search(os.environ.get("CONFORMANCE_CHECKS", ""), each)]
+    if pattern is not None:
+        return {name: checks for name in OPERATORS if pattern == "all" or re.search(pattern, name)}
+    in_slice = random.Random(SEED).sample(sorted(OPERATORS), SLICE)
+    quick = [each for each in checks if each in LOW_PRECISION]
+    return {name: checks if name in in_slice else quick for name in OPERATORS}
+
+
+CHOSEN = chosen_checks()
 
 
 def trials(name, check, samples, device):
@@ -115,7 +140,7 @@ def fault(name, check, run):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", chosen_operators())
+@pytest.mark.parametrize("name", CHOSEN)
 def test_operator_agrees_with_loops_autograd_and_differences(name):
     device = torch.get_default_device().type
 
@@ -125,10 +150,10 @@ def test_operator_agrees_with_loops_autograd_and_differences(name):
 
     outcomes = [
         (check, index, fault(name, check, run))
-        for check, (_, dtypes, _) in CHECKS.items()
+        for check in CHOSEN[name]
         if name not in NO_ORACLE or not re.search(NO_ORACLE[name], check)
         if name not in LOOPED or check != "vmap op count"
-        for index, run in trials(name, check, samples(dtypes), device)
+        for index, run in trials(name, check, samples(CHECKS[check][1]), device)
     ]
     if not outcomes:
         pytest.skip("it is random, or takes no dense tensor")

@@ -88,8 +88,26 @@ def hardsigmoid_backward(grad: Tensor, x: Tensor) -> Tensor:
     return (grad / 6).masked_fill(x.abs() >= 3, 0)
 
 
-@formula(aten.glu, reverse=1, forward=1)
+@formula(aten.frexp.Tensor)
+def frexp(self: Tensor) -> Tensor:
+    """PyTorch scales by a float32 power of 2, whatever the dtype. One power could overflow."""
+    exponent = torch.frexp(self.detach()).exponent.to(self.dtype)
+    half = (exponent / 2).floor()
+    return self * (-half).exp2() * (half - exponent).exp2()
+
+
+def _is_half(x: Tensor, *rest: Any) -> bool:
+    return x.dtype in (torch.float16, torch.bfloat16)
+
+
+# Its forward formula gives a float32 tangent.
+register(None, aten.renorm, reverse=ANY, when=_is_half)
+register(out_of_place, aten.renorm_, reverse=ANY, when=_is_half)
+
+
+@formula(aten.glu, reverse=1)
 def glu(self: Tensor, dim: int) -> Tensor:
+    """The kernel for its tangent does not take half precision."""
     values, gates = self.chunk(2, dim)
     return values * gates.sigmoid()
 
