@@ -19,6 +19,7 @@ from layerstack.control.tapes import Tape, picked, replaced, spread
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.outline import Outline
 from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.tracked import track
 from layerstack.interpreters.functions.nodes import modes_below
 from layerstack.interpreters.jvp import make_duals, tangent_of
@@ -29,7 +30,7 @@ Tangents = dict[int, Tensor]
 
 
 def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
-    token, is_on = layer.token, private.is_fwd_grad_enabled()
+    token, is_on = layer.token, private.is_fwd_grad_enabled() and keeps_tangents()
     lifted, needs, varying = reverse.lift_operands(layer, construct, operands)
     found = [tangent_of(layer, x) if is_on else None for x in lifted]
     values = [x.value for x in lifted]
