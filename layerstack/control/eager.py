@@ -17,6 +17,7 @@ Test = Callable[..., Any]
 
 
 def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leaves:
+    pred = pred.clone()  # A branch may write the tensor that was given.
     takers = Takers(pred)
     if not takers.forks:
         return (true_fn if takers.exist() else false_fn)(*operands)
@@ -41,6 +42,7 @@ def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
             carry, going = turn(carry)
             results = carry
             continue
+        going = going.clone()  # It may be one of the carry, which the body may write.
         takers = Takers(going)
         if not takers.exist():
             break
