@@ -31,10 +31,17 @@ def compile_ahead_of_time(program: Any) -> list[str]:
 
     # Inductor's own random numbers are not those of eager.
     options = {"aot_inductor.package": True, "fallback_random": True}
+    options["aot_inductor.enable_line_tables"] = False  # They are full of this machine's paths.
     files: Any = aot_compile(
         program.module(check_guards=False), *program.example_inputs, options=options
     )
     return list(files)
+
+
+def inductor_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
 
 
 def write_package(file: Any, program: Any, compiled: list[str] | None) -> None:

@@ -13,6 +13,7 @@ from layerstack.private.dispatch import (
     _PROXY_MODE,
     _get_dispatch_mode,
     function_mode_count,
+    has_kernel,
     pop_function_mode,
     proxy_mode,
     push_function_mode,
@@ -212,6 +213,30 @@ def symbolic_sizes(program: Any) -> int:
     fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     sizes = [size for fake in fakes if isinstance(fake, Tensor) for size in fake.shape]
     return sum(isinstance(size, SymInt) and not size.node.expr.is_number for size in sizes)
+
+
+def _user_inputs(program: Any) -> list[Any]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    pairs = zip(nodes, program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in pairs if spec.kind.name == "USER_INPUT"]
+
+
+def input_sizes(program: Any) -> tuple[list[list[str]], dict[str, int]]:
+    """Spell the shapes of a program's tensor inputs, and give the lower bound of each symbol."""
+    fakes = [x for x in _user_inputs(program) if isinstance(x, Tensor)]
+    shapes = [[str(expression_of(n)).replace(" - ", " + -") for n in x.shape] for x in fakes]
+    ranges = program.range_constraints.items()
+    return shapes, {str(symbol): int(r.lower) for symbol, r in ranges if r.lower.is_Integer}
+
+
+def require_size(program: Any, position: int, dim: int, least: int) -> None:
+    """Have torch's own module for a program refuse a smaller dim of one of the tensor inputs."""
+    leaves = [i for i, x in enumerate(_user_inputs(program)) if isinstance(x, Tensor)]
+    program._guards_code.append(f"L['flat_args'][{leaves[position]}].size()[{dim}] >= {least}")
+
+
+def has_cpu_kernel(op: Any) -> bool:
+    return any(has_kernel(op, key) for key in ("CPU", "CompositeExplicitAutograd"))
 
 
 def subgraphs(module: GraphModule) -> list[Graph]:

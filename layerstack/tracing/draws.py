@@ -26,22 +26,23 @@ def restore_state(generator: Generator, state: Tensor) -> None:
     generator.set_state(state)
 
 
+def state_of(generator: Generator) -> bytes:
+    with private.no_torch_function():
+        return bytes(generator.get_state().tolist())
+
+
 class Stream:
     """One generator's states so far."""
 
     def __init__(self, generator: Generator) -> None:
         self.generator = generator
-        self.current = self._state()
+        self.current = state_of(self.generator)
         # For each earlier state, the node that moved the generator on from it.
         self.places: dict[bytes, Node] = {}
 
-    def _state(self) -> bytes:
-        with private.no_torch_function():
-            return bytes(self.generator.get_state().tolist())
-
     def catch_up(self, graph: Graph) -> bool:
         """Record what was done to the generator since its last draw, if a graph can repeat it."""
-        state = self._state()
+        state = state_of(self.generator)
         if state == self.current:
             return True
         if state not in self.places:
@@ -54,7 +55,7 @@ class Stream:
 
     def note_draw(self, call: Node) -> bool:
         """Note that `call` has just run. Return whether it moved this generator."""
-        before, self.current = self.current, self._state()
+        before, self.current = self.current, state_of(self.generator)
         if before != self.current:
             self.places.setdefault(before, call)
         return before != self.current

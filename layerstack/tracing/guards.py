@@ -50,10 +50,10 @@ class Undo:
         for generator, state in self._states:
             generator.set_state(state)
         for tensor, copy in reversed(self._copies):
-            _restore(tensor, copy)
+            overwrite(tensor, copy)
 
 
-def _restore(tensor: Tensor, copy: Tensor) -> None:
+def overwrite(tensor: Tensor, copy: Tensor) -> None:
     def write() -> None:
         target, source = tensor, copy
         for dim, stride in enumerate(tensor.stride()):

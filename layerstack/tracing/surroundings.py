@@ -17,7 +17,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Set, Sized
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Generator, Tensor, nn
@@ -58,6 +58,8 @@ class Slot(NamedTuple):
     is_test: bool = False
     # The list or dict of which the value is an item.
     within: Any = None
+    # Stores another value in the place, if that is simple.
+    write: Callable[[Any], None] | None = None
 
     def changed(self) -> bool:
         now = self.read()
@@ -139,6 +141,18 @@ class Surroundings:
                     return key if isinstance(key, str) else f"the keys of a {type(table).__name__}"
         return None
 
+    def objects(self) -> Iterable[Any]:
+        return self._seen.values()
+
+    def mentions(self, name: str) -> bool:
+        return name in self._names
+
+    def put_back(self) -> None:
+        """Undo the assignments to variables, attributes and entries since the search."""
+        for slot in self.slots:
+            if slot.write is not None and slot.value is not _MISSING and slot.changed():
+                slot.write(slot.value)
+
     def watch_holders(self, tensors: Collection[int]) -> None:
         """Watch the attributes that hold the tensors with these ids, whatever code read them."""
         for entries in self._unnamed.values():
@@ -203,7 +217,11 @@ class Surroundings:
             read = functools.partial(_contents, cell)
             self._pending.append(read())
             if not code.co_filename.startswith(LIBRARY_FOLDERS):
-                self.slots.append(Slot(name, read, read()))
+                self.slots.append(
+                    Slot(
+                        name, read, read(), write=functools.partial(setattr, cell, "cell_contents")
+                    )
+                )
         if _is_own(function):
             self.own_names |= {*names, *code.co_freevars}
             self._own_code.append(code)
@@ -327,6 +345,9 @@ class Surroundings:
             name = "a tensor's entry" if isinstance(key, Tensor) else str(key)
             get: Any = dict.get if isinstance(mapping, dict) else type(mapping).get
             self._add(name, functools.partial(get, mapping, key, _MISSING), within)
+            if type(mapping) in (dict, OrderedDict):
+                write = functools.partial(operator.setitem, cast(Any, mapping), key)
+                self.slots[-1] = self.slots[-1]._replace(write=write)
 
     def _add_test(self, name: str, holds: Callable[[], bool]) -> None:
         self.slots.append(Slot(name, holds, True, is_test=True))

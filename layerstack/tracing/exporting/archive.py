@@ -9,7 +9,7 @@ import stat
 import struct
 import zipfile
 import zlib
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from typing_extensions import Self
 
@@ -19,8 +19,9 @@ MAX_ENTRIES = 100_000
 MAX_DIRECTORY_BYTES = 32 << 20
 # All entries together, once unpacked.
 MAX_BYTES = 1 << 40
-# Any one entry that is parsed, such as the graph.
-MAX_TEXT_BYTES = 256 << 20
+# Any one entry that is parsed, such as the graph, and the values in it. Parsing takes time and
+# memory for each of those, and a graph has about one for every 14 bytes.
+MAX_TEXT_BYTES, MAX_VALUES = 64 << 20, 6_000_000
 # Torch compresses nothing, but a file may have been zipped again.
 MAX_EXPANSION, FREE_BYTES = 100, 16 << 20
 # What reading a damaged archive, or following the fields of a damaged graph, can raise.
@@ -94,19 +95,32 @@ class Archive:
         if found > limit:
             raise self.refusal(f"is too large: it has {found:,} {unit}, and the limit is {limit:,}")
 
-    def read(self, name: str) -> bytes:
-        info = self.entries[name]
+    def _entry(self, info: zipfile.ZipInfo) -> IO[bytes]:
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise self.refusal("is compressed in a way that torch cannot read")
-        with self._zip.open(info) as entry:
+        return self._zip.open(info)
+
+    def read(self, name: str) -> bytes:
+        info = self.entries[name]
+        with self._entry(info) as entry:
             return entry.read(info.file_size)  # Unbounded, it would trust the compressed stream.
+
+    def verify(self) -> None:
+        """Check every entry against its size and checksum, which torch's readers do not."""
+        for info in self._zip.infolist():
+            with self._entry(info) as entry:
+                size = sum(map(len, iter(lambda: entry.read(1 << 20), b"")))
+            if size != info.file_size:
+                raise self.refusal(f"is damaged: {printable(info.filename)} is cut short")
 
     def text(self, name: str) -> str:
         self._limit(self.entries[name].file_size, MAX_TEXT_BYTES, f"bytes in {printable(name)}")
         return self.read(name).decode()
 
     def json(self, name: str) -> Any:
-        return json.loads(self.text(name))
+        text = self.text(name)
+        self._limit(sum(map(text.count, ",[{")), MAX_VALUES, f"values in {printable(name)}")
+        return json.loads(text)
 
     def graph_models(self) -> list[str]:
         return self._matching(r"models/([^/]+)\.json")

@@ -70,7 +70,9 @@ def _weights(archive: Archive, model: str) -> dict[str, Stored]:
 def read_interface(archive: Archive, saved: Metadata) -> tuple[list[Port], sizes.Ranges]:
     """Return the tensor inputs of one of our files, and the ranges of their sizes."""
     graph = _graph(archive, "model")
-    return [port for port in graph.inputs(saved.inputs) if port.index is not None], graph.ranges()
+    least = metadata.least_sizes(archive)
+    ranges = {symbol: (least[symbol], high) for symbol, (_, high) in graph.ranges().items()}
+    return [port for port in graph.inputs(saved.inputs) if port.index is not None], ranges
 
 
 def read_inspection(archive: Archive, model: str, saved: Metadata | None) -> Inspection:
@@ -83,6 +85,10 @@ def read_inspection(archive: Archive, model: str, saved: Metadata | None) -> Ins
         inputs, outputs = source.inputs(), source.outputs()
     weights = {name: stored.weight for name, stored in _weights(archive, model).items()}
     how = quantizations(graph, weights)
+    ranges = dict(graph.ranges()) if graph else {}
+    if saved and metadata.TABLE in archive.entries:
+        for symbol, least in metadata.least_sizes(archive).items():
+            ranges[symbol] = max(least, ranges[symbol][0] or 0), ranges[symbol][1]
     return Inspection(
         path=archive.path,
         model=model,
@@ -92,7 +98,7 @@ def read_inspection(archive: Archive, model: str, saved: Metadata | None) -> Ins
         format_version=saved.format_version if saved else None,
         inputs=tuple(inputs),
         outputs=tuple(outputs),
-        ranges=dict(graph.ranges()) if graph else {},
+        ranges=ranges,
         weights=tuple(dataclasses.replace(w, quantization=how.get(n)) for n, w in weights.items()),
         ops=tuple(source.operations()),
         guards=tuple(source.guards()),

@@ -6,18 +6,21 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from layerstack import private
+from layerstack.core.ops import is_differentiable
 from layerstack.core.spelling import spell_dtype
 from layerstack.core.stack import on_floor, top, with_grad_modes
-from layerstack.errors import ArgumentError, UnsupportedError
+from layerstack.errors import ArgumentError, LayerstackError, TransformError, UnsupportedError
 from layerstack.tracing.exporting import forms, metadata, sizes
 from layerstack.tracing.exporting.archive import Archive
 from layerstack.tracing.exporting.inspection import read_interface
+from layerstack.tracing.exporting.weights import check_sizes
 from layerstack.transforms import trees
 
 Flat = Callable[[list[Tensor]], list[Tensor]]
@@ -41,6 +44,8 @@ class Loaded:
                     "Open it with torch.export.load.",
                 )
             self._inputs, self._ranges = read_interface(archive, saved)
+            check_sizes(archive, "model")
+            archive.verify()
             self._is_native = bool(archive.compiled_models())
         self._path, self._saved = path, saved
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -49,7 +54,7 @@ class Loaded:
             self._run = _compiled(private.load_compiled(path), saved)
         else:
             with open(path, "rb") as file:
-                self._run = _flat(torch.export.load(file).module(), saved)
+                self._run = flat_function(torch.export.load(file).module(), saved)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._check_transforms()
@@ -58,6 +63,12 @@ class Loaded:
         tensors = [x for name, form in inputs for x in forms.tensors_of(form, given[name], name)]
         self._check(tensors)
         outputs = with_grad_modes(False, False, lambda: self._run_contiguous(tensors))
+        if sources := [x for x in tensors if _has_derivative(x)]:
+            outputs = [_underived(y, *sources) if is_differentiable(y) else y for y in outputs]
+            for port, x in zip(self._inputs, tensors, strict=True):
+                is_parameter = x.is_leaf and x.requires_grad  # Which only no_grad lets one write.
+                if port.name in self._saved.written and is_differentiable(x) and not is_parameter:
+                    x.copy_(_underived(x.detach(), *sources))
         return forms.original(self._saved.output, iter(outputs))
 
     def __repr__(self) -> str:
@@ -65,7 +76,17 @@ class Loaded:
 
     def _run_contiguous(self, tensors: list[Tensor]) -> list[Tensor]:
         inputs = [x.resolve_conj().resolve_neg().contiguous() for x in tensors]
-        outputs = self._run(inputs)
+        try:
+            outputs = self._run(inputs)
+        except RuntimeError as error:
+            _, start, rest = str(error).partition(metadata.FAILED_CHECK)
+            if not start or isinstance(error, LayerstackError):
+                raise
+            raise TransformError(
+                "The exported function does not hold for these values.",
+                start + rest.partition("\n")[0],
+                "Write that branch with layerstack.cond, and export again.",
+            ) from error
         for port, x, copy in zip(self._inputs, tensors, inputs, strict=True):
             if copy is not x and port.name in self._saved.written:
                 x.copy_(copy)
@@ -92,13 +113,50 @@ class Loaded:
                 raise forms.mismatch(port.name, f"Its shape is {list(x.shape)}, but {problem}.")
 
 
+def _has_derivative(x: Tensor) -> bool:
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    return is_differentiable(x) and forward_ad.unpack_dual(x).tangent is not None
+
+
+class _Underived(torch.autograd.Function):
+    """Ties a result to the inputs, so that plain autograd raises and does not leave it out.
+
+    The graph's own derivative could be wrong: it has lost each `no_grad`, hook and custom backward.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(result: Tensor, *sources: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *derivatives: Any) -> NoReturn:
+        raise UnsupportedError(
+            "Autograd cannot go through an exported function.",
+            "It has no derivatives: the file holds only the ops that compute its results.",
+            "Export the derivative, as in export(grad(f), ...), or detach the inputs to use the "
+            "result as a constant.",
+        )
+
+    jvp = backward
+
+
+_underived: Callable[..., Tensor] = _Underived.apply
+
+
 def _compiled(run: Flat, saved: metadata.Metadata) -> Flat:
     """Compiled code returns something for each constant too."""
     are_tensors = [leaf["kind"] == "tensor" for _, leaf in forms.leaves(saved.output, "")]
     return lambda tensors: list(itertools.compress(run(tensors), are_tensors))
 
 
-def _flat(module: Any, saved: metadata.Metadata) -> Flat:
+def flat_function(module: Any, saved: metadata.Metadata) -> Flat:
     def run(tensors: list[Tensor]) -> list[Tensor]:
         each = iter(tensors)
         result = module(*[forms.plain(form, each) for form in saved.inputs.values()])

@@ -11,24 +11,26 @@ from layerstack.tracing.exporting.inspection import Inspection, read_inspection
 from layerstack.tracing.exporting.metadata import Metadata
 from layerstack.tracing.exporting.weights import Stored, stored_weights
 
-ENTRY = "extra/layerstack.tsv"
+ENTRY = metadata.TABLE
 
 
-def annotate(path: str, saved: Metadata) -> None:
+def annotate(path: str, saved: Metadata, least: dict[str, int]) -> None:
     """Add the metadata and the table to a file that torch has written."""
     with Archive(path) as archive:
         found = read_inspection(archive, "model", saved)
-        rows = _rows(found, stored_weights(archive, "model"), saved)
+        rows = _rows(found, stored_weights(archive, "model"), saved, least)
         table = "".join("\t".join(map(printable, row)) + "\n" for row in rows)
     with zipfile.ZipFile(path, "a") as file:
         file.writestr(zipfile.ZipInfo(archive.root + metadata.ENTRY), saved.to_json())
         file.writestr(zipfile.ZipInfo(archive.root + ENTRY), table)
 
 
-def _rows(found: Inspection, stored: dict[str, Stored], saved: Metadata) -> Iterator[list[object]]:
+def _rows(
+    found: Inspection, stored: dict[str, Stored], saved: Metadata, least: dict[str, int]
+) -> Iterator[list[object]]:
     yield ["format", saved.format_version]
     for symbol, (low, high) in found.ranges.items():
-        yield ["size", symbol, sizes.least(low), "" if high is None else high]
+        yield ["size", symbol, least.get(symbol, sizes.least(low)), "" if high is None else high]
     for role, ports in (("input", found.inputs), ("output", found.outputs)):
         for port in ports:
             if port.index is not None:

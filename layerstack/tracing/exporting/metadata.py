@@ -10,7 +10,9 @@ from layerstack.tracing.exporting.forms import Form
 
 # Raise it when a reader of the last version would misread a file, and keep reading the old ones.
 FORMAT_VERSION = 1
-ENTRY = "extra/layerstack.json"
+ENTRY, TABLE = "extra/layerstack.json", "extra/layerstack.tsv"
+# How the message of a check on a value starts.
+FAILED_CHECK = "The program was exported for"
 
 
 class Metadata(NamedTuple):
@@ -35,3 +37,9 @@ def read(archive: Archive) -> Metadata | None:
             f"{FORMAT_VERSION}: upgrade it"
         )
     return Metadata(dict(saved["inputs"]), saved["output"], list(saved["written"]), version)
+
+
+def least_sizes(archive: Archive) -> dict[str, int]:
+    """Read the least value of each symbol from the table. Torch's graph ignores one below 3."""
+    rows = (line.split("\t") for line in archive.text(TABLE).split("\n"))
+    return {row[1]: int(row[2]) for row in rows if row[0] == "size"}

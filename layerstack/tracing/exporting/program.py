@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,10 +22,13 @@ from layerstack.errors import (
 )
 from layerstack.tracing.exporting import forms
 from layerstack.tracing.exporting.call import Call
+from layerstack.tracing.exporting.dtypes import with_explicit_dtype
 from layerstack.tracing.exporting.eager import Bystander, Outcome
 from layerstack.tracing.exporting.names import attach, names_around
 from layerstack.tracing.exporting.symbolic import Check, Observer, Place
 from layerstack.tracing.graph import op_in
+from layerstack.tracing.guards import overwrite
+from layerstack.tracing.tensors import is_plain
 
 aten = torch.ops.aten
 
@@ -73,7 +77,7 @@ def record(call: Call, eager: Outcome, shapes: Any) -> Recording:
 
 
 def _record(call: Call, eager: Outcome, shapes: Any, pins: bool) -> Recording:
-    names, example, bystander = names_around(call.fn), call.copies(), Bystander([])
+    names, example, bystander = names_around(call.fn), call.copies(), Bystander()
     checks: list[Check] = []
     grad_mode = torch.is_grad_enabled()
 
@@ -97,6 +101,7 @@ def _record(call: Call, eager: Outcome, shapes: Any, pins: bool) -> Recording:
         recording: Recording = done.args[0]
     finally:
         bystander.restore()
+        bystander.draws.take_back()
     return recording
 
 
@@ -153,9 +158,15 @@ class _Replay(Interpreter):
     def run_node(self, node: Node) -> Any:
         place = self._place = node.meta.get("place", self._outer)
         if place is not None:
-            line = place.line and str(place.line).strip()
+            line = place.line and _without_folder(place.line)
             node.meta["custom"] = {"place": (line, place.modules)}
+        self._node = node
         return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if (op := op_in(self._node)) is not None:
+            args, kwargs = with_explicit_dtype(op, args, kwargs, self._node.meta.get("val"))
+        return target(*args, **kwargs)
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in self._weights:
@@ -166,9 +177,14 @@ class _Replay(Interpreter):
         return lambda *operands: _Replay(value, {}, self._place).run(*operands)
 
 
+def _without_folder(line: SourceLine) -> str:
+    return str(line).strip().replace(line.file, os.path.basename(line.file), 1)
+
+
 def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) -> Any:
     graph = recording.module
     graph.graph.eliminate_dead_code(_must_stay)
+    _check_aliases(call, eager, graph)
     paths: dict[str, str] = {}
 
     def body(module: nn.Module, fakes: list[Tensor]) -> Any:
@@ -213,6 +229,22 @@ def _must_stay(node: Node) -> bool:
     return is_check or node.is_impure()
 
 
+def _check_aliases(call: Call, eager: Outcome, module: GraphModule) -> None:
+    """Each weight is saved with memory of its own, so a write to one would not reach another."""
+    first: dict[int, Tensor] = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        value = getattr(module, node.target)
+        if isinstance(value, Tensor) and is_plain(value):
+            memory = private.storage_id(value)
+            if memory in eager.written_memory and first.setdefault(memory, value) is not value:
+                raise UnsupportedError(
+                    f"export cannot save {call.name}.",
+                    "It captures two tensors that share memory, and writes that memory.",
+                    "Capture only the whole tensor, and take its views inside the function.",
+                    node.meta["place"].line if "place" in node.meta else None,
+                )
+
+
 def _attach_weights(module: nn.Module, recording: Recording) -> dict[str, str]:
     """Give the module a copy of each captured tensor, and map the graph's names to the module's."""
     paths: dict[str, str] = {}
@@ -223,13 +255,22 @@ def _attach_weights(module: nn.Module, recording: Recording) -> dict[str, str]:
             continue
         if id(value) not in by_id:
             name = recording.names.get(id(value)) or f"constant_{len(by_id)}"
-            # A copy of a view leaves the rest of its memory out of the file.
-            copy = value.detach().clone()
-            if copy.stride() != value.stride():
-                copy = value.detach()
+            copy = _copy_alone(value.detach())
             by_id[id(value)] = attach(module, name, copy, isinstance(value, nn.Parameter))
         paths[node.target] = by_id[id(value)]
     return paths
+
+
+def _copy_alone(tensor: Tensor) -> Tensor:
+    """Copy a tensor with its strides, which recorded views rely on, and no more of its memory."""
+    copy = tensor.clone()
+    if tensor.layout is not torch.strided or copy.stride() == tensor.stride():
+        return copy
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
+    copy = tensor.new_zeros(span).as_strided(shape, strides)
+    overwrite(copy, tensor)
+    return copy
 
 
 def _write_places(module: GraphModule) -> None:

@@ -14,6 +14,10 @@ _OPERATORS = {"Add": " + ", "Mul": "*", "FloorDiv": "//", "Mod": "%", "Pow": "**
 # All that `torch.export` allows for an input: a symbol, times a number, plus a number.
 _LINEAR = re.compile(r"(?:(\d+)\*)?([A-Za-z_]\w*)(?: \+ (-?\d+))?")
 MAX_EXPRESSION = 2000
+_TOO_SMALL = (
+    ": below that, export could not confirm that the program does what the function does. A "
+    "Python branch on a size of 0 or 1 is not saved, so export that size on its own"
+)
 
 
 def size_of(saved: Mapping[str, Any]) -> Size:
@@ -76,8 +80,9 @@ def misfit(
             factor, symbol, offset = parts
             value, rest = divmod(actual - offset, factor)
             low, high = ranges.get(symbol, (None, None))
-            if rest or value < least(low) or (high is not None and value > high):
-                return f"{shown} with {spell_range(symbol, least(low), high)}"
+            if rest or value < (low or 0) or (high is not None and value > high):
+                why = _TOO_SMALL if not rest and low in (1, 2) and value < low else ""
+                return f"{shown} with {spell_range(symbol, low, high)}{why}"
             if known.setdefault(symbol, value) != value:
                 return f"{shown}, and an earlier size makes {symbol} = {known[symbol]}"
     return None

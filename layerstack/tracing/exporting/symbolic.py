@@ -23,11 +23,13 @@ from torch.fx import Interpreter, Node
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
-from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
+from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import SourceLine, UnsupportedError, user_line
 from layerstack.interpreters.calls.constructors import assemble
 from layerstack.tracing.exporting.eager import Bystander
+from layerstack.tracing.exporting.metadata import FAILED_CHECK
+from layerstack.tracing.exporting.own_draws import OwnDraws
 from layerstack.tracing.exporting.quantized import unpacked
 
 aten = torch.ops.aten
@@ -52,10 +54,10 @@ class Check(NamedTuple):
 class _Evaluator(Interpreter):
     """Runs a growing graph on the example, as far as it has come."""
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], draws: OwnDraws) -> None:
         tracer = private.tracer()
         super().__init__(tracer.root, garbage_collect_values=False, graph=tracer.graph)
-        self.args_iter = iter(inputs)
+        self.args_iter, self._draws = iter(inputs), draws
         self._copies: dict[int, Any] = {}
         self.varying: set[Node] = set()
 
@@ -64,6 +66,11 @@ class _Evaluator(Interpreter):
         if isinstance(value, Tensor) and id(value) not in self._copies:
             self._copies[id(value)] = value.detach().clone()  # The graph may write it.
         return self._copies.get(id(value), value)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if private.is_overload(target) and op_of(target).is_random:
+            return self._draws.around(lambda: target(*args, **kwargs))
+        return target(*args, **kwargs)
 
     def value_of(self, node: Node) -> Any:
         def run() -> None:
@@ -95,12 +102,14 @@ class _SizesAsData(TorchFunctionMode):
         def make(data: Any) -> Any:
             return func(*args[:place], data, *args[place + 1 :], **kwargs)
 
+        # A fraction has the default dtype, unless it is about to be given another.
+        fraction = torch.float64 if place or kwargs.get("dtype") else None
+
+        def as_tensor(n: Any) -> Tensor:
+            return torch.scalar_tensor(n, dtype=torch.int64 if isinstance(n, SymInt) else fraction)
+
         # In a list, since torch warns of a lone tensor.
-        return assemble(make, [map_leaves(_SYMBOLS, _as_tensor, args[place])])[0]
-
-
-def _as_tensor(number: Any) -> Tensor:
-    return torch.scalar_tensor(number, dtype=torch.int64 if isinstance(number, SymInt) else None)
+        return assemble(make, [map_leaves(_SYMBOLS, as_tensor, args[place])])[0]
 
 
 class Observer(private.LeanDispatchMode):
@@ -114,7 +123,7 @@ class Observer(private.LeanDispatchMode):
         """With `pins`, a size that depends on values is held to the example's."""
         private.TorchDispatchMode.__init__(self)
         self.checks: dict[Check, None] = {}
-        self._evaluator, self._names, self._pins = _Evaluator(example), names, pins
+        self._evaluator, self._names, self._pins = _Evaluator(example, bystander.draws), names, pins
         self._bystander = bystander
         self._modules: list[tuple[str, str]] = []
         self._forward_places: dict[int, Place] = {}
@@ -239,7 +248,7 @@ def _message(check: Check, outcome: str) -> str:
     where = "an unknown line"
     if check.line is not None:
         where = f"{os.path.basename(check.line.file)}, line {check.line.line}: {check.line.text}"
-    message = f"The program was exported for {check.what} of {outcome} at {where}"
+    message = f"{FAILED_CHECK} {check.what} of {outcome} at {where}"
     # AOTInductor pastes it into a C++ string.
     safe = message.replace('"', "'").replace("\\", "/")
     return "".join(c if c.isascii() and c.isprintable() else " " for c in safe)

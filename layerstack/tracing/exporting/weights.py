@@ -73,6 +73,19 @@ def _stored(name: str, payload: Any, kind: str, folder: str) -> Stored:
     )
 
 
+def _bytes_spanned(stored: Stored) -> int:
+    weight = stored.weight
+    reach = sum((n - 1) * step for n, step in zip(weight.shape, stored.strides, strict=True))
+    return weight.nbytes and (stored.offset + reach + 1) * weight.nbytes // math.prod(weight.shape)
+
+
+def check_sizes(archive: Archive, model: str) -> None:
+    """Refuse a weight whose entry is too short. Torch would fill an empty one with zeros."""
+    for name, stored in stored_weights(archive, model).items():
+        if stored.entry and archive.entries[stored.entry].file_size < _bytes_spanned(stored):
+            raise archive.refusal(f"is damaged: it has too few bytes for {printable(name)}")
+
+
 def values_of(archive: Archive, stored: Stored) -> Tensor:
     weight = stored.weight
     if stored.entry is None or weight.dtype == "unknown":
@@ -85,8 +98,7 @@ def values_of(archive: Archive, stored: Stored) -> Tensor:
         return torch.empty(weight.shape, dtype=dtype, device="cpu")
     data = archive.read(stored.entry)
     if stored.start is not None:
-        reach = sum((n - 1) * step for n, step in zip(weight.shape, stored.strides, strict=True))
-        length = (stored.offset + reach + 1) * dtype.itemsize
+        length = _bytes_spanned(stored)
         data = bytes((_constants_in(data) or b"")[stored.start : stored.start + length])
         if len(data) < length:
             raise archive.refusal(f"keeps the values of {printable(weight.name)} out of reach")

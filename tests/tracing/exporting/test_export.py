@@ -286,7 +286,7 @@ def test_a_program_that_differs_from_eager_leaves_the_old_file(path):
 
 
 def test_an_interrupted_export_leaves_the_old_file(path, monkeypatch):
-    def interrupt(draft, saved):
+    def interrupt(draft, *rest):
         assert os.path.getsize(draft)
         raise KeyboardInterrupt
 
