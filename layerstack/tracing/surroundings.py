@@ -26,6 +26,7 @@ from torch.autograd import Function
 from layerstack import private
 from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.interpreters.custom import Definition
+from layerstack.interpreters.substitution import own_table, same_substitutes
 from layerstack.tracing.bytecode import names_given_to, names_in, names_read
 from layerstack.tracing.cache_keys import SCALARS, frozen, is_array
 from layerstack.tracing.tensors import is_plain
@@ -276,7 +277,7 @@ class Surroundings:
             self.modules.append(value)
             self._add("the class of a module", functools.partial(type, value))
             tables = (*private.MODULE_TABLES, *private.MODULE_BACKWARD_HOOKS)
-            self._pending += map(vars(value).get, tables)
+            self._pending += (own_table(vars(value).get(name)) for name in tables)
         if isinstance(namespace, dict):
             # A new attribute may hide the class's, or end a `getattr`'s default.
             self._add_length(f"the attributes of a {cls.__name__}", namespace)
@@ -414,6 +415,8 @@ class Watched:
 
     def __init__(self, found: Surroundings, captured: Collection[int]) -> None:
         found.watch_holders(captured)
+        if found.modules:
+            found._add_test("the tensors of a functional_call", same_substitutes(found.modules))
         # What the function changed itself, such as a count of its calls, cannot be a condition.
         slots = [
             _by_shape(slot) if _is_tensor(slot) and id(slot.value) not in captured else slot
