@@ -193,6 +193,10 @@ class Observer(private.LeanDispatchMode):
             return self._read(torch.isclose(*args, **kwargs).all(), line)
         if func is aten._efficientzerotensor.default:  # It has no memory.
             func = aten.zeros.default
+        op = op_of(func)
+        if op.writes and not any(map(private.is_fake, tensors_in((args, kwargs)))):
+            # With no fake operand, torch would run `steps.add_(1)` on the captured tensor itself.
+            return op.hand_back(args, kwargs, func(*map_tensors(_as_fake, args), **kwargs))
         results = func(*args, **kwargs)
         if self._pins:
             for result in tensors_in(results):

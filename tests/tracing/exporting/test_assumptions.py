@@ -177,8 +177,9 @@ def test_a_write_that_another_captured_tensor_would_miss_is_refused(exported):
     head = counts[:1]
     with pytest.raises(UnsupportedError, match="share memory"):
         exported(lambda x: (x + head, counts.add_(1).sum()), torch.ones(1))
-    loaded = exported(lambda x: (x + counts[:1], counts.data.add_(1).sum()), torch.ones(1))
+    loaded = exported(lambda x: (x + counts[:1], counts.add_(1).sum()), torch.ones(1))
     assert [loaded(torch.ones(1))[0].item() for _ in range(3)] == [1, 2, 3]
+    assert not counts.any()
 
 
 def test_a_fraction_of_a_size_keeps_its_precision(exported):
