@@ -103,6 +103,8 @@ class Handlers:
     new_state: Callable[[], Any] = lambda: None
     # Set in handlers that report to a watcher: the same ones, without the reports.
     unwatched: Handlers | None = None
+    # Hears of each tensor whose memory Python reads. `reveal` also serves code that only unwraps.
+    before_read: Callable[[Tensor], None] | None = None
 
 
 HANDLERS: dict[TransformType, Handlers] = {}

@@ -262,6 +262,8 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
                 "Call the native code from an autograd.Function or a custom op, which get plain "
                 "tensors.",
             )
+        if layer.handlers.before_read is not None:
+            layer.handlers.before_read(tensor)
         reveal = layer.handlers.reveal
         return run_on(layer.below, lambda: read(reveal(layer, tensor), what, reader))
     if isinstance(tensor, Wrapper):
