@@ -61,6 +61,7 @@ class GradInterpreterMeta:
 class JvpInterpreterMeta:
     prev_fwd_grad_mode: bool
     prev_inference_mode: bool = False
+    prev_grad_mode: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +76,8 @@ class CustomInterpreterMeta:
     differentiates: bool = False
     # Whether it records ops to run them again, and so cannot follow a read of a tensor's memory.
     traces: bool = False
+    # False if grad mode was off outside, and the layer has switched it on for its own sake.
+    prev_grad_mode: bool = True
 
 
 Meta = (
@@ -157,8 +160,10 @@ class Interpreter:
         return Interpreter._of(TransformType.GRAD, meta)
 
     @staticmethod
-    def jvp(prev_fwd_grad_mode: bool, prev_inference_mode: bool = False) -> Interpreter:
-        meta = JvpInterpreterMeta(prev_fwd_grad_mode, prev_inference_mode)
+    def jvp(
+        prev_fwd_grad_mode: bool, prev_inference_mode: bool = False, prev_grad_mode: bool = True
+    ) -> Interpreter:
+        meta = JvpInterpreterMeta(prev_fwd_grad_mode, prev_inference_mode, prev_grad_mode)
         return Interpreter._of(TransformType.JVP, meta)
 
     @staticmethod

@@ -27,6 +27,7 @@ from layerstack.core.wrapper import (
     wrap_views,
 )
 from layerstack.errors import UnsupportedError
+from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.functional_layouts import Layout, plain_layouts
 from layerstack.interpreters.functional_tensor import (
     Detachment,
@@ -285,7 +286,8 @@ def _keeper_of_history(layer: Interpreter, target: FunctionalTensor) -> Tensor |
         return None
     memory = target.memory
     base = with_grad_modes(True, True, lambda: _base_value(layer, memory))
-    if not is_recorded(base) and not (target.detached and private.dual_level() >= 0):
+    has_tangent = may_have_tangent(base) or (target.detached and private.dual_level() >= 0)
+    if not is_recorded(base) and not has_tangent:
         return None
     if memory.source is not None and not memory.is_ahead:
         return memory.source

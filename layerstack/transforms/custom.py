@@ -11,7 +11,6 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Op
 from layerstack.core.spelling import describe
-from layerstack.core.stack import seat
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.interpreters.custom import Definition, Handler, Paired, unwrap, wrap
@@ -35,8 +34,8 @@ class Transform:
             sees just the ops with a `Paired` operand, and no writes. If not, it sees every op that
             is not a view, and sends on those that it was not told about.
         differentiates: Whether it takes derivatives. The layers above it then compute theirs with
-            ops that can be differentiated again, fused kernels are opened, and `detach` drops a
-            payload.
+            ops that can be differentiated again, fused kernels are opened, and `detach` and
+            `no_grad` drop a payload.
     """
 
     def __init__(self, name: str, *, payloads: bool = False, differentiates: bool = False) -> None:
@@ -74,7 +73,7 @@ class Transform:
         @named_after(func)
         def transformed(*args: Any, **kwargs: Any) -> Any:
             if not definition.has_payloads:
-                return seat(definition.new_layer(), lambda layer: func(*args, **kwargs))
+                return definition.run(lambda layer: func(*args, **kwargs))
 
             def body(layer: Interpreter) -> Any:
                 with private.no_torch_function():
@@ -84,7 +83,7 @@ class Transform:
                 result = functionalize(lambda: func(*inputs, **options))()
                 return trees.map_tensors(lambda t: unwrap(layer.token, t), result)
 
-            return seat(definition.new_layer(), body)
+            return definition.run(body)
 
         return transformed
 
