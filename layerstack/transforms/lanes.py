@@ -12,7 +12,9 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import seat
+from layerstack.core.wrapper import is_recorded
 from layerstack.errors import DivergenceError
+from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.batching.axes import Axis, named_layer
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.batching.reruns import Rerun, Rewinds, Split
@@ -122,7 +124,7 @@ class VmapCall:
 
 def _own_node(x: Batched) -> Batched:
     """Plain autograd in the function must tell an example from the batch, if it also uses that."""
-    if x.value.requires_grad and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and (is_recorded(x.value) or may_have_tangent(x.value)):
         return Batched(x.value[...], x.dim)
     return x
 
