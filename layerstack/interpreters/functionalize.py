@@ -248,6 +248,8 @@ def _has_pure_form(op: Op) -> bool:
         return False
     if op.overload is aten.lerp_.Tensor:
         return False
+    if len(op.writes) > 1 and op.functional:  # Most fused optimisers have no meta kernel.
+        return False
     return op.is_builtin and private.has_kernel(op.overload, "Functionalize")
 
 
@@ -263,7 +265,12 @@ def _write_to_copies(
 ) -> Any:
     """Do a write that torch cannot functionalize, by way of tensors that nothing else can see."""
     twin = op.functional or _reordered_twin(op)
-    if twin and op.returned_parameters == op.parameters[:1]:
+    if twin and op.is_builtin and len(op.writes) > 1:  # Its twin returns all that it writes.
+        results = process(layer, twin, args, kwargs)
+        for target, result in zip(op.written(args, kwargs), tensors_in(results), strict=True):
+            _write(layer, _COPY, (target, result), {})
+        return None
+    if twin and op.returned_parameters == op.writes == op.parameters[:1]:
         if twin is not op.functional:
             result = process(layer, twin, *twin.unbind(op.bind(args, kwargs)))
         else:

@@ -26,6 +26,7 @@ NESTINGS = {
     "vmap": vmap,
     "lanes last": lambda f: lambda x: vmap(f, -1)(x.movedim(0, -1).contiguous()),
     "vmap_vmap": lambda f: lambda x: vmap(vmap(f))(x.unflatten(0, (2, 2))).flatten(0, 1),
+    "vmap_functionalize": lambda f: vmap(functionalize(f)),
     "functionalize_vmap": lambda f: functionalize(vmap(f)),
     "jit_vmap": lambda f: replayed(vmap(f)),
 }
@@ -95,7 +96,8 @@ def test_loss_scaler_kernels_write_their_flags():
         return gradient, found, scale, streak
 
     gradients = torch.tensor([[1.0, 2.0], [torch.inf, 3.0]])
-    assert_close(vmap(unscale)(gradients), looped(unscale, [0])(gradients))
+    for form in (unscale, functionalize(unscale)):
+        assert_close(vmap(form)(gradients), looped(unscale, [0])(gradients))
 
 
 @torch.library.custom_op("test_optimizers::swap", mutates_args=())
