@@ -6,12 +6,16 @@ that should not are thrown away afterwards. That alone is not enough: on their v
 raise, and a NaN survives being multiplied by a zero cotangent. So those lanes never see their own
 values. Each tensor from outside, be it an operand or captured, is replaced on first use by a
 *stand-in*, in which they hold a detached copy from a *donor*, a lane that does run the code.
+
+A view of such a tensor counts as from outside too. A write to either is made on a copy of its
+stand-in, and then stored in the tensor itself for the lanes that run the code, so every alias
+sees it.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -98,6 +102,7 @@ class Takers:
 
     def __init__(self, mask: Tensor) -> None:
         self.forks: list[Fork] = []
+        self._mask = mask
         stack = list(reversed(current_stack()))
         while stack and stack[-1].key is not TransformType.VMAP:
             stack.pop()
@@ -123,7 +128,7 @@ class Takers:
         """Run `fn` for these lanes. What the others get from it is to be thrown away."""
         if not self.forks:
             return fn()
-        state = Branch(who, self.forks, are_all)
+        state = Branch(who, self._mask, self.forks, are_all)
         handlers = HandlersWithCalls(
             process, send_to_next, reveal, new_state=lambda: state, process_call=_pass_call_on
         )
@@ -131,14 +136,17 @@ class Takers:
             return seat(Interpreter.custom(CustomInterpreterMeta(who), handlers), lambda _: fn())
         finally:
             state.stand_ins.clear()
+            state.views.clear()
 
 
 class Branch:
     """Tells the tensors that were made under the layer from those that need a stand-in."""
 
-    def __init__(self, who: str, forks: list[Fork], all_take_it: bool) -> None:
-        self.who, self.forks, self.all_take_it = who, forks, all_take_it
-        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+    def __init__(self, who: str, mask: Tensor, forks: list[Fork], all_take_it: bool) -> None:
+        self.who, self.mask, self.forks, self.all_take_it = who, mask, forks, all_take_it
+        self.stand_ins: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        # How each view of an outside tensor was made, and the tensors whose ids that relies on.
+        self.views: dict[int, tuple[Hashable, Tensor, Tensor]] = {}
         self._inside: dict[int, tuple[weakref.ref[Tensor], bool]] = {}
 
     def note(self, tensor: Tensor, may_write: bool) -> None:
@@ -154,6 +162,10 @@ class Branch:
     def needs_stand_in(self, tensor: Tensor) -> bool:
         return not self.all_take_it and not self.is_inside(tensor)
 
+    def key_of(self, tensor: Tensor) -> Hashable:
+        """Equal views share a stand-in, so `weight.T` in a loop is copied only once."""
+        return self.views[id(tensor)][0] if id(tensor) in self.views else id(tensor)
+
 
 def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
     branch: Branch = layer.token.state
@@ -166,10 +178,11 @@ def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
             stand_in = fork.stand_in(stand_in)
         return stand_in
 
-    if id(tensor) not in branch.stand_ins:
+    key = branch.key_of(tensor)
+    if key not in branch.stand_ins:
         # A first use under no_grad must not cut the later ones off.
-        branch.stand_ins[id(tensor)] = tensor, with_grad_modes(True, True, replace)
-    return branch.stand_ins[id(tensor)][1]
+        branch.stand_ins[key] = tensor, with_grad_modes(True, True, replace)
+    return branch.stand_ins[key][1]
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -185,16 +198,56 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
     branch: Branch = layer.token.state
-    if op.writes:
-        _check_writes(branch, op, op.written(args, kwargs))
     if op.is_random or op.namespace == NAMESPACE:
         _check_reach(branch, op, args, kwargs)
+    if op.writes:
+        written = op.written(args, kwargs)
+        outside = [] if op.is_inplace_view else [x for x in written if not branch.is_inside(x)]
+        _check_writes(branch, op, [x for x in written if all(x is not y for y in outside)])
+        if outside:
+            return _write_outside(layer, op, args, kwargs, outside)
+    elif op.is_view and not branch.is_inside(args[0]):
+        return _view_outside(layer, op, args, kwargs)
     results = send_to_next(layer, op, args, kwargs)
     if op.namespace != NAMESPACE or op.name != "axis_index":  # That one needs a stand-in.
         may_write = not op.is_view or branch.may_write(args[0])
         for result in tensors_in(results):
             if not branch.is_inside(result):
                 branch.note(result, may_write)
+    return results
+
+
+def _view_outside(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    branch, base = layer.token.state, args[0]
+    views = layer.below.handlers.process(layer.below, op, args, kwargs)
+    # A detached tensor may become a leaf with a gradient of its own.
+    if op.name != "detach" and not any(True for _ in tensors_in((args[1:], kwargs))):
+        recipe = branch.key_of(base), op, repr((args[1:], kwargs)), torch.is_grad_enabled()
+        for i, view in enumerate(tensors_in(views)):
+            branch.views.setdefault(id(view), ((recipe, i), view, base))
+    return views
+
+
+def _write_outside(
+    layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, targets: list[Tensor]
+) -> Any:
+    branch: Branch = layer.token.state
+
+    def write() -> Any:
+        copies = {} if branch.all_take_it else {id(x): reveal(layer, x).clone() for x in targets}
+        given = map_tensors(
+            lambda x: copies[id(x)] if id(x) in copies else reveal(layer, x), (args, kwargs)
+        )
+        results = op.overload(*given[0], **given[1])
+        for x in targets if copies else ():
+            x.copy_(torch.where(branch.mask.to(x.device), copies[id(x)], x))
+        return results
+
+    results = op.hand_back(args, kwargs, under(layer.below, write))
+    branch.stand_ins.clear()  # Any of them may stand for an alias of what was written.
+    for result in tensors_in(results):
+        if all(result is not x for x in targets):
+            branch.note(result, may_write=True)
     return results
 
 
@@ -220,8 +273,8 @@ def _check_writes(branch: Branch, writer: object, written: list[Tensor]) -> None
     if not all(map(branch.may_write, written)):
         raise UnsupportedError(
             f"{branch.who} cannot run {writer} here.",
-            "It writes an operand or a captured tensor, in code that each example decides for "
-            "itself whether to run.",
+            "It reshapes an operand or a captured tensor in place, or writes one through an "
+            "autograd.Function, in code that each example decides for itself whether to run.",
             "Return the new value instead, or write a clone.",
         )
 
