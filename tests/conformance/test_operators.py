@@ -36,7 +36,14 @@ from tests.conformance.compositions import (
     vmap,
     without_views,
 )
-from tests.conformance.database import DRAWS, DTYPES, OPERATORS, program_of, samples_of
+from tests.conformance.database import (
+    DRAWS,
+    DTYPES,
+    OPERATORS,
+    program_of,
+    samples_of,
+    tensors_in,
+)
 from tests.conformance.exceptions import LOOPED, NO_ORACLE, REFUSED
 
 SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
@@ -110,11 +117,29 @@ def chosen_checks():
 CHOSEN = chosen_checks()
 
 
+def one_for_each_option(samples):
+    """Pick the largest sample for each choice of string options, such as GELU's `approximate`.
+
+    Such a choice picks a kernel, and a sample with one element often takes a special path.
+    """
+    chosen = {}
+    for index in sorted(range(len(samples)), key=lambda i: _size_of(samples[i][0])):
+        sample = samples[index][0]
+        options = (*sample.args, *sample.kwargs.values())
+        chosen[tuple(each for each in options if isinstance(each, str))] = index
+    return list(chosen.values())[:4]
+
+
+def _size_of(sample):
+    return min(sum(x.numel() for x in tensors_in(sample.input)), 100)
+
+
 def trials(name, check, samples, device):
     """Yield the runs of a check, for samples on which the oracle has an answer."""
     form, _, prepare = CHECKS[check]
     rng, found = random.Random(f"{SEED} {name} {check}"), 0
-    for index in rng.sample(range(len(samples)), min(len(samples), SAMPLES * TRIES)):
+    first = one_for_each_option(samples) if check == "vmap_vjp shared float32" else []
+    for index in first + rng.sample(range(len(samples)), min(len(samples), SAMPLES * TRIES)):
         torch.manual_seed(rng.getrandbits(32))
         try:
             run = prepare(program_of(OPERATORS[name], samples[index], form, device), rng)
@@ -122,7 +147,7 @@ def trials(name, check, samples, device):
             continue
         yield index, run
         found += 1
-        if found == SAMPLES:
+        if found == SAMPLES + len(first):
             return
 
 
