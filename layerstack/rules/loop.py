@@ -18,7 +18,8 @@ def loop(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def loop_over(batch_size: int, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    if op_of(op).is_view:
+    facts = op_of(op)
+    if facts.is_view:
         raise UnsupportedError(
             f"vmap cannot run {op}.",
             "It returns a view, and a loop would return copies, so writes to it would be lost.",
@@ -27,7 +28,16 @@ def loop_over(batch_size: int, op: OpOverload, /, *args: Any, **kwargs: Any) -> 
 
     def run(pick: Any) -> Any:
         lane_args, lane_kwargs = map_leaves(Batched, pick, (args, kwargs))
-        return op(*lane_args, **lane_kwargs)
+        targets = facts.written(lane_args, lane_kwargs) if facts.writes else []
+        shapes = [x.shape for x in targets]
+        results = op(*lane_args, **lane_kwargs)
+        if shapes != [x.shape for x in targets]:
+            raise UnsupportedError(
+                f"vmap cannot run {op} here.",
+                "It resizes an argument, and one example of a batch cannot grow on its own.",
+                "Give the argument its final shape first, for example by one call outside vmap.",
+            )
+        return results
 
     if batch_size == 0:
         # One made-up lane shows the shapes of the results.

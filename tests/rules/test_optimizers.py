@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from layerstack import SharedWriteError, functionalize, grad, jit, vmap
+from layerstack import SharedWriteError, UnsupportedError, functionalize, grad, jit, vmap
 from tests.rules.looping import looped
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
@@ -116,3 +116,14 @@ def test_custom_op_with_a_pure_twin_writes_all_its_arguments():
     expected = ys.clone(), xs.clone()
     vmap(swap_, out_dims=None)(xs, ys)
     assert_close((xs, ys), expected)
+
+
+def test_a_looped_op_may_not_resize_what_it_writes():
+    def observe(x, low, high, scale, zero):
+        on = torch.ones(1, dtype=torch.long)
+        settings = 0.01, 0, 255, 0, True
+        return torch.fused_moving_avg_obs_fake_quant(x, on, on, low, high, scale, zero, *settings)
+
+    state = torch.empty(3, 0), torch.empty(3, 0), torch.ones(3, 1), torch.zeros(3, 1).int()
+    with pytest.raises(UnsupportedError, match="resizes"):
+        vmap(observe)(torch.randn(3, 2, 4), *state)

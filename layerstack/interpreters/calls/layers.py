@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from layerstack import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import op_of
 from layerstack.core.stack import top
 from layerstack.core.wrapper import is_recorded
+from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.calls.mapped import is_mapped
 from layerstack.rules.derivatives.normalization import statistics
 from layerstack.rules.derivatives.registry import register, with_value
@@ -37,7 +37,7 @@ def _with_statistics(overload: Any, func: Any, *args: Any, **kwargs: Any) -> Any
     """Differentiate a norm's mean and deviation, which only a direct call of its kernel shows."""
     named = op_of(overload).bind(args, kwargs)
     x, results = named["input"], func(*args, **kwargs)
-    if not (named.get("training", True) and (is_recorded(x) or private.dual_level() >= 0)):
+    if not (named.get("training", True) and (is_recorded(x) or may_have_tangent(x))):
         return results
     if "normalized_shape" in named:
         dims = tuple(range(-len(named["normalized_shape"]), 0))

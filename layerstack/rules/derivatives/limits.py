@@ -48,7 +48,7 @@ def bessel_i1(self: Tensor) -> Tensor:
     return _with_series(self, torch.special.i1, terms, odd=True)
 
 
-@formula(aten.mish, reverse=1, forward=1)
+@formula(aten.mish, forward=1)
 def mish(self: Tensor) -> Tensor:
     return self * functional.softplus(self, threshold=40).tanh()
 
@@ -97,7 +97,7 @@ def complex_power(base: Any, exponent: Any) -> Tensor:
     return torch.pow(*_promoted(base, exponent))
 
 
-@formula(aten.pow.Tensor_Tensor, reverse=1)
+@formula(aten.pow.Tensor_Tensor, reverse=1, ignores=("exponent",))
 def power(self: Tensor, exponent: Tensor) -> Tensor:
     """Where the exponent is 0, PyTorch's slope along the base ignores that it may move."""
     base, exponent = _promoted(self, exponent)
@@ -107,6 +107,6 @@ def power(self: Tensor, exponent: Tensor) -> Tensor:
     return torch.where(flat, by_logarithm, base.masked_fill(flat, 1) ** exponent)
 
 
-register(out_of_place, aten.pow_.Tensor, reverse=1)
-register(out_of_place, aten.sinc_, forward=1)
-register(out_of_place, aten.mish_, aten.hardsigmoid_, reverse=1, forward=1)
+register(out_of_place, aten.pow_.Tensor, reverse=1, ignores=("exponent",))
+register(out_of_place, aten.sinc_, aten.mish_, forward=1)
+register(out_of_place, aten.hardsigmoid_, reverse=1, forward=1)

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.stack import top
 from layerstack.rules.derivatives.registry import ANY, decomposition, formula, register, with_value
 
 aten = torch.ops.aten
 
-# How many rows `det` multiplies out in full. Its derivatives are accurate at every order for a
-# matrix that lacks no more than this much rank, and up to this order for all others.
+# The fewest rows that `det` multiplies out in full. With n of them, its derivatives are accurate
+# up to order n, and at every order for a matrix that lacks no more than n in rank.
 _EXPANDED = 4
 
 
@@ -42,7 +43,7 @@ def _largest(matrix: Tensor, dim: int) -> Tensor:
     return largest.masked_fill(largest == 0, 1)
 
 
-def _by_blocks(matrix: Tensor) -> Any:
+def _by_blocks(matrix: Tensor, expanded: int) -> Any:
     """The determinant of a large matrix, dividing only by its larger singular values.
 
     Constant rotations make the matrix diagonal, with the directions in which it may be singular
@@ -54,15 +55,15 @@ def _by_blocks(matrix: Tensor) -> Any:
     fixed = matrix.detach()
     left, singular, right = torch.linalg.svd(fixed.masked_fill(~fixed.isfinite(), 0))
     rotated = torch.diag_embed(singular) + left.mH @ (matrix - fixed) @ right.mH
-    split = matrix.shape[-1] - _EXPANDED
-    top, bottom = rotated[..., :split, :], rotated[..., split:, :]
+    split = matrix.shape[-1] - expanded
+    upper, bottom = rotated[..., :split, :], rotated[..., split:, :]
 
     # A change within rounding error keeps the leading block invertible whatever the rank.
     leading = singular[..., :split]
     pivots = leading.clamp(min=torch.finfo(singular.dtype).eps)
-    block = top[..., :split] + torch.diag_embed(pivots - leading)
+    block = upper[..., :split] + torch.diag_embed(pivots - leading)
     factors, swaps, _ = torch.linalg.lu_factor_ex(block)
-    eliminated = bottom[..., :split] @ torch.linalg.lu_solve(factors, swaps, top[..., split:])
+    eliminated = bottom[..., :split] @ torch.linalg.lu_solve(factors, swaps, upper[..., split:])
     logarithms = factors.diagonal(0, -2, -1).log(), rows.log()[..., 0], columns.log()[..., 0, :]
     scale = torch.linalg.det(left @ right) * torch.cat(logarithms, -1).sum(-1).exp()
     return scale * _multiplied_out(bottom[..., split:] - eliminated)
@@ -71,7 +72,10 @@ def _by_blocks(matrix: Tensor) -> Any:
 @decomposition(aten._linalg_det, when=lambda matrix: matrix.numel() > 0)
 def det(matrix: Tensor) -> tuple[Tensor, ...]:
     value, *factorization = aten._linalg_det(matrix.detach())
-    derived = _multiplied_out(matrix) if matrix.shape[-1] <= _EXPANDED else _by_blocks(matrix)
+    layer: Any = top()
+    expanded = max(_EXPANDED, layer.order)
+    is_small = matrix.shape[-1] <= expanded
+    derived = _multiplied_out(matrix) if is_small else _by_blocks(matrix, expanded)
     return with_value(value, derived), *factorization
 
 
