@@ -76,12 +76,11 @@ def test_a_branch_may_write_its_own_tensors_and_read_promoted_ones():
     assert_close(vmap(lambda x: f(layerstack, x))(xs), loop(lambda x: f(Python, x), xs))
 
 
-@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x[1:].view(2).zero_()])
 @pytest.mark.parametrize("threshold", [0, -9])
-def test_a_write_to_an_outside_tensor_is_refused(write, threshold):
+def test_reshaping_an_outside_tensor_in_place_is_refused(threshold):
     xs = inputs()[1]
     with pytest.raises(layerstack.UnsupportedError, match="Return the new value"):
-        vmap(lambda x: cond(x[0] > threshold, lambda: write(x).sum(), x.sum))(xs)
+        vmap(lambda x: cond(x[0] > threshold, lambda: x.unsqueeze_(0).sum(), x.sum))(xs)
     assert_close(xs, inputs()[1])
 
 

@@ -20,7 +20,7 @@ MAX_DIRECTORY_BYTES = 32 << 20
 # All entries together, once unpacked.
 MAX_BYTES = 1 << 40
 # Any one entry that is parsed, such as the graph, and the values in it. Parsing takes time and
-# memory for each of those, and a graph has about one for every 14 bytes.
+# memory for each of those, and a graph has about one for every 16 bytes.
 MAX_TEXT_BYTES, MAX_VALUES = 64 << 20, 6_000_000
 # Torch compresses nothing, but a file may have been zipped again.
 MAX_EXPANSION, FREE_BYTES = 100, 16 << 20
