@@ -21,11 +21,12 @@ from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter, Token
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
-from layerstack.core.stack import run_on, seat
+from layerstack.core.stack import run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, value_in, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters import functionalize
 from layerstack.interpreters.autodiff import derived
+from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
 from layerstack.interpreters.functional_tensor import storage_of
 from layerstack.interpreters.functions.calls import (
     Call,
@@ -88,7 +89,8 @@ def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     values, options = map_tensors(lambda t: reveal(layer, t), (args, kwargs))
-    return layer.below.handlers.process(layer.below, op, values, options)
+    below = layer.below
+    return with_outer_grad_mode(layer, below.handlers.process, below, op, values, options)
 
 
 def as_user_code(layer: Interpreter, fn: Handler, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,19 +110,28 @@ class Definition:
     fallback: Handler | None = None
 
     def run(self, body: Callable[[Interpreter], Any]) -> Any:
-        """Seat a new layer around `body`."""
-        return seat(self.new_layer(), body)
-
-    def new_layer(self) -> Interpreter:
+        """Seat a new layer around `body`. See NOTE [Grad mode and tangents]."""
         kind: Callable[..., Handlers] = Handlers
-        if self.has_payloads and self.differentiates:
+        meta = CustomInterpreterMeta(self.name, self.differentiates)
+        if self._carries_derivatives:
             kind = functools.partial(HandlersWithCalls, process_call=self.process_call)
+            meta = replace(meta, prev_grad_mode=torch.is_grad_enabled())
         handlers = kind(self.process, send_to_next, reveal, new_state=lambda: self.name)
-        return Interpreter.custom(CustomInterpreterMeta(self.name, self.differentiates), handlers)
+        layer = Interpreter.custom(meta, handlers)
+        if meta.prev_grad_mode:
+            return seat(layer, body)
+        return with_grad_modes(True, private.is_fwd_grad_enabled(), lambda: seat(layer, body))
+
+    @property
+    def _carries_derivatives(self) -> bool:
+        return self.has_payloads and self.differentiates
 
     def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.has_composite_kernel and not self._knows(op):
             return self._decompose(layer, op.run_composite, args, kwargs)
+        if self._carries_derivatives and not keeps_tangents() and not op.is_inplace_view:
+            result = send_to_next(layer, op, args, kwargs)
+            return op.hand_back(args, kwargs, result) if op.writes else result
         operands, options = map_tensors(lambda t: unwrap(layer.token, t), (args, kwargs))
         if self._is_concerned(op, (operands, options)):
             if self._takes_derivation(layer, op, args, kwargs):
@@ -131,7 +142,8 @@ class Definition:
                 if is_decomposition:
                     result = self._decompose(layer, handler, (op.overload, *args), kwargs)
                 else:
-                    result = as_user_code(layer.below, handler, op.overload, *operands, **options)
+                    call = functools.partial(handler, op.overload, *operands, **options)
+                    result = with_outer_grad_mode(layer, as_user_code, layer.below, call)
                     result = self._wrap(layer, op, args, kwargs, result)
                 if result is not NotImplemented:
                     return op.hand_back(args, kwargs, result) if op.writes else result
@@ -142,9 +154,11 @@ class Definition:
     def process_call(self, layer: Interpreter, call: Call, inputs: Args) -> Outcome:
         """Give the fallback a Function as one op: the ops of `forward` hide its derivative."""
         token, outcomes = layer.token, []
+        if not keeps_tangents():
+            inputs = [value_in(token, x) for x in inputs]
         operands = [unwrap(token, x) if isinstance(x, Tensor) else x for x in inputs]
         if not any(isinstance(x, Paired) for x in operands):
-            return through(layer, call, inputs)
+            return with_outer_grad_mode(layer, through, layer, call, inputs)
         lowered = Lowered(call, seeing_values(token), functools.partial(value_in, token))
 
         def op(*values: Any) -> tuple[Any, ...]:
@@ -154,7 +168,7 @@ class Definition:
             return *outcome.outputs, *outcome.kept
 
         fallback = self.fallback or (lambda *_: NotImplemented)
-        results = beneath(layer, lambda: fallback(op, *operands))
+        results = beneath(layer, lambda: with_outer_grad_mode(layer, fallback, op, *operands))
         if results is NotImplemented or not outcomes:
             raise self._no_handler(call.name)
         with private.no_torch_function():
@@ -187,7 +201,7 @@ class Definition:
 
     def _takes_derivation(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
         """Fused kernels, such as attention, are opened as they are for a second derivative."""
-        entry = DERIVATIONS.get(op) if self.differentiates and self.has_payloads else None
+        entry = DERIVATIONS.get(op) if self._carries_derivatives else None
         if entry is None or entry.decomposition is None or op.writes or self._knows(op):
             return False
         return not op.is_pointwise and derived.applies(layer, entry, op, args, kwargs)

@@ -16,6 +16,7 @@ from layerstack.core.wrapper import is_recorded
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff import derived
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
+from layerstack.interpreters.autodiff.grad_mode import with_outer_grad_mode
 from layerstack.interpreters.autodiff.tracked import (
     Lifts,
     TrackedTensor,
@@ -52,14 +53,9 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     meta: Any = layer.meta
-    if meta.prev_grad_mode or not is_grad_enabled():
+    if meta.prev_grad_mode:
         return send_down(layer, op, args, kwargs)
-    # Grad mode is on for this layer's sake only.
-    try:
-        private.set_grad_enabled(False)
-        return send_down(layer, op, args, kwargs)
-    finally:
-        private.set_grad_enabled(True)
+    return with_outer_grad_mode(layer, send_down, layer, op, args, kwargs)
 
 
 HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)

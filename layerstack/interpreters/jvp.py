@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from layerstack import private
 from layerstack.core import keys
@@ -22,9 +22,11 @@ from layerstack.interpreters.autodiff.forward_ops import (
     NUMBERS,
     without_numbers_as_tensors,
 )
+from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
 from layerstack.interpreters.autodiff.tracked import (
     Lifts,
     TrackedTensor,
+    lift,
     record,
     reveal,
     send_down,
@@ -40,9 +42,12 @@ from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
 _ALIAS = op_of(aten.alias.default)
+_DETACH: Callable[[Tensor], Tensor] = aten.detach.default
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if not (is_grad_enabled() or keeps_tangents() or op.is_composite or op.is_inplace_view):
+        return _as_constant(layer, op, args, kwargs)
     if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
         if DERIVATIONS[op].decomposition is None:
             return _by_transposition(layer, op, args, kwargs)
@@ -64,6 +69,9 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    meta: Any = layer.meta
+    if not meta.prev_grad_mode and is_grad_enabled():
+        return with_outer_grad_mode(layer, send_to_next, layer, op, args, kwargs)
     helper = BOOKKEEPING.get(op)
     if helper is not None:
         return helper(layer, *args, **kwargs)
@@ -73,10 +81,9 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     for arg in args if op.flat else leaves_in(ZeroTangent, (args, kwargs)):
         if type(arg) is ZeroTangent:
             send = send_with_zeros
-    meta: Any = layer.meta
     if meta.prev_fwd_grad_mode:
         return send(layer, op, args, kwargs)
-    return with_grad_modes(torch.is_grad_enabled(), False, lambda: send(layer, op, args, kwargs))
+    return with_grad_modes(is_grad_enabled(), False, lambda: send(layer, op, args, kwargs))
 
 
 HANDLERS[TransformType.JVP] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
@@ -119,6 +126,26 @@ def unpack(layer: Interpreter, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     return (tensor, None) if tangent is None else (primal, tangent)
 
 
+def _as_constant(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op under `no_grad`. As in reverse mode, a tensor that it writes keeps its derivative.
+
+    See NOTE [Grad mode and tangents].
+    """
+    if op.is_pure:
+        return send_to_next(layer, op, args, kwargs)
+
+    def without_tangent(tensor: Tensor) -> Tensor:
+        if not has_tangent(layer, tensor):
+            return tensor
+        # Detached at this level alone. The alias shares the tensor's count of writes.
+        wrapper = lift(layer.token, tensor)
+        return with_own_keys(layer, lambda *_: wrapper.shallow_copy(), _DETACH, (wrapper,), {})
+
+    operands, options = map_tensors(without_tangent, (args, kwargs))
+    results = record(layer, op, operands, options, has_tangent)
+    return op.hand_back(args, kwargs, results) if op.writes else results
+
+
 def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
     entry = derived.entry_for(layer, op, args, kwargs)
@@ -128,7 +155,7 @@ def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bo
         return True
     tensors = list(tensors_in((args, kwargs)))
     # Plain autograd inside the function records on this layer's wrappers.
-    recorded = torch.is_grad_enabled() and any(owns(layer, x) and x.requires_grad for x in tensors)
+    recorded = is_grad_enabled() and any(owns(layer, x) and x.requires_grad for x in tensors)
     order = ANY if recorded else derived.order_at(layer, args, kwargs)
     if order > entry.forward and any(has_tangent(layer, x) for x in tensors):
         return True

@@ -26,11 +26,11 @@ from torch.autograd import Function, forward_ad
 from torch.autograd.function import FunctionMeta
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.modes import REWRITES, Front
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.stack import ON_START, with_grad_modes
+from layerstack.core.stack import ON_START, current_stack, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.interpreters.autodiff.checkpoints import prepare_region, region_hooks
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
@@ -78,6 +78,8 @@ def install() -> None:
             _patch(reentrant, "forward", _run_reentrant, is_substituting)
             for method in NATIVE_METHODS:
                 _patch(*method, on_plain_memory)
+            for switch in (torch.enable_grad, torch.set_grad_enabled):
+                _patch(switch, "__enter__", _enter_grad_mode)
             for code in (torch.jit.ScriptFunction, torch.ScriptMethod):
                 _patch(code, "__call__", run_unoptimized)
             _patch(forward_ad, "exit_dual_level", exit_when_unused, lambda: True)
@@ -272,6 +274,16 @@ def own_constructs() -> Iterator[None]:
 def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:
     rewrite = REWRITES.get(getattr(fn, "__name__", None))
     return original(fn, args, *rest) if rewrite is None else rewrite(fn, *args)
+
+
+# Grad mode. A jvp under `no_grad` records no graph on parameters, unless its function asks for one.
+
+
+def _enter_grad_mode(original: Any, switch: Any) -> None:
+    original(switch)
+    for layer in current_stack() if torch.is_grad_enabled() else ():
+        if layer.key is TransformType.JVP:
+            layer.token.state.marks_outside = True
 
 
 # The deprecated `Variable`, which would set `requires_grad` with no call to be seen

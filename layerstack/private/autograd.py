@@ -32,6 +32,7 @@ current_autograd_node: Callable[[], Any] = find("_C._current_autograd_node")
 _graph_task_id = find("_C._current_graph_task_id")
 _set_versions = find("_C._autograd._unsafe_set_version_counter")
 function_from_graph = find("_C._create_function_from_graph")
+optimized_execution = find("jit.optimized_execution")
 _next_sequence_number = find("_C._autograd._get_sequence_nr")
 
 

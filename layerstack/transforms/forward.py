@@ -54,8 +54,10 @@ def push(
     others: Any = (),
 ) -> Pushed:
     """Run `func` under a Jvp layer. If it writes a primal, that writes the tangent too."""
-    layer = Interpreter.jvp(private.is_fwd_grad_enabled(), torch.is_inference_mode_enabled())
+    outer_modes = private.is_fwd_grad_enabled(), torch.is_inference_mode_enabled()
+    layer = Interpreter.jvp(*outer_modes, torch.is_grad_enabled())
     token = layer.token
+    token.state.marks_outside = torch.is_grad_enabled()
     # A tangent is laid out like its primal, which is impossible if that one overlaps itself.
     primals = [p.contiguous() if _is_expanded(p) else p for p in primals]
 
@@ -69,8 +71,7 @@ def push(
         outputs = [untrack(token, leaf) for leaf in leaves]
         return Pushed(outputs, pushed, output_structure, released(token, aux))
 
-    modes = torch.is_grad_enabled(), True
-    return with_dual_level(lambda: differentiate(layer, modes, body, others))
+    return with_dual_level(lambda: differentiate(layer, (True, True), body, others))
 
 
 def _is_expanded(tensor: Tensor) -> bool:

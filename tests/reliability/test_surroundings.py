@@ -73,8 +73,7 @@ def test_inside_a_context(name, context):
 @pytest.mark.parametrize("context", CONTEXTS)
 def test_around_a_context(name, context):
     def g(x):
-        # Forward mode ignores no_grad, and reverse mode does not.
-        inner = x.detach() if context in ("no_grad", "inference_mode") else x
+        inner = x.detach() if context == "inference_mode" else x
         with CONTEXTS[context]():
             y = f(inner)
         return y.clone() * x.sum()

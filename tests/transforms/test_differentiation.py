@@ -79,7 +79,7 @@ def test_no_grad_outside_between_and_inside():
             c = x**2
         return x - c
 
-    assert (jacrev(f)(x), jacfwd(f)(x)) == (1, -3)
+    assert (jacrev(f)(x), jacfwd(f)(x)) == (1, 1)
 
 
 def test_forward_mode_switched_off_between_two_jvps_hides_the_inner_one():

@@ -4,11 +4,13 @@ import threading
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import layerstack as ls
 from tests.oracles import rand
+from tests.programs.nestings import mlp
 
 
 @pytest.mark.parametrize(
@@ -70,3 +72,110 @@ def test_a_copying_saved_tensor_hook_keeps_a_tangent_from_outside(mapped):
     with forward_ad.dual_level():
         slope = (ls.vmap(ls.grad(f)) if mapped else ls.grad(f))(forward_ad.make_dual(x, v))
         assert_close(forward_ad.unpack_dual(slope).tangent, -x.sin() * v)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * g * ctx.saved_tensors[0] ** 2
+
+
+def scaled_by_a_constant(x):
+    with torch.no_grad():
+        scale = x.norm()
+    return x**3 / scale
+
+
+def clamped_straight_through(x):
+    y = x.sin()
+    with torch.no_grad():
+        y.clamp_(-0.3, 0.3)
+        y[0] += x[1]
+    return y * x
+
+
+def viewed(x):
+    with torch.no_grad():
+        first, rest = x[0], x.unbind()
+    return x * x * first * rest[1]
+
+
+def switched_on_again(x):
+    with torch.no_grad():
+        constant = Cube.apply(x)
+        with torch.enable_grad():
+            moving = Cube.apply(x)
+    return constant * moving
+
+
+def branching(x):
+    with torch.no_grad():
+        constant = ls.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+    return ls.cond(x.sum() > 0, scaled_by_a_constant, scaled_by_a_constant, (x,)) * constant
+
+
+def recomputed(x):
+    return torch.utils.checkpoint.checkpoint(scaled_by_a_constant, x, use_reentrant=False).sin()
+
+
+def with_an_inner_transform(x):
+    with torch.no_grad():
+        slope = ls.jvp(torch.sin, (x,), (x,))[1] + ls.laplacian(torch.exp)(x)
+    return slope * x * x
+
+
+@pytest.mark.parametrize("outside", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "f",
+    [
+        scaled_by_a_constant,
+        clamped_straight_through,
+        viewed,
+        switched_on_again,
+        branching,
+        recomputed,
+        with_an_inner_transform,
+    ],
+)
+def test_every_derivative_heeds_no_grad_inside_and_not_outside(f, outside):
+    x, w = rand(3), rand(3).requires_grad_()
+
+    def total(x):
+        return (f(x) * w).sum()
+
+    jacobian = torch.autograd.functional.jacobian(f, x)
+    hessian = torch.autograd.functional.hessian(total, x)
+    with outside():
+        firsts = [ls.jacfwd(g)(x) for g in (f, ls.functionalize(f))]
+        seconds = [d(total)(x) for d in (ls.hessian, lambda f: ls.jacfwd(ls.jacfwd(f)))]
+        laplacian = ls.laplacian(total)(x)
+    assert_close((firsts, seconds, laplacian), ([jacobian] * 2, [hessian] * 2, hessian.trace()))
+    assert {y.requires_grad for y in (*seconds, laplacian)} == {outside is torch.enable_grad}
+
+
+def test_jvp_under_no_grad_saves_nothing_unless_its_function_asks():
+    net, x, saved = mlp(3, 4, 1), rand(3), []
+
+    def weight_gradient(x):
+        with torch.enable_grad():
+            return torch.autograd.grad(net(x).sum(), net[0].weight, create_graph=True)[0]
+
+    want = torch.autograd.functional.jacobian(weight_gradient, x)
+    with torch.no_grad():
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda t: t):
+            ls.jacfwd(net)(x)
+        assert not saved
+        assert_close(ls.jacfwd(weight_gradient)(x), want)
+
+
+def test_tangents_follow_a_plain_backward_pass_that_makes_no_graph():
+    def force(x):
+        return torch.autograd.grad(x.requires_grad_().sin().sum(), x)[0]
+
+    x, v = rand(2, 3)
+    assert_close(ls.jvp(force, (x,), (v,))[1], -x.sin() * v)

@@ -17,6 +17,7 @@ from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.ops import Args
 from layerstack.core.stack import current_stack, floor_of, run_on, seat, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper
+from layerstack.interpreters.autodiff.grad_mode import with_grad_mode_ignored
 from layerstack.interpreters.autodiff.saved_tensors import for_level, with_hooks, without_lanes
 from layerstack.interpreters.autodiff.swapped_modules import running_swaps
 from layerstack.private import Hooks, saved_tensors_hooks
@@ -81,7 +82,8 @@ def prepare_region(
                 body = functools.partial(rerun.with_draws_at, mark, body)
             with_hooks(for_level(hooks, owner), body)
 
-        with_grad_modes(True, forward_ad, lambda: _on_stack(stack, owner, run))
+        again = functools.partial(_on_stack, stack, owner, run)
+        with_grad_modes(True, forward_ad, lambda: with_grad_mode_ignored(False, again))
 
     return run_again, saved
 

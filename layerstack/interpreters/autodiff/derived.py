@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from layerstack import private
-from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
+from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost, is_recorded
@@ -65,7 +65,7 @@ def floor_records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
     if not any(innermost(x).requires_grad for x in tensors_in((args, kwargs))):
         return False
     while layer.level:
-        if isinstance(layer.meta, GradInterpreterMeta) and not layer.meta.prev_grad_mode:
+        if not getattr(layer.meta, "prev_grad_mode", True):
             return False
         layer = layer.below
     return torch.is_grad_enabled()

@@ -13,11 +13,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.wrapper import Wrapper
 
@@ -34,6 +35,18 @@ def with_grad_mode_ignored(ignored: bool, fn: Callable[[], T]) -> T:
     context = copy_context()
     context.run(_IGNORED.set, ignored)
     return context.run(fn)
+
+
+def with_outer_grad_mode(layer: Interpreter, fn: Callable[..., T], /, *args: Any) -> T:
+    """Run `fn` for the layers below, with grad mode off if it is on for this layer's sake only."""
+    meta: Any = layer.meta
+    if meta.prev_grad_mode or not torch.is_grad_enabled():
+        return fn(*args)
+    try:
+        private.set_grad_enabled(False)
+        return fn(*args)
+    finally:
+        private.set_grad_enabled(True)
 
 
 def is_forward_mode(layer: Interpreter) -> bool:

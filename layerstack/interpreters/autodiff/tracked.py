@@ -53,7 +53,7 @@ class Lifts:
     Each is lifted once, so that it has one version counter and a write to it is noticed.
     """
 
-    __slots__ = ("arguments", "has_duals", "overwritten", "variables", "wrappers")
+    __slots__ = ("arguments", "has_duals", "marks_outside", "overwritten", "variables", "wrappers")
 
     def __init__(self) -> None:
         self.wrappers: dict[int, TrackedTensor] = {}
@@ -65,6 +65,9 @@ class Lifts:
         self.overwritten: set[int] = set()
         # Whether plain forward AD has put tangents on the wrappers.
         self.has_duals = False
+        # Whether the wrapper of a tensor that requires grad does too, so that plain autograd inside
+        # the function can differentiate with respect to parameters. Its graph costs memory.
+        self.marks_outside = True
 
     def clear(self) -> None:
         """Let go of the wrappers, which refer back to the layer."""
@@ -82,8 +85,8 @@ def lift(token: Token, tensor: Tensor) -> TrackedTensor:
             raise _overlap_error(token)
         wrapper = track(tensor, token, captured=id(tensor) not in lifts.arguments)
         lifts.wrappers[id(tensor)] = wrapper
-    # So that plain autograd inside the function can differentiate with respect to parameters.
-    if tensor.requires_grad and not wrapper.requires_grad and not _is_tracked(tensor):
+    is_unmarked = lifts.marks_outside and tensor.requires_grad and not wrapper.requires_grad
+    if is_unmarked and not _is_tracked(tensor):
         wrapper.requires_grad = True
     return wrapper
 

@@ -21,7 +21,7 @@ _COPY = "layerstack_copy"
 def run_unoptimized(call: Callable[..., Any], code: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `call`, which is how torch calls a `ScriptFunction` or a `ScriptMethod`."""
     if _COPY in vars(code) and vars(code)[_COPY] is None:
-        with private.no_torch_function(), torch.jit.optimized_execution(False):
+        with private.no_torch_function(), private.optimized_execution(False):
             return call(code, *args, **kwargs)
     given = (code.owner, *args) if isinstance(code, torch.ScriptMethod) else args
     positional = _by_position(code.schema.arguments, given, kwargs)

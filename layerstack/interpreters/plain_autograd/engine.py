@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter
-from layerstack.core.stack import seat
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.stack import seat, top
+from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_grad_mode_ignored
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.plain_autograd.levels import with_lanes_at
 from layerstack.rules.batched import Batched
@@ -30,6 +31,14 @@ class Pass(NamedTuple):
 
 
 def run_engine(task: Pass, accumulate: bool = False) -> Gradients:
+    layer = top()
+    if layer is not None and layer.key is TransformType.JVP and not task.create_graph:
+        # See NOTE [Grad mode and tangents].
+        return with_grad_mode_ignored(keeps_tangents(), lambda: _run(task, accumulate))
+    return _run(task, accumulate)
+
+
+def _run(task: Pass, accumulate: bool) -> Gradients:
     if task.row_dims:
         size = task.seeds[0].shape[0]
         return seat(Interpreter.vmap(size, "same"), lambda layer: _run_rows(layer, task))
