@@ -23,6 +23,7 @@ from layerstack.interpreters.autodiff.forward_ops import (
     without_numbers_as_tensors,
 )
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
+from layerstack.interpreters.autodiff.late_leaves import allow_writes
 from layerstack.interpreters.autodiff.tracked import (
     Lifts,
     TrackedTensor,
@@ -48,6 +49,11 @@ _DETACH: Callable[[Tensor], Tensor] = aten.detach.default
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if not (is_grad_enabled() or keeps_tangents() or op.is_composite or op.is_inplace_view):
         return _as_constant(layer, op, args, kwargs)
+    for arg in args if op.flat else tensors_in((args, kwargs)):
+        if type(arg) is TrackedTensor and arg.token is layer.token:
+            arg.is_used = True
+    if op.writes:
+        allow_writes(layer, op.written(args, kwargs))
     if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
         if DERIVATIONS[op].decomposition is None:
             return _by_transposition(layer, op, args, kwargs)
@@ -110,6 +116,14 @@ def tangent_of(layer: Interpreter, wrapper: Tensor) -> Tensor | None:
     return (
         None if tangent is None or type(tangent) is ZeroTangent else untrack(layer.token, tangent)
     )
+
+
+def carries_tangent(layer: Interpreter, wrapper: Tensor) -> bool:
+    """From user code under any layers, tell whether a wrapper of this one has a tangent."""
+    with private.no_torch_function():
+        if wrapper.layout is not torch.strided or wrapper.is_inference():
+            return False
+        return tangent_of(layer, wrapper) is not None
 
 
 def has_tangent(layer: Interpreter, tensor: Tensor) -> bool:

@@ -215,7 +215,7 @@ def _spare(outputs: list[Tensor]) -> None:
     def sparing(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.name not in ("detach", "detach_", "view_as") or args[0] is not outputs[0]:
             front.handler = handler
-            return handler(layer, op, args, kwargs)
+            return (handler or layer.handlers.process)(layer, op, args, kwargs)
         if len(outputs) == 1:
             front.handler = handler
         return outputs.pop(0)

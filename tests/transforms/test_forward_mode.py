@@ -179,3 +179,86 @@ def test_tangents_follow_a_plain_backward_pass_that_makes_no_graph():
 
     x, v = rand(2, 3)
     assert_close(ls.jvp(force, (x,), (v,))[1], -x.sin() * v)
+
+
+FORWARD = {
+    "jacfwd": ls.jacfwd,
+    "twice": lambda f: ls.jacfwd(ls.jacfwd(f)),
+    "around vmap": lambda f: lambda x: ls.jacfwd(ls.vmap(f))(x[None]),
+    "around functionalize": lambda f: ls.jacfwd(ls.functionalize(f)),
+    "around grad": lambda f: ls.jacfwd(lambda x: ls.grad(lambda s: f(x).sum() * s)(torch.ones(()))),
+    "under no_grad": lambda f: torch.no_grad()(ls.jacfwd(f)),
+    "under jit": lambda f: ls.jit(ls.jacfwd(f)),
+    "laplacian": ls.laplacian,
+}
+
+
+@pytest.mark.parametrize("transform", FORWARD.values(), ids=FORWARD)
+def test_a_tensor_with_a_tangent_says_that_it_requires_grad(transform):
+    constant, flags = rand(3), []
+
+    def f(x):
+        filled = torch.zeros(3, dtype=x.dtype)
+        filled[0] = x[1]
+        with torch.no_grad():
+            frozen = x * 2
+        tensors = x, x.sin(), filled, constant, x.detach(), frozen, x > 0, torch.ones_like(x)
+        flags[:] = [t.requires_grad for t in tensors]
+        return x * filled
+
+    transform(f)(rand(3))
+    assert flags == [True] * 3 + [False] * 5
+
+
+def marks_unless_marked(x):
+    if not x.requires_grad:
+        x.requires_grad_()
+    return torch.autograd.grad((x.sin() * x).sum(), x, create_graph=True)[0]
+
+
+def takes_a_plain_jacobian(x):
+    return torch.autograd.functional.jacobian(torch.sin, x * x, create_graph=True)
+
+
+def asks_and_then_writes(x):
+    y = x.exp() + 1
+    z = y[1:]
+    assert y.requires_grad and z.requires_grad
+    z.mul_(x[0])
+    y.sin_()
+    if y.requires_grad:
+        y.register_hook(lambda g: None)
+        y.retain_grad()
+    return y[1:] * z
+
+
+@pytest.mark.parametrize("name", ["jacfwd", "twice", "around vmap", "under no_grad", "under jit"])
+@pytest.mark.parametrize("f", [marks_unless_marked, takes_a_plain_jacobian, asks_and_then_writes])
+def test_code_can_rely_on_that_answer(f, name):
+    def plain(f):
+        return lambda x: torch.autograd.functional.jacobian(f, x, create_graph=True)
+
+    x = rand(3)
+    want = plain(plain(f) if name == "twice" else f)(x)
+    assert_close(FORWARD[name](f)(x).reshape(want.shape), want)
+
+
+def test_a_primal_can_be_written_after_it_was_asked():
+    def f(x):
+        assert x.requires_grad
+        tail = x[1:]
+        x.mul_(2)
+        return tail.sin()
+
+    x, v = rand(2, 3)
+    assert_close(ls.jvp(f, (x.clone(),), (v,))[1], (2 * v * (2 * x).cos())[1:])
+
+
+def test_a_backward_pass_that_would_miss_an_earlier_use_is_refused():
+    def f(x):
+        y = x.sin()
+        assert x.requires_grad
+        return torch.autograd.grad((x * y).sum(), x, create_graph=True)[0]
+
+    with pytest.raises(ls.UnsupportedError, match="requires_grad_"):
+        ls.jacfwd(f)(rand(3))

@@ -36,6 +36,9 @@ class TrackedTensor(Wrapper):
     __slots__ = ("captured",)
     # Whether its memory belongs to a tensor from outside the function.
     captured: bool
+    # For a Jvp layer: whether an op has taken it, whether it requires grad only because it was
+    # asked, and whether an op had taken it by then. See NOTE [Asking makes it true].
+    is_used = is_late_leaf = has_unrecorded_uses = False
 
     def like(self, value: Tensor) -> TrackedTensor:
         return track(value, self.token, self.captured)

@@ -5,6 +5,7 @@ Each rewrite handles the top layer, and makes the same call again under the next
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -15,10 +16,13 @@ from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import Wrapper, is_recorded, owns, without_dead_wrappers
+from layerstack.core.wrapper import Wrapper, is_recorded, owns, value_in, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
+from layerstack.interpreters.autodiff.grad_mode import is_forward_mode
+from layerstack.interpreters.autodiff.late_leaves import make_late_leaf
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
 from layerstack.interpreters.batching.fresh import is_promoted
+from layerstack.interpreters.jvp import carries_tangent
 from layerstack.interpreters.plain_autograd.levels import (
     below,
     handling_layer,
@@ -65,6 +69,30 @@ def _read(func: Any, tensor: Tensor) -> Any:
     return func(tensor)
 
 
+def _read_requires_grad(func: Any, tensor: Tensor) -> bool:
+    return _has_tangent(tensor) or bool(_read(func, tensor))
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    """Tell whether any layer carries a tangent for a tensor. See NOTE [Asking makes it true]."""
+    layer, is_nearest_graph = handling_layer(), True
+    while layer is not None and layer.order:
+        if layer.key is TransformType.JVP:
+            wrapper: Any = tensor if owns(layer, tensor) else lifted(layer, tensor)
+            if wrapper is not None and carries_tangent(layer, wrapper):
+                if is_nearest_graph:  # The one that plain autograd would use.
+                    make_late_leaf(wrapper)
+                return True
+        elif is_forward_mode(layer) and owns(layer, tensor):
+            return True
+        if layer.key is TransformType.VMAP and is_promoted(tensor):
+            tensor = run_on(layer, functools.partial(value_of, layer, tensor))
+        else:
+            tensor = value_in(layer.token, tensor)
+        layer, is_nearest_graph = layer.below, is_nearest_graph and not has_graph(layer)
+    return False
+
+
 def _read_stand_in(func: Any, tensor: Tensor) -> Any:
     layer: Any = handling_layer()
     value = value_of(layer, tensor)
@@ -75,6 +103,8 @@ def _require_grad(func: Any, tensor: Tensor, requires_grad: bool = True) -> Tens
     layer = handling_layer()
     if layer is None or (has_graph(layer) and owns(layer, tensor)):
         tensor.requires_grad_(requires_grad)
+        if type(tensor) is TrackedTensor:  # From here on it is a leaf like any other.
+            tensor.is_late_leaf = tensor.has_unrecorded_uses = False
     elif has_graph(layer):
         _require_grad_of_outside(layer, without_dead_wrappers(tensor), requires_grad)
     else:
@@ -98,7 +128,7 @@ def _require_grad_of_value(layer: Interpreter, tensor: Tensor, flag: bool) -> No
     wrapper = wrapper_of(layer, tensor, separate=flag and not is_recorded(tensor))
     value = value_of(layer, tensor)
     if wrapper is not None and layer.key is TransformType.VMAP:
-        if flag and not below(layer, lambda: value.requires_grad):
+        if flag and not below(layer, lambda: _read(_NATIVE.requires_grad.__get__, value)):
             # The value may be the caller's whole batch, which a loop would leave alone.
             shared = value
             value = below(layer, lambda: with_grad_modes(True, True, lambda: aten.alias(shared)))
@@ -243,8 +273,9 @@ REWRITES.update(
     {
         **{
             getattr(_NATIVE, name).__get__: _read
-            for name in ("requires_grad", "is_leaf", "retains_grad", "output_nr")
+            for name in ("is_leaf", "retains_grad", "output_nr")
         },
+        _NATIVE.requires_grad.__get__: _read_requires_grad,
         _NATIVE.requires_grad.__set__: _assign_requires_grad,
         _NATIVE.grad.__get__: _read_grad,
         _NATIVE.grad.__set__: _assign_grad,

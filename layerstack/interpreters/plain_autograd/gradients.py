@@ -13,6 +13,7 @@ from layerstack.core.modes import REWRITES
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError, UnsupportedError
+from layerstack.interpreters.autodiff.late_leaves import check_recorded
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.plain_autograd.engine import Gradients, Pass, run_engine
@@ -136,6 +137,7 @@ def on_lifted(layer: Interpreter, task: Pass) -> Pass:
                 "It requires grad only for an enclosing transform, so nothing was recorded here.",
                 "Call requires_grad_() on it inside the function, or use layerstack.grad.",
             )
+    check_recorded(outputs, inputs)
     return task._replace(outputs=outputs, inputs=inputs)
 
 

@@ -53,14 +53,13 @@ class Handles:
 def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
     if handling_layer() is None:
         return func(tensor, hook)
-    handles = _register(tensor, hook)
-    if not handles:
+    if not with_rewrites(lambda: tensor.requires_grad):
         raise TransformError(
             "Autograd cannot register a hook on a tensor that doesn't require gradient.",
             "No backward pass would ever call it.",
             "Check tensor.requires_grad first.",
         )
-    return Handles(handles)
+    return Handles(_register(tensor, hook))
 
 
 def _register(tensor: Tensor, hook: Hook) -> list[Any]:
