@@ -58,8 +58,7 @@ def push(
     layer = Interpreter.jvp(*outer_modes, torch.is_grad_enabled())
     token = layer.token
     token.state.marks_outside = torch.is_grad_enabled()
-    # A tangent is laid out like its primal, which is impossible if that one overlaps itself.
-    primals = [p.contiguous() if _is_expanded(p) else p for p in primals]
+    primals = [_fit_for_a_tangent(p) for p in primals]
 
     def body(layer: Interpreter) -> Pushed:
         duals = make_duals(layer, primals, tangents)
@@ -74,8 +73,14 @@ def push(
     return with_dual_level(lambda: differentiate(layer, (True, True), body, others))
 
 
-def _is_expanded(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and 0 in tensor.stride()
+def _fit_for_a_tangent(primal: Tensor) -> Tensor:
+    """A tangent is laid out like its primal, and so must each of their views be."""
+    if primal.layout is not torch.strided:
+        return primal
+    if 0 in primal.stride():  # It overlaps itself.
+        return primal.contiguous()
+    # A traced branch lays captured tensors out densely, which only a view of them shows.
+    return primal if primal.is_contiguous() and not primal.storage_offset() else primal[...]
 
 
 @private.uncompiled
