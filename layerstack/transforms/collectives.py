@@ -16,7 +16,7 @@ from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from layerstack.interpreters.batching.axes import Axis, axis_of
 from layerstack.interpreters.batching.collective_ops import collectives
-from layerstack.interpreters.batching.ranks import Ranks
+from layerstack.interpreters.batching.ranks import ranks_of, summing_dtype
 from layerstack.interpreters.batching.shards import Shard
 from layerstack.transforms import trees
 
@@ -32,12 +32,10 @@ def pmean(x: Any, axis_name: str) -> Any:
     """Average each tensor in `x` over the examples of the vmap named `axis_name`."""
     count = _each("pmean", 1, axis_name, collectives().psum)
 
-    def mean(leaf: Tensor, name: str) -> Tensor:
-        # As in `Tensor.mean`, a half-precision sum must not overflow before it is divided.
-        is_narrow = leaf.dtype.is_floating_point and leaf.dtype.itemsize < 4
-        total = collectives().psum(leaf.float() if is_narrow else leaf, name)
-        average: Tensor = total / count.to(leaf.device)
-        return average.to(leaf.dtype) if is_narrow else average
+    def mean(leaf: Tensor, what: str, name: str) -> Tensor:
+        wide = summing_dtype(leaf)
+        average: Tensor = collectives().psum(leaf.to(wide), what, name) / count.to(leaf.device)
+        return average if wide == leaf.dtype else average.to(leaf.dtype)
 
     return _each("pmean", x, axis_name, mean)
 
@@ -54,7 +52,7 @@ def axis_index(axis_name: str) -> Tensor:
     return index
 
 
-def _each(who: str, x: Any, axis_name: str, fn: Callable[[Tensor, str], Tensor]) -> Any:
+def _each(who: str, x: Any, axis_name: str, fn: Callable[[Tensor, str, str], Tensor]) -> Any:
     _check_name(who, axis_name)
     leaves, structure = trees.flatten(x)
     for i, leaf in enumerate(leaves):
@@ -65,7 +63,20 @@ def _each(who: str, x: Any, axis_name: str, fn: Callable[[Tensor, str], Tensor])
                 "Pass tensors or numbers, in containers if you like.",
             )
     tensors = [leaf if isinstance(leaf, Tensor) else torch.tensor(leaf) for leaf in leaves]
-    return trees.unflatten(structure, [fn(tensor, axis_name) for tensor in tensors])
+    axis = _axis_named(axis_name)
+    if axis is None or axis.shard is None:
+        return trees.unflatten(structure, [fn(tensor, who, axis_name) for tensor in tensors])
+    # The ranks pair their tensors by path, since each may have filled a dict in its own order.
+    paths, place = trees.paths(structure), axis.shard.ranks.place()
+    for i in sorted(range(len(paths)), key=paths.__getitem__):
+        what = f"{who} of x{paths[i]} ({tensors[i].dtype}){place}"
+        tensors[i] = fn(tensors[i], what, axis_name)
+    return trees.unflatten(structure, tensors)
+
+
+def _axis_named(name: str) -> Axis | None:
+    axes = filter(None, map(axis_of, current_stack()))
+    return next((axis for axis in axes if axis.name == name), None)
 
 
 def _check_name(who: str, axis_name: Any) -> None:
@@ -106,8 +117,7 @@ def with_axis(
     run: Callable[[Axis], T],
 ) -> T:
     """Set up the axis of one call of a vmap, and call `run` with it."""
-    stack = current_stack()
-    if name is not None and any((a := axis_of(layer)) and a.name == name for layer in stack):
+    if name is not None and _axis_named(name):
         raise ArgumentError(
             f"vmap cannot use axis_name={name!r}.",
             "A vmap around it has the same name, so a collective could mean either.",
@@ -123,10 +133,10 @@ def with_axis(
             "would keep the first answer for ever.",
             "Export the part of the program that needs no mesh.",
         )
-    for layer in stack:  # For the same reason, jit must run this call as plain Python.
+    for layer in current_stack():  # For the same reason, jit must run this call as plain Python.
         if spoil := getattr(layer.token.state, "spoil", None):
             spoil("it maps over a mesh (jit the parts that need none)")
-    ranks = Ranks(mesh.get_group(name if mesh.ndim > 1 else None), mesh.device_type)
+    ranks = ranks_of(mesh.get_group(name if mesh.ndim > 1 else None), mesh.device_type)
     shard = Shard(ranks, size, randomness)
     axis = dataclasses.replace(axis, shard=shard)
-    return shard.seeded([x.device for x in mapped], lambda: run(axis))
+    return ranks.together(lambda: shard.seeded([x.device for x in mapped], lambda: run(axis)))

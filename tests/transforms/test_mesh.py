@@ -1,5 +1,6 @@
 """Two gloo processes on loopback, against one process. Run as a script, this file is one rank."""
 
+import contextlib
 import datetime
 import os
 import re
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -80,6 +82,105 @@ def run_draws(mesh, rank, seed):
     return [vmap(draw, randomness=mode, mesh=mesh)(xs) for mode in modes]
 
 
+NARROW = {torch.float16: [4e4, 4e4, -4e4, -3e4], torch.bfloat16: [1024, 2, -1024, 3]}
+ZEROS = [-0.0, 1.0, 0.0, -0.0]
+GATHERED = (torch.float32, torch.bfloat16, torch.complex64, torch.int16)
+
+
+def run_exact(mesh, rank):
+    def once(f, xs):
+        return vmap(f, out_dims=None, axis_name="i", mesh=mesh)(xs.chunk(2)[rank])
+
+    def metrics(x):
+        items = sorted({"loss": x, "count": 10 * x}.items(), reverse=bool(rank))
+        return psum(dict(items), "i"), pmean(OrderedDict(items), "i"), all_gather(dict(items), "i")
+
+    def gather(x):
+        return all_gather(x, "i")
+
+    out = {"dicts": once(metrics, torch.arange(4.0))}
+    for dtype, values in NARROW.items():
+        xs = torch.tensor(values, dtype=dtype)
+        slope = grad(lambda x, weight: psum(x, "i") * weight)
+        out["narrow", dtype] = [
+            once(lambda x: psum(x, "i"), xs),
+            once(lambda x: jvp(lambda y: psum(y, "i"), (x,), (x,))[1], xs),
+            vmap(slope, axis_name="i", mesh=mesh)(*[xs.chunk(2)[rank]] * 2)[0],
+            jvp(lambda xs: once(lambda x: psum(x, "i"), xs), (xs,), (xs,))[1],
+        ]
+    zeros = torch.tensor(ZEROS)
+    out["gathered"] = [once(gather, zeros.to(dtype)) for dtype in GATHERED]
+    out["tangent"] = jvp(lambda xs: once(gather, xs), (zeros,), (zeros,))[1]
+    cube = torch.arange(16.0).view(2, 4, 2)
+    for name, f in {"sum": lambda x: psum(x, "i"), "gather": gather}.items():
+        lanes_of_mine = vmap(lambda xs, f=f: once(f, xs), in_dims=2 * rank)
+        out["other dims", name] = lanes_of_mine(cube.movedim(0, 2 * rank))
+    return out
+
+
+def total_of(x):
+    return psum(x, "i")
+
+
+def two_lines(x, rank):
+    if rank:
+        return psum(2 * x, "i")
+    return psum(x, "i")
+
+
+def two_callers(x, rank):
+    if rank:
+        return total_of(2 * x)
+    return total_of(x)
+
+
+def one_raises(x, rank):
+    if rank:
+        raise KeyError("only here")
+    return psum(x, "i")
+
+
+def swallowed(x, rank):
+    for _ in range(3 * rank):
+        with contextlib.suppress(RuntimeError):
+            x = psum(x, "i")
+    return x
+
+
+def other_gradient(x, rank):
+    return grad(lambda x: [psum(x * k, "i") for k in (1, 2)][rank])(x)
+
+
+APART = {
+    "two lines": two_lines,
+    "two callers": two_callers,
+    "two collectives": lambda x, rank: (psum, all_gather)[rank](x, "i"),
+    "one returns early": lambda x, rank: psum(x, "i") if rank else x,
+    "one more turn": lambda x, rank: sum(psum(x, "i") for _ in range(1 + rank)),
+    "other keys": lambda x, rank: psum({"ab"[rank]: x}, "i"),
+    "other dtypes": lambda x, rank: psum(x.half() if rank else x, "i"),
+    "swallowed": swallowed,
+    "other gradient": other_gradient,
+    "one raises": one_raises,
+}
+
+
+def run_apart(mesh, rank):
+    """Return each program's error, and a sum that shows the mesh still works after it."""
+
+    def over(f):
+        return vmap(f, (0, None), axis_name="i", mesh=mesh)(torch.ones(2), rank)
+
+    out = {}
+    for name, f in APART.items():
+        try:
+            message = f"no error: {over(f)}"
+        except (layerstack.TransformError, KeyError) as error:
+            message = str(error)
+        out[name] = message, over(lambda x, _: psum(x, "i"))
+    return out
+
+
 def error_of(fn):
     start = time.monotonic()
     try:
@@ -97,6 +198,7 @@ def run_rank(rank, folder):
     for share in SHARES:
         out[share] = run_computations(mesh, examples().tensor_split([share])[rank])
     out["alike"], out["unlike"] = run_draws(mesh, rank, 0), run_draws(mesh, rank, rank)
+    out["exact"], out["apart"] = run_exact(mesh, rank), run_apart(mesh, rank)
 
     def add(xs, mesh=mesh):
         return vmap(lambda x: psum(x, "i"), axis_name="i", mesh=mesh)(xs)
@@ -166,6 +268,45 @@ def test_ranks_that_would_fall_out_of_step_get_an_error(ranks):
     for out in ranks:
         assert "out of step" in out["shapes"][0]
         assert "must make this draw together" in out["branch"][0]
+
+
+@pytest.mark.parametrize("name", APART)
+def test_ranks_on_different_paths_are_each_told(ranks, name):
+    (first, after_first), (second, after_second) = (out["apart"][name] for out in ranks)
+    assert "out of step" in first
+    if name == "one raises":
+        assert "Rank 1 has reached an exception (KeyError)" in first and "only here" in second
+    else:
+        assert "out of step" in second
+    assert after_first.tolist() == after_second.tolist() == [4, 4]
+
+
+def test_dicts_are_paired_by_key(ranks):
+    values = {"loss": torch.arange(4.0), "count": 10 * torch.arange(4.0)}
+    want = [{k: f(v) for k, v in values.items()} for f in (torch.sum, torch.mean, torch.clone)]
+    for out in ranks:
+        assert_close(list(out["exact"]["dicts"]), want)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_a_narrow_sum_is_rounded_once(ranks, dtype):
+    want = torch.tensor(NARROW[dtype], dtype=dtype).double().sum().to(dtype)
+    for out in ranks:
+        assert_close(out["exact"]["narrow", dtype], [want] * 4, rtol=0, atol=0)
+
+
+def test_a_gather_keeps_every_bit(ranks):
+    want = [torch.tensor(ZEROS).to(dtype).view(torch.uint8) for dtype in (*GATHERED, torch.float32)]
+    for out in ranks:
+        got = [*out["exact"]["gathered"], out["exact"]["tangent"]]
+        assert_close([x.view(torch.uint8) for x in got], want)
+
+
+def test_the_ranks_may_hold_an_outer_vmaps_lanes_in_different_dims(ranks):
+    cube = torch.arange(16.0).view(2, 4, 2)
+    for out in ranks:
+        assert_close(out["exact"]["other dims", "sum"], cube.sum(1))
+        assert_close(out["exact"]["other dims", "gather"], cube)
 
 
 @pytest.mark.parametrize("fate", ["stuck", "dead"])

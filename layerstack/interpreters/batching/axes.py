@@ -11,11 +11,12 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, RandomnessType, Token, TransformType
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, is_differentiable
+from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters import vmap
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.batching.collective_ops import NAMESPACE, collectives
+from layerstack.interpreters.batching.ranks import summing_dtype
 from layerstack.interpreters.batching.shards import Shard
 from layerstack.rules.batched import Batched, lanes_first
 
@@ -56,7 +57,9 @@ def axis_of(layer: Interpreter) -> Axis | None:
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     axis: Axis = layer.token.state.axis
     if op.namespace == NAMESPACE and op.name in _ANSWERS and args[-1] == axis.name:
-        operands = [under(layer, vmap.lanes_of, layer, x) for x in args[:-1]]
+        operands = [
+            under(layer, vmap.lanes_of, layer, x) if isinstance(x, Tensor) else x for x in args[:-1]
+        ]
         size = vmap.meta_of(layer).batch_size
         result = under(layer.below, _ANSWERS[op.name], axis, size, *operands)
         if isinstance(result, Batched):
@@ -70,21 +73,23 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return vmap.process(layer, op, args, kwargs)
 
 
-def _psum(axis: Axis, size: int, x: Batched | Tensor) -> Tensor:
+def _psum(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor:
     _require_all_lanes("psum", axis)
-    total = x.value.sum(x.dim) if isinstance(x, Batched) else lanes_first(x, size).sum(0)
-    return total if axis.shard is None else _sum_ranks(axis.shard, total)
+    lanes, dim = (x.value, x.dim) if isinstance(x, Batched) else (lanes_first(x, size), 0)
+    if axis.shard is None:
+        return lanes.sum(dim)
+    wide = summing_dtype(lanes)
+    total: Tensor = collectives().sum_ranks(lanes.to(wide).sum(dim), what, axis.shard.ranks.key)
+    return total if wide == lanes.dtype else total.to(lanes.dtype)
 
 
-def _all_gather(axis: Axis, size: int, x: Batched | Tensor) -> Tensor:
+def _all_gather(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor:
     _require_all_lanes("all_gather", axis)
     lanes, shard = lanes_first(x, size), axis.shard
     if shard is None:
         return lanes.clone(memory_format=torch.contiguous_format)
-    # Shards may be uneven. Each fills its own rows of a sum, which is differentiable as it stands.
-    rows = lanes if is_differentiable(lanes) else lanes.long()
-    padding = (0, 0) * (rows.ndim - 1) + (shard.start, shard.total - shard.start - size)
-    return _sum_ranks(shard, torch.constant_pad_nd(rows, padding)).to(lanes.dtype)
+    joined: Tensor = collectives().join_ranks(lanes, shard.start, size, what, shard.ranks.key)
+    return joined
 
 
 def _axis_index(axis: Axis, size: int) -> Batched:
@@ -99,11 +104,6 @@ _ANSWERS: dict[str, Callable[..., Batched | Tensor]] = {
     "all_gather": _all_gather,
     "axis_index": _axis_index,
 }
-
-
-def _sum_ranks(shard: Shard, x: Tensor) -> Tensor:
-    total: Tensor = collectives().sum_ranks(x, shard.ranks.key)
-    return total
 
 
 def _require_all_lanes(who: str, axis: Axis) -> None:
