@@ -22,7 +22,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -44,6 +44,19 @@ class Substitute:
     table: str | None
     # Whether the module also gets what is assigned to the name. See `assign`.
     writes_through: bool = False
+
+
+class _Cached(NamedTuple):
+    """The substitute for a parametrized tensor: its value under one `parametrize.cached()`."""
+
+    cache: object
+    tensor: Tensor | None
+
+    def current(self, module: Any, name: str) -> _Cached:
+        cache = private.parametrization_cache()
+        if cache is not None and cache is self.cache:
+            return self
+        return _Cached(cache, module.parametrizations[name]())
 
 
 # Keyed by the id of the dict that has the module's own value, and the name in it.
@@ -81,6 +94,8 @@ class Substitution:
         for name in private.derived_attributes(module):
             value = getattr(module, name)
             self.add(module, name, list(value) if type(value) is list else value, None)
+        for name in private.parametrized_names(module):
+            self.add(module, name, _Cached(None, None), None)
 
     def run(self, body: Callable[[], T]) -> T:
         """Run `body` with these substitutes, and with no others."""
@@ -204,12 +219,12 @@ def assign(original: Callable[..., None], module: nn.Module, name: str, value: A
     if running is None:
         original(module, name, value)
         return
-    if value is None or isinstance(value, Tensor):
+    if (value is None or isinstance(value, Tensor)) and not has_setter(module, name):
         for home in map(own_table, private.tensor_tables(module)):
             if (found := _find(home, name)) and not found.writes_through:
                 found.value = value
                 return
-        if running._is_in_setter and not has_setter(module, name):
+        if running._is_in_setter:
             running._add_now(module, name, value)
             return
     original(module, name, value)
@@ -330,6 +345,9 @@ class _Attribute(_Redirect):
         if module is not None:
             found = _find(vars(module), self.name)
             value = vars(module).get(self.name, ABSENT) if found is None else found.value
+            if found is not None and type(value) is _Cached:
+                found.value = value.current(module, self.name)
+                return found.value.tensor
         if value is ABSENT:
             value = _class_attribute(cls.__mro__[cls.__mro__.index(self.cls) :], self.name)
             if hasattr(type(value), "__get__"):
@@ -339,6 +357,9 @@ class _Attribute(_Redirect):
         return value
 
     def __set__(self, module: nn.Module, value: Any) -> None:
+        if has_setter(module, self.name):
+            _class_attribute(type(module).__mro__, self.name).__set__(module, value)
+            return
         found = _find(vars(module), self.name)
         if found is not None:
             found.value = value

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -35,12 +36,6 @@ GLOBAL_FORWARD_HOOKS = tuple(
 IS_PARAMETER = "_is_param"
 
 
-def table_holding(module: Any, name: str) -> dict[str, Any] | None:
-    """Return the module's dict of parameters or of buffers, if one of them has `name`."""
-    tables = module._parameters, module._buffers
-    return next((table for table in tables if name in table), None)
-
-
 def table_name(module: Any, name: str) -> str | None:
     """Name the module's dict of parameters or of buffers, if one of them has `name`."""
     if name in module._parameters:
@@ -59,6 +54,17 @@ def derived_attributes(module: torch.nn.Module) -> list[str]:
         elif isinstance(hook, BasePruningMethod):
             names.append(hook._tensor_name)
     return [name for name in names if name in vars(module)]
+
+
+def parametrized_names(module: torch.nn.Module) -> Iterable[str]:
+    """Name the tensors that `torch.nn.utils.parametrize` computes for the module."""
+    table = module._modules.get("parametrizations")
+    return list(table) if isinstance(table, torch.nn.ModuleDict) else ()
+
+
+def parametrization_cache() -> object | None:
+    """Return the cache of the open `parametrize.cached()`, which all threads share, if any."""
+    return parametrize._cache if parametrize._cache_enabled else None
 
 
 def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -1,15 +1,10 @@
-"""Calling a module as a function of its tensors.
-
-Torch's own swap is not used: Ctrl-C or a second thread can leave the wrong tensors in place.
-"""
+"""Calling a module as a function of its tensors. See NOTE [Substitutes belong to a thread]."""
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,36 +12,14 @@ from torch.nn.utils import parametrize
 
 from layerstack import private
 from layerstack.core.spelling import describe
+from layerstack.core.stack import get_ready
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
+from layerstack.interpreters.substitution import ABSENT, Substitution, current_view, has_setter
 
-_ABSENT: Any = object()
-_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
-# A lock for each module that is in a call, by identity. It goes when the last call ends.
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_locks_guard = threading.Lock()
+Named = Iterable[tuple[str, Tensor]]
 
 
-class _Slot(NamedTuple):
-    """Where a module keeps one named tensor."""
-
-    owner: nn.Module
-    name: str
-    table: dict[str, Any] | None
-
-    def get(self) -> Any:
-        if self.table is None:
-            return getattr(self.owner, self.name, _ABSENT)
-        return self.table.get(self.name, _ABSENT)
-
-    def set(self, value: Any) -> None:
-        if self.table is not None:
-            self.table[self.name] = value
-        elif value is not _ABSENT:
-            setattr(self.owner, self.name, value)
-        elif hasattr(self.owner, self.name):
-            delattr(self.owner, self.name)
-
-
+@private.uncompiled
 def functional_call(
     module: nn.Module,
     parameter_and_buffer_dicts: Mapping[str, Any] | Sequence[Mapping[str, Any]],
@@ -59,66 +32,49 @@ def functional_call(
     """Call `module` with the named parameters and buffers in place of its own.
 
     With `tie_weights`, one name sets all the names that share its tensor. With `strict`, the names
-    must be exactly the module's. The module is as before afterwards, whatever happens. Threads that
-    call one module take turns.
+    must be exactly the module's. Only the calling thread sees the given tensors, and the module is
+    as before afterwards, whatever happens.
     """
-    if isinstance(module, torch.jit.ScriptModule | nn.DataParallel):
+    _check_replaceable(module, torch.jit.ScriptModule | nn.DataParallel)
+    get_ready()
+    given = _merged(parameter_and_buffer_dicts)
+    args = () if args is None else args if isinstance(args, tuple) else (args,)
+    modules = dict(module.named_modules(remove_duplicate=False))
+    tensors = _with_ties(private.tensors_of(modules.items()), given) if tie_weights else given
+    if strict:
+        _check_names(module, tensors)
+    substitution = Substitution(dict(current_view()))
+    for each in modules.values():
+        substitution.add_derived(each)
+    substitutes, properties = {}, {}
+    for path, tensor in tensors.items():
+        owner, name, table = _place(modules, path, tensor)
+        if table is None and has_setter(owner, name):
+            properties[path] = owner, name
+        else:
+            substitutes[path] = substitution.add(owner, name, tensor, table)
+
+    def call() -> Any:
+        for path, place in properties.items():
+            substitution.set_property(*place, tensors[path])
+        result = module(*args, **(kwargs or {}))
+        # The module may have rebound a buffer, as in `self.steps = self.steps + 1`.
+        for path in given:
+            now = getattr(*properties[path]) if path in properties else substitutes[path].value
+            if now is not given[path] and now is not ABSENT:
+                given[path] = now
+        return result
+
+    return substitution.run(call)
+
+
+def _check_replaceable(module: nn.Module, kinds: Any) -> None:
+    if isinstance(module, kinds):
         raise TransformError(
             f"functional_call cannot call a {type(module).__name__}.",
             "It runs on its own copies of the tensors, so replacing them has no effect.",
             "Pass the module that it was made from.",
         )
-    given = _merged(parameter_and_buffer_dicts)
-    args = () if args is None else args if isinstance(args, tuple) else (args,)
-    # A checkpoint inside the module reads `module` and `lock` from this frame: see `running_swaps`.
-    with _locks_guard:
-        lock = _locks.setdefault(id(module), threading.RLock())
-    with lock:
-        tensors = _with_ties(module, given) if tie_weights else given
-        if strict:
-            _check_names(module, tensors)
-        slots = {name: _slot(module, name, tensor) for name, tensor in tensors.items()}
-        own = [(slot, slot.get()) for slot in slots.values()]
-        listed = [tensors[n] for n, slot in slots.items() if isinstance(slot.owner, _CONTAINERS)]
-        try:
-            for name, slot in slots.items():
-                slot.set(tensors[name])
-            _mark_as_parameters(listed)
-            result = module(*args, **(kwargs or {}))
-            # The module may have rebound a buffer, as in `self.steps = self.steps + 1`.
-            given.update({name: slots[name].get() for name in given})
-            return result
-        finally:
-            try:
-                _restore(own, listed)
-            except BaseException:  # An interrupt must not leave the module half restored.
-                _restore(own, listed)
-                raise
-
-
-def _mark_as_parameters(listed: list[Any]) -> None:
-    """A slice or a copy of a container would detach any item that is not a parameter.
-
-    The mark is the set of calls that need it, since threads may share a tensor.
-    """
-    for tensor in listed:
-        if tensor is not None:
-            with _locks_guard:
-                calls = vars(tensor).setdefault(private.IS_PARAMETER, set())
-                if isinstance(calls, set):
-                    calls.add(id(listed))
-
-
-def _restore(own: list[tuple[_Slot, Any]], listed: list[Any]) -> None:
-    for slot, tensor in own:
-        slot.set(tensor)
-    for tensor in listed:
-        with _locks_guard:
-            calls = getattr(tensor, private.IS_PARAMETER, None)
-            if isinstance(calls, set):
-                calls.discard(id(listed))
-                if not calls:
-                    delattr(tensor, private.IS_PARAMETER)
 
 
 def _merged(dicts: Any) -> dict[str, Any]:
@@ -141,9 +97,9 @@ def _merged(dicts: Any) -> dict[str, Any]:
     return merged
 
 
-def _with_ties(module: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
+def _with_ties(named: Named, given: dict[str, Any]) -> dict[str, Any]:
     names_of = defaultdict(list)
-    for name, tensor in private.named_tensors(module):
+    for name, tensor in named:
         names_of[id(tensor)].append(name)
     tensors = dict(given)
     for names in names_of.values():
@@ -170,29 +126,34 @@ def _check_names(module: nn.Module, tensors: dict[str, Any]) -> None:
         )
 
 
-def _slot(module: nn.Module, path: str, tensor: Any) -> _Slot:
+def _place(
+    modules: dict[str, nn.Module], path: str, tensor: Any
+) -> tuple[nn.Module, str, str | None]:
+    """Return the module that holds `path`, the name there, and the table if it is in one."""
     parent, _, name = path.rpartition(".")
     try:
-        owner = module.get_submodule(parent)
+        owner = modules[parent] if parent in modules else modules[""].get_submodule(parent)
     except AttributeError as error:
         raise MissingModuleError(
             f"functional_call cannot set {path!r}.",
             f"{error}.",
             "Take the names from module.named_parameters() and module.named_buffers().",
         ) from None
-    slot = _Slot(owner, name, private.table_holding(owner, name))
-    if slot.table is None and parametrize.is_parametrized(owner, name):
+    _check_replaceable(owner, torch.jit.ScriptModule)
+    table = private.table_name(owner, name)
+    if table is None and parametrize.is_parametrized(owner, name):
         raise ArgumentError(
             f"functional_call cannot set {path!r}.",
             "A parametrization computes it. Assigning it would overwrite the module's own "
             "parameters, and pass no derivative.",
             f"Give the tensors under 'parametrizations.{name}', as named_parameters() lists them.",
         )
-    for role, value in (("given", tensor), ("module's own", slot.get())):
-        if not (value is None or value is _ABSENT or isinstance(value, Tensor)):
+    own = getattr(owner, name, None) if table is None else None
+    for role, value in (("given", tensor), ("module's own", own)):
+        if not (value is None or isinstance(value, Tensor)):
             raise ArgumentTypeError(
                 f"functional_call cannot set {path!r}.",
                 f"The {role} value is {describe(value)}, not a tensor or None.",
                 "Pass other settings as arguments of the call.",
             )
-    return slot
+    return owner, name, table

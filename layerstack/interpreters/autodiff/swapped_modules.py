@@ -1,67 +1,50 @@
-"""Giving a module back the tensors that `functional_call` had put into it.
+"""Giving a checkpoint's region the tensors that its modules had when it first ran.
 
-A checkpoint runs its region again in the backward pass, by when the module has its own tensors.
+The region runs again in the backward pass, by when the `functional_call` around it has ended.
 """
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
-from layerstack.private import STATELESS_CALL, tensor_tables
-
-# Torch's version offers no hook, so both are found by their frames.
-_SWAPPING = {
-    ("layerstack.transforms.functional_call", "functional_call"),
-    STATELESS_CALL,
-    (__name__, "run"),
-}
-Entries = list[tuple[dict[str, Any], str, Any]]
+from layerstack import private
+from layerstack.interpreters.substitution import Substitution, current_view, with_view
 
 
 class Swap(NamedTuple):
-    """The tensors that a module had during one call, and the lock which that call held."""
+    """`run(body)` calls `body` with the tensors of the moment when this was made."""
 
-    module: nn.Module
-    entries: Entries
-    lock: Any
-
-    def run(self, body: Callable[[], None]) -> None:
-        module, entries, lock = self  # noqa: RUF059  # `running_swaps` reads these names.
-        with lock:
-            own = [(table, name, table.get(name)) for table, name, _ in entries]
-            try:
-                _enter(entries)
-                body()
-            finally:
-                _enter(own)
-
-
-def _enter(entries: Entries) -> None:
-    for table, name, tensor in entries:
-        table[name] = tensor
+    run: Callable[[Callable[[], None]], None]
 
 
 def running_swaps() -> list[Swap]:
-    """List the `functional_call`s that this thread is inside, innermost first."""
-    swaps, frame = [], inspect.currentframe()
+    """Return the tensors of the `functional_call`s that this thread is inside, torch's included."""
+    seen = Substitution(dict(current_view()))
+    for root in _modules_that_torch_has_swapped():
+        for module in root.modules():
+            if not isinstance(module, ScriptModule):
+                _add_tensors(seen, module)
+    return [Swap(with_view(seen.view, lambda body: body()))]
+
+
+def _add_tensors(seen: Substitution, module: nn.Module) -> None:
+    seen.add_derived(module)
+    for table in private.tensor_tables(module):
+        for name, value in list(table.items()):
+            if isinstance(value, Tensor) or (value is None and table is not vars(module)):
+                place = private.table_name(module, name)
+                seen.add(module, name, value if place else getattr(module, name), place)
+
+
+def _modules_that_torch_has_swapped() -> Iterator[Any]:
+    """Torch's `functional_call` offers no hook, so it is found by its frames."""
+    frame = inspect.currentframe()
     while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _SWAPPING:
-            module, lock = frame.f_locals["module"], frame.f_locals.get("lock")
-            swaps.append(Swap(module, _entries(module), lock or contextlib.nullcontext()))
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == private.STATELESS_CALL:
+            yield frame.f_locals["module"]
         frame = frame.f_back
-    return swaps
-
-
-def _entries(root: nn.Module) -> Entries:
-    return [
-        (table, name, value)
-        for module in root.modules()
-        for table in tensor_tables(module)
-        for name, value in table.items()
-        if isinstance(value, Tensor) or (value is None and table is not vars(module))
-    ]
