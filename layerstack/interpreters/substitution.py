@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
 import os
 import threading
@@ -88,6 +89,10 @@ class Substitution:
         home = vars(module) if table is None else own_table(vars(module)[table])
         self.view[id(home), name] = substitute
         return substitute
+
+    def add_to_copies(self, module: nn.Module) -> None:
+        """Have a copy of the module get its substituted attributes, which `vars` does not show."""
+        self.add(module, "__getstate__", functools.partial(_state_of, module), None)
 
     def add_derived(self, module: nn.Module) -> None:
         """Keep to this thread the attributes that torch computes from the module's parameters."""
@@ -231,6 +236,14 @@ def assign(original: Callable[..., None], module: nn.Module, name: str, value: A
     is_new = name in vars(module) and not _find(vars(module), name)
     if is_new and isinstance(value, Tensor | tuple | list) and not has_setter(module, name):
         running._add_now(module, name, value).writes_through = True
+
+
+def _state_of(module: nn.Module) -> Any:
+    state = _class_attribute(type(module).__mro__, "__getstate__")(module)
+    if not isinstance(state, dict):
+        return state
+    found = {name: _find(vars(module), name) for name in state}
+    return state | {k: v.value for k, v in found.items() if v and v.value is not ABSENT}
 
 
 def has_setter(module: nn.Module, name: str) -> bool:

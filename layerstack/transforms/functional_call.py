@@ -53,6 +53,8 @@ def functional_call(
             properties[path] = owner, name
         else:
             substitutes[path] = substitution.add(owner, name, tensor, table)
+        if table is None:
+            substitution.add_to_copies(owner)
 
     def call() -> Any:
         for path, place in properties.items():

@@ -196,6 +196,16 @@ def test_cached_parametrizations_are_not_shared_with_the_module():
     assert len(runs) == 2
 
 
+@pytest.mark.parametrize("name", ["tied", "plain attribute", "lstm"])
+def test_a_copy_made_inside_the_call_has_the_given_tensors(name):
+    class Copier(Paused):
+        def forward(self, x):
+            return Paused(copy.deepcopy(self.part))
+
+    other, x = Paused(PARTS[name]()), torch.randn(2, 3)
+    assert_close(functional_call(Copier(PARTS[name]()), tensors_of(other), x)(x), other(x))
+
+
 def test_an_inner_call_adds_to_the_outer_one():
     class Twice(nn.Linear):
         def forward(self, x, again=True):

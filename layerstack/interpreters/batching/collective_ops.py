@@ -69,9 +69,9 @@ def _define() -> Collectives:
         return torch.narrow(sum_ranks(grad, what, key), 0, start, count)
 
     axis_index = define("axis_index", "str name", _unbound)
-    psum = linear("psum", _unbound, lambda *args: psum(*args), _rule(0, 0))
+    psum: OpOverload = linear("psum", _unbound, lambda *a: psum(*a), _rule(0, 0))
     all_gather = linear("all_gather", _unbound, own_lane, _rule(0, 1))
-    sum_ranks = linear("sum_ranks", _sum_ranks, lambda *args: sum_ranks(*args), _rule(0, 0))
+    sum_ranks: OpOverload = linear("sum_ranks", _sum_ranks, lambda *a: sum_ranks(*a), _rule(0, 0))
     join_ranks = linear("join_ranks", _join_ranks, own_rows, _rule(1, 1), "int start, int count, ")
     return Collectives(psum, all_gather, axis_index, sum_ranks, join_ranks, library)
 

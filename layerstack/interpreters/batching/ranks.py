@@ -161,11 +161,9 @@ class Ranks:
         mine[: len(x)] = x
         if not mine.numel():
             return x.new_empty((sum(counts), *x.shape[1:]))
-        rows = self._gather(what, mine.view(-1).view(torch.uint8))
-        parts = [
-            row.view(x.dtype).view(mine.shape)[:n] for row, n in zip(rows, counts, strict=True)
-        ]
-        return torch.cat(parts).to(x.device)
+        shards = self._gather(what, mine.view(-1).view(torch.uint8).view(len(mine), -1))
+        joined = torch.cat([shard[:count] for shard, count in zip(shards, counts, strict=True)])
+        return joined.view(-1).view(x.dtype).view(-1, *x.shape[1:]).to(x.device, copy=True)
 
 
 # An op can take only a string, and a backward pass may use it long after the vmap has ended.
@@ -189,6 +187,6 @@ def summing_dtype(x: Tensor) -> torch.dtype:
 @functools.lru_cache(maxsize=1024)
 def _column(code: CodeType, instruction: int) -> str:
     """Tell two calls on one line apart, where Python knows their columns."""
-    positions = getattr(code, "co_positions", tuple)()
+    positions: Any = getattr(code, "co_positions", tuple)()
     column = next(itertools.islice(positions, instruction // 2, None), (None,) * 4)[2]
     return "" if column is None else f":{column}"
