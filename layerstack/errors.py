@@ -9,13 +9,17 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+# The functions through which torch hands a formatting call to a function mode.
+_FORWARDING = ("__format__", "handle_torch_function")
 
 
 class SourceLine(NamedTuple):
@@ -51,6 +55,18 @@ def user_line() -> SourceLine | None:
     return None
 
 
+def is_called_by_user() -> bool:
+    """Whether the innermost running code outside layerstack is the user's, and not torch's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (_is_ours(frame) or frame.f_code.co_name in _FORWARDING):
+        frame = frame.f_back
+    return frame is None or is_users(frame.f_code.co_filename)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(LIBRARY_FOLDERS[0])
+
+
 class LayerstackError(Exception):
     """Base class. The message says what failed, at which line, why, and what to do instead."""
 
@@ -84,27 +100,66 @@ class TransformError(LayerstackError, RuntimeError):
     """The function does something that has no meaning under the transform."""
 
 
-class UnsupportedError(TransformError, NotImplementedError):
+class Refusal(TransformError):
+    """An error that the plain program would not raise, so no `except` of its own is meant for it.
+
+    NOTE [Caught refusals]
+    Such a handler would turn it into a wrong result. So each refusal is noted as it is made, and a
+    layer whose function returns raises again any that code outside layerstack has caught.
+    """
+
+    # The token of the vmap that refused, if one did. Around that vmap, it is an ordinary error.
+    refused_by: object = None
+
+    def __init__(self, what: str, cause: str, remedy: str, line: SourceLine | None = None) -> None:
+        super().__init__(what, cause, remedy, line)
+        if (noted := NOTED.refusals) is not None:
+            handled = list(_being_handled())
+            noted[:] = [e for e in noted if e in handled or was_caught_outside(e)]
+            noted.append(self)
+
+
+class _Noted(threading.local):
+    # None while no layer is seated in this thread.
+    refusals: list[Refusal] | None = None
+
+
+NOTED = _Noted()
+
+
+def _being_handled() -> Iterator[BaseException]:
+    error = sys.exc_info()[1]
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def was_caught_outside(error: BaseException) -> bool:
+    """Whether the last frame that an error reached is not one of layerstack's."""
+    return error.__traceback__ is not None and not _is_ours(error.__traceback__.tb_frame)
+
+
+class UnsupportedError(Refusal, NotImplementedError):
     """The program has a meaning, but layerstack cannot compute it."""
 
 
-class SharedWriteError(TransformError):
+class SharedWriteError(Refusal):
     """Values that differ between examples were written into a tensor that they share."""
 
 
-class CapturedWriteError(TransformError):
+class CapturedWriteError(Refusal):
     """A differentiated value was written into a tensor from outside the function."""
 
 
-class RandomnessError(TransformError):
+class RandomnessError(Refusal):
     """A random op does not fit the `randomness` of an enclosing vmap."""
 
 
-class EscapedTensorError(TransformError):
+class EscapedTensorError(Refusal):
     """A transform's tensor was used where that transform is not running."""
 
 
-class DivergenceError(TransformError):
+class DivergenceError(Refusal):
     """Python needs one value or one shape, and the examples of a vmap disagree on it."""
 
     # What each lane got, along dim 0. The vmap that owns those lanes takes it.

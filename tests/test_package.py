@@ -31,7 +31,9 @@ def imports_of(path):
 
 def describe(name, value):
     if inspect.isclass(value) and issubclass(value, BaseException):
-        bases = (base.__name__ for base in value.__bases__)
+        public = [c for c in value.__mro__[1:] if c.__name__ != "Refusal"]
+        direct = [c for c in public if not any(o is not c and issubclass(o, c) for o in public)]
+        bases = (base.__name__ for base in direct)
         return f"class {name}({', '.join(bases)})"
     if inspect.isclass(value) and hasattr(value, "__members__"):
         return f"enum {name}: {', '.join(value.__members__)}"

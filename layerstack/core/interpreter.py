@@ -100,6 +100,11 @@ class Handlers:
     # Gives the tensor that the layer below should read when Python reads this one's memory.
     # It runs as code under the layer below.
     reveal: Callable[[Interpreter, Tensor], Tensor]
+    # Called from user code when Python keeps the memory that it reads, as NumPy does. It gets the
+    # tensor, what `reveal` gave and the method's name, and returns what the layer below is to lend.
+    lend: Callable[[Interpreter, Tensor, Tensor, str], Tensor] = field(
+        default=lambda layer, tensor, value, method: value, kw_only=True
+    )
     # The dispatch keys that `process` may switch back on.
     own_keys: DispatchKeySet = field(default_factory=lambda: keys.NONE)
     # Makes what the layer remembers between ops.

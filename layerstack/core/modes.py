@@ -45,11 +45,11 @@ _NO_KWARGS: Kwargs = {}
 
 
 class _HandingMode(LayerMode):
-    """Hands each op to `handler`: a layer's `process` at the front, `send_to_next` at the back."""
+    """Hands each op to `handler`, or else to the `process` that the layer has at that moment."""
 
     supports_higher_order_operators = True  # So that the refusal is ours.
 
-    def __init__(self, layer: Interpreter, handler: OpHandler) -> None:
+    def __init__(self, layer: Interpreter, handler: OpHandler | None = None) -> None:
         self.layer, self.handler = layer, handler
 
     @private.uncompiled
@@ -76,7 +76,11 @@ class _HandingMode(LayerMode):
         op = KNOWN_OPS.get(id(func)) or _first_met(func)
         if op.out_parameters and op.functional:
             return self._compute_then_copy(op, op.functional, args, kwargs or _NO_KWARGS)
-        return self.handler(self.layer, op, args, kwargs or _NO_KWARGS)
+        layer = self.layer
+        return (self.handler or layer.handlers.process)(layer, op, args, kwargs or _NO_KWARGS)
+
+    def _run(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return (self.handler or self.layer.handlers.process)(self.layer, op, args, kwargs)
 
     def _keeps_lazy_zeros(self) -> bool:
         """Only a forward formula may get a tangent that has no value."""
@@ -89,7 +93,7 @@ class _HandingMode(LayerMode):
         for option in ("dtype", "device"):
             if option in functional.parameters and named.get(option) is None and targets:
                 named[option] = getattr(targets[0], option)
-        results = self.handler(self.layer, functional, *functional.unbind(named))
+        results = self._run(functional, *functional.unbind(named))
         for target, result in zip(targets, tensors_in(results), strict=True):
             if not torch.can_cast(result.dtype, target.dtype):
                 raise TransformError(
@@ -98,8 +102,8 @@ class _HandingMode(LayerMode):
                     "Pass an out= tensor of the result's dtype.",
                 )
             if target.shape != result.shape:
-                self.handler(self.layer, op_of(aten.resize_.default), (target, result.shape), {})
-            self.handler(self.layer, op_of(aten.copy_.default), (target, result), {})
+                self._run(op_of(aten.resize_.default), (target, result.shape), {})
+            self._run(op_of(aten.copy_.default), (target, result), {})
         return op.hand_back(args, kwargs, results)
 
 
@@ -127,7 +131,7 @@ def under(layer: Interpreter, fn: Callable[..., T], /, *args: Any, **kwargs: Any
         with force_keys(*floor_keys(layer)):
             return fn(*args, **kwargs)
     with force_keys(*layer.saved_keys.front):
-        push_mode(Front(layer, layer.handlers.process))
+        push_mode(Front(layer))
         try:
             return fn(*args, **kwargs)
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,3 +20,10 @@ class Outline(NamedTuple):
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Count the places in storage from a tensor's first element to its last."""
+    if any(n == 0 for n in shape):
+        return 0
+    return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=False))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, op_of
-from layerstack.core.wrapper import Wrapper
+from layerstack.core.wrapper import Wrapper, room_of
 from layerstack.errors import UnsupportedError
 from layerstack.private import OpOverload
 
@@ -43,12 +43,15 @@ def reshape_in_place(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, run
 
 
 def _resized(call: Callable[..., Any], x: Tensor, shape: torch.Size, memory_format: Any) -> Any:
+    if shape == x.shape and memory_format is None:
+        return call(aten.alias.default, x)
     if memory_format is torch.preserve_format:
         memory_format = None
     strides = torch.empty(shape, device="meta", memory_format=memory_format).stride()
-    if shape.numel() > x.numel():
+    room = room_of(x)
+    if shape.numel() > room:
         grown = call(aten.new_empty.default, x, [shape.numel()])
-        kept = call(aten.as_strided.default, x, [x.numel()], [1])
-        call(aten.copy_.default, call(aten.slice.Tensor, grown, 0, 0, x.numel()), kept)
+        kept = call(aten.as_strided.default, x, [room], [1])
+        call(aten.copy_.default, call(aten.slice.Tensor, grown, 0, 0, room), kept)
         x = grown
     return call(aten.as_strided.default, x, shape, strides)

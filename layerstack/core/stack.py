@@ -16,7 +16,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.keys import LocalKeys, SavedKeys
 from layerstack.core.mode_stack import drop_function_mode, find_mode, swap_mode
 from layerstack.core.modes import Calls, Front, floor_keys
-from layerstack.errors import UnsupportedError
+from layerstack.errors import NOTED, Refusal, UnsupportedError, was_caught_outside
 
 T = TypeVar("T")
 MAX_DEPTH = 32
@@ -60,10 +60,14 @@ def seat(layer: Interpreter, body: Callable[[Interpreter], T]) -> T:
     grad_mode, fwd_grad_mode = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
     # Autocast's cache would hand this layer's tensors to code that runs after it has left.
     caches_casts = torch.is_autocast_cache_enabled()
+    refusals, own = NOTED.refusals, list[Refusal]()
     try:
+        NOTED.refusals = own
         layer.token.seats.add(seated)
         torch.set_autocast_cache_enabled(False)
-        return run_on(seated, lambda: body(seated))
+        result = run_on(seated, lambda: body(seated))
+        _raise_caught_refusal()
+        return result
     except BaseException:
         private.set_grad_enabled(grad_mode)
         private.set_fwd_grad_enabled(fwd_grad_mode)
@@ -71,9 +75,22 @@ def seat(layer: Interpreter, body: Callable[[Interpreter], T]) -> T:
     finally:
         try:
             layer.token.seats.discard(seated)
+            if refusals is not None:
+                refusals += (e for e in own if e.refused_by is not layer.token)
+            own.clear()  # Their tracebacks refer to this frame.
         finally:
+            NOTED.refusals = refusals
             torch.set_autocast_cache_enabled(caches_casts)
         seated.clear_saved_keys()
+
+
+def _raise_caught_refusal() -> None:
+    """See NOTE [Caught refusals]."""
+    noted = NOTED.refusals
+    if noted:
+        noted[:] = filter(was_caught_outside, noted)
+        if noted:
+            raise noted[0]
 
 
 def run_on(layer: Interpreter, fn: Callable[[], T]) -> T:
@@ -85,7 +102,7 @@ def run_on(layer: Interpreter, fn: Callable[[], T]) -> T:
 
     if not layer.level:
         return swap_mode(None, keys, fn)
-    return swap_mode(Front(layer, layer.handlers.process), keys, lambda: _seeing_calls(fn))
+    return swap_mode(Front(layer), keys, lambda: _seeing_calls(fn))
 
 
 def on_floor(fn: Callable[[], T]) -> T:

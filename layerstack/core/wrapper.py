@@ -6,7 +6,7 @@ value's memory would turn each raw read into a wrong answer; this way `read` get
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -25,7 +25,13 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.stack import run_on, top
-from layerstack.errors import DivergenceError, EscapedTensorError, UnsupportedError, warn
+from layerstack.errors import (
+    DivergenceError,
+    EscapedTensorError,
+    TransformError,
+    UnsupportedError,
+    is_called_by_user,
+)
 from layerstack.private import (
     DISABLED_TORCH_FUNCTION,
     OpOverload,
@@ -36,8 +42,6 @@ from layerstack.private import (
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
 _STRIDED = torch.strided
-# Each is told of a wrapper, and of the copy that user code gets in its place with no op.
-ON_SHALLOW_COPY: list[Callable[[Tensor, Tensor], None]] = []
 
 
 class Wrapper(Tensor):
@@ -48,6 +52,8 @@ class Wrapper(Tensor):
     value: Tensor
     # Whether, once its layer has left, it can go on as its value.
     outlives_layer: ClassVar[bool] = True
+    # Whether a write to it is a write to its value.
+    writes_value: ClassVar[bool] = True
     # The seats of a vmap that has given each lane its own copy of it. See NOTE [Promotion].
     vmap_seats: set[Interpreter] | None = None
 
@@ -61,6 +67,10 @@ class Wrapper(Tensor):
 
     def shallow_copy(self) -> Self:
         return self.like(self.value)
+
+    def room(self) -> int:
+        """Count the elements that its storage has from its first one on."""
+        return room_of(self.value)
 
     def become(self, other: Self) -> None:
         """Take over the value and the shape of another wrapper."""
@@ -95,14 +105,7 @@ class Wrapper(Tensor):
     @property
     def data(self) -> Tensor:
         # Torch's own takes the path of a shallow copy, which detaches from this level only.
-        detached = self.detach()
-        if not isinstance(detached, Wrapper) or detached.requires_grad:  # A transposed backward.
-            return detached
-        alias = detached.shallow_copy()
-        vars(alias).update(vars(detached))  # What is noted on a view holds for this one too.
-        for note in ON_SHALLOW_COPY:
-            note(detached, alias)
-        return alias
+        return data_of(self)
 
     @data.setter
     def data(self, other: Tensor) -> None:
@@ -127,8 +130,8 @@ class Wrapper(Tensor):
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return deep_copy(self, memo)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return REWRITES[Tensor.__deepcopy__](Tensor.__deepcopy__, self, memo)
 
 
 def _changes_behaviour(cls: type, name: str) -> bool:
@@ -139,34 +142,17 @@ def _changes_behaviour(cls: type, name: str) -> bool:
     return hasattr(Tensor, name) and callable(method) and method is not DISABLED_TORCH_FUNCTION
 
 
-def _is_being_tracked(tensor: Any) -> bool:
-    records = torch.is_grad_enabled() and not private.in_backward()
-    return records and bool(tensor.token.seats) and is_recorded(tensor)
-
-
 def _read_method(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if name in ("numpy", "__array__") and not kwargs.get("force") and _is_being_tracked(self):
-            warn(
-                "A tensor that requires grad is read by NumPy, so what is computed from the array "
-                "has no derivative. Detach it if that is meant, or use an autograd.Function."
-            )
-        return read(self, name, lambda plain: getattr(plain, name)(*args, **kwargs))
+        return raw_read(name, self, *args, **kwargs)
 
     return method
 
 
-# The methods that reach a tensor's memory with no op.
-RAW_READS = (
-    "tolist",
-    "numpy",
-    "__array__",
-    "data_ptr",
-    "untyped_storage",
-    "storage",
-    "__dlpack__",
-    "__reduce_ex__",
-)
+# The methods whose result shares a tensor's memory.
+LENDING_READS = ("numpy", "__array__", "__dlpack__", "untyped_storage", "storage")
+# All the methods that reach a tensor's memory with no op.
+RAW_READS = (*LENDING_READS, "tolist", "data_ptr", "__reduce_ex__")
 # And those that also write it, calling Python for each element.
 RAW_WRITES = ("apply_", "map_", "map2_")
 for _name in RAW_READS:
@@ -234,6 +220,14 @@ def innermost(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def room_of(tensor: Tensor) -> int:
+    """Count the elements that a tensor can be resized to without new memory."""
+    if isinstance(tensor, Wrapper):
+        return tensor.room()
+    with private.no_torch_function():
+        return tensor.untyped_storage().nbytes() // tensor.itemsize - int(tensor.storage_offset())
+
+
 def is_recorded(tensor: Tensor) -> bool:
     """Whether a tensor requires grad in any layer's graph."""
     with private.no_torch_function():
@@ -249,6 +243,49 @@ def without_dead_wrappers(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def data_of(tensor: Tensor) -> Tensor:
+    """Give what `.data` gives: a detached alias, whose writes no level's autograd counts."""
+    detached = tensor.detach()
+    with private.no_torch_function():
+        if detached.requires_grad:  # A backward that is being transposed must stay connected.
+            return detached
+        sources = {id(level) for level in _levels(tensor)}
+        for level in _levels(detached):
+            if id(level) not in sources:
+                twin = level.shallow_copy() if isinstance(level, Wrapper) else None
+                private.give_own_version(level, twin)
+    return detached
+
+
+def _levels(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield a tensor, its value, and so on down, for as long as a write to it would reach them."""
+    yield tensor
+    while isinstance(tensor, Wrapper) and tensor.writes_value:
+        tensor = tensor.value
+        yield tensor
+
+
+def raw_read(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Call one of `RAW_READS`."""
+    makes_array = name in ("numpy", "__array__", "__dlpack__") and not kwargs.get("force")
+    if makes_array and _is_being_differentiated(tensor):
+        raise TransformError(
+            f"{name} cannot read a tensor that requires grad.",
+            "What is computed from the array would have no derivative.",
+            "Call tensor.detach() first if it is meant as a constant, or give the derivative in a "
+            "torch.autograd.Function.",
+        )
+    return read(tensor, name, lambda plain: getattr(plain, name)(*args, **kwargs))
+
+
+def _is_being_differentiated(tensor: Tensor) -> bool:
+    if top() is None or not torch.is_grad_enabled() or private.in_backward():
+        return False
+    tensor = without_dead_wrappers(tensor)
+    with private.with_torch_function():
+        return is_recorded(tensor) or tensor.requires_grad
+
+
 def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
     """Call `reader`, outside all layers, on the plain tensor that `tensor` stands for."""
     tensor = without_dead_wrappers(tensor)
@@ -262,31 +299,30 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
                 "Call the native code from an autograd.Function or a custom op, which get plain "
                 "tensors.",
             )
-        if layer.handlers.before_read is not None:
-            layer.handlers.before_read(tensor)
-        reveal = layer.handlers.reveal
-        return run_on(layer.below, lambda: read(reveal(layer, tensor), what, reader))
+        handlers = layer.handlers
+        if handlers.before_read is not None:
+            handlers.before_read(tensor)
+        value = run_on(layer.below, lambda: handlers.reveal(layer, tensor))
+        if what in LENDING_READS:
+            value = handlers.lend(layer, tensor, value, what)
+        return run_on(layer.below, lambda: read(value, what, reader))
     if isinstance(tensor, Wrapper):
         raise escape_error(what, tensor)
     return reader(tensor)
 
 
 def formatted(tensor: Tensor, spec: str) -> str:
-    """Apply a format spec to a tensor's number. With no spec, or no one number, use its repr."""
-    if not spec or tensor.ndim:
+    """Format a 0-d tensor as its number, as PyTorch does, and any other as its repr."""
+    if tensor.ndim or tensor.is_meta:
         return format(repr(tensor), spec)
     try:
-        return format(tensor.item(), spec)
+        return format(tensor.detach().item(), spec)
     except DivergenceError:
-        return repr(tensor)
-
-
-def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-    """Copy a tensor as `copy.deepcopy` does, but with ops: the copy is a new leaf."""
-    if id(tensor) not in memo:
-        memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    copy: Tensor = memo[id(tensor)]
-    return copy
+        # A float is formatted to be shown, and torch formats only for its error messages. But a
+        # whole number may become a key, by which each example would look up something else.
+        if tensor.is_floating_point() or tensor.is_complex() or not is_called_by_user():
+            return repr(tensor)
+        raise
 
 
 def escape_error(op: object, tensor: Wrapper) -> EscapedTensorError:

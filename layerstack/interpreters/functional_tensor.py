@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import swap_to_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.outline import extent
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
 from layerstack.interpreters.functional_layouts import Layout
@@ -52,6 +53,7 @@ class FunctionalTensor(Wrapper):
     seen_writes: int
     # The last `detach` between it and its base.
     detached: Detachment | None
+    writes_value: ClassVar[bool] = False
 
     @property
     def value(self) -> Tensor:
@@ -79,6 +81,12 @@ class FunctionalTensor(Wrapper):
 
     def shallow_copy(self) -> FunctionalTensor:
         return wrap_native(self.native, self.token, self.memory, self.detached, Layout.of(self))
+
+    def room(self) -> int:
+        base = self.memory.layout
+        if self.dtype is not self.memory.base.dtype:
+            return self.numel()
+        return max(0, base.offset + extent(base.shape, base.strides) - int(self.storage_offset()))
 
     def become(self, other: FunctionalTensor) -> None:
         private.copy_metadata(self, other)

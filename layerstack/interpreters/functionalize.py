@@ -7,6 +7,8 @@ written back at the end, or sooner if the function reaches their memory some oth
 from __future__ import annotations
 
 import functools
+from collections import Counter
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -17,10 +19,8 @@ from layerstack.core import keys
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_of, tensors_in
-from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import (
-    innermost,
     is_recorded,
     owns,
     value_in,
@@ -38,7 +38,9 @@ from layerstack.interpreters.functional_tensor import (
     storage_of,
     wrap_native,
 )
+from layerstack.interpreters.ties import reshape_keeping_views, ties_of
 from layerstack.rules.derivatives.strided import copied
+from layerstack.rules.plans import plan_for
 
 aten = torch.ops.aten
 _CLONE, _COPY = op_of(aten.clone.default), op_of(aten.copy_.default)
@@ -51,8 +53,10 @@ class Arguments:
     def __init__(self) -> None:
         self.by_storage: dict[int, Memory] = {}
         self.wrappers: dict[int, FunctionalTensor] = {}
+        # For each of those, the caller's tensor and the memory that it came with.
+        self.sources: dict[int, tuple[Tensor, Memory]] = {}
         # Calls such as `x.t_()`, to repeat on the caller's tensors.
-        self.reshapes: list[tuple[Op, Args, Kwargs]] = []
+        self.repeats: list[Callable[[], Any]] = []
 
     def wrap(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         """Wrap an argument. One that shares memory with an earlier one counts as captured."""
@@ -60,22 +64,42 @@ class Arguments:
         if tensor.layout is torch.strided and storage not in self.by_storage:
             wrapper = self.wrappers[id(tensor)] = make_functional(tensor, layer.token, True)
             self.by_storage[storage] = wrapper.memory
+            self.sources[id(wrapper)] = tensor, wrapper.memory
         return self.wrappers.get(id(tensor), tensor)
+
+    def source_of(self, tensor: Tensor) -> Tensor | None:
+        """Return the caller's tensor, if this is the wrapper of an argument."""
+        found = self.sources.get(id(tensor))
+        return None if found is None else found[0]
 
     def write_back(self, layer: Interpreter) -> None:
         for memory in self.by_storage.values():
             _write_back(layer, memory)
-        for op, args, kwargs in self.reshapes:
-            run_on(layer.below, lambda: op.call(*args, **kwargs))  # noqa: B023
+        for repeat in self.repeats:
+            run_on(layer.below, repeat)
+        for wrapper in self.wrappers.values():
+            source, memory = self.sources[id(wrapper)]
+            if wrapper.memory is not memory:  # It has grown, or was given other data.
+                run_on(layer.below, lambda: _fill(source, wrapper.value))  # noqa: B023
 
     def clear(self) -> None:
         """Let go of the wrappers, which refer back to the layer."""
-        self.by_storage, self.wrappers, self.reshapes = {}, {}, []
+        self.by_storage, self.wrappers, self.sources, self.repeats = {}, {}, {}, []
+
+
+def _fill(source: Tensor, value: Tensor) -> None:
+    if source.requires_grad:
+        source.data.copy_(value.detach())
+    else:
+        source.copy_(value)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if op.is_composite and op is not _TRUTH:  # Opened, it reads a value where a truth would do.
         return under(layer, op.run_composite, *args, **kwargs)
+    if op.writes and op.name.startswith("_foreach_") and _has_overlap(op, args, kwargs):
+        entry_by_entry = plan_for(op)[0].fn
+        return under(layer, entry_by_entry, op.overload, *args, **kwargs)
     aliased = _arguments_reached_from_outside(layer, args, kwargs)
     for memory in aliased:
         _write_back(layer, memory)
@@ -119,9 +143,21 @@ def _reveal_memory(layer: Interpreter, tensor: Tensor) -> Tensor:
     return reveal(layer, tensor)
 
 
+def _lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
+    """A write replaces a value, so the value's own memory would not show it."""
+    is_array = "storage" not in method
+    return ties_of(layer).lend(layer, tensor, value) if is_array and owns(layer, tensor) else value
+
+
 HANDLERS[TransformType.FUNCTIONALIZE] = Handlers(
-    process, send_to_next, _reveal_memory, keys.FUNCTIONALIZE, Arguments
+    process, send_to_next, _reveal_memory, keys.FUNCTIONALIZE, Arguments, lend=_lend
 )
+
+
+def _has_overlap(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether one entry of a call on lists may write what another one uses."""
+    uses = Counter(storage_of(t) for t in tensors_in((args, kwargs)))
+    return any(uses[storage_of(t)] > 1 for t in op.written(args, kwargs))
 
 
 def _wrap_new(layer: Interpreter, value: Tensor, layout: Layout | None = None) -> Tensor:
@@ -199,15 +235,15 @@ def _window(
 
 def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     target, arguments = args[0], layer.token.state
-    source = target.memory.source
-    if op.name == "detach_" and source is None and not target.memory.has_views:
+    if op.name == "detach_" and target.memory.source is None and not target.memory.has_views:
         # It starts a history of its own. `torch.tensor` ends with this call.
         value = layer.below.process(aten.detach.default, (target.value,))
         target.become(_wrap_new(layer, value, Layout.of(target)))
         return cast(Tensor, target)
-    if arguments.wrappers.get(id(source)) is target:
-        arguments.reshapes.append((op, (source, *map_tensors(innermost, args[1:])), kwargs))
-    return reshape_in_place(layer, op, args, kwargs, process)
+    if (source := arguments.source_of(target)) is not None:
+        rest = map_tensors(lambda t: reveal(layer, t), args[1:])
+        arguments.repeats.append(functools.partial(op.call, source, *rest, **kwargs))
+    return reshape_keeping_views(layer, op, args, kwargs, process)
 
 
 def _write(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -17,7 +17,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ from layerstack.core.stack import ON_START, current_stack, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.interpreters.autodiff.checkpoints import prepare_region, region_hooks
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
+from layerstack.interpreters.calls.encoder import encode
 from layerstack.interpreters.calls.native import on_plain_memory
 from layerstack.interpreters.calls.scripted import run_unoptimized
 from layerstack.interpreters.functions.calls import process_call
@@ -73,6 +74,7 @@ def install() -> None:
             _patch(*DYNAMO_ENTRY, _run_construct, lambda: getattr(_constructs, "are_own", False))
             _patch(type(torch.autograd.Variable), "__call__", _make_variable)
             _patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
+            _patch(torch.nn.TransformerEncoder, "forward", encode)
             _patch(torch.nn.Module, "__setattr__", assign, is_substituting)
             reentrant = torch.utils.checkpoint.CheckpointFunction
             _patch(reentrant, "forward", _run_reentrant, is_substituting)
@@ -115,14 +117,17 @@ def _patch(
 ) -> None:
     """Under a transform, or if `also()`, call `replacement(original, *args)` for a method."""
     original = getattr(cls, name)
+    is_compiling, front = torch.compiler.is_dynamo_compiling, _front
 
-    @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (_front() is None and not (also and also())):
+        if is_compiling() or (front() is None and not (also and also())):
             return original(*args, **kwargs)
         return replacement(original, *args, **kwargs)
 
-    setattr(cls, name, method)
+    # TorchScript compiles the original's source, but looks its names up in the method's globals.
+    scope = getattr(original, "__globals__", globals())
+    scoped = FunctionType(method.__code__, scope, closure=method.__closure__)
+    setattr(cls, name, functools.wraps(original)(scoped))
 
 
 def _front() -> Front | None:

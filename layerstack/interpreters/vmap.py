@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,12 +18,26 @@ from layerstack.core.interpreter import (
     TransformType,
     VmapInterpreterMeta,
 )
-from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, op_of
-from layerstack.core.reshaping import reshape_in_place
-from layerstack.core.stack import current_stack, run_on
-from layerstack.core.wrapper import ON_SHALLOW_COPY, wrap_views
-from layerstack.errors import DivergenceError, LoopWarning, RandomnessError, SharedWriteError, warn
+from layerstack.core.modes import REWRITES, under
+from layerstack.core.ops import (
+    Args,
+    Kwargs,
+    Op,
+    leaves_in,
+    map_leaves,
+    map_tensors,
+    op_of,
+    tensors_in,
+)
+from layerstack.core.stack import run_on
+from layerstack.core.wrapper import is_recorded, room_of, wrap_views
+from layerstack.errors import (
+    DivergenceError,
+    LoopWarning,
+    RandomnessError,
+    SharedWriteError,
+    warn,
+)
 from layerstack.interpreters.batching.batched_tensor import (
     BatchedTensor,
     batch,
@@ -31,58 +47,76 @@ from layerstack.interpreters.batching.batched_tensor import (
     with_outer_lanes,
     with_separate_lanes,
 )
-from layerstack.interpreters.batching.fresh import FreshTensors
+from layerstack.interpreters.batching.failures import CHECKS, Failure, may_depend_on_values
+from layerstack.interpreters.batching.fresh import FreshTensors, is_promoted
 from layerstack.interpreters.batching.reruns import Rerun
+from layerstack.interpreters.ties import reshape_keeping_views, ties_of
 from layerstack.rules.batched import Batched, BatchInfo, agreed
-from layerstack.rules.dims import flattened
 from layerstack.rules.loop import loop_over
 from layerstack.rules.plans import POINTWISE, plan_for
 from layerstack.rules.registry import PLANS, Entry
 
 aten = torch.ops.aten
-_INDEX = op_of(aten.index.Tensor)
+_INDEX, _ALIAS = op_of(aten.index.Tensor), op_of(aten.alias.default)
+_RESIZE = op_of(aten.resize_.default)
 
 
 class VmapState:
     """What one vmap remembers between ops."""
 
-    __slots__ = ("fresh", "looped", "partial_failure", "rerun")
+    __slots__ = ("failures", "fresh", "looped", "rerun")
 
     def __init__(self) -> None:
         self.fresh = FreshTensors()
         self.looped: set[Op] = set()
         # Set if the function runs more than once, on chunks or groups of the lanes.
         self.rerun: Rerun | None = None
-        # Set if an op raised for all lanes what a loop would raise for only some.
-        self.partial_failure: DivergenceError | None = None
+        # The ops that raised for all lanes what a loop may raise for only some.
+        self.failures: list[Failure] = []
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     plan = PLANS.get(op) or plan_for(op)
-    if plan[0] is POINTWISE and op.is_pure and op.flat and not layer.token.state.fresh.any_promoted:
-        values = _aligned_values(layer, args) if op.returns == 1 else None
-        if values is not None:
-            below = layer.below
-            result = below.handlers.process(below, op, values, kwargs)
-            if result.is_contiguous():
-                return batch(Batched(result), layer.token)
-            if not _may_be_scrambled(Batched(result), _unwrap(layer, op, args, kwargs)[0]):
-                return _wrap_new(layer, Batched(result))
-    if op.is_inplace_view:
-        return _reshape(layer, op, args, kwargs)
-    result = _follow(layer, plan, op, args, kwargs)
+    try:
+        if plan[0] is POINTWISE and op.is_pure and op.flat and op.returns == 1:
+            values = _aligned_values(layer, args)
+            if values is not None:
+                below = layer.below
+                result = below.handlers.process(below, op, values, kwargs)
+                if result.is_contiguous():
+                    return batch(Batched(result), layer.token)
+                if not _may_be_scrambled(Batched(result), _unwrap(layer, op, args, kwargs)[0]):
+                    return _wrap_new(layer, Batched(result))
+        if op.is_inplace_view:
+            return _reshape(layer, op, args, kwargs)
+        result = _follow(layer, plan, op, args, kwargs)
+    except Exception as error:
+        _note_error(layer, error, op, args, kwargs)
+        raise
+    if op in CHECKS and bool(result) is CHECKS[op]:
+        _note_error(layer, None, op, args, kwargs)
     return op.hand_back(args, kwargs, result) if op.writes else result
 
 
-def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+def _run_shared(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op that is the same in all lanes."""
     below, state = layer.below, layer.token.state
     if op.writes and state.rerun:
-        state.rerun.note_writes(op, [t for t in op.written(args, kwargs) if t not in state.fresh])
+        note_shared_writes(layer, op, op.written(args, kwargs))
     results = below.handlers.process(below, op, args, kwargs)
     if not any(op.returned_parameters):
         state.fresh.note_results(op, args, kwargs, results)
     return results
+
+
+def note_shared_writes(layer: Interpreter, writer: object, targets: Sequence[Tensor]) -> None:
+    """From inside a handler, tell a rerun of a write that is the same in all lanes, before it."""
+    fresh, rerun = layer.token.state.fresh, layer.token.state.rerun
+    rerun.note_writes(writer, [t for t in targets if t not in fresh])
+    for target in targets if rerun.once else ():
+        # The stub that stands for a summed `.grad` has no values to keep.
+        if not fresh.made_memory_of(target) and not hasattr(target, "whole"):
+            under(layer.below, rerun.once.note, writer, target)
 
 
 def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
@@ -97,16 +131,16 @@ def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
         raise
 
 
-HANDLERS[TransformType.VMAP] = Handlers(process, send_to_next, reveal, new_state=VmapState)
+def _lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
+    """Lend a copy of a tensor whose lanes have, or may yet get, memory of their own."""
+    is_lanes = value is not tensor
+    if is_lanes or ("storage" not in method and tensor in layer.token.state.fresh):
+        return ties_of(layer).lend(layer, tensor, value)
+    return value
 
 
-def _note_copy(view: Tensor, copy: Tensor) -> None:
-    for layer in current_stack():
-        if layer.key is TransformType.VMAP:
-            layer.token.state.fresh.note_copy(view, copy)
-
-
-ON_SHALLOW_COPY.append(_note_copy)
+# Sending an op on is all that this layer does with it: the rule is what unwraps and wraps.
+HANDLERS[TransformType.VMAP] = Handlers(process, process, reveal, new_state=VmapState, lend=_lend)
 
 
 def meta_of(layer: Interpreter) -> VmapInterpreterMeta:
@@ -127,6 +161,8 @@ def lanes_of(layer: Interpreter, tensor: Tensor) -> Batched | Tensor:
 def _aligned_values(layer: Interpreter, args: Args) -> list[Any] | None:
     """Unwrap the operands of a pointwise op, if they broadcast and promote rightly as they are."""
     token = layer.token
+    if token.state.fresh.any_promoted:
+        return None
     values, rank, shared_rank, dtype, mixed = [], -1, 0, None, False
     for arg in args:
         if isinstance(arg, Tensor):
@@ -172,7 +208,7 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
     if not batched and (not draws or _draws_nothing(op, args)):
         if op.is_composite:
             return under(layer, op.run_composite, *args, **kwargs)
-        return send_to_next(layer, op, args, kwargs)
+        return _run_shared(layer, op, args, kwargs)
     if layer.token.state.looped and _needs_sparse_kernel(op, operands):
         plan = plan[-1:]
     for kind, fn in plan:
@@ -185,33 +221,25 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
         if op.is_random or kind == "random rule":
             differs = _prepare_draw(layer, kind, op, args, kwargs, batched)
             if not differs and kind != "random rule":
-                return send_to_next(layer, op, args, kwargs)
+                return _run_shared(layer, op, args, kwargs)
         if op.writes and differs and _prepare_writes(layer, op, args, kwargs):
             operands, options, batched = _unwrap(layer, op, args, kwargs)
-        try:
-            if kind == "rule":
-                if not batched:
-                    continue
+        if kind == "rule":
+            if not batched:
+                continue
+            result = under(layer.below, fn, op.overload, *operands, **options)
+            takes_layout = op.is_pure and (plan[0] is POINTWISE or op is _INDEX)
+            if takes_layout and _may_be_scrambled(result, operands):
+                operands = under(layer.below, map_leaves, Batched, with_outer_lanes, operands)
                 result = under(layer.below, fn, op.overload, *operands, **options)
-                takes_layout = op.is_pure and (plan[0] is POINTWISE or op is _INDEX)
-                if takes_layout and _may_be_scrambled(result, operands):
-                    operands = under(layer.below, map_leaves, Batched, with_outer_lanes, operands)
-                    result = under(layer.below, fn, op.overload, *operands, **options)
-            elif kind in ("random rule", "given rule"):
-                mode = "different" if _draws_nothing(op, args) else meta_of(layer).randomness.value
-                info = BatchInfo(meta_of(layer).batch_size, mode)
-                result = under(layer.below, fn, op.overload, info, *operands, **options)
-            else:
-                _warn_of_loop(layer, op)
-                size = meta_of(layer).batch_size
-                result = under(layer.below, loop_over, size, op.overload, *operands, **options)
-        except DivergenceError as error:
-            _claim(layer, error)
-            raise
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-            if op.name == "_linalg_check_errors":
-                under(layer.below, _note_failure, layer.token.state, operands[0])
-            raise
+        elif kind in ("random rule", "given rule"):
+            mode = "different" if _draws_nothing(op, args) else meta_of(layer).randomness.value
+            info = BatchInfo(meta_of(layer).batch_size, mode)
+            result = under(layer.below, fn, op.overload, info, *operands, **options)
+        else:
+            _warn_of_loop(layer, op)
+            size = meta_of(layer).batch_size
+            result = under(layer.below, loop_over, size, op.overload, *operands, **options)
         if result is not NotImplemented:
             return _wrap(layer, op, args, kwargs, result)
     raise AssertionError(f"the plan for {op} does not end in the loop")
@@ -264,20 +292,48 @@ def _wrap_new(layer: Interpreter, lanes: Batched) -> BatchedTensor:
 
 def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     target: Tensor = args[0]
-    fresh = layer.token.state.fresh
+    fresh, below = layer.token.state.fresh, layer.below
     if type(target) is BatchedTensor and target.token is layer.token:
-        return reshape_in_place(layer, op, args, kwargs, process)
+        return reshape_keeping_views(layer, op, args, kwargs, process)
+    if op.name == "set_" and not any(map(is_recorded, tensors_in(args))):
+        assign = functools.partial(REWRITES[Tensor.set_], Tensor.set_, *args, **kwargs)
+        under(layer, run_on, layer, assign)  # As for a wrapper, whose method is ours.
+        return target
     # A shared tensor can take the shape of a batched one, which is all that `resize_as_` reads.
     if op.name == "resize_as_":
-        op, args = op_of(aten.resize_.default), (target, args[1].shape)
-    below = layer.below
-    if target in fresh and op.functional and op.functional.is_view:
-        before = below.handlers.process(below, op_of(aten.alias.default), (target,), {})
-        fresh.note_reshape(op.functional, args, kwargs, before)
+        op, args = _RESIZE, (target, args[1].shape)
+    if not fresh.is_local(target):
+        check_runs_once(layer, op)
+    is_fresh, is_view = target in fresh, op.functional is not None and op.functional.is_view
+    if is_fresh and op is _RESIZE and (room_of(target) or is_promoted(target)):
+        # What a resize hides, shows again or outgrows must be each lane's own.
+        lanes = process(layer, _ALIAS, (fresh.separate(layer, target, _size(layer)),), {})
+        reshape_keeping_views(layer, op, (lanes, *args[1:]), kwargs, process)
+        fresh.set_stand_in(target, lanes)
+    elif is_fresh and is_view and op.functional:
+        fresh.note_reshape(op.functional, args, kwargs, _alias_below(layer, target))
     elif _unwrap(layer, op, args, kwargs)[2]:
         raise _shared_write_error(layer, op, target)
+    elif op.name == "set_":
+        source = args[1] if len(args) == 2 and isinstance(args[1], Tensor) else None
+        fresh.note_new_data(target, _alias_below(layer, target), source)
     below.handlers.process(below, op, args, kwargs)
     return target
+
+
+def check_runs_once(layer: Interpreter, change: object) -> None:
+    """Refuse a change to an outside tensor that a second run could not start without."""
+    if (rerun := layer.token.state.rerun) is not None:
+        rerun.note_change(change)
+
+
+def _alias_below(layer: Interpreter, tensor: Tensor) -> Tensor:
+    alias: Tensor = layer.below.handlers.process(layer.below, _ALIAS, (tensor,), {})
+    return alias
+
+
+def _size(layer: Interpreter) -> int:
+    return meta_of(layer).batch_size
 
 
 def _prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
@@ -285,15 +341,27 @@ def _prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> b
     state, promoted = layer.token.state, False
     written = op.written(args, kwargs)
     for tensor in written:
+        is_fresh = tensor in state.fresh
+        if is_fresh and (owner := state.fresh.other_owner(tensor)):
+            raise _shared_write_error(layer, op, tensor, owner)
         target = state.fresh.current(layer, tensor)
-        if type(target) is not BatchedTensor or target.token is not layer.token:
-            if tensor not in state.fresh:
+        if type(target) is BatchedTensor and target.token is layer.token:
+            if _are_one_memory(target.lanes):
                 raise _shared_write_error(layer, op, tensor)
-            state.fresh.promote(layer, tensor, meta_of(layer).batch_size)
+        elif is_fresh:
+            state.fresh.promote(layer, tensor, _size(layer))
             promoted = True
+        else:
+            raise _shared_write_error(layer, op, tensor)
     if state.rerun:
         state.rerun.note_writes(op, state.rerun.arguments_among(written))
     return promoted
+
+
+def _are_one_memory(lanes: Batched) -> bool:
+    value = lanes.value
+    is_expanded = value.layout is torch.strided and value.stride(lanes.dim) == 0
+    return is_expanded and lanes.batch_size > 1 and value.numel() > 0
 
 
 def _draws_nothing(op: Op, args: Args) -> bool:
@@ -321,28 +389,36 @@ def _prepare_draw(
 def _claim(layer: Interpreter, error: DivergenceError) -> None:
     """If it was this layer's lanes that disagreed, let its vmap split them."""
     outcomes, error.outcomes = error.outcomes, None
+    error.refused_by = error.refused_by or layer.token
     if outcomes is not None and layer.token.state.rerun:
         layer.token.state.rerun.split(outcomes, error)
 
 
-def _note_failure(state: VmapState, codes: Batched) -> None:
-    try:
-        failed = flattened(codes).ne(0).any(1)
-        agreed("the handler of this LinAlgError", failed, "to know whether the op fails")
-    except DivergenceError as error:
-        state.partial_failure = state.partial_failure or error.with_traceback(None)
-        error.__context__ = None  # Its frames refer to the layer.
+def _note_error(
+    layer: Interpreter, error: Exception | None, op: Op, args: Args, kwargs: Kwargs
+) -> None:
+    """Hear of an op that has raised, or of a check after which torch will."""
+    if isinstance(error, DivergenceError):
+        _claim(layer, error)
+    elif isinstance(error, SharedWriteError | RandomnessError):
+        error.refused_by = error.refused_by or layer.token
+    elif not op.is_view and may_depend_on_values(error):
+        failures = layer.token.state.failures
+        # A composite op fails because one of its parts did, which has been noted.
+        if error is None or not failures or failures[-1].error is not error:
+            operands, options, batched = _unwrap(layer, op, args, kwargs)
+            if batched:
+                failures.append(Failure.of(error, op, operands, options))
 
 
 def check_handled_errors(layer: Interpreter) -> None:
-    """The function has returned, so it caught any failure, even in lanes that had none."""
-    state = layer.token.state
-    if state.partial_failure is not None:
-        try:
-            _claim(layer, state.partial_failure)
-            raise state.partial_failure
-        finally:
-            state.partial_failure = None
+    """The function has returned, so it caught each failure, even in lanes that had none."""
+    try:
+        for failure in layer.token.state.failures:
+            run_on(layer.below, functools.partial(failure.check, _size(layer)))
+    except DivergenceError as error:
+        _claim(layer, error)
+        raise
 
 
 def _warn_of_loop(layer: Interpreter, op: Op) -> None:
@@ -355,13 +431,17 @@ def _warn_of_loop(layer: Interpreter, op: Op) -> None:
         )
 
 
-def _shared_write_error(layer: Interpreter, op: Op, target: Tensor) -> SharedWriteError:
+def _shared_write_error(
+    layer: Interpreter, op: Op, target: Tensor, owner: str | None = None
+) -> SharedWriteError:
     count = meta_of(layer).batch_size
     remedy = (
         "Write it out of place (total = total + ...), make the target inside the function, or "
         "pass it as a mapped argument, so that each example has its own."
     )
-    if op.updates_statistics:
+    if owner:
+        remedy = f"Its memory also belongs to {owner}. Write a clone of it."
+    elif op.updates_statistics:
         remedy = (
             "Use eval mode, map over stacked buffers (stack_module_state), or drop the running "
             "statistics (replace_all_batch_norm_modules_)."

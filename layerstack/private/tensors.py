@@ -31,6 +31,7 @@ NATIVE_METHODS = (
 _TensorGuards = find("_C._dynamo.guards.TensorGuards")
 _storage_uses = find("_C._storage_Use_Count")
 _storage_address = find("_C._storage_address")
+_swap_contents = find("_C._swap_tensor_impl")
 _use_count = find("_C.TensorBase._use_count")
 
 
@@ -38,6 +39,23 @@ def copy_metadata(target: Tensor, source: Tensor) -> None:
     """Give `target` the sizes, strides and dtype of `source`, with no op dispatched."""
     with no_torch_function(), no_dispatch():
         _data.__set__(target, source)
+
+
+def give_own_version(tensor: Tensor, twin: Tensor | None) -> None:
+    """Part a new detached tensor from its source's count of writes.
+
+    A wrapper takes over the count of `twin`, a wrapper just like it. Other subclasses stay as is.
+    """
+    if twin is None and type(tensor) is Tensor:
+        with no_torch_function(), no_dispatch():
+            twin = _data.__get__(tensor)
+    if twin is not None:
+        _swap_contents(tensor, twin)
+
+
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether a plain tensor's memory has come from NumPy or DLPack, or has been lent to NumPy."""
+    return tensor.layout is torch.strided and not tensor.untyped_storage().resizable()
 
 
 def generator_id(generator: torch.Generator) -> int:

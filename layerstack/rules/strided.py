@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.outline import extent
 from layerstack.errors import TransformError
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first
@@ -22,20 +23,13 @@ aten = torch.ops.aten
 Ints = Sequence[int]
 
 
-def _extent(size: Ints, stride: Ints) -> int:
-    """Count the places in storage from a tensor's first element to its last."""
-    if any(n == 0 for n in size):
-        return 0
-    return 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=False))
-
-
 def _check_within_lane(
     op: OpOverload, value: Tensor, size: Ints, stride: Ints, offset: int | None
 ) -> None:
     """Refuse a window that would reach from one lane (along dim 0) into the next."""
     room, own_start = value.stride(0), value.storage_offset()
     start = own_start if offset is None else offset
-    own, wanted = _extent(value.shape[1:], value.stride()[1:]), _extent(size, stride)
+    own, wanted = extent(value.shape[1:], value.stride()[1:]), extent(size, stride)
     if wanted == 0 or value.shape[0] < 2 or own > room:
         return
     if max(start + wanted, own_start + own) - min(start, own_start) > room:
@@ -72,7 +66,7 @@ def batch_as_strided_scatter(
 def _with_own_storage(value: Tensor) -> Tensor:
     """Copy lanes that share their memory apart, keeping their strides and offset."""
     lanes, offset, stride = value.shape[0], value.storage_offset(), value.stride()[1:]
-    room = offset + _extent(value.shape[1:], stride)
+    room = offset + extent(value.shape[1:], stride)
     geometry = value.shape, [room, *stride], offset
     if value.ndim == 2 and stride[0] == 1 and offset == 0:
         return value.clone(memory_format=torch.contiguous_format)
@@ -91,7 +85,7 @@ register_decomposition(_slice_inverse, aten.slice_inverse.default)
 def batch_new_empty_strided(
     op: OpOverload, x: Batched, size: Ints, stride: Ints, **options: Any
 ) -> Batched:
-    return Batched(op(x.value, [x.batch_size, *size], [_extent(size, stride), *stride], **options))
+    return Batched(op(x.value, [x.batch_size, *size], [extent(size, stride), *stride], **options))
 
 
 @batching_rule(aten._new_zeros_with_same_feature_meta.default)

@@ -8,6 +8,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import seat
 from layerstack.interpreters.functionalize import reveal
+from layerstack.interpreters.ties import settle_loans
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, check_choice, named_after
 
@@ -30,7 +31,9 @@ def functionalize(func: Function, *, remove: str = "mutations") -> Function:
                 inputs, options = trees.map_tensors(
                     lambda t: arguments.wrap(layer, t), (args, kwargs)
                 )
-            result = trees.map_tensors(lambda t: reveal(layer, t), func(*inputs, **options))
+            result = func(*inputs, **options)
+            settle_loans(layer)
+            result = trees.map_tensors(lambda t: reveal(layer, t), result)
             arguments.write_back(layer)
             return result
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
 from layerstack.errors import ArgumentError, TransformError
+from layerstack.interpreters.batching.batched_tensor import as_stacked
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
@@ -86,13 +87,8 @@ def jacfwd(
         primals, structure = flatten_primals("jacfwd", chosen, ArgumentError, ArgumentError)
         _check_real("jacfwd", "input", primals)
 
-        starts = range(0, sum(p.numel() for p in primals), chunk_size) if chunk_size else ()
-        is_early = iter([True] * (len(starts) - 1))
-
         def push_column(basis: list[Tensor]) -> Any:
-            # `func` may write its arguments, so only the last chunk gets the caller's own.
-            given = [p.clone() for p in primals] if next(is_early, False) else primals
-            pushed = push("jacfwd", restricted, structure, given, basis, has_aux, args)
+            pushed = push("jacfwd", restricted, structure, primals, basis, has_aux, args)
             pairs = zip(pushed.dense_tangents(), pushed.outputs, strict=True)
             leaves = [output if tangent is None else tangent for tangent, output in pairs]
             return trees.unflatten(pushed.structure, leaves), pushed.aux
@@ -146,7 +142,7 @@ def _basis(like: Tensor, count: int, first: int) -> Tensor:
 def _blocks(lanes: Batched | Tensor, tensors: Sequence[Tensor], first: bool) -> list[Tensor]:
     """Cut up the lanes of `_over_basis` by tensor, whose dims then come first or last."""
     sizes = [t.numel() for t in tensors]
-    joined = lanes_first(lanes, sum(sizes))
+    joined = as_stacked(lanes_first(lanes, sum(sizes)))
     dim = 0 if first else joined.ndim - 1
     joined = joined.movedim(0, dim) if dim else joined
     parts = joined.split(sizes, dim) if len(sizes) > 1 else [joined]

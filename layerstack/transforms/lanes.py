@@ -18,6 +18,8 @@ from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.batching.axes import Axis, named_layer
 from layerstack.interpreters.batching.batched_tensor import batch
 from layerstack.interpreters.batching.reruns import Rerun, Rewinds, Split
+from layerstack.interpreters.batching.writes_once import WritesOnce
+from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap import check_handled_errors, lanes_of
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
@@ -46,6 +48,7 @@ class VmapCall:
     may_split: bool = False
     axis: Axis | None = None
     rewinds: Rewinds = field(default_factory=dict)
+    once: WritesOnce | None = None
 
     def run(self, inputs: Sequence[Any], size: int) -> Results:
         """Map over those of `inputs` that are `Batched`."""
@@ -63,7 +66,11 @@ class VmapCall:
             return self._run_whole(chunk(0, size), size)
         starts = range(0, size or 1, self.chunk_size)
         counts = [min(self.chunk_size, size - start) for start in starts]
-        parts = [self._run_whole(chunk(s, n), n, s) for s, n in zip(starts, counts, strict=True)]
+        self.once, parts = WritesOnce() if len(starts) > 1 else None, []
+        for start, count in zip(starts, counts, strict=True):
+            parts.append(self._run_whole(chunk(start, count), count, start))
+            if self.once is not None:
+                self.once.end_chunk(is_last=start == starts[-1])
         return _joined(parts, counts)
 
     def _run_whole(self, inputs: Sequence[Any], size: int, start: int = 0) -> Results:
@@ -93,22 +100,31 @@ class VmapCall:
         rerun, is_group = None, group is not None
         if self.may_split or self.chunk_size is not None:
             mapped = [x.value for x in inputs if isinstance(x, Batched)]
-            rerun = layer.token.state.rerun = Rerun(self.rewinds, mapped, self.may_split, is_group)
+            rerun = layer.token.state.rerun = Rerun(
+                self.rewinds, mapped, self.may_split, is_group, self.once
+            )
 
         def body(layer: Interpreter) -> Results:
             with private.no_torch_function():
                 wrapped = [batch(x, layer.token) if type(x) is Batched else x for x in given]
             leaves, structure = trees.flatten(self.fn(wrapped))
+            settle_loans(layer)
             check_handled_errors(layer)
             leaves = [lanes_of(layer, x) if isinstance(x, Tensor) else x for x in leaves]
             return [originals.get(id(x), x) for x in leaves] if originals else leaves, structure
 
         try:
-            return seat(layer, body)
-        except Split as split:
-            if split.rerun is not rerun:
+            results = seat(layer, body)
+        except BaseException as error:
+            # TorchScript turns the signal into an error of its own.
+            if rerun is None or rerun.outcomes is None or not isinstance(error, Split | Exception):
                 raise
-            outcomes = split.outcomes
+        finally:
+            layer.token.state.failures.clear()  # Their tracebacks refer to the layer.
+            if rerun is not None:
+                rerun.finish()
+        if rerun is None or (outcomes := rerun.outcomes) is None:
+            return results
         groups: dict[str, list[int]] = {}
         for lane, outcome in enumerate(outcomes.tolist()):
             groups.setdefault(repr(outcome), []).append(lane)

@@ -12,6 +12,7 @@ from layerstack.core.interpreter import RandomnessType
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
 from layerstack.interpreters.batching.axes import Axis
+from layerstack.interpreters.batching.batched_tensor import as_stacked
 from layerstack.rules.batched import Batched
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
@@ -163,7 +164,7 @@ def _place_results(
                     f"Stacked, that result has {rank} dims.",
                     f"Pass a dim from {-rank} to {rank - 1}.",
                 )
-            leaf = lanes.at(dim % rank)
+            leaf = as_stacked(lanes.at(dim % rank))
         placed.append(leaf)
     return trees.unflatten(structure, placed)
 

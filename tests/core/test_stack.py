@@ -84,6 +84,12 @@ def test_process_and_send_to_next_can_be_called_from_user_code():
     assert_close(vmap(f, out_dims=(0, None))(xs), (xs.sum(1), xs.sin()))
 
 
+def test_vmap_sends_a_mapped_tensor_on():
+    xs = rand(4, 3)
+    got = vmap(lambda x: current_stack()[0].send_to_next(aten.sum.default, (x,)))(xs)
+    assert_close(got, xs.sum(1))
+
+
 def test_a_live_wrapper_that_reaches_the_floor_is_caught():
     def f(x):
         (layer,) = current_stack()

@@ -341,3 +341,30 @@ def test_a_slice_of_a_parameter_list_keeps_its_derivatives():
 def test_a_module_built_on_the_meta_device_draws_nothing(x):
     layer = nn.Linear(4, 3, device="meta")
     return ls.functional_call(layer, {"weight": rows(x), "bias": x[:3]}, x)
+
+
+def small_encoder():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    return nn.TransformerEncoder(layer, 2, norm=nn.LayerNorm(4)).eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_padded_positions_of_an_encoder_hold_what_a_plain_call_gives(mode):
+    encoder, xs = small_encoder(), torch.randn(3, 2, 4, 4)
+    nn.init.normal_(encoder.norm.bias)
+    # The last example has padding in the middle, for which torch leaves no zeros.
+    second_rows = torch.tensor([[0, 0, 1, 1], [0, 0, 0, 1], [0, 1, 0, 0]], dtype=torch.bool)
+    masks = torch.stack([torch.zeros_like(second_rows), second_rows], 1)
+
+    def encode(x, mask):
+        return encoder(x, src_key_padding_mask=mask)
+
+    with mode():
+        want = torch.stack([encode(x, mask) for x, mask in zip(xs, masks, strict=True)])
+        assert_close(ls.vmap(encode)(xs, masks), want)
+
+
+def test_a_patched_module_can_still_be_scripted():
+    encoder, x = small_encoder(), torch.randn(2, 3, 4)
+    assert_close(ls.vmap(encoder)(x), torch.jit.script(encoder)(x))

@@ -69,12 +69,6 @@ def test_a_storage_can_be_copied(transform):
     transform(f, torch.tensor([1.0, 2.0, 3.0]))
 
 
-def test_numpy_of_a_differentiated_tensor_warns():
-    with pytest.warns(UserWarning, match="no derivative"):
-        gradient = grad(lambda x: x.sum() * x.cpu().numpy().max())(torch.tensor([1.0, 2.0]))
-    assert gradient.tolist() == [2, 2]
-
-
 def test_a_replay_does_not_miss_a_write_to_a_storage():
     source = torch.ones(3)
 

@@ -30,11 +30,11 @@ def test_keyword_arguments_pass_through_whatever_their_names():
 
 
 @pytest.mark.parametrize("out_dim", [0, 1, -1, -2])
-def test_a_shared_result_is_expanded_at_its_out_dim(out_dim):
+def test_a_shared_result_is_stacked_at_its_out_dim(out_dim):
     c = rand(3)
     out = vmap(lambda x: c, out_dims=out_dim)(rand(3))
     assert_close(out, torch.stack([c] * 3, out_dim))
-    assert out.data_ptr() == c.data_ptr()
+    assert out.is_contiguous()
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])

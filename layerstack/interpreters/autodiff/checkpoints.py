@@ -55,11 +55,6 @@ def prepare_region(
     """Return how to run a region again from anywhere, and the inputs for torch to save."""
     owner, stack, swaps = _owner(), current_stack(), running_swaps()
     forward_ad = private.is_fwd_grad_enabled()
-    draws = [
-        (rerun, rerun.mark_draws())
-        for each in stack
-        if (rerun := getattr(each.token.state, "rerun", None))
-    ]
     saved, rewraps = [], []
     for arg in args:
         value, rewrap = without_lanes(arg)
@@ -78,8 +73,6 @@ def prepare_region(
             body = functools.partial(recompute, *args)
             for swap in swaps:
                 body = functools.partial(swap.run, body)
-            for rerun, mark in draws:
-                body = functools.partial(rerun.with_draws_at, mark, body)
             with_hooks(for_level(hooks, owner), body)
 
         again = functools.partial(_on_stack, stack, owner, run)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import Token
-from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
+from layerstack.core.wrapper import Wrapper, mirror, new_wrapper, room_of
 from layerstack.rules.batched import Batched
 
 
@@ -31,6 +31,15 @@ class BatchedTensor(Wrapper):
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
         self.requires_grad_(flag)
+
+    def room(self) -> int:
+        """The last lane has the least, and no lane may reach into the next."""
+        value, dim = self.value, self.lanes.dim
+        if value.numel() == 0:
+            return 0
+        step, others = value.stride(dim), value.shape[dim] - 1
+        room = room_of(value) - others * step
+        return min(room, step) if others and has_separate_lanes(self.lanes) else room
 
     def become(self, other: BatchedTensor) -> None:
         super().become(other)
@@ -70,6 +79,15 @@ def with_separate_lanes(lanes: Batched) -> Batched:
         return Batched(value.clone(memory_format=torch.contiguous_format))
     dense = value.permute(order).clone(memory_format=torch.contiguous_format)
     return Batched(dense.permute([order.index(d) for d in range(value.ndim)]))
+
+
+def as_stacked(value: Tensor) -> Tensor:
+    """Copy a result whose elements share memory, so that a write to one row reaches no other."""
+    if value.layout is not torch.strided:
+        return value
+    steps = zip(value.shape, value.stride(), strict=True)
+    is_expanded = any(type(step) is int and step == 0 and n != 1 for n, step in steps)
+    return value.clone(memory_format=torch.contiguous_format) if is_expanded else value
 
 
 def is_interleaved(lanes: Batched) -> bool:

@@ -1,39 +1,24 @@
 """Views at a position that differs between lanes, such as `y[i]` with a mapped `i`.
 
-NOTE [Picks]
-No strides describe such a view, so it is gathered into a copy: a *pick*. From the first one on,
-the layer on top watches writes. A write to a pick is scattered back into its source, and a write to
-a source is gathered again into its live picks. Both are ordinary ops, so every layer sees them and
-derivatives come out as for a real view.
+No strides describe such a view, so it is gathered into a copy, a *pick*, which is tied to its
+source. See NOTE [Ties].
 """
 
 from __future__ import annotations
 
-import dataclasses
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, OpHandler
-from layerstack.core.mode_stack import find_mode
-from layerstack.core.modes import REWRITES, under
-from layerstack.core.ops import Args, Kwargs, Op, tensors_in
+from layerstack.core.modes import REWRITES
+from layerstack.core.stack import top
 from layerstack.interpreters.calls.mapped import memory_of
+from layerstack.interpreters.ties import ties_of
 
 aten = torch.ops.aten
-
-
-class Pick(NamedTuple):
-    """`copy` stands for the view `source[indices]`, for as long as the user holds it or a view."""
-
-    copy: weakref.ref[Tensor]
-    source: Tensor
-    # None if the view is all of `source`, in another shape.
-    indices: Sequence[Tensor] | None
 
 
 def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -42,17 +27,8 @@ def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 
 def _tied(copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None) -> Tensor:
-    found = find_mode()
-    if found is not None:
-        mode: Any = found[1]
-        layer = mode.layer
-        picks = layer.handlers.process
-        if not isinstance(picks, Picks):
-            picks = Picks(picks)
-            layer.handlers = dataclasses.replace(layer.handlers, process=picks)
-        if mode.handler is picks.process:
-            mode.handler = picks
-        picks.add(copy, source, indices)
+    if (layer := top()) is not None:
+        ties_of(layer).tie(copy, source, indices)
     return copy
 
 
@@ -84,65 +60,3 @@ _RESHAPES = (Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten, t
 REWRITES.update(
     dict.fromkeys((*_RESHAPES, Tensor.contiguous, Tensor.ravel, torch.ravel), _view_or_copy)
 )
-
-
-class Picks:
-    """A layer's `process`, which also keeps picks and their sources equal. See NOTE [Picks]."""
-
-    def __init__(self, process: OpHandler) -> None:
-        self.process = process
-        self._picks: dict[int, Pick] = {}
-        self._is_busy = False
-
-    def add(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None) -> None:
-        key, owner = id(copy), weakref.ref(self)
-
-        def forget(_: object) -> None:
-            if (alive := owner()) is not None:
-                alive._picks.pop(key, None)
-
-        self._picks[key] = Pick(weakref.ref(copy, forget), source, indices)
-
-    def __call__(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if not self._picks or self._is_busy or op.is_pure:
-            return self.process(layer, op, args, kwargs)
-        if op.writes and not op.is_inplace_view:
-            return self._write(layer, op, args, kwargs)
-        results = self.process(layer, op, args, kwargs)
-        if op.is_view and not op.is_composite:
-            copy = args[0] if id(args[0]) in self._picks else getattr(args[0], "viewed_pick", None)
-            for view in tensors_in(results) if copy is not None else ():
-                vars(view)["viewed_pick"] = copy  # A write through the view will need it.
-        return results
-
-    def _write(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        try:
-            self._is_busy = True
-            results = self.process(layer, op, args, kwargs)
-            with private.no_torch_function():
-                under(layer, self._spread, op.written(args, kwargs))
-            return results
-        finally:
-            self._is_busy = False
-
-    def _spread(self, written: Sequence[Tensor]) -> None:
-        live = [(p.copy(), p.source, p.indices) for p in list(self._picks.values())]
-        changed = {memory_of(tensor) for tensor in written}
-        others = []
-        for copy, source, indices in reversed(live):  # A pick is younger than its source.
-            if copy is not None and memory_of(copy) in changed:
-                if indices is None:
-                    source.copy_(copy.reshape(source.shape))
-                else:
-                    aten.index_put_.default(source, indices, copy)
-                changed.add(memory_of(source))
-            elif copy is not None:
-                others.append((copy, source, indices))
-        for copy, source, indices in reversed(others):
-            if memory_of(source) in changed:
-                copy.copy_(
-                    source.reshape(copy.shape)
-                    if indices is None
-                    else aten.index.Tensor(source, indices)
-                )
-                changed.add(memory_of(copy))

@@ -14,7 +14,7 @@ from layerstack import private
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import on_floor, run_on, top
-from layerstack.core.wrapper import RAW_READS, RAW_WRITES, deep_copy, is_recorded, read
+from layerstack.core.wrapper import RAW_READS, RAW_WRITES, is_recorded, raw_read, read
 from layerstack.errors import TransformError
 from layerstack.interpreters.calls.mapped import is_mapped
 
@@ -22,7 +22,9 @@ _POINTS = "tensor_indices_or_sections"
 
 
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return read(tensor, func.__name__, lambda plain: func(plain, *args, **kwargs))
+    return (
+        raw_read(func.__name__, tensor, *args, **kwargs) if top() else func(tensor, *args, **kwargs)
+    )
 
 
 def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -39,10 +41,6 @@ def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         )
     copy, rest, options = map_tensors(lambda t: read(t, name, Tensor.clone), (target, args, kwargs))
     return target.copy_(on_floor(lambda: func(copy, *rest, **options)))
-
-
-def _deep_copy(func: Any, tensor: Tensor, memo: dict[int, Any]) -> Any:
-    return deep_copy(tensor, memo) if top() else func(tensor, memo)
 
 
 def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,4 +76,3 @@ REWRITES[Tensor.__repr__] = _repr
 REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
 REWRITES.update({getattr(Tensor, name): _write for name in RAW_WRITES})
 REWRITES[torch.tensor_split] = REWRITES[Tensor.tensor_split] = _split
-REWRITES[Tensor.__deepcopy__] = _deep_copy

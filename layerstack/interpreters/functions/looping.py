@@ -122,7 +122,11 @@ def _run_lane(
             draws.note_draw(meta.randomness, op, args, kwargs)
 
     inputs = [pick(x) if isinstance(x, Batched) else x for x in operands]
-    run = unwrapping(reveal, lambda: call.forward(inputs, needs), Lane(layer.token, number), check)
+    lane = Lane(layer.token, number)
+    try:
+        run = unwrapping(reveal, lambda: call.forward(inputs, needs), lane, check)
+    finally:
+        draws.finish()
     return replace(run, outputs=revealed(reveal, run.outputs), kept=revealed(reveal, run.kept))
 
 

@@ -22,6 +22,7 @@ from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.functions.calls import Call, Direction, Outcome, process_call
+from layerstack.interpreters.ties import settle_loans
 from layerstack.private import NO_POINTER
 
 T = TypeVar("T")
@@ -57,7 +58,9 @@ def attempt(
     watching.handlers = replace(handlers, reveal=reveal)
     written = watch_writes(operands)
     try:
-        return run_on(watching, fn)
+        result = run_on(watching, fn)
+        settle_loans(watching)  # Its ties end with this copy of the layer.
+        return result
     except Opaque as opaque:
         if opaque.token is not token:
             raise

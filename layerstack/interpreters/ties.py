@@ -1,0 +1,207 @@
+"""Copies that stand for aliases, kept equal to their sources.
+
+NOTE [Ties]
+Some aliases cannot be views: a position that differs between lanes, the memory that `resize_` has
+left behind, a NumPy array of all lanes. Each is a copy, *tied* to its source. From its first tie
+on, a layer watches writes, and repeats one to either end on the other. These are ordinary ops, so
+every layer sees them and derivatives come out as for a real view.
+
+A copy that Python holds as raw memory is a *loan*. No op tells of a write to it, so it is compared
+with its last known values before each use of its source.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import Handlers, Interpreter, OpHandler
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.reshaping import reshape_in_place
+from layerstack.core.stack import run_on
+from layerstack.core.wrapper import data_of, innermost, room_of
+from layerstack.errors import UnsupportedError
+from layerstack.interpreters.calls.mapped import memory_of
+
+aten = torch.ops.aten
+
+
+class Tie(NamedTuple):
+    """`copy` stands for the view `source[indices]`, for as long as it or a view of it is held."""
+
+    copy: weakref.ref[Tensor]
+    source: Tensor
+    # None if the view is all of `source`, in any shape.
+    indices: Sequence[Tensor] | None
+
+
+class Loan(NamedTuple):
+    """Python has the memory of `copy`. That and `known` are tensors of the layer below."""
+
+    source: Tensor
+    copy: Tensor
+    known: Tensor
+
+    def is_returned(self) -> bool:
+        with private.no_torch_function():
+            return private.is_only_owner(innermost(self.copy))
+
+
+class Ties:
+    """A layer's `process`, which also keeps its tied copies up to date. See NOTE [Ties]."""
+
+    def __init__(self, handlers: Handlers) -> None:
+        self._process, self._reveal = handlers.process, handlers.reveal
+        self._ties: dict[int, Tie] = {}
+        self._loans: list[Loan] = []
+        self._is_busy = False
+
+    def tie(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None = None) -> None:
+        key, owner = id(copy), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if (alive := owner()) is not None:
+                alive._ties.pop(key, None)
+
+        self._ties[key] = Tie(weakref.ref(copy, forget), source, indices)
+
+    def lend(self, layer: Interpreter, source: Tensor, value: Tensor) -> Tensor:
+        """From user code, make a copy of `value`, whose memory is to act as that of `source`."""
+        self.settle(layer, ())
+        copy, known = run_on(layer.below, lambda: [value.detach().clone() for _ in range(2)])
+        self._loans.append(Loan(self._unwatched(lambda: data_of(source)), copy, known))
+        return run_on(layer.below, copy.detach)
+
+    def settle(self, layer: Interpreter, used: Iterable[Tensor] | None = None) -> None:
+        """Take in what Python wrote to returned loans, and to those of `used` or else of all."""
+        if self._loans and not self._is_busy:
+            self._unwatched(lambda: run_on(layer, lambda: self._settle(layer, used)))
+
+    def reveal(self, layer: Interpreter, tensor: Tensor) -> Tensor:
+        self.settle(layer, (tensor,))
+        return self._reveal(layer, tensor)
+
+    def __call__(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self._is_busy:
+            return self._process(layer, op, args, kwargs)
+        if self._loans:
+            under(layer, self.settle, layer, tensors_in((args, kwargs)))
+        results = self._process(layer, op, args, kwargs)
+        if op.is_view and not op.is_composite and self._ties:
+            copy = args[0] if id(args[0]) in self._ties else getattr(args[0], "tied_copy", None)
+            for view in tensors_in(results) if copy is not None else ():
+                vars(view)["tied_copy"] = copy  # A write through the view will need it.
+        if op.writes and not op.is_inplace_view and (self._ties or self._loans):
+            written = op.written(args, kwargs)
+            with private.no_torch_function():
+                self._unwatched(lambda: under(layer, self._after_write, layer, written))
+        return results
+
+    def _unwatched(self, fn: Callable[[], Any]) -> Any:
+        was_busy = self._is_busy
+        try:
+            self._is_busy = True
+            return fn()
+        finally:
+            self._is_busy = was_busy
+
+    def _after_write(self, layer: Interpreter, written: Sequence[Tensor]) -> None:
+        changed = self._spread(written)
+        for loan in self._loans:
+            if memory_of(loan.source) in changed and not loan.is_returned():
+                run_on(layer.below, lambda: self._refresh(layer, loan))  # noqa: B023
+
+    def _spread(self, written: Sequence[Tensor]) -> set[int]:
+        """Repeat a write across the ties. Return all the memory that has changed."""
+        live = [(tie.copy(), tie.source, tie.indices) for tie in list(self._ties.values())]
+        changed = {memory_of(tensor) for tensor in written}
+        others = []
+        for copy, source, indices in reversed(live):  # A copy is younger than its source.
+            if copy is not None and memory_of(copy) in changed:
+                if indices is None:
+                    source.copy_(copy.reshape(source.shape))
+                else:
+                    aten.index_put_.default(source, indices, copy)
+                changed.add(memory_of(source))
+            elif copy is not None:
+                others.append((copy, source, indices))
+        for copy, source, indices in reversed(others):
+            if memory_of(source) in changed:
+                whole = indices is None
+                copy.copy_(source.reshape(copy.shape) if whole else aten.index(source, indices))
+                changed.add(memory_of(copy))
+        return changed
+
+    def _refresh(self, layer: Interpreter, loan: Loan) -> None:
+        loan.known.copy_(loan.copy.copy_(self._reveal(layer, loan.source)))
+
+    def _settle(self, layer: Interpreter, used: Iterable[Tensor] | None) -> None:
+        memories = None if used is None else set(map(memory_of, used))
+        for loan in list(self._loans):
+            is_returned = loan.is_returned()
+            if is_returned or memories is None or memory_of(loan.source) in memories:
+                self._take_in(layer, loan)
+            if is_returned:
+                self._loans = [other for other in self._loans if other is not loan]
+
+    def _take_in(self, layer: Interpreter, loan: Loan) -> None:
+        if run_on(layer.below, lambda: have_same_values(loan.copy, loan.known)):
+            return
+        loan.source.copy_(run_on(layer.below, lambda: loan.known.copy_(loan.copy)))
+        changed = self._spread([loan.source])
+        for other in self._loans:
+            if other is not loan and memory_of(other.source) in changed:
+                run_on(layer.below, lambda: self._check_unchanged(layer, other))  # noqa: B023
+
+    def _check_unchanged(self, layer: Interpreter, loan: Loan) -> None:
+        if not have_same_values(self._reveal(layer, loan.source), loan.known):
+            raise UnsupportedError(
+                f"{layer.key.value} cannot follow a write to a NumPy array.",
+                "A second array showed the same elements of the tensor, and each is a copy here.",
+                "Take one array from the tensor, and slice that.",
+            )
+
+
+def have_same_values(one: Tensor, other: Tensor) -> bool:
+    return bool(((one == other) | ((one != one) & (other != other))).all())
+
+
+def ties_of(layer: Interpreter) -> Ties:
+    """Return a seated layer's ties. Only a layer that has some pays for watching them."""
+    ties = layer.handlers.process
+    if not isinstance(ties, Ties):
+        ties = Ties(layer.handlers)
+        layer.handlers = dataclasses.replace(layer.handlers, process=ties, reveal=ties.reveal)
+    return ties
+
+
+def settle_loans(layer: Interpreter) -> None:
+    """From user code, as the function returns, take in what Python wrote to the loans."""
+    if isinstance(ties := layer.handlers.process, Ties):
+        ties.settle(layer)
+
+
+def reshape_keeping_views(
+    layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, run: OpHandler
+) -> Tensor:
+    """Like `reshape_in_place`. If the tensor moves to more memory, its old views follow it."""
+    target: Tensor = args[0]
+    room = room_of(target) if op.name.startswith("resize") else 0
+
+    def start() -> Tensor:
+        flat: Tensor = run(layer, op_of(aten.as_strided.default), (target, [room], [1]), {})
+        return flat
+
+    old = start() if room else None
+    reshape_in_place(layer, op, args, kwargs, run)
+    if old is not None and target.numel() > room:
+        vars(target).setdefault("outgrown", []).append(old)
+        ties_of(layer).tie(old, start())
+    return target
