@@ -153,6 +153,11 @@ class Surroundings:
         for slot in self.slots:
             if slot.write is not None and slot.value is not _MISSING and slot.changed():
                 slot.write(slot.value)
+        namespaces = {id(vars(module)) for module in self.modules}
+        for table, size in self._tables:
+            if id(table) in namespaces and isinstance(table, dict):
+                for name in list(table)[size:]:
+                    del table[name]
 
     def watch_holders(self, tensors: Collection[int]) -> None:
         """Watch the attributes that hold the tensors with these ids, whatever code read them."""
@@ -361,9 +366,12 @@ class Surroundings:
         self._pending.append(self.slots[-1].value)
 
 
+def is_own_code(code: types.CodeType) -> bool:
+    return not code.co_filename.startswith(_INSTALLED)
+
+
 def _is_own(value: Any) -> bool:
-    is_function = isinstance(value, types.FunctionType)
-    return is_function and not value.__code__.co_filename.startswith(_INSTALLED)
+    return isinstance(value, types.FunctionType) and is_own_code(value.__code__)
 
 
 def _stored_keys(table: dict[Any, Any]) -> Collection[Any]:

@@ -52,8 +52,19 @@ class Call:
         """Call the function with these in place of the example's tensors."""
         pairs = zip(tensors, self.tensors, strict=True)
         given = (x.requires_grad_() if example.requires_grad else x for x, example in pairs)
-        args = zip(self.forms.values(), self.args, strict=True)
-        return self.fn(*[_with_tensors(form, arg, given) for form, arg in args])
+        examples = zip(self.forms.values(), self.args, strict=True)
+        args = [_with_tensors(form, arg, given) for form, arg in examples]
+        result = self.fn(*args)
+        known = {id(leaf) for leaf in (*tensors, *trees.flatten(result)[0])}
+        for name, arg in zip(self.forms, args, strict=True):
+            if any(isinstance(x, Tensor) and id(x) not in known for x in trees.flatten(arg)[0]):
+                raise UnsupportedError(
+                    f"export cannot save {self.name}.",
+                    f"It assigns a tensor in its argument `{name}`, and a program cannot change "
+                    "its caller's containers.",
+                    f"Return that tensor, write in place with copy_, or copy `{name}` first.",
+                )
+        return result
 
     def module(self, body: Callable[[nn.Module, list[Tensor]], Any]) -> nn.Module:
         """Make a module with the function's argument names, as `torch.export` wants one."""

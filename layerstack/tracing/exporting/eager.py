@@ -43,6 +43,8 @@ class Bystander(private.LeanDispatchMode):
         self.made: weakref.WeakSet[Any] = weakref.WeakSet()
         # The storages of the other tensors that it has written.
         self.written: set[int] = set()
+        # Each `.grad` that the run had assigned when it was put back, with its weight.
+        self.assigned_grads: list[tuple[Tensor, Tensor]] = []
         self._undo = Undo([], [])
         self._grads: dict[int, tuple[Tensor, Tensor | None]] = {}
 
@@ -87,6 +89,8 @@ class Bystander(private.LeanDispatchMode):
         """Put the tensors back. The draws are taken back apart, through `draws`."""
         self._undo()
         for leaf, grad in self._grads.values():
+            if leaf.grad is not None and leaf.grad is not grad:
+                self.assigned_grads.append((leaf, leaf.grad))
             leaf.grad = grad
 
 

@@ -50,7 +50,7 @@ def _neighbours(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for key, item in _entries(value):
             yield name if key == "__wrapped__" else f"{name}.{key}".lstrip("."), item
         if isinstance(value, nn.Module):
-            yield name, type(value).forward
+            yield name, inspect.getattr_static(type(value), "forward")
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

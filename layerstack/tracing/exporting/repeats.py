@@ -23,7 +23,7 @@ from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.errors import SourceLine, TransformError, user_line
 from layerstack.tracing.cache_keys import SCALARS
 from layerstack.tracing.exporting.call import Call
-from layerstack.tracing.exporting.eager import Bystander, Outcome, run_eagerly
+from layerstack.tracing.exporting.eager import Bystander, Outcome, difference, run_eagerly
 from layerstack.tracing.surroundings import Surroundings
 from layerstack.tracing.tensors import is_plain
 
@@ -76,9 +76,8 @@ def run_until_steady(call: Call) -> Repeated:
                 latest = run_eagerly(call, call.copies(), log)
             finally:
                 log.draws.take_back()
-            problem = (
-                _change(previous, log) or _carried(around, log) or python_draws() or _jump(log)
-            )
+            problem = _change(previous, log) or _carried(around, log) or python_draws()
+            problem = problem or _jump(log) or _accumulated(call, log, latest)
             if problem is None:
                 return Repeated(outcome if first.draws.can_repeat else latest, len(log.steps))
     finally:
@@ -156,6 +155,27 @@ def _watch_python_draws(around: Surroundings) -> Callable[[], _Problem | None]:
         None,
     )
     return lambda: None if states() == before else problem
+
+
+def _accumulated(call: Call, log: _Log, outcome: Outcome) -> _Problem | None:
+    """Each run starts with the weights' `.grad` as it was. Try one with what the last one left."""
+    left = [
+        (x, x.grad, new) for x, new in log.assigned_grads if x.untyped_storage() not in log.made
+    ]
+    if not left:
+        return None
+    try:
+        for weight, _, new in left:
+            weight.grad = new
+        with outcome.draws.repeated():
+            again = run_eagerly(call, call.copies(), Bystander())
+    finally:
+        for weight, old, _ in left:
+            weight.grad = old
+    if difference(call, outcome, [*again.outputs, *again.inputs]) is None:
+        return None
+    cause = "Its results depend on the `.grad` that its last call left on a weight."
+    return cause, "Set that to None first, or use layerstack.grad.", None
 
 
 def _jump(log: _Log) -> _Problem | None:

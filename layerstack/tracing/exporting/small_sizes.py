@@ -2,14 +2,15 @@
 
 While torch traces, it takes such a size to be 2 or more, and keeps no record of a branch or a
 `squeeze` that it decided that way. So the function and the program are both run at those sizes,
-and the program refuses the ones at which they are not seen to agree.
+and the program refuses the ones at which they are not seen to agree. Values can agree by chance,
+so it also refuses a size at which the user's own code takes another way than on the example.
 """
 
 from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,9 +20,10 @@ from layerstack import private
 from layerstack.core.ops import Args, Kwargs, is_differentiable, map_tensors, op_of, tensors_in
 from layerstack.tracing.exporting import sizes
 from layerstack.tracing.exporting.call import Call
-from layerstack.tracing.exporting.eager import Bystander, difference, run_eagerly
+from layerstack.tracing.exporting.eager import Bystander, Outcome, difference, run_eagerly
 from layerstack.tracing.exporting.loading import flat_function
 from layerstack.tracing.exporting.metadata import Metadata
+from layerstack.tracing.exporting.paths import Path
 
 # For each tensor input, the dynamic dims: each is a factor times a symbol, plus an offset.
 Dims = list[dict[int, tuple[int, str, int]]]
@@ -65,29 +67,38 @@ def least_sizes(call: Call, program: Any, saved: Metadata, example_ops: int) -> 
         return {}
     run, least = flat_function(program.module(), saved), dict[str, int]()
 
-    def agree(inputs: list[Tensor]) -> bool | None:
-        """Compare the two on these inputs. `None` is for inputs on which either raises."""
-        trial = _Trial(example_ops)
+    def attempt(inputs: list[Tensor]) -> tuple[Outcome, Path]:
+        trial, path = _Trial(example_ops), Path()
         try:
-            try:
-                eager = run_eagerly(call, [x.clone() for x in inputs], trial)
-            finally:
-                trial.draws.take_back()
+            return path.follow(lambda: run_eagerly(call, inputs, trial)), path
+        finally:
+            trial.draws.take_back()
+
+    def compare(inputs: list[Tensor]) -> tuple[bool, Path] | None:
+        """Tell whether the two agree, unless either raises on these inputs."""
+        try:
+            eager, path = attempt([x.clone() for x in inputs])
             with eager.draws.repeated(), torch.no_grad():
                 found = run_eagerly(run, inputs, _Trial(example_ops))
         except (Exception, _Endless):
             return None
-        is_alike = eager.form == saved.output
-        return is_alike and difference(call, eager, [*found.outputs, *found.inputs]) is None
+        results = [*found.outputs, *found.inputs]
+        return eager.form == saved.output and difference(call, eager, results) is None, path
+
+    def holds_at(values: dict[str, int]) -> bool:
+        trials = filter(None, map(compare, _trial_inputs(call, dims, values)))
+        known = list(itertools.islice(trials, 3))
+        if not known or not all(agrees for agrees, _ in known):
+            return False
+        return not known[-1][1].leaves(usual)  # The earlier ones may have filled a cache.
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        _, usual = attempt(call.copies())
         for group, value in itertools.product(_groups(symbols), (1, 0)):
-            if all(least.get(symbol, 0) <= value for symbol in group):
-                verdicts = map(agree, _trial_inputs(call, dims, dict.fromkeys(group, value)))
-                known = list(itertools.islice((v for v in verdicts if v is not None), 2))
-                if not known or not all(known):
-                    least.update(dict.fromkeys(group, value + 1))
+            is_open = all(least.get(symbol, 0) <= value for symbol in group)
+            if is_open and not holds_at(dict.fromkeys(group, value)):
+                least.update(dict.fromkeys(group, value + 1))
     for i, each in enumerate(dims):
         for dim, (factor, symbol, offset) in each.items():
             if symbol in least:
@@ -102,7 +113,7 @@ def _groups(symbols: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _trial_inputs(call: Call, dims: Dims, values: dict[str, int]) -> Iterator[list[Tensor]]:
-    """Yield parts of the example. Some have noise, since zeros or ones can hide a branch."""
+    """Yield parts of the example, most with noise, since zeros or ones can hide a branch."""
     noise = torch.Generator().manual_seed(0)
 
     def cut(x: Tensor, dynamic: dict[int, tuple[int, str, int]], at_end: bool) -> Tensor:
@@ -118,9 +129,13 @@ def _trial_inputs(call: Call, dims: Dims, values: dict[str, int]) -> Iterator[li
         part = torch.rand(x.shape, generator=noise, device="cpu").to(x) / 4
         return x * (1 - part) + part / 2  # A probability stays one.
 
-    for at_end in (False, True):
-        for change in (noisy, torch.clone):
-            yield [change(cut(x, each, at_end)) for x, each in zip(call.tensors, dims, strict=True)]
+    def unrelated(x: Tensor) -> Tensor:
+        numbers = 3 * torch.randn(x.shape, generator=noise, device="cpu")
+        return (numbers if is_differentiable(x) else numbers > -2).to(x)
+
+    changes: list[Callable[[Tensor], Tensor]] = [unrelated, noisy, torch.clone]
+    for at_end, change in itertools.product((False, True), changes):
+        yield [change(cut(x, each, at_end)) for x, each in zip(call.tensors, dims, strict=True)]
     # Integers may be indices into the dim that has shrunk.
     parts = (cut(x, each, False) for x, each in zip(call.tensors, dims, strict=True))
     yield [noisy(x) if is_differentiable(x) else x.zero_() for x in parts]

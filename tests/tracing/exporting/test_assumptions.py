@@ -38,7 +38,10 @@ def doubled_until_large(x):
     ("fn", "least"),
     [
         (lambda x: x.sin() / x.shape[0], 0),
-        (lambda x: x + 0 if x.shape[0] > 1 else x * 1, 0),
+        (lambda x: x.clamp(max=1e3 if x.shape[0] == 1 else 1e9), 2),
+        (lambda x: x + 1e-9 if x.shape[0] > 1 else x * 1, 2),
+        (lambda x: layerstack.cond(x.shape[0] == 1, torch.sin, torch.cos, (x,)), 0),
+        (lambda x: (x.relu(), x * 1)[min(x.shape[0], 2) // 2], 2),
         (lambda x: x * (2 if x.shape[0] == 1 else 1), 2),
         (lambda x: x.mean(0) if x.shape[0] else x.new_zeros(2), 1),
         (lambda x: x.squeeze(), 0),
@@ -149,6 +152,11 @@ class WarmingUp:
         return x * 2 if self.steps > 100 else x * 1
 
 
+def accumulating():
+    weight = nn.Parameter(torch.ones(2))
+    return lambda x: ((weight * (x + 1)).sum().backward(), weight.grad * 1)[1]
+
+
 def rarely(draw):
     return lambda x: x * 2 if draw() < 1e-9 else x * 1
 
@@ -156,7 +164,7 @@ def rarely(draw):
 @pytest.mark.parametrize(
     "make",
     [
-        *(delayed, queued, Averaging, WarmingUp),
+        *(delayed, queued, Averaging, WarmingUp, accumulating),
         lambda: lambda x: x + 1e-12 * random.SystemRandom().random(),
         lambda: lambda x: x + 1e-12 * torch.from_numpy(np.random.default_rng().random(2)).to(x),
         lambda: lambda x: x * 2 if random.random() < 1e-9 else x * 1,
@@ -195,6 +203,25 @@ def test_a_refused_function_keeps_its_state(exported):
     with pytest.raises(TransformError):
         exported(module, torch.ones(2))
     assert not module.mean.any()
+
+    class Peak(nn.Module):
+        def forward(self, x):
+            self.peak = torch.maximum(getattr(self, "peak", x), x)
+            return self.peak
+
+    with pytest.raises(TransformError):
+        exported(module := Peak(), torch.ones(2))
+    assert not hasattr(module, "peak")
+
+
+def test_a_tensor_assigned_in_an_argument_must_be_returned(exported):
+    def step(state):
+        state["h"] = state["h"] + 1
+        return state
+
+    assert exported(step, {"h": torch.ones(())})({"h": torch.zeros(())})["h"] == 1
+    with pytest.raises(UnsupportedError, match="its argument `state`"):
+        exported(lambda state: step(state)["h"] * 2, {"h": torch.ones(())})
 
 
 @pytest.mark.filterwarnings("ignore:The function assigns", "ignore::FutureWarning")

@@ -1,0 +1,48 @@
+"""The way that a call takes through the user's own Python code."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from layerstack.tracing.surroundings import is_own_code
+
+T = TypeVar("T")
+
+
+class Path:
+    """For each instruction that ran, those that came next."""
+
+    def __init__(self) -> None:
+        self._next: defaultdict[tuple[CodeType, int], set[int]] = defaultdict(set)
+
+    def follow(self, fn: Callable[[], T]) -> T:
+        debugger = sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 needs one such frame beforehand.
+        sys.settrace(self._enter)
+        try:
+            return fn()
+        finally:
+            sys.settrace(debugger)
+
+    def _enter(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if not is_own_code(frame.f_code) or "site-packages" in frame.f_code.co_filename:
+            return None
+        frame.f_trace_opcodes, last = True, -1
+
+        def step(frame: FrameType, event: str, arg: Any) -> Any:
+            nonlocal last
+            if event == "opcode":
+                self._next[frame.f_code, last].add(frame.f_lasti)
+                last = frame.f_lasti
+            return step
+
+        return step
+
+    def leaves(self, other: Path) -> bool:
+        """Whether this call, at a branch that both reached, went a way that the other never did."""
+        shared = (place for place in self._next if place in other._next and place[1] >= 0)
+        return any(not self._next[place] <= other._next[place] for place in shared)
