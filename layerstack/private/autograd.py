@@ -54,6 +54,12 @@ def in_backward() -> bool:
     return bool(_graph_task_id() != -1)
 
 
+def hooks_of(tensor: Tensor) -> list[Any]:
+    """Return the gradient hooks that Python code has put on a tensor."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
 def relink_view(view: Tensor) -> None:
     """Have autograd connect a view to a base that has only now come to require grad."""
     version = view._version

@@ -29,6 +29,7 @@ from layerstack.interpreters.functions.calls import (
 )
 from layerstack.interpreters.functions.looping import lane_by_lane
 from layerstack.interpreters.functions.opaque import attempt
+from layerstack.interpreters.plain_autograd.lane_hooks import chosen_lane, only_lane
 from layerstack.interpreters.vmap import lanes_of, meta_of
 from layerstack.rules.batched import Batched, BatchInfo, any_batched, lanes_first
 from layerstack.rules.given import follow_given_rule
@@ -191,11 +192,14 @@ class MappedRules:
 
         size = meta_of(self.layer).batch_size
         per_lane = backward and any(dim is not None for dim in self.outputs)
+        chosen = chosen_lane(self.layer.token) if backward else None
 
         def placed(result: Any, dim: int | None) -> Any:
             if result is None or (dim is None and not per_lane and not isinstance(result, Batched)):
                 return result
             lanes = lanes_first(result, size)
+            if chosen is not None:  # See NOTE [One lane at a time].
+                lanes = only_lane(chosen, lanes, 0)
             return lanes.sum(0) if dim is None else lanes.movedim(0, dim)
 
         return [placed(*pair) for pair in zip(seat(self.layer, body), targets, strict=True)]

@@ -155,16 +155,6 @@ def make_leaf(func: Any, *args: Any, **kwargs: Any) -> Any:
     return _require_grad(None, func(*args, **kwargs))
 
 
-def _retain_grad(func: Any, tensor: Tensor) -> None:
-    layer = handling_layer()
-    holder = tensor if layer is None else has_graph(layer) and state_holder(layer, tensor)
-    if layer is None or isinstance(holder, Tensor):
-        func(holder)
-    else:
-        wrapper_of(layer, tensor, separate=True)
-        below(layer, value_of(layer, tensor).retain_grad)
-
-
 def _read_grad(func: Any, tensor: Tensor) -> Any:
     layer = handling_layer()
     if layer is None:
@@ -280,6 +270,5 @@ REWRITES.update(
         _NATIVE.grad.__get__: _read_grad,
         _NATIVE.grad.__set__: _assign_grad,
         Tensor.requires_grad_: _require_grad,
-        Tensor.retain_grad: _retain_grad,
     }
 )

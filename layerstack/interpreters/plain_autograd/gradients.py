@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.modes import REWRITES
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
@@ -16,8 +16,9 @@ from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.late_leaves import check_recorded
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
 from layerstack.interpreters.batching.batched_tensor import batch
-from layerstack.interpreters.plain_autograd.engine import Gradients, Pass, run_engine
+from layerstack.interpreters.plain_autograd.engine import Gradients, LaneRows, Pass, run_engine
 from layerstack.interpreters.plain_autograd.flags import holds_state
+from layerstack.interpreters.plain_autograd.hooks import is_guarded
 from layerstack.interpreters.plain_autograd.levels import (
     below,
     handling_layer,
@@ -183,7 +184,7 @@ def _continued(layer: Interpreter, task: Pass) -> Gradients:
     for i, wanted in enumerate(task.inputs):
         others = [k for k, t in enumerate(task.outputs) if is_inner[k] and t is not wanted]
         outputs, seeds = ([each[k] for k in others] for each in task[:2])
-        probe = Pass(outputs, seeds, [wanted], True, False, task.row_dims)
+        probe = Pass(outputs, seeds, [wanted], True, False, task.row_dims, task.lane_rows)
         if others and _below(layer, probe)[0] is not None:
             raise UnsupportedError(
                 f"torch.autograd.grad under {layer.key.value} cannot follow this graph.",
@@ -214,11 +215,16 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> Gradients:
     wrappers: list[Any] = [wrapper_of(layer, t) for t in task.inputs]
     shared = [t for t, wrapper in zip(lowered.inputs, wrappers, strict=True) if wrapper is None]
     own = [wrapper.value for wrapper in wrappers if wrapper is not None]
+    # The pass must go on to these, to find out whether they have uses that their stand-ins miss.
+    guarded = [t for t in task.inputs if is_guarded(layer, t)]
 
     def run() -> Gradients:
-        first = lowered._replace(inputs=own, retain_graph=lowered.retain_graph or bool(shared))
+        retain = lowered.retain_graph or bool(shared)
+        first = lowered._replace(inputs=[*own, *guarded], retain_graph=retain)
         of_own = iter(gradients(first) if own else ())
-        of_shared = iter(_of_shared_inputs(lowered._replace(inputs=shared)) if shared else ())
+        of_shared = iter(
+            _of_shared_inputs(token, lowered._replace(inputs=shared)) if shared else ()
+        )
         return [next(of_shared if wrapper is None else of_own) for wrapper in wrappers]
 
     dims = [0 if wrapper is None else rows + wrapper.lanes.dim for wrapper in wrappers]
@@ -235,7 +241,7 @@ def on_lanes(layer: Interpreter, task: Pass) -> Pass:
     return on_values(layer, task)._replace(outputs=outputs, seeds=seeds, retain_graph=retain)
 
 
-def _of_shared_inputs(task: Pass) -> Gradients:
+def _of_shared_inputs(vmap: Token, task: Pass) -> Gradients:
     """Under the layer below a vmap, get each lane's gradient for inputs that the lanes share."""
     size, rows = task.outputs[0].shape[0], task.row_dims
     parts = []
@@ -243,7 +249,10 @@ def _of_shared_inputs(task: Pass) -> Gradients:
         stop = min(start + _ROWS_AT_ONCE, size)
         seeds = [_one_lane_per_row(seed, rows, start, stop) for seed in task.seeds]
         retain = task.retain_graph or stop < size
-        parts.append(gradients(task._replace(seeds=seeds, retain_graph=retain, row_dims=rows + 1)))
+        by_lane = task._replace(lane_rows=(*task.lane_rows, LaneRows(vmap, start, rows + 1)))
+        parts.append(
+            gradients(by_lane._replace(seeds=seeds, retain_graph=retain, row_dims=rows + 1))
+        )
     columns: list[Any] = list(zip(*parts, strict=True))
     return [None if column[0] is None else torch.cat(column) for column in columns]
 
