@@ -23,15 +23,21 @@ Variables = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 def pull_back(
-    function: Callable[..., Tensor], primals: Sequence[Tensor | None], cotangent: Tensor
+    function: Callable[..., Tensor],
+    primals: Sequence[Tensor | None],
+    cotangent: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """Return the gradient of `function(*primals)` for each primal that is not None."""
+    """Return the gradient of `function(*primals)` for each primal that is not None.
+
+    With no `cotangent`, it is that of the sum.
+    """
 
     def body(variables: Variables) -> list[Tensor]:
         inputs = variables([x for x in primals if x is not None])
         given = iter(inputs)
         output = function(*(None if x is None else next(given) for x in primals))
-        grads = _gradients([output], inputs, [cotangent.reshape(output.shape)])
+        seed = torch.ones_like(output) if cotangent is None else cotangent.reshape(output.shape)
+        grads = _gradients([output], inputs, [seed])
         return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
 
     grads = iter(under_grad(body))
@@ -57,10 +63,29 @@ def push_forward(
         # Any values would do, but at zero some backward formulas take a special path.
         cotangents = variables([torch.ones_like(outputs[i]) for i in moving])
         grads = _gradients([outputs[i] for i in moving], inputs, cotangents)
-        slopes = dict(zip(moving, _gradients(grads, cotangents, tangents), strict=True))
+        slopes = dict(zip(moving, linear_transpose(grads, cotangents, tangents), strict=True))
         return result, [slopes.get(i) for i in range(len(outputs))]
 
     return under_grad(body)
+
+
+def linear_transpose(
+    results: Sequence[Tensor | None], variables: Sequence[Tensor | None], vectors: Sequence[Any]
+) -> list[Tensor | None]:
+    """Apply to `vectors` the transpose of the linear map that made `results` from `variables`.
+
+    Those are variables of the Grad layer on top. None stands for zeros.
+    """
+    given = [x for x in variables if x is not None]
+    each = iter(_gradients(results, given, vectors))
+    return [None if x is None else next(each) for x in variables]
+
+
+def pairing(left: Sequence[Any], right: Sequence[Any]) -> Tensor | None:
+    """Return the real inner product of two lists of tensors, in which None stands for zeros."""
+    pairs = zip(left, right, strict=True)
+    terms = [(a.conj() * b).sum().real for a, b in pairs if a is not None and b is not None]
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def sparse_tangent_error(what: str) -> UnsupportedError:
@@ -75,7 +100,8 @@ def _gradients(
     outputs: Sequence[Tensor | None], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:
     pairs = zip(outputs, cotangents, strict=True)
-    live = [(y, u) for y, u in pairs if y is not None and y.requires_grad]
+    with private.no_torch_function():  # Which asks this layer alone.
+        live = [(y, u) for y, u in pairs if y is not None and u is not None and y.requires_grad]
     if not live:
         return [None] * len(inputs)
     ends, seeds = zip(*live, strict=True)

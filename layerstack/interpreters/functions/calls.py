@@ -241,6 +241,10 @@ class Lowered(CallBelow):
         return self.inner.vmap_rule(fills_context or any(self.needs))
 
 
+def backward_of(function: Any) -> Any:
+    return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+
+
 def revealed(reveal: Callable[[Tensor], Tensor], leaves: Args) -> list[Any]:
     return [reveal(x) if isinstance(x, Tensor) else x for x in leaves]
 

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from layerstack.core.ops import Args, leaves_in
+from layerstack.core.ops import Args, is_differentiable, leaves_in
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import base_of
 
 _SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
+_NOT_COMPUTED = (
+    int,
+    str,
+    type(None),
+    type,
+    ModuleType,
+    torch.nn.Module,
+    torch.nn.Parameter,
+    FunctionCtx,
+)
 
 
 class Context(FunctionCtx):
@@ -78,6 +91,39 @@ def _has_history(tensor: Tensor) -> bool:
             return False
         tensor = tensor.value
     return True
+
+
+def loose_values(value: Any, given: set[int], depth: int = 0) -> Iterator[Any]:
+    """Yield what a marked attribute holds that may depend on the inputs, but has no position.
+
+    `given` has the ids of values that `forward` did not compute.
+    """
+    if id(value) in given or type(value) is End or isinstance(value, _NOT_COMPUTED):
+        return
+    if isinstance(value, Tensor):
+        if is_differentiable(value):
+            yield value
+    elif isinstance(value, float | complex) or _is_inexact_array(value):
+        yield value
+    elif depth < 4 and isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from loose_values(item, given, depth + 1)
+    elif depth < 4:
+        # The numbers in an object are most likely settings.
+        found = loose_values(_contents(value), given, depth + 1)
+        yield from (x for x in found if not isinstance(x, float | complex))
+
+
+def _is_inexact_array(value: Any) -> bool:
+    return getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c")
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, functools.partial):
+        return [*value.args, *value.keywords.values()]
+    if isinstance(value, FunctionType):
+        return [x for cell in value.__closure__ or () for x in gc.get_referents(cell)]
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def _each(fn: Callable[[Any], Any], container: Any) -> Any:

@@ -13,10 +13,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.interpreter import Token, TransformType
 from layerstack.core.ops import Args, is_differentiable, tensors_in
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
@@ -49,13 +50,14 @@ def attempt(
     assert layer is not None
     handlers = layer.handlers
 
-    def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    def before_read(tensor: Tensor) -> None:
         if hidden(tensor):
             raise Opaque(token)
-        return handlers.reveal(layer, tensor)
+        if handlers.before_read is not None:
+            handlers.before_read(tensor)
 
     watching = copy.copy(layer)
-    watching.handlers = replace(handlers, reveal=reveal)
+    watching.handlers = replace(handlers, before_read=before_read)
     written = watch_writes(operands)
     try:
         result = run_on(watching, fn)
@@ -92,15 +94,20 @@ def watch_writes(operands: Args) -> Callable[[], list[Tensor]]:
     return lambda: [entry[0] for entry in before if is_written(*entry)]
 
 
+def holds_everywhere(condition: Tensor) -> bool:
+    """Tell whether all elements are true, in all the lanes of every vmap."""
+    return bool(torch.ops.aten._is_all_true.default(condition))
+
+
 def run_or_seal(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
     """Run a derivative rule where the layers see its ops, or else on plain tensors."""
     if top() is None:
         return rule(ends, seeds)
-    results = attempt(name, lambda: rule(ends, seeds), (ends, seeds), None, _is_transformed)
+    results = attempt(name, lambda: rule(ends, seeds), (ends, seeds), None, is_transformed)
     return sealed(name, LEAVES_TORCH, rule, ends, seeds) if results is None else results
 
 
-def _is_transformed(tensor: Tensor) -> bool:
+def is_transformed(tensor: Tensor) -> bool:
     """Whether the memory alone would leave out a derivative, or other lanes."""
     while isinstance(tensor, Wrapper):
         if tensor.token.key is TransformType.VMAP or is_differentiable(tensor):

@@ -10,14 +10,20 @@ from torch import Tensor
 from torch.autograd import Function
 
 from layerstack import private
-from layerstack.core.ops import Args, Kwargs
+from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors
 from layerstack.core.outline import Outline
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError
-from layerstack.interpreters.functions.calls import Call, Direction, Outcome
-from layerstack.interpreters.functions.context import Context, Ends, filled, fingerprint
-from layerstack.interpreters.functions.opaque import run_or_seal, sealed
-from layerstack.interpreters.functions.transposing import transpose
+from layerstack.interpreters.functions.calls import Call, Direction, Outcome, backward_of
+from layerstack.interpreters.functions.context import Context, End, Ends, filled, fingerprint
+from layerstack.interpreters.functions.cuts import run_rule, will_be_differentiated
+from layerstack.interpreters.functions.opaque import sealed
+from layerstack.interpreters.functions.origins import Origin, origin_of
+from layerstack.interpreters.functions.transposing import (
+    LinearStandIn,
+    is_being_transposed,
+    transpose,
+)
 from layerstack.private import is_once_differentiable
 
 _ONCE = "It is marked @once_differentiable."
@@ -41,15 +47,39 @@ class UserRules:
     inputs: tuple[Outline | None, ...]
     outputs: tuple[Outline | None, ...]
     differentiable: frozenset[int]
+    # Set if the ctx has values that may depend on the inputs. See NOTE [Intermediates].
+    origin: Origin | None = None
 
     def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
-        if direction == "jvp" and self.function.jvp is not Function.jvp:
-            return run_or_seal(f"{self.name}.jvp", self._jvp, ends, seeds)
-        name = f"{self.name}.backward"
+        if direction == "backward" and is_being_transposed():
+            needs = zip(self.inputs, self.attributes["needs_input_grad"].container, strict=True)
+            likes = [x if need else None for x, need in needs]
+            return LinearStandIn(self.name, self._linearized, len(ends), likes).results(ends, seeds)
+        return self._run(direction, direction == "jvp" and self._has_jvp(), ends, seeds)
+
+    def _has_jvp(self) -> bool:
+        return self.function.jvp is not Function.jvp
+
+    def _linearized(self, ends: Args, tangents: Args) -> list[Any]:
+        """Push tangents forward with only the ends that a backward is given."""
+        saved = leaves_in(End, [getattr(self.attributes.get("saved_for_forward"), "container", ())])
+        by_jvp = self._has_jvp() and all(ends[x.position] is not None for x in saved)
+        return self._run("jvp", by_jvp, ends, tangents)
+
+    def _run(self, direction: Direction, by_jvp: bool, ends: Args, seeds: Args) -> list[Any]:
         rule = self._backward if direction == "backward" else self._transposed
-        if is_once_differentiable(backward_of(self.function)):
-            return sealed(name, _ONCE, rule, ends, seeds)
-        return run_or_seal(name, rule, ends, seeds)
+        if not by_jvp and is_once_differentiable(backward_of(self.function)):
+            return sealed(f"{self.name}.backward", _ONCE, rule, ends, seeds)
+        one = None
+        if self.origin is not None and will_be_differentiated((ends, seeds)):
+            ends, one = self.origin.restored(ends)
+        if by_jvp:
+            results = run_rule(f"{self.name}.jvp", self._jvp, ends, seeds)
+        elif direction == "backward":
+            results = run_rule(f"{self.name}.backward", rule, ends, seeds)
+        else:
+            results = rule(ends, seeds)
+        return results if one is None else map_tensors(lambda y: y * one.to(y), results)
 
     def fingerprint(self) -> Hashable:
         return fingerprint(self.attributes), self.differentiable
@@ -91,9 +121,8 @@ class UserRules:
         return self._checked("jvp", self.function.jvp(ctx, *tangents), len(self.outputs))
 
     def _transposed(self, ends: Args, tangents: Args) -> list[Any]:
-        likes = enumerate(self.outputs)
-        zeros = [x.zeros() if x and i in self.differentiable else None for i, x in likes]
-        return transpose(self.name, lambda seeds: self._backward(ends, seeds), zeros, tangents)
+        likes = [x if i in self.differentiable else None for i, x in enumerate(self.outputs)]
+        return transpose(self.name, self._backward, ends, likes, tangents)
 
     def _checked(self, method: str, result: Any, count: int) -> list[Any]:
         results = list(result) if isinstance(result, tuple) else [result]
@@ -111,10 +140,6 @@ class UserRules:
         )
 
 
-def backward_of(function: Any) -> Any:
-    return function.backward if function.vjp is Function.vjp else function.vjp
-
-
 def _dense(seeds: Args, likes: Sequence[Outline | None]) -> list[Any]:
     return [x.zeros() if g is None and x else g for g, x in zip(seeds, likes, strict=True)]
 
@@ -130,6 +155,12 @@ class UserCall(Call):
     given: tuple[Any, ...] = ()
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        ctx, shown, result = self.run_methods(inputs, needs)
+        with private.no_torch_function():
+            return self._outcome(ctx, inputs, shown, result)
+
+    def run_methods(self, inputs: Args, needs: Sequence[bool]) -> tuple[Context, Args, Any]:
+        """Return the filled ctx, the inputs as the methods saw them, and the result."""
         ctx = Context()
         ctx.needs_input_grad = tuple(needs)
         pairs = zip(inputs, needs, strict=True)
@@ -142,8 +173,7 @@ class UserCall(Call):
             result = self.function.forward(*shown, **self.keywords)
         if self.setup_context is not None:
             self.setup_context(ctx, shown, result)
-        with private.no_torch_function():
-            return self._outcome(ctx, inputs, shown, result)
+        return ctx, shown, result
 
     def has_derivative(self) -> bool:
         has_backward = backward_of(self.function) is not Function.backward
@@ -180,22 +210,38 @@ class UserCall(Call):
         varying = [i for i, y in enumerate(outputs) if _has_derivative(y) and id(y) not in constant]
 
         first_output = len(inputs)
+        # A constant that is handed on as an output gets its derivative from this call.
+        handed_on = {
+            i
+            for i in varying
+            if i not in dirty
+            and id(outputs[i]) in as_input
+            and any(ctx.needs_input_grad)
+            and not ctx.needs_input_grad[as_input[id(outputs[i])]]
+        }
         positions = {key: first_output + i for key, i in as_output.items()} | as_input
-        positions |= {id(outputs[i]): first_output + i for i in dirty}
+        positions |= {id(outputs[i]): first_output + i for i in (*dirty, *handed_on)}
         ends = Ends(positions, first_output + len(outputs))
         ctx.dirty_tensors = ctx.non_differentiable = ()
         attributes = {name: ends.mark(name, value) for name, value in vars(ctx).items()}
+        origin = None
+        if any(ctx.needs_input_grad):
+            origin = origin_of(self, inputs, result, attributes, ends, varying, bool(dirty))
         saved = ends.used.pop("to_save", set())
         ends.used.pop("saved_for_forward", None)
         held = set[int]().union(*ends.used.values())
         if is_once_differentiable(backward_of(self.function)):
             # So that a second derivative reaches the backward and raises, whatever was saved.
             held |= {i for i, need in enumerate(ctx.needs_input_grad) if need}
+        elif origin is not None:
+            held |= {i for i, x in enumerate(inputs) if isinstance(x, Tensor)}
 
         is_single = not isinstance(result, tuple)
         likes = _outlines(inputs), _outlines(outputs)
-        rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying))
+        rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying), origin)
         outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
+        for i in handed_on & {position - first_output for position in saved | held}:
+            outputs[i] = outputs[i].detach()  # Autograd would save the input in its place.
         tables = frozenset(saved), frozenset(held - saved), dirty, frozenset(varying)
         return Outcome(
             outputs, rules, ends.kept, *tables, is_single, grad_dtypes=ctx.output_grad_dtypes
