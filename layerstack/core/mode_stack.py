@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from torch.overrides import TorchFunctionMode
+
 from layerstack import private
 from layerstack.core.keys import LocalKeys
 from layerstack.private import force_keys, mode_count, pop_mode, push_mode
@@ -61,7 +63,20 @@ def find_mode() -> tuple[int, LayerMode] | None:
     return None
 
 
-def drop_function_mode(mode: object) -> None:
+def with_function_mode(mode: TorchFunctionMode, fn: Callable[[], T]) -> T:
+    """Run `fn` under `mode`. Unlike `with mode`, this leaves nothing behind after Ctrl-C."""
+    try:
+        private.push_function_mode(mode)
+        return fn()
+    finally:
+        try:
+            _drop_function_mode(mode)
+        except BaseException:  # As in `swap_mode`.
+            _drop_function_mode(mode)
+            raise
+
+
+def _drop_function_mode(mode: object) -> None:
     """Not a plain pop, since `torch.set_default_device` puts its own mode under the others."""
     for index in range(private.function_mode_count() - 1, -1, -1):
         if private.function_mode_at(index) is mode:

@@ -14,7 +14,7 @@ import torch
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.keys import LocalKeys, SavedKeys
-from layerstack.core.mode_stack import drop_function_mode, find_mode, swap_mode
+from layerstack.core.mode_stack import find_mode, swap_mode, with_function_mode
 from layerstack.core.modes import Calls, Front, floor_keys
 from layerstack.errors import NOTED, Refusal, UnsupportedError, was_caught_outside
 
@@ -129,15 +129,7 @@ def _seeing_calls(fn: Callable[[], T]) -> T:
     with private.with_torch_function():
         if any(private.function_mode_at(i) is _CALLS for i in range(private.function_mode_count())):
             return fn()
-        try:
-            private.push_function_mode(_CALLS)
-            return fn()
-        finally:
-            try:
-                drop_function_mode(_CALLS)
-            except BaseException:  # As in `swap_mode`.
-                drop_function_mode(_CALLS)
-                raise
+        return with_function_mode(_CALLS, fn)
 
 
 def get_ready() -> None:

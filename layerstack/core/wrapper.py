@@ -247,11 +247,11 @@ def data_of(tensor: Tensor) -> Tensor:
     """Give what `.data` gives: a detached alias, whose writes no level's autograd counts."""
     detached = tensor.detach()
     with private.no_torch_function():
-        if detached.requires_grad:  # A backward that is being transposed must stay connected.
-            return detached
         sources = {id(level) for level in _levels(tensor)}
-        for level in _levels(detached):
-            if id(level) not in sources:
+        levels = [level for level in _levels(detached) if id(level) not in sources]
+        # Inside a backward a layer may ignore `detach`, and give a view. See NOTE [Cuts].
+        if all(private.base_of(level) is None for level in levels):
+            for level in levels:
                 twin = level.shallow_copy() if isinstance(level, Wrapper) else None
                 private.give_own_version(level, twin)
     return detached
@@ -269,6 +269,8 @@ def raw_read(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Call one of `RAW_READS`."""
     makes_array = name in ("numpy", "__array__", "__dlpack__") and not kwargs.get("force")
     if makes_array and _is_being_differentiated(tensor):
+        if (layer := top()) is not None and layer.handlers.before_read is not None:
+            layer.handlers.before_read(tensor)  # It may know a way to run on plain tensors.
         raise TransformError(
             f"{name} cannot read a tensor that requires grad.",
             "What is computed from the array would have no derivative.",

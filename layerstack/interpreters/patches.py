@@ -52,7 +52,7 @@ from layerstack.private import (
 )
 
 _lock = threading.Lock()
-_installed = _installed_in_dynamo = False
+_installed = _installed_in_dynamo = _installed_in_flex = False
 _starting = threading.local()
 _constructs = threading.local()
 _class_attribute = type.__getattribute__
@@ -109,7 +109,18 @@ def install_in_dynamo() -> None:
             _installed_in_dynamo = True
 
 
-ON_START.extend((install, install_in_dynamo))
+def install_in_flex_attention() -> None:
+    """Torch has no backward for it on a CPU, and says so early. Ours is made of ordinary ops."""
+    global _installed_in_flex
+    if _installed_in_flex or (module := sys.modules.get(private.FLEX_ATTENTION)) is None:
+        return
+    with _lock:
+        if not _installed_in_flex and hasattr(module, private.FLEX_DEVICE_CHECK):
+            _patch(module, private.FLEX_DEVICE_CHECK, lambda original, *tensors: None)
+            _installed_in_flex = True
+
+
+ON_START.extend((install, install_in_dynamo, install_in_flex_attention))
 
 
 def _patch(

@@ -93,7 +93,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     except Exception as error:
         _note_error(layer, error, op, args, kwargs)
         raise
-    if op in CHECKS and bool(result) is CHECKS[op]:
+    if op in CHECKS and under(layer.below, bool, result) is CHECKS[op]:
         _note_error(layer, None, op, args, kwargs)
     return op.hand_back(args, kwargs, result) if op.writes else result
 

@@ -86,6 +86,8 @@ COND_ENTRY, WHILE_ENTRY, SCAN_ENTRY = (
     "_while_loop_op_wrapper",
     "run_flattened_scan",
 )
+# The module of `flex_attention`, and its test of the operands' device.
+FLEX_ATTENTION, FLEX_DEVICE_CHECK = "torch.nn.attention.flex_attention", "_validate_device"
 # The module that enters a compiled function. It is imported only when something is compiled.
 DYNAMO_FRAMES = "torch._dynamo.eval_frame"
 # Its functions that choose what evaluates a frame, and that start a count of compiled ones.

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
-from layerstack.core.mode_stack import drop_function_mode
+from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.tracing import guards
@@ -41,11 +41,7 @@ class CallWatch(TorchFunctionMode):
         return handler(self, func, args, kwargs or {})
 
     def around(self, fn: Callable[[], T]) -> T:
-        try:
-            private.push_function_mode(self)
-            return fn()
-        finally:
-            drop_function_mode(self)
+        return with_function_mode(self, fn)
 
     def is_outside(self, tensor: Tensor) -> bool:
         return bool(self.recorder.attempt(self.recorder.tensors.is_outside, tensor))

@@ -69,7 +69,7 @@ def test_outside_a_transform_torch_runs_them_itself():
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
     "nesting",
-    [nestings.vmap, nestings.jit_vmap, nestings.vmap_functionalize, nestings.jvp_vmap],
+    [nestings.vmap_grad, nestings.jit_vmap, nestings.vmap_functionalize, nestings.jvp_vmap],
 )
 def test_flex_attention_gives_what_attention_with_a_bias_does(nesting):
     base, lag = rand(1, 4, 3, 4), torch.arange(3)[:, None] - torch.arange(3)
@@ -89,7 +89,6 @@ def test_flex_attention_gives_what_attention_with_a_bias_does(nesting):
         return scaled_dot_product_attention(q, q[:, :2], q[:, 2:].sin(), bias, enable_gqa=True)
 
     assert_close(*nesting(lambda x: (flex if layerstack.current_stack() else dense)(x, x)))
-    # On the CPU, torch refuses a query, key or value that requires grad.
     x, slopes = rand(2, 4)
     want = torch.autograd.functional.jacobian(partial(dense, x), slopes)
     assert_close(layerstack.jacrev(partial(flex, x))(slopes), want)

@@ -74,7 +74,7 @@ FAILING = {
     "write": lambda x: x.clone().index_fill_(0, x[:1].long(), 5.0),
     "one_hot": lambda x: nn.functional.one_hot(x[0].long(), 3).float(),
     "cholesky": lambda x: torch.linalg.cholesky(torch.diag(3 - x[0].expand(3)))[0],
-    "distribution": lambda x: torch.distributions.Normal(x, 3 - x[0]).log_prob(x),
+    "distribution": lambda x: torch.distributions.Normal(x, 3 - x[0], True).log_prob(x),
 }
 
 

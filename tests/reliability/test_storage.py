@@ -1,5 +1,6 @@
 """A wrapper has no memory. Reaching for it gives the real value or an error, never a crash."""
 
+import contextlib
 import copy
 import ctypes
 import io
@@ -11,7 +12,7 @@ import pytest
 import torch
 from torch.utils import dlpack
 
-from layerstack import DivergenceError, functionalize, grad, jit, jvp, vmap
+from layerstack import DivergenceError, UnsupportedError, functionalize, grad, jit, jvp, vmap
 
 
 def saved_and_loaded(t):
@@ -117,7 +118,8 @@ def try_every_access():
                 attempt(label, access, x.detach() * 2)
                 return x.sum()
 
-            transform(f, torch.tensor([1.0, 2.0, 3.0]))
+            with contextlib.suppress(UnsupportedError, DivergenceError):  # Caught, they come out.
+                transform(f, torch.tensor([1.0, 2.0, 3.0]))
             attempt(f"{way} after {name}", access, kept[0])
 
 

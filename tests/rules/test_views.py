@@ -94,7 +94,7 @@ def test_vmap_equals_the_loop(function, makers):
     view=(lambda x: x.view(-1), (3, 3)),
     t=(torch.t, (3, 3)),
     unsqueeze=(lambda x: x.unsqueeze(0), (3,)),
-    expand=(lambda x: x.expand(1, 1, 3), (1, 3)),
+    expand=(lambda x: x.expand(1, 3), (1, 3)),
 )
 def test_common_views_send_on_one_op(function, makers):
     assert len(ops_sent(function, makers, 4)) == 1

@@ -21,11 +21,14 @@ def encode(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Any:
-    if src_key_padding_mask is None or mask is not None or not _would_nest(encoder, src):
+    if src_key_padding_mask is None:
         return forward(encoder, src, mask, src_key_padding_mask, is_causal)
-    layers = copy.copy(encoder)
-    vars(layers)["norm"] = None  # It comes after the zeros.
-    output = forward(layers, src, mask, src_key_padding_mask, is_causal)
+    dense = copy.copy(encoder)
+    vars(dense)["use_nested_tensor"] = False
+    if mask is not None or not _would_nest(encoder, src):
+        return forward(dense, src, mask, src_key_padding_mask, is_causal)
+    vars(dense)["norm"] = None  # It comes after the zeros.
+    output = forward(dense, src, mask, src_key_padding_mask, is_causal)
     padded = src_key_padding_mask.bool()
     if getattr(encoder, "mask_check", True):  # All the padding must come at the end.
         padded = padded & (padded[:, 1:] >= padded[:, :-1]).all()

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token, TransformType
 from layerstack.core.keys import AUTOGRAD
+from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.modes import under
 from layerstack.core.ops import (
     Args,
@@ -262,8 +263,7 @@ def run_rule(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
 
     def watched(ends: Args, seeds: Args) -> list[Any]:
         try:
-            with watch:
-                return rule(ends, seeds)
+            return with_function_mode(watch, lambda: rule(ends, seeds))
         finally:
             watch.is_running = False
 

@@ -109,7 +109,8 @@ def generic(likes: Args, number: int) -> list[Any]:
         waves = (
             torch.polar(torch.ones_like(angles), angles) if like.dtype.is_complex else angles.sin()
         )
-        return (waves / torch.sym_max(count, 1) ** 0.5).to(like.dtype).view(like.shape)
+        scaled: Tensor = waves / torch.sym_max(count, 1) ** 0.5
+        return scaled.to(like.dtype).view(like.shape)
 
     return [None if like is None else values(like, i) for i, like in enumerate(likes)]
 
