@@ -46,6 +46,9 @@ def record_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
     if is_tracked:
         lowered = _Recorded(call, lambda fn: body.run(lambda: run_on(layer, fn)), lambda x: x)
         outcome = raised(beneath(layer, lambda: process_call(lowered, inputs)), inputs)
+        with private.no_torch_function():
+            nodes = (y.grad_fn for y in _tensors(outcome.outputs))
+            recorder.function_nodes.update(node for node in nodes if hasattr(node, "ends"))
     else:
         outcome = with_grad_modes(False, False, lambda: body.run(lambda: _forward(call, inputs)))
     if is_tracked or body.foreign:

@@ -8,6 +8,7 @@ still right.
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,6 +78,8 @@ class Recorder:
         # The arguments, by the ids of the aliases that the function got for them.
         self.originals: dict[int, Tensor] = {}
         self.facts = Facts()
+        # The autograd nodes of Functions, which hold tensors that the user has not stored.
+        self.function_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         # Set while the running code can be called again, and so may leave PyTorch.
         self.on_leaving: Callable[[], None] | None = None
 

@@ -102,7 +102,8 @@ def trace(
     recording = recorder.attempt(_finish, recorder, found, given, results, shape)
     found.forget()
     if recording is not None:
-        recorder.attempt(check_owners, recorder.tensors, recording.captured, results, given)
+        held = results, given, *(node.ends for node in recorder.function_nodes)
+        recorder.attempt(check_owners, recorder.tensors, recording.captured, *held)
     result = trees.unflatten(shape, map(recorder.original, results))
     return result, recorder.spoiled or recording
 
