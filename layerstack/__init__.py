@@ -13,6 +13,7 @@ from layerstack.core.interpreter import (
     VmapInterpreterMeta,
 )
 from layerstack.core.stack import ON_START, current_stack
+from layerstack.debugging.unwrapping import debug_unwrap
 from layerstack.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -33,7 +34,6 @@ from layerstack.errors import (
 )
 from layerstack.rules.batched import Batched
 from layerstack.rules.registry import register_batching_rule
-from layerstack.transforms.debug import debug_unwrap
 from layerstack.transforms.forward import jvp, linearize
 from layerstack.transforms.functional_call import functional_call
 from layerstack.transforms.functionalize import functionalize
@@ -48,30 +48,30 @@ from layerstack.transforms.vmap import vmap
 if TYPE_CHECKING:
     from layerstack import extend
     from layerstack.control.api import cond, scan, while_loop
+    from layerstack.debugging.check import check
+    from layerstack.debugging.explain import explain
+    from layerstack.exporting.api import export
+    from layerstack.exporting.loading import load
     from layerstack.extras.laplacian import laplacian
     from layerstack.extras.nonfinite import find_nonfinite
-    from layerstack.tracing.exporting.api import export
-    from layerstack.tracing.exporting.inspection import inspect
-    from layerstack.tracing.exporting.loading import load
+    from layerstack.inspecting.api import inspect
     from layerstack.tracing.jit import jit
-    from layerstack.transforms.check import check
     from layerstack.transforms.collectives import all_gather, axis_index, pmean, psum
-    from layerstack.transforms.explain import explain
     from layerstack.transforms.rearrange import rearrange
 
 # These are imported when first used, which keeps `import layerstack` quick.
 _HOMES = {
     "all_gather": "transforms.collectives",
     "axis_index": "transforms.collectives",
-    "check": "transforms.check",
+    "check": "debugging.check",
     "cond": "control.api",
-    "explain": "transforms.explain",
-    "export": "tracing.exporting.api",
+    "explain": "debugging.explain",
+    "export": "exporting.api",
     "find_nonfinite": "extras.nonfinite",
-    "inspect": "tracing.exporting.inspection",
+    "inspect": "inspecting.api",
     "jit": "tracing.jit",
     "laplacian": "extras.laplacian",
-    "load": "tracing.exporting.loading",
+    "load": "exporting.loading",
     "pmean": "transforms.collectives",
     "psum": "transforms.collectives",
     "rearrange": "transforms.rearrange",

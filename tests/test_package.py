@@ -16,7 +16,17 @@ from layerstack import private
 ROOT = Path(layerstack.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 # A part imports only from those before it.
-ORDER = ["errors", "private", "core", "rules", "interpreters", "transforms", "tracing", "control"]
+ORDER = ["errors", "private", "core", "rules", "interpreters", "functions", "ordinary"]
+ORDER += [
+    "transforms",
+    "graphs",
+    "passes",
+    "tracing",
+    "control",
+    "inspecting",
+    "exporting",
+    "debugging",
+]
 ORDER += ["extend", "extras", "__init__", "cli", "__main__"]
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from layerstack.errors import ArgumentError
-from layerstack.tracing.exporting.archive import printable
-from layerstack.tracing.exporting.inspection import Inspection, inspect
+from layerstack.inspecting.api import Inspection, inspect
+from layerstack.inspecting.archive import printable
 
 
 def add_to(commands: Any) -> None:

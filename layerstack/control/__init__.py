@@ -8,4 +8,9 @@ instead, so that the trace holds every path: see NOTE [A construct goes down the
 """
 
 # Importing these enters their rules.
-from layerstack.control import forward, mapped, reverse, torch_ops  # noqa: F401
+from layerstack.control import (
+    grad_rule,  # noqa: F401
+    jvp_rule,  # noqa: F401
+    torch_ops,  # noqa: F401
+    vmap_rule,  # noqa: F401
+)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.control import attempts, eager, floor, staged
-from layerstack.control.forms import Flat, Form, Leaves
+from layerstack.control import constructs, eager, floor, python_leaves
+from layerstack.control.signatures import Flat, Form, Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError
@@ -113,9 +113,9 @@ def _staged_or_eager(who: str, run: Callable[[Any], T], may_stage: bool = True) 
     """Call `run` with the module that is to run the construct."""
     if may_stage and floor.is_traced():
         try:
-            return run(attempts)
+            return run(python_leaves)
         except Unstageable as refusal:
-            staged.report(who, refusal)
+            constructs.report(who, refusal)
     return run(eager)
 
 

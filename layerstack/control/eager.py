@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.control.forms import Flat, Leaves
-from layerstack.interpreters.batching.branch import Takers
+from layerstack.control.branch import Takers
+from layerstack.control.signatures import Flat, Leaves
 
 # Gives a Python bool, or a 0-d boolean tensor.
 Test = Callable[..., Any]

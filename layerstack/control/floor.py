@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.control import staged
-from layerstack.control.forms import Flat, Leaves
-from layerstack.control.staged import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control import constructs
+from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable
 from layerstack.control.tapes import Tape
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import owns
 from layerstack.errors import user_line
-from layerstack.interpreters import functionalize
-from layerstack.interpreters.functional_tensor import make_functional
-from layerstack.interpreters.functions.calls import only_unwraps
-from layerstack.tracing.graph import add_call
+from layerstack.functions.protocol import only_unwraps
+from layerstack.graphs.graph import add_call
+from layerstack.graphs.recorder import Recorder
+from layerstack.interpreters.functionalize import layer as functionalize
+from layerstack.interpreters.functionalize.functional_tensor import make_functional
 from layerstack.tracing.jit import jit
-from layerstack.tracing.recorder import Recorder
 from layerstack.transforms.arguments import is_differentiable
 
 
@@ -43,19 +43,19 @@ def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors
     # An outside tensor may share memory with an argument whose writes are still to come.
     copies = [x if owns(layer, x) else x.clone() for x in operands]
     values = [functionalize.reveal(layer, x) for x in copies]
-    results = run_on(layer.below, lambda: staged.bind(construct, values))
+    results = run_on(layer.below, lambda: constructs.bind(construct, values))
     with private.no_torch_function():
         return run_on(layer.below, lambda: [make_functional(y, layer.token) for y in results])
 
 
 def at_custom(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
-    state, draws = layer.token.state, staged.is_random(construct)
+    state, draws = layer.token.state, constructs.is_random(construct)
     if isinstance(state, Stager):
-        step = functools.partial(staged.bind, construct)
+        step = functools.partial(constructs.bind, construct)
         return state.add_block(layer, step, [operands], construct.outlines, draws)
     if only_unwraps(layer):
         reveal = functools.partial(layer.handlers.reveal, layer)
-        return run_on(layer.below, lambda: staged.bind(construct, [*map(reveal, operands)]))
+        return run_on(layer.below, lambda: constructs.bind(construct, [*map(reveal, operands)]))
     if not isinstance(state, Recorder) or state.spoiled:
         assert isinstance(layer.meta, CustomInterpreterMeta)
         raise Unstageable(f"{layer.meta.name} must see each of its ops")
@@ -97,9 +97,9 @@ def at_floor(floor: None, construct: Construct, operands: Tensors) -> Leaves:
     return construct.run(construct.tapes, operands)
 
 
-staged.RULES[TransformType.FUNCTIONALIZE] = at_functionalize
-staged.RULES[TransformType.CUSTOM] = at_custom
-staged.RULES[TransformType.TORCH] = at_floor
+constructs.RULES[TransformType.FUNCTIONALIZE] = at_functionalize
+constructs.RULES[TransformType.CUSTOM] = at_custom
+constructs.RULES[TransformType.TORCH] = at_floor
 
 
 class Replayed:
@@ -111,7 +111,7 @@ class Replayed:
 
     def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
         if private.is_making_fx() or private.is_faking() or current_stack():
-            return tuple(staged.bind(self.construct, operands))
+            return tuple(constructs.bind(self.construct, operands))
         return self.run(self._functions, operands)
 
     def run(self, functions: Sequence[Flat], operands: Tensors) -> tuple[Tensor, ...]:

@@ -29,14 +29,14 @@ from layerstack.core.ops import (
     op_of,
     tensors_in,
 )
-from layerstack.core.outline import Outline
 from layerstack.core.reshaping import reshape_in_place
+from layerstack.core.shape_dtype import Outline
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import user_line
-from layerstack.interpreters.batching.collective_ops import NAMESPACE
-from layerstack.interpreters.functional_tensor import storage_of
-from layerstack.interpreters.functions.calls import Call, HandlersWithCalls, Outcome, process_call
+from layerstack.functions.protocol import Call, HandlersWithCalls, Outcome, process_call
+from layerstack.interpreters.functionalize.functional_tensor import storage_of
+from layerstack.interpreters.vmap.collective_ops import NAMESPACE
 
 T = TypeVar("T")
 aten = torch.ops.aten

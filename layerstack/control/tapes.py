@@ -12,7 +12,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
-from layerstack.core.outline import Outline
+from layerstack.core.shape_dtype import Outline
 from layerstack.core.stack import with_grad_modes
 
 # Stands among a result's sources for the random numbers that went into it.

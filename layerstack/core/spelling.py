@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.outline import Outline
+from layerstack.core.shape_dtype import Outline
 
 
 def describe(value: Any) -> str:

@@ -12,8 +12,10 @@ from layerstack.rules import load_rules
 def load_interpreters() -> None:
     """Import every module here, and the rules. That is too slow for `import layerstack`."""
     load_rules()
-    for module in pkgutil.walk_packages(__path__, prefix=f"{__name__}."):
-        importlib.import_module(module.name)
+    for part in ("interpreters", "functions", "ordinary"):
+        package = importlib.import_module(f"layerstack.{part}")
+        for module in pkgutil.walk_packages(package.__path__, prefix=f"{package.__name__}."):
+            importlib.import_module(module.name)
 
 
 ON_START.append(load_interpreters)

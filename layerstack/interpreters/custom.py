@@ -24,11 +24,7 @@ from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_ten
 from layerstack.core.stack import run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, value_in, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
-from layerstack.interpreters import functionalize
-from layerstack.interpreters.autodiff import derived
-from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
-from layerstack.interpreters.functional_tensor import storage_of
-from layerstack.interpreters.functions.calls import (
+from layerstack.functions.protocol import (
     Call,
     HandlersWithCalls,
     Lowered,
@@ -37,7 +33,11 @@ from layerstack.interpreters.functions.calls import (
     process_call,
     seeing_values,
 )
-from layerstack.interpreters.functions.wrapped import through
+from layerstack.functions.wrapped import through
+from layerstack.interpreters.autodiff import derived
+from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
+from layerstack.interpreters.functionalize import layer as functionalize
+from layerstack.interpreters.functionalize.functional_tensor import storage_of
 from layerstack.rules.derivatives.registry import DERIVATIONS
 from layerstack.rules.plans import plan_for
 

@@ -28,7 +28,7 @@ from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import run_on
 from layerstack.core.wrapper import data_of, innermost, room_of
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.calls.mapped import memory_of
+from layerstack.interpreters.vmap.queries import memory_of
 
 aten = torch.ops.aten
 

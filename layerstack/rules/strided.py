@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.outline import extent
+from layerstack.core.shape_dtype import extent
 from layerstack.errors import TransformError
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first

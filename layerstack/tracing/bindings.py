@@ -16,7 +16,7 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
-from layerstack.tracing.graph import info, is_tensor
+from layerstack.graphs.graph import info, is_tensor
 
 _found: dict[Hashable, Callable[..., Any]] = {}
 # What a binding passes for an option that was left out.

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack import private
+from layerstack import passes, private
 from layerstack.core import keys
 from layerstack.core.stack import with_grad_modes
-from layerstack.tracing import passes
-from layerstack.tracing.cache_keys import pattern
-from layerstack.tracing.graph import Info, Memory, info, op_in, outputs_of
-from layerstack.tracing.guards import GuardFailed, Undo
-from layerstack.tracing.passes.recycling import recycle_results
+from layerstack.graphs.cache_keys import pattern
+from layerstack.graphs.graph import Info, Memory, info, op_in, outputs_of
+from layerstack.graphs.guards import GuardFailed, Undo
+from layerstack.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
 from layerstack.tracing.trace import Trace
 

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from layerstack.core.ops import map_leaves
 from layerstack.errors import ArgumentError
-from layerstack.tracing.cache_keys import frozen
+from layerstack.graphs.cache_keys import frozen
 from layerstack.tracing.trace import Trace
 from layerstack.transforms import trees
 

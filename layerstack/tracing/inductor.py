@@ -14,8 +14,8 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import UnsupportedError
-from layerstack.tracing import guards
-from layerstack.tracing.graph import (
+from layerstack.graphs import guards
+from layerstack.graphs.graph import (
     Memory,
     add_call,
     has_effect,

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from typing_extensions import ParamSpec
 
-from layerstack import private
+from layerstack import passes, private
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.spelling import describe
 from layerstack.core.stack import get_ready
@@ -24,12 +24,13 @@ from layerstack.errors import (
     is_users,
     warn,
 )
-from layerstack.tracing import cache_keys, inductor, passes
+from layerstack.graphs import cache_keys
+from layerstack.graphs.guards import GuardFailed
+from layerstack.graphs.recorder import Refusal
+from layerstack.graphs.tensors import is_plain
+from layerstack.tracing import inductor
 from layerstack.tracing.compiled import Compiled, Lowering, in_plain_state
 from layerstack.tracing.graph_module import module_of
-from layerstack.tracing.guards import GuardFailed
-from layerstack.tracing.recorder import Refusal
-from layerstack.tracing.tensors import is_plain
 from layerstack.tracing.trace import Trace, trace
 from layerstack.transforms.arguments import check_choice
 

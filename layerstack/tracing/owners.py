@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.tracing.tensors import Spoiled, TensorTable
+from layerstack.graphs.tensors import Spoiled, TensorTable
 
 
 def check_owners(

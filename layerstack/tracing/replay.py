@@ -10,8 +10,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from layerstack.errors import SourceLine
+from layerstack.graphs.graph import line_of, op_in
 from layerstack.tracing.bindings import binding_for
-from layerstack.tracing.graph import line_of, op_in
 
 _FILE = "<layerstack.jit>"
 

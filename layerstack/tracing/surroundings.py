@@ -25,11 +25,11 @@ from torch.autograd import Function
 
 from layerstack import private
 from layerstack.errors import LIBRARY_FOLDERS
+from layerstack.graphs.cache_keys import SCALARS, frozen, is_array
+from layerstack.graphs.tensors import is_plain
 from layerstack.interpreters.custom import Definition
-from layerstack.interpreters.substitution import own_table, same_substitutes
+from layerstack.ordinary.substitution import own_table, same_substitutes
 from layerstack.tracing.bytecode import names_given_to, names_in, names_read
-from layerstack.tracing.cache_keys import SCALARS, frozen, is_array
-from layerstack.tracing.tensors import is_plain
 from layerstack.transforms.custom import Transform
 
 MAX_OBJECTS = 50_000

@@ -16,17 +16,17 @@ from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine, user_line
-from layerstack.interpreters.functions.calls import HandlersWithCalls
-from layerstack.tracing.cache_keys import SCALARS, frozen
-from layerstack.tracing.calls import CallWatch
+from layerstack.functions.protocol import HandlersWithCalls
+from layerstack.graphs.cache_keys import SCALARS, frozen
+from layerstack.graphs.functions import record_call
+from layerstack.graphs.graph import info, set_line
+from layerstack.graphs.guards import Undo
+from layerstack.graphs.python_api import CallWatch
+from layerstack.graphs.recorder import Recorder, Refusal, process, reveal, send_to_next
+from layerstack.graphs.tensors import Spoiled
 from layerstack.tracing.containers import write_back
-from layerstack.tracing.functions import record_call
-from layerstack.tracing.graph import info, set_line
-from layerstack.tracing.guards import Undo
 from layerstack.tracing.owners import check_owners
-from layerstack.tracing.recorder import Recorder, Refusal, process, reveal, send_to_next
 from layerstack.tracing.surroundings import Surroundings, Watched
-from layerstack.tracing.tensors import Spoiled
 from layerstack.tracing.unwritten import check_all_written
 from layerstack.transforms import trees
 

@@ -6,8 +6,8 @@ import re
 
 from torch.fx import Graph, Node
 
-from layerstack.tracing.graph import info, op_in, written_by
-from layerstack.tracing.tensors import Spoiled
+from layerstack.graphs.graph import info, op_in, written_by
+from layerstack.graphs.tensors import Spoiled
 
 _ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
 # The ops that take from an operand only its shape, or that may overwrite all of it.

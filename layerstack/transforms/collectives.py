@@ -14,10 +14,10 @@ from layerstack.core.interpreter import RandomnessType
 from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from layerstack.interpreters.batching.axes import Axis, axis_of
-from layerstack.interpreters.batching.collective_ops import collectives
-from layerstack.interpreters.batching.ranks import ranks_of, summing_dtype
-from layerstack.interpreters.batching.shards import Shard
+from layerstack.interpreters.vmap.axes import Axis, axis_of
+from layerstack.interpreters.vmap.collective_ops import collectives
+from layerstack.interpreters.vmap.ranks import ranks_of, summing_dtype
+from layerstack.interpreters.vmap.shards import Shard
 from layerstack.transforms import trees
 
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from layerstack.core.spelling import describe
 from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
+from layerstack.interpreters.autodiff.jvp import make_duals, tangent_of
 from layerstack.interpreters.autodiff.tracked import untrack
-from layerstack.interpreters.jvp import make_duals, tangent_of
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Function,
@@ -134,7 +134,7 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     That function reuses what was computed here, so it suits many directions at one point.
     """
     # Here, to keep the machinery for Functions out of `import layerstack`.
-    from layerstack.interpreters.functions.transposing import ALWAYS_RECORDING
+    from layerstack.functions.transposing import ALWAYS_RECORDING
 
     tape = Tape("linearize", func, primals, has_aux=False)
     slots = [i for i, leaf in enumerate(tape.outputs) if is_differentiable(leaf)]

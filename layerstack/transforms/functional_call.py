@@ -14,7 +14,7 @@ from layerstack import private
 from layerstack.core.spelling import describe
 from layerstack.core.stack import get_ready
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
-from layerstack.interpreters.substitution import ABSENT, Substitution, current_view, has_setter
+from layerstack.ordinary.substitution import ABSENT, Substitution, current_view, has_setter
 
 Named = Iterable[tuple[str, Tensor]]
 

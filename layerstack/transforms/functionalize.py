@@ -7,7 +7,7 @@ from typing import Any
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import seat
-from layerstack.interpreters.functionalize import reveal
+from layerstack.interpreters.functionalize.layer import reveal
 from layerstack.interpreters.ties import settle_loans
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, check_choice, named_after

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
 from layerstack.errors import ArgumentError, TransformError
-from layerstack.interpreters.batching.batched_tensor import as_stacked
+from layerstack.interpreters.vmap.batched_tensor import as_stacked
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (

@@ -15,12 +15,12 @@ from layerstack.core.stack import seat
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import DivergenceError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
-from layerstack.interpreters.batching.axes import Axis, named_layer
-from layerstack.interpreters.batching.batched_tensor import batch
-from layerstack.interpreters.batching.reruns import Rerun, Rewinds, Split
-from layerstack.interpreters.batching.writes_once import WritesOnce
 from layerstack.interpreters.ties import settle_loans
-from layerstack.interpreters.vmap import check_handled_errors, lanes_of
+from layerstack.interpreters.vmap.axes import Axis, named_layer
+from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.layer import check_handled_errors, lanes_of
+from layerstack.interpreters.vmap.reruns import Rerun, Rewinds, Split
+from layerstack.interpreters.vmap.writes_once import WritesOnce
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
 

@@ -14,9 +14,9 @@ from layerstack.core.ops import is_differentiable
 from layerstack.core.spelling import describe
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
-from layerstack.interpreters import grad as grad_layer  # noqa: F401  # Enters its handlers.
+from layerstack.interpreters.autodiff import grad as grad_layer  # noqa: F401  # Enters its handlers.
 from layerstack.interpreters.autodiff.tracked import track, untrack
-from layerstack.interpreters.plain_autograd.engine import Pass, run_engine
+from layerstack.ordinary.autograd.engine import Pass, run_engine
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Argnums,

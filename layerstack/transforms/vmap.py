@@ -11,8 +11,8 @@ from torch import Tensor
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
-from layerstack.interpreters.batching.axes import Axis
-from layerstack.interpreters.batching.batched_tensor import as_stacked
+from layerstack.interpreters.vmap.axes import Axis
+from layerstack.interpreters.vmap.batched_tensor import as_stacked
 from layerstack.rules.batched import Batched
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (

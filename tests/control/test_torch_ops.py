@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 import layerstack
 from layerstack import jit, vmap
+from tests import nestings
 from tests.control.programs import PROGRAMS, composed, expected, inputs
 from tests.oracles import rand
-from tests.programs import nestings
 
 TORCH = SimpleNamespace(cond=torch.cond, while_loop=while_loop, scan=scan)
 ops = torch.ops.higher_order

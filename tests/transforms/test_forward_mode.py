@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import layerstack as ls
+from tests.nestings import mlp
 from tests.oracles import rand
-from tests.programs.nestings import mlp
 
 
 @pytest.mark.parametrize(

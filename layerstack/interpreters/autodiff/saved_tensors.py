@@ -24,7 +24,7 @@ from layerstack.core.stack import current_stack, on_floor, top
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import TransformError
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
-from layerstack.interpreters.batching.batched_tensor import BatchedTensor
+from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.private import (
     Hooks,
     pop_saved_tensors_hooks,

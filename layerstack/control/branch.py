@@ -1,0 +1,299 @@
+"""The layer around code that only some lanes should run: a branch, or one turn of a loop.
+
+NOTE [Donors]
+All lanes run the code, since the layers around it keep one batch size, and the results of those
+that should not are thrown away afterwards. That alone is not enough: on their values the code may
+raise, and a NaN survives being multiplied by a zero cotangent. So those lanes never see their own
+values. Each tensor from outside, be it an operand or captured, is replaced on first use by a
+*stand-in*, in which they hold a detached copy from a *donor*, a lane that does run the code.
+
+A view of such a tensor counts as from outside too. A write to either is made on a copy of its
+stand-in, and then stored in the tensor itself for the lanes that run the code, so every alias
+sees it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import (
+    CustomInterpreterMeta,
+    Interpreter,
+    RandomnessType,
+    TransformType,
+)
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
+from layerstack.core.wrapper import Wrapper
+from layerstack.errors import UnsupportedError
+from layerstack.functions.protocol import Call, HandlersWithCalls, Outcome, process_call
+from layerstack.interpreters.vmap.axes import axis_of
+from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.collective_ops import NAMESPACE
+from layerstack.interpreters.vmap.layer import lanes_of
+from layerstack.interpreters.vmap.queries import memory_of
+from layerstack.rules.batched import Batched
+
+T = TypeVar("T")
+
+
+class Fork:
+    """One vmap whose lanes each decide for themselves. `layers` runs from the top down to it."""
+
+    def __init__(self, layers: list[Interpreter], mask: Tensor, lanes: Batched) -> None:
+        self.layers, self.vmap, self.mask, self._lanes = layers, layers[-1], mask, lanes
+
+    @cached_property
+    def _donor(self) -> Tensor:
+        return self._lanes.value.byte().argmax(0, keepdim=True)
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        """From user code on the top layer, replace the other lanes. See NOTE [Donors]."""
+        if not self._concerns(x):
+            return x
+        donated = self._donated(self.layers, x.detach())
+        for tensor in (self.mask, donated):  # Made beneath any enclosing branch, but part of it.
+            for layer in self.layers:
+                if isinstance(layer.token.state, Branch):
+                    layer.token.state.note(tensor, may_write=False)
+        return torch.where(self.mask.to(x.device), x, donated)
+
+    def _concerns(self, x: Tensor) -> bool:
+        """Whether each lane has its own value of `x`, or will have its own gradient."""
+        grads = [layer.token for layer in self.layers if layer.key is TransformType.GRAD]
+        fresh = self.vmap.token.state.fresh
+        with private.no_torch_function():
+            while isinstance(x, Wrapper) and x not in fresh:
+                if x.token is self.vmap.token or (x.token in grads and x.requires_grad):
+                    return True
+                x = x.value
+        if not fresh.any_promoted or x not in fresh:
+            return False
+        return isinstance(run_on(self.vmap, lambda: lanes_of(self.vmap, x)), Batched)
+
+    def _donated(self, layers: list[Interpreter], x: Tensor) -> Tensor:
+        """Take `x` down to the vmap, and bring the donor's value back up."""
+        layer, rest = layers[0], layers[1:]
+
+        def below(fn: Callable[[], Tensor]) -> Tensor:
+            return run_on(layer.below, fn)
+
+        if layer.key is not TransformType.VMAP:
+            return below(lambda: self._donated(rest, layer.handlers.reveal(layer, x)))
+        lanes = lanes_of(layer, x)
+        if not isinstance(lanes, Batched):
+            return below(lambda: self._donated(rest, lanes)) if rest else lanes
+        value, dim = lanes.value, lanes.dim
+        if rest:
+            return batch(Batched(below(lambda: self._donated(rest, value)), dim), layer.token)
+        return below(lambda: value.index_select(dim, self._donor.to(value.device)).squeeze(dim))
+
+
+class Takers:
+    """The lanes, of all enclosing vmaps, in which a 0-d boolean tensor is true."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.forks: list[Fork] = []
+        self._mask = mask
+        stack = list(reversed(current_stack()))
+        while stack and stack[-1].key is not TransformType.VMAP:
+            stack.pop()
+        for depth in range(len(stack)):
+            mask = self._lower(stack[: depth + 1], mask)
+        # Whether there is any, as a tensor of the layer beneath the outermost vmap.
+        self._any = mask
+
+    def _lower(self, layers: list[Interpreter], mask: Tensor) -> Tensor:
+        layer = layers[-1]
+        if layer.key is not TransformType.VMAP:
+            return run_on(layer.below, lambda: layer.handlers.reveal(layer, mask))
+        lanes = run_on(layer, lambda: lanes_of(layer, mask))
+        if not isinstance(lanes, Batched):
+            return lanes
+        self.forks.append(Fork(layers, mask, lanes))
+        return run_on(layer.below, lanes.value.any)
+
+    def exist(self) -> bool:
+        return bool(self._any)
+
+    def run(self, who: str, fn: Callable[[], T], are_all: bool) -> T:
+        """Run `fn` for these lanes. What the others get from it is to be thrown away."""
+        if not self.forks:
+            return fn()
+        state = Branch(who, self._mask, self.forks, are_all)
+        handlers = HandlersWithCalls(
+            process, send_to_next, reveal, new_state=lambda: state, process_call=_pass_call_on
+        )
+        try:
+            return seat(Interpreter.custom(CustomInterpreterMeta(who), handlers), lambda _: fn())
+        finally:
+            state.stand_ins.clear()
+            state.views.clear()
+
+
+class Branch:
+    """Tells the tensors that were made under the layer from those that need a stand-in."""
+
+    def __init__(self, who: str, mask: Tensor, forks: list[Fork], all_take_it: bool) -> None:
+        self.who, self.mask, self.forks, self.all_take_it = who, mask, forks, all_take_it
+        self.stand_ins: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        # How each view of an outside tensor was made, and the tensors whose ids that relies on.
+        self.views: dict[int, tuple[Hashable, Tensor, Tensor]] = {}
+        self._inside: dict[int, tuple[weakref.ref[Tensor], bool]] = {}
+
+    def note(self, tensor: Tensor, may_write: bool) -> None:
+        self._inside[id(tensor)] = weakref.ref(tensor), may_write
+
+    def is_inside(self, tensor: Tensor) -> bool:
+        entry = self._inside.get(id(tensor))
+        return entry is not None and entry[0]() is tensor
+
+    def may_write(self, tensor: Tensor) -> bool:
+        return self.is_inside(tensor) and self._inside[id(tensor)][1]
+
+    def needs_stand_in(self, tensor: Tensor) -> bool:
+        return not self.all_take_it and not self.is_inside(tensor)
+
+    def key_of(self, tensor: Tensor) -> Hashable:
+        """Equal views share a stand-in, so `weight.T` in a loop is copied only once."""
+        return self.views[id(tensor)][0] if id(tensor) in self.views else id(tensor)
+
+
+def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+    branch: Branch = layer.token.state
+    if not branch.needs_stand_in(tensor):
+        return tensor
+
+    def replace() -> Tensor:
+        stand_in = tensor
+        for fork in branch.forks:
+            stand_in = fork.stand_in(stand_in)
+        return stand_in
+
+    key = branch.key_of(tensor)
+    if key not in branch.stand_ins:
+        # A first use under no_grad must not cut the later ones off.
+        branch.stand_ins[key] = tensor, with_grad_modes(True, True, replace)
+    return branch.stand_ins[key][1]
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    branch, below = layer.token.state, layer.below
+
+    def value_of(tensor: Tensor) -> Tensor:
+        return under(below, reveal, layer, tensor) if branch.needs_stand_in(tensor) else tensor
+
+    return below.handlers.process(below, op, *map_tensors(value_of, (args, kwargs)))
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op.is_composite:
+        return under(layer, op.run_composite, *args, **kwargs)
+    branch: Branch = layer.token.state
+    if op.is_random or op.namespace == NAMESPACE:
+        _check_reach(branch, op, args, kwargs)
+    if op.writes:
+        written = op.written(args, kwargs)
+        outside = [] if op.is_inplace_view else [x for x in written if not branch.is_inside(x)]
+        _check_writes(branch, op, [x for x in written if all(x is not y for y in outside)])
+        if outside:
+            return _write_outside(layer, op, args, kwargs, outside)
+    elif op.is_view and not branch.is_inside(args[0]):
+        return _view_outside(layer, op, args, kwargs)
+    results = send_to_next(layer, op, args, kwargs)
+    if op.namespace != NAMESPACE or op.name != "axis_index":  # That one needs a stand-in.
+        may_write = not op.is_view or branch.may_write(args[0])
+        for result in tensors_in(results):
+            if not branch.is_inside(result):
+                branch.note(result, may_write)
+    return results
+
+
+def _view_outside(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    branch, base = layer.token.state, args[0]
+    views = layer.below.handlers.process(layer.below, op, args, kwargs)
+    # A detached tensor may become a leaf with a gradient of its own.
+    if op.name != "detach" and not any(True for _ in tensors_in((args[1:], kwargs))):
+        recipe = branch.key_of(base), op, repr((args[1:], kwargs)), torch.is_grad_enabled()
+        for i, view in enumerate(tensors_in(views)):
+            branch.views.setdefault(id(view), ((recipe, i), view, base))
+    return views
+
+
+def _write_outside(
+    layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, targets: list[Tensor]
+) -> Any:
+    branch: Branch = layer.token.state
+
+    def write() -> Any:
+        copies = {} if branch.all_take_it else {id(x): reveal(layer, x).clone() for x in targets}
+        given = map_tensors(
+            lambda x: copies[id(x)] if id(x) in copies else reveal(layer, x), (args, kwargs)
+        )
+        results = op.overload(*given[0], **given[1])
+        for x in targets if copies else ():
+            x.copy_(torch.where(branch.mask.to(x.device), copies[id(x)], x))
+        return results
+
+    results = op.hand_back(args, kwargs, under(layer.below, write))
+    branch.stand_ins.clear()  # Any of them may stand for an alias of what was written.
+    for result in tensors_in(results):
+        if all(result is not x for x in targets):
+            branch.note(result, may_write=True)
+    return results
+
+
+def _pass_call_on(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+    """A Function gets stand-ins, so that its backward finds them among what it saved."""
+    branch: Branch = layer.token.state
+    outside = [x for x in tensors_in(inputs) if not branch.may_write(x)]
+
+    def below() -> Outcome:
+        values = [reveal(layer, x) if isinstance(x, Tensor) else x for x in inputs]
+        return process_call(call, values)
+
+    outcome = run_on(layer.below, below)
+    _check_writes(branch, call.name, [inputs[i] for i in outcome.dirty.values()])
+    borrowed = {memory_of(x) for x in (*outside, *(s for _, s in branch.stand_ins.values()))}
+    for result in tensors_in((outcome.outputs, outcome.kept)):
+        if not branch.is_inside(result):
+            branch.note(result, may_write=memory_of(result) not in borrowed)
+    return outcome
+
+
+def _check_writes(branch: Branch, writer: object, written: list[Tensor]) -> None:
+    if not all(map(branch.may_write, written)):
+        raise UnsupportedError(
+            f"{branch.who} cannot run {writer} here.",
+            "It reshapes an operand or a captured tensor in place, or writes one through an "
+            "autograd.Function, in code that each example decides for itself whether to run.",
+            "Return the new value instead, or write a clone.",
+        )
+
+
+def _check_reach(branch: Branch, op: Op, args: Args, kwargs: Kwargs) -> None:
+    """Refuse what needs every lane of an axis to take part."""
+    named, draws = op.bind(args, kwargs), op.draws(args, kwargs)
+    for axis in filter(None, (axis_of(fork.vmap) for fork in branch.forks)):
+        if op.name in ("psum", "all_gather") and named["name"] == axis.name:
+            raise UnsupportedError(
+                f"{op.name} cannot reach all the examples of the axis {axis.name!r}.",
+                f"It is inside a {branch.who} whose predicate may differ between them.",
+                f"Call it outside the {branch.who}, or decide by a value that they share, such as "
+                "the result of a psum.",
+            )
+        is_joint = named.get("generator") is not None
+        if draws and axis.shard and (is_joint or axis.shard.randomness is RandomnessType.SAME):
+            raise UnsupportedError(
+                f"{branch.who} cannot run {op} here.",
+                "The ranks of the mesh must make this draw together, and some may skip it.",
+                f"Draw the numbers before the {branch.who}.",
+            )

@@ -1,0 +1,160 @@
+"""The constructs as units that each layer handles, so that a trace can hold them whole.
+
+NOTE [A construct goes down the stack]
+Its functions are staged as tapes, and what they captured joins its operands. Each layer then
+rewrites the construct in terms of the layer below: a vmap of a loop is a loop of vmaps, the
+gradient of a `cond` a `cond` of gradients. Those rules are ordinary programs, which stage new
+constructs through the three functions here. At the bottom, jit records one node and export one of
+torch's higher-order ops. A layer that has no rule for a construct runs it as Python control flow,
+which is always right; a trace then holds only the path that was taken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.control import eager
+from layerstack.control.signatures import Flat, Leaves
+from layerstack.control.staging import Stager, Unstageable, stager_for
+from layerstack.control.tapes import Tape, dense
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.shape_dtype import Outline
+from layerstack.core.stack import top
+from layerstack.errors import warn
+
+Tensors = Sequence[Tensor]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Cond:
+    """Its operands are the predicate, then the inputs of both branches."""
+
+    tapes: tuple[Tape, Tape]
+    outlines: list[Outline]
+    name = "cond"
+
+    def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
+        return eager.cond(operands[0], functions[0], functions[1], list(operands[1:]))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class While:
+    """Its operands are the inputs of the test and of the body: the carry, then the constants."""
+
+    tapes: tuple[Tape, Tape]
+    outlines: list[Outline]
+    name = "while_loop"
+
+    def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
+        (test, body), (carry, constants) = functions, split(operands, len(self.outlines))
+        return eager.while_loop(
+            lambda *state: test(*state, *constants)[0],
+            lambda *state: body(*state, *constants),
+            carry,
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scan:
+    """Its operands are the carry, at least one sequence, and the constants."""
+
+    tapes: tuple[Tape]
+    outlines: list[Outline]
+    carries: int
+    sequences: int
+    name = "scan"
+
+    def parts(self, operands: Sequence[Any]) -> tuple[Leaves, Leaves, Leaves]:
+        carry, rest = split(operands, self.carries)
+        return carry, *split(rest, self.sequences)
+
+    def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
+        carry, xs, constants = self.parts(operands)
+
+        def step(state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+            return split(functions[0](*state, *slices, *constants), self.carries)
+
+        last, ys = eager.scan(step, carry, xs, xs[0].shape[0])
+        return [*last, *ys]
+
+
+Construct = Cond | While | Scan
+# Is called as user code with the layer on top, and raises `Unstageable` if it cannot do it.
+Rule = Callable[[Any, Any, Tensors], Leaves]
+RULES: dict[TransformType, Rule] = {}
+
+
+def split(values: Sequence[Any], count: int) -> tuple[Leaves, Leaves]:
+    return list(values[:count]), list(values[count:])
+
+
+def is_random(construct: Construct) -> bool:
+    return any(tape.draws for tape in construct.tapes)
+
+
+def cond(pred: Tensor, true_fn: Flat, false_fn: Flat) -> Leaves:
+    """The branches take no arguments."""
+    stager = Stager()
+    tapes = stager.stage(true_fn, ()), stager.stage(false_fn, ())
+    _check_alike(tapes[0].outlines, tapes[1].outlines)
+    return bind(Cond(tapes, tapes[0].outlines), [pred, *stager.operands])
+
+
+def while_loop(
+    test: Callable[..., Tensor], body: Flat, carry: Tensors, numbers: Collection[int] = ()
+) -> Leaves:
+    stager, fakes = stager_for(carry, numbers)
+    tapes = stager.stage(lambda *state: [test(*state)], fakes), stager.stage(body, fakes)
+    _check_alike(tapes[1].outlines, [Outline.of(x) for x in carry])
+    return bind(While(tapes, tapes[1].outlines), stager.operands)
+
+
+def scan(
+    step: Callable[[Leaves, Leaves], tuple[Leaves, Leaves]],
+    carry: Tensors,
+    xs: Tensors,
+    numbers: Collection[int] = (),
+) -> tuple[Leaves, Leaves]:
+    def body(*inputs: Tensor) -> Leaves:
+        state, ys = step(*split(inputs, len(carry)))
+        return [*state, *ys]
+
+    stager, fakes = stager_for(carry, numbers)
+    fakes += [stager.add_input(x, Outline.of(x)._replace(shape=x.shape[1:])) for x in xs]
+    tape = stager.stage(body, fakes)
+    last, ys = split(tape.outlines, len(carry))
+    _check_alike(last, [Outline.of(x) for x in carry])
+    stacked = [y._replace(shape=torch.Size([xs[0].shape[0], *y.shape])) for y in ys]
+    construct = Scan((tape,), [*last, *stacked], len(carry), len(xs))
+    return split(bind(construct, stager.operands), len(carry))
+
+
+def _check_alike(left: Sequence[Outline], right: Sequence[Outline]) -> None:
+    if list(left) != list(right):
+        raise Unstageable("a result's shape, dtype or device depends on the path")
+
+
+def bind(construct: Construct, operands: Tensors) -> Leaves:
+    """From user code, interpret a construct at every level of the current stack."""
+    if not construct.outlines:
+        return []
+    layer: Interpreter | None = top()
+    try:
+        rule = RULES[layer.key if layer else TransformType.TORCH]
+        return rule(layer, construct, [dense(x) for x in operands])
+    except Unstageable as refusal:
+        report(construct.name, refusal)
+    return construct.run(construct.tapes, operands)
+
+
+def report(name: str, refusal: Unstageable) -> None:
+    """Jit can trace again when the path changes, but an exported program cannot."""
+    if private.is_making_fx():
+        place = f"\n{refusal.line}" if refusal.line else ""
+        warn(f"This {name} is traced along one path and not whole, since {refusal.reason}.{place}")

@@ -1,0 +1,279 @@
+"""A staged construct at a Grad layer: one node, whose backward is another construct.
+
+The backward runs each function again, so it needs only the states that they started from. A scan
+keeps them. A loop cannot, since no shape may depend on its trip count: it keeps the count, and
+works each state out again, from checkpoints about the square root of that count apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.control import constructs
+from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control.signatures import Leaves
+from layerstack.control.staging import Unstageable
+from layerstack.control.tapes import picked, replaced, spread
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.ops import Args
+from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.functions.nodes import as_autograd, attach_node, modes_below
+from layerstack.functions.protocol import Direction, Outcome
+from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
+from layerstack.interpreters.autodiff.tracked import lift, track
+from layerstack.transforms import reverse
+from layerstack.transforms.arguments import is_differentiable
+
+# Cotangents or gradients, by the position of their value.
+Cotangents = dict[int, Tensor]
+
+
+def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
+    token, count = layer.token, len(construct.outlines)
+    if token.state.has_duals:
+        raise Unstageable("torch.autograd.forward_ad follows it inside a grad")
+    lifted, needs, varying = lift_operands(layer, construct, operands)
+    values, modes = [x.value for x in lifted], modes_below(layer)
+    forward = _with_residuals if varying else constructs.bind
+    results = run_on(
+        layer.below, lambda: with_grad_modes(*modes, lambda: forward(construct, values))
+    )
+    with private.no_torch_function():
+        outputs: Leaves = [track(y, token) for y in results]
+    if not varying:
+        return outputs
+    # Residuals are differentiable outputs, so that the backward can be differentiated too.
+    varying |= {i for i in range(count, len(outputs)) if is_differentiable(outputs[i])}
+    return attach(layer, Backward(construct, len(lifted), needs), lifted, outputs, varying)[:count]
+
+
+def lift_operands(
+    layer: Interpreter, construct: Construct, operands: Tensors
+) -> tuple[Leaves, frozenset[int], set[int]]:
+    """Return the layer's wrappers, which of them its graph records, and which outputs it will."""
+    records = torch.is_grad_enabled() and getattr(layer.meta, "records", True)
+    with private.no_torch_function():
+        lifted = [lift(layer.token, x) for x in operands]
+        needs = frozenset(i for i, x in enumerate(lifted) if records and x.requires_grad)
+    varying = _varying(construct, needs)
+    if varying and constructs.is_random(construct):
+        raise Unstageable("its backward pass would draw other random numbers")
+    return lifted, needs, varying
+
+
+def attach(
+    layer: Interpreter,
+    rules: Backward,
+    lifted: Leaves,
+    outputs: Leaves,
+    varying: set[int],
+    tangents: Args = (),
+) -> Leaves:
+    """Put a construct's outputs, and their tangents if any, into the layer's graph."""
+    residuals = range(len(lifted) + len(rules.construct.outlines), len(lifted) + len(outputs))
+    saved = frozenset([*range(len(lifted)), *residuals])
+    outcome = Outcome(outputs, rules, saved=saved, differentiable=frozenset(varying))
+
+    def add_node() -> Outcome:
+        return attach_node(rules.construct.name, layer.token, lifted, outcome, lambda _: tangents)
+
+    return as_autograd(layer, lambda: with_level_hooks(add_node)).outputs
+
+
+constructs.RULES[TransformType.GRAD] = at_grad
+
+
+def _active(construct: While | Scan, needs: frozenset[int]) -> set[int]:
+    """Return the inputs of a loop's body that may depend on what is differentiated."""
+    body = construct.tapes[-1]
+    return spread(lambda found: body.reached_from(found, "derivative"), needs, _carries(construct))
+
+
+def _carries(construct: While | Scan) -> int:
+    return construct.carries if isinstance(construct, Scan) else len(construct.outlines)
+
+
+def _varying(construct: Construct, needs: frozenset[int]) -> set[int]:
+    """Return the outputs that may."""
+    if isinstance(construct, Cond):
+        inputs = [i - 1 for i in needs]
+        return {i for tape in construct.tapes for i in tape.reached_from(inputs, "derivative")}
+    active = _active(construct, needs)
+    carried = {i for i in active if i < _carries(construct)}
+    return carried | construct.tapes[-1].reached_from(active, "derivative")
+
+
+def _with_residuals(construct: Construct, operands: Tensors) -> Leaves:
+    """Run a construct, and add to its results what the backward needs beside the operands."""
+    if isinstance(construct, Cond):
+        return constructs.bind(construct, operands)
+    if isinstance(construct, Scan):
+        carry, xs, constants = construct.parts(operands)
+
+        def step(state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+            after, ys = split(construct.tapes[0](*state, *slices, *constants), len(carry))
+            return after, ys + state
+
+        last, ys = constructs.scan(step, carry, xs)
+        return last + ys
+    (test, body), (carry, constants) = construct.tapes, split(operands, len(construct.outlines))
+    return constructs.while_loop(
+        lambda *state: test(*state[:-1], *constants)[0],
+        lambda *state: [*body(*state[:-1], *constants), state[-1] + 1],
+        [*carry, torch.zeros((), dtype=torch.int64, device=test.outlines[0].device)],
+    )
+
+
+@dataclass(frozen=True)
+class Backward:
+    construct: Construct
+    operand_count: int
+    needs: frozenset[int]
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        construct, (operands, outputs) = self.construct, split(ends, self.operand_count)
+        residuals = outputs[len(construct.outlines) :]
+        cotangents = {i: seed for i, seed in enumerate(seeds) if seed is not None}
+        try:
+            if not residuals and not isinstance(construct, Cond):  # A Jvp layer keeps none.
+                residuals = _with_residuals(construct, operands)[len(construct.outlines) :]
+            if isinstance(construct, Cond):
+                grads = _cond(construct, operands, self.needs, cotangents)
+            elif isinstance(construct, While):
+                grads = _while(construct, operands, residuals[0], self.needs, cotangents)
+            else:
+                grads = _scan(construct, operands, residuals, self.needs, cotangents)
+        except Unstageable as refusal:
+            constructs.report(construct.name, refusal)
+        else:
+            return [grads.get(i) for i in range(len(operands))]
+        inputs = sorted(self.needs)
+        found = _pull(lambda *xs: _as_python(construct, xs), operands, inputs, cotangents)
+        return replaced([None] * len(operands), inputs, found)
+
+    def fingerprint(self) -> Hashable:
+        return self
+
+
+def _as_python(construct: Construct, operands: Tensors) -> Leaves:
+    """Give what `_with_residuals` gives that has a derivative, by Python control flow."""
+    if not isinstance(construct, Scan):
+        return construct.run(construct.tapes, operands)
+    (body,), count = construct.tapes, construct.carries
+    return construct.run([lambda *inputs: [*body(*inputs), *inputs[:count]]], operands)
+
+
+def _pull(fn: Any, values: Tensors, inputs: Sequence[int], cotangents: Cotangents) -> Leaves:
+    """Return the gradient of each of `inputs`."""
+    if not inputs or not cotangents:
+        return [torch.zeros_like(x) for x in picked(values, inputs)]
+
+    def restricted(*variables: Tensor) -> Leaves:
+        return picked(fn(*replaced(values, inputs, variables)), cotangents)
+
+    tape = reverse.Tape("grad", restricted, tuple(picked(values, inputs)), has_aux=False)
+    return tape.pull(list(cotangents.values()), False, torch.is_grad_enabled())
+
+
+def _cond(
+    construct: Cond, operands: Tensors, needs: frozenset[int], cotangents: Cotangents
+) -> Cotangents:
+    (pred, *values), (if_true, if_false) = operands, construct.tapes
+    inputs = sorted(
+        {i - 1 for i in needs} & (if_true.reaching(cotangents) | if_false.reaching(cotangents))
+    )
+    grads = constructs.cond(
+        pred,
+        lambda: _pull(if_true, values, inputs, cotangents),
+        lambda: _pull(if_false, values, inputs, cotangents),
+    )
+    return {i + 1: grad for i, grad in zip(inputs, grads, strict=True)}
+
+
+def _involved(construct: While | Scan, needs: frozenset[int], cotangents: Cotangents) -> list[int]:
+    """List the inputs of a loop's body that lie between what is differentiated and a cotangent.
+
+    Zeros pulled back through the others would turn into NaN wherever a slope is infinite.
+    """
+    body, count, outputs = construct.tapes[-1], _carries(construct), len(construct.outlines)
+    ys = [i for i in cotangents if count <= i < outputs]
+    seeded = [i % outputs if i >= outputs else i for i in cotangents if i not in ys]
+    live = spread(lambda found: body.reaching([*found, *ys]), seeded, count)
+    return sorted(_active(construct, needs) & (live | body.reaching([*live, *ys])))
+
+
+def _while(
+    construct: While,
+    operands: Tensors,
+    turns: Tensor,
+    needs: frozenset[int],
+    cotangents: Cotangents,
+) -> Cotangents:
+    body, count = construct.tapes[1], len(construct.outlines)
+    carry, constants = split(operands, count)
+    inputs = _involved(construct, needs, cotangents)
+    carried = [i for i in inputs if i < count]
+
+    def advance(state: Leaves, turns: Tensor) -> Leaves:
+        return constructs.while_loop(
+            lambda left, *_: left > 0,
+            lambda left, *state: [left - 1, *body(*state, *constants)],
+            [turns, *state],
+        )[1:]
+
+    def undo_turn(state: Leaves, grads: Leaves) -> Leaves:
+        """`grads` has the cotangents of the carry, then the sums so far for the constants."""
+        seeds, totals = split(grads, len(carried))
+        pulled = _pull(body, state + constants, inputs, dict(zip(carried, seeds, strict=True)))
+        seeds, terms = split(pulled, len(carried))
+        return seeds + [total + term for total, term in zip(totals, terms, strict=True)]
+
+    def undo_stretch(start: Leaves, turns: Tensor, grads: Leaves) -> Leaves:
+        return constructs.while_loop(
+            lambda left, *_: left > 0,
+            lambda left, *grads: [left - 1, *undo_turn(advance(start, left - 1), list(grads))],
+            [turns, *grads],
+        )[1:]
+
+    def undo_last_stretch(left: Tensor, *grads: Tensor) -> Leaves:
+        earlier = left - left.float().sqrt().long()
+        return [earlier, *undo_stretch(advance(carry, earlier), left - earlier, list(grads))]
+
+    grads = [cotangents[i] if i in cotangents else torch.zeros_like(operands[i]) for i in inputs]
+    grads = constructs.while_loop(lambda left, *_: left > 0, undo_last_stretch, [turns, *grads])[1:]
+    return dict(zip(inputs, grads, strict=True))
+
+
+def _scan(
+    construct: Scan,
+    operands: Tensors,
+    states: Leaves,
+    needs: frozenset[int],
+    cotangents: Cotangents,
+) -> Cotangents:
+    (body,), count, width = construct.tapes, construct.carries, construct.sequences
+    _, xs, constants = construct.parts(operands)
+    inputs = _involved(construct, needs, cotangents)
+    carried, fixed = [i for i in inputs if i < count], [i for i in inputs if i >= count + width]
+    sliced = [i for i in inputs if count <= i < count + width]
+    stacked = [i for i in cotangents if i >= count]
+
+    def step(grads: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+        (seeds, totals), (values, others) = split(grads, len(carried)), split(slices, count + width)
+        given = dict(zip(carried + stacked, seeds + others, strict=True))
+        pulled = _pull(lambda *xs: [*body(*xs), *xs[:count]], values + constants, inputs, given)
+        seeds, rest = split(pulled, len(carried))
+        ys, terms = split(rest, len(sliced))
+        return seeds + [total + term for total, term in zip(totals, terms, strict=True)], ys
+
+    start = [cotangents[i] if i in cotangents else torch.zeros_like(operands[i]) for i in carried]
+    start += [torch.zeros_like(x) for x in picked(operands, fixed)]
+    sequences = [x.flip(0) for x in (*states, *xs, *(cotangents[i] for i in stacked))]
+    last, ys = constructs.scan(step, start, sequences)
+    return dict(zip(carried + fixed + sliced, last + [y.flip(0) for y in ys], strict=True))

@@ -1,0 +1,72 @@
+"""Staging the user's functions, whose leaves need not all be tensors. These mirror `eager`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.control import constructs
+from layerstack.control.eager import Test
+from layerstack.control.signatures import Flat, Leaves
+from layerstack.control.staging import Unstageable
+from layerstack.control.tapes import replaced
+
+_NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leaves:
+    # Each branch's results, with `Tensor` in place of those that are tensors.
+    others: list[Leaves] = []
+
+    def tensors_of(branch: Flat) -> Leaves:
+        results = branch(*operands)
+        others.append([Tensor if isinstance(y, Tensor) else y for y in results])
+        if others[-1] != others[0]:
+            raise Unstageable("its branches return different Python values")
+        return [y for y in results if isinstance(y, Tensor)]
+
+    tensors = constructs.cond(pred, lambda: tensors_of(true_fn), lambda: tensors_of(false_fn))
+    return replaced(others[0], [i for i, y in enumerate(others[0]) if y is Tensor], tensors)
+
+
+def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
+    return constructs.while_loop(
+        lambda *state: _as_tensor(test(*state)),
+        lambda *state: _as_tensors(body(*state)),
+        _as_tensors(carry),
+        _numbers(carry),
+    )
+
+
+def scan(
+    step: Callable[[Leaves, Leaves], tuple[Leaves, Leaves]], carry: Leaves, xs: Leaves, length: int
+) -> tuple[Leaves, Leaves]:
+    def on_tensors(state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+        state, ys = step(state, slices[: len(xs)])
+        return _as_tensors(state), [y if isinstance(y, Tensor) else torch.tensor(y) for y in ys]
+
+    if length == 0:
+        raise Unstageable("it has no step")
+    return constructs.scan(
+        on_tensors, _as_tensors(carry), xs or [torch.zeros(length)], _numbers(carry)
+    )
+
+
+def _numbers(leaves: Leaves) -> list[int]:
+    return [i for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)]
+
+
+def _as_tensors(leaves: Leaves) -> Leaves:
+    return [_as_tensor(leaf) for leaf in leaves]
+
+
+def _as_tensor(leaf: Any) -> Tensor:
+    if isinstance(leaf, Tensor):
+        return leaf
+    kind = int if isinstance(leaf, torch.SymInt) else type(leaf)
+    if kind not in _NUMBER_TYPES:
+        raise Unstageable(f"it carries a Python {kind.__name__}")
+    return torch.full((), leaf, dtype=_NUMBER_TYPES[kind])

@@ -1,0 +1,160 @@
+"""A staged construct at a Vmap layer.
+
+Where the predicate differs between lanes, the layer below is given one that asks whether it holds
+for any of them, and the others take a donor's values as in NOTE [Donors].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.control import constructs
+from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control.signatures import Leaves
+from layerstack.control.staging import Unstageable
+from layerstack.control.tapes import DRAWS, Tape, spread
+from layerstack.core.interpreter import Interpreter, RandomnessType, TransformType
+from layerstack.core.stack import run_on
+from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.layer import lanes_of, meta_of
+from layerstack.rules.batched import Batched, lanes_first
+from layerstack.transforms.lanes import VmapCall
+
+# The results, and the positions of those that have lanes.
+Lowered = tuple[Leaves, set[int]]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The lanes of one vmap. They lie along dim 0 of the values whose positions are in a set."""
+
+    size: int
+    randomness: RandomnessType
+
+    def outputs(self, tape: Tape, mapped: Collection[int]) -> set[int]:
+        draws = [DRAWS] if self.randomness is RandomnessType.DIFFERENT else []
+        return tape.reached_from([*mapped, *draws], "value")
+
+    def run(
+        self, tape: Tape, values: Tensors, mapped: Collection[int], outputs: Collection[int]
+    ) -> Leaves:
+        inputs = [Batched(x) if i in mapped else x for i, x in enumerate(values)]
+        results, _ = VmapCall(lambda xs: tape(*xs), self.randomness).run(inputs, self.size)
+        return self.expanded(results, outputs)
+
+    def expanded(self, values: Leaves, positions: Collection[int]) -> Leaves:
+        return [lanes_first(x, self.size) if i in positions else x for i, x in enumerate(values)]
+
+
+def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
+    lanes = Lanes(meta_of(layer).batch_size, meta_of(layer).randomness)
+    if constructs.is_random(construct) and (
+        layer.token.state.rerun or lanes.randomness is RandomnessType.ERROR
+    ):
+        raise Unstageable("the vmap around it must see each random draw")
+    given = [lanes_of(layer, x) for x in operands]
+    mapped = {i for i, x in enumerate(given) if isinstance(x, Batched)}
+
+    def lower() -> Lowered:
+        values = [x.at(0) if isinstance(x, Batched) else x for x in given]
+        if not mapped and not constructs.is_random(construct):
+            return constructs.bind(construct, values), set()
+        if isinstance(construct, Cond):
+            return _cond(lanes, construct, values, mapped)
+        if isinstance(construct, While):
+            return _while(lanes, construct, values, mapped)
+        return _scan(lanes, construct, values, mapped)
+
+    results, outputs = run_on(layer.below, lower)
+    shared = [y for i, y in enumerate(results) if i not in outputs]
+    layer.token.state.fresh.note_new(shared)
+    with private.no_torch_function():
+        return [
+            batch(Batched(y), layer.token) if i in outputs else y for i, y in enumerate(results)
+        ]
+
+
+constructs.RULES[TransformType.VMAP] = at_vmap
+
+
+def _cond(lanes: Lanes, construct: Cond, operands: Tensors, mapped: set[int]) -> Lowered:
+    (pred, *values), (if_true, if_false) = operands, construct.tapes
+    inputs = {i - 1 for i in mapped if i}
+    if 0 not in mapped:
+        outputs = lanes.outputs(if_true, inputs) | lanes.outputs(if_false, inputs)
+        return constructs.cond(
+            pred,
+            lambda: lanes.run(if_true, values, inputs, outputs),
+            lambda: lanes.run(if_false, values, inputs, outputs),
+        ), outputs
+    outputs = set(range(len(construct.outlines)))
+
+    def taken(tape: Tape, mask: Tensor) -> Leaves:
+        return constructs.cond(
+            mask.any(),
+            lambda: lanes.run(tape, _stand_ins(mask, values, inputs), inputs, outputs),
+            lambda: lanes.expanded([outline.zeros() for outline in tape.outlines], outputs),
+        )
+
+    return _select(pred, taken(if_true, pred), taken(if_false, ~pred)), outputs
+
+
+def _while(lanes: Lanes, construct: While, operands: Tensors, mapped: set[int]) -> Lowered:
+    (test, body), count = construct.tapes, len(construct.outlines)
+    inputs = spread(lambda found: lanes.outputs(body, found), mapped, count)
+    differs = bool(lanes.outputs(test, inputs))
+    inputs |= set(range(count)) if differs else set()
+    outputs = {i for i in inputs if i < count}
+    carry, constants = split(lanes.expanded(list(operands), inputs - mapped), count)
+    if not differs:
+        return constructs.while_loop(
+            lambda *state: lanes.run(test, [*state, *constants], inputs, ())[0],
+            lambda *state: lanes.run(body, [*state, *constants], inputs, outputs),
+            carry,
+        ), outputs
+
+    def turn(going: Tensor, *state: Tensor) -> Leaves:
+        values = _stand_ins(going, [*state, *constants], inputs)
+        after = lanes.run(body, values, inputs, outputs)
+        (goes_on,) = lanes.run(test, [*after, *values[count:]], inputs, {0})
+        return [going & goes_on, *_select(going, after, state)]
+
+    (going,) = lanes.run(test, [*carry, *constants], inputs, {0})
+    return constructs.while_loop(lambda going, *_: going.any(), turn, [going, *carry])[1:], outputs
+
+
+def _scan(lanes: Lanes, construct: Scan, operands: Tensors, mapped: set[int]) -> Lowered:
+    (body,), count = construct.tapes, construct.carries
+    inputs = spread(lambda found: lanes.outputs(body, found), mapped, count)
+    outputs = lanes.outputs(body, inputs) | {i for i in inputs if i < count}
+    carry, xs, constants = construct.parts(lanes.expanded(list(operands), inputs - mapped))
+
+    def step(state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+        return split(lanes.run(body, [*state, *slices, *constants], inputs, outputs), count)
+
+    def swapped(sequences: Leaves, positions: set[int]) -> Leaves:
+        return [x.transpose(0, 1) if i in positions else x for i, x in enumerate(sequences, count)]
+
+    last, ys = constructs.scan(step, carry, swapped(xs, inputs))
+    return [*last, *(y.contiguous() for y in swapped(ys, outputs))], outputs
+
+
+def _stand_ins(mask: Tensor, values: Tensors, mapped: Collection[int]) -> Leaves:
+    donor = mask.byte().argmax(0, keepdim=True)
+    return [
+        _where(mask, x, x.detach().index_select(0, donor.to(x.device))) if i in mapped else x
+        for i, x in enumerate(values)
+    ]
+
+
+def _select(mask: Tensor, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> Leaves:
+    return [_where(mask, a, b) for a, b in zip(if_true, if_false, strict=True)]
+
+
+def _where(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(mask.to(a.device).view(mask.shape[0], *[1] * (a.ndim - 1)), a, b)

@@ -1,0 +1,1 @@
+"""`explain`, `check` and `watch`: looking at what the layers do."""

@@ -1,0 +1,77 @@
+"""Looking under a transformed tensor, at its wrappers and at its lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import TransformType
+from layerstack.core.stack import current_stack, run_on, top
+from layerstack.core.wrapper import Wrapper, innermost, read, without_dead_wrappers
+from layerstack.interpreters.functionalize.functional_tensor import FunctionalTensor
+from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
+from layerstack.interpreters.vmap.layer import lanes_of, meta_of
+from layerstack.rules.batched import lanes_first
+
+T = TypeVar("T")
+
+
+def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
+    """Return the tensor beneath the wrappers, or beneath the outermost one, for a debugger to show.
+
+    Under vmap it holds all the examples. The transforms do not follow what is computed from it.
+    """
+    if recurse:
+        return innermost(tensor)
+    return tensor.value if isinstance(tensor, Wrapper) else tensor
+
+
+def find_lane(mask: Tensor) -> tuple[int, ...] | None:
+    """Return the index of the first true element of `mask` in any lane, or None if there is none.
+
+    It starts with one entry for each enclosing vmap, outermost first. This reads the values.
+    """
+    return read_lanes(mask, _first_true)
+
+
+def _first_true(mask: Tensor) -> tuple[int, ...] | None:
+    return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
+
+
+def read_lanes(tensor: Tensor, reader: Callable[[Tensor], T]) -> T:
+    """Call `reader`, outside all layers, on a plain tensor with a leading dim for each vmap."""
+    tensor, layer = without_dead_wrappers(tensor), top()
+    if layer is None:
+        return read(tensor, "find_lane", reader)
+    if layer.key is TransformType.VMAP:
+        lanes, size = lanes_of(layer, tensor), meta_of(layer).batch_size
+        return run_on(layer.below, lambda: read_lanes(lanes_first(lanes, size), reader))
+    reveal = layer.handlers.reveal
+    return run_on(layer.below, lambda: read_lanes(reveal(layer, tensor), reader))
+
+
+def lane_counts() -> list[int]:
+    """List the sizes of the enclosing vmaps, outermost first."""
+    return [meta_of(each).batch_size for each in current_stack() if each.key is TransformType.VMAP]
+
+
+def lane_dims(tensor: Tensor) -> tuple[int, ...]:
+    """Return the dims of `debug_unwrap(tensor)` along which lanes lie, outermost vmap first."""
+    return physical_layout(tensor)[1]
+
+
+def physical_layout(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """Return a plain tensor of the physical shape, and its lane dims. No op runs."""
+    dims: tuple[int, ...] = ()
+    while isinstance(tensor, Wrapper):
+        if isinstance(tensor, BatchedTensor):
+            new = tensor.lanes.dim
+            dims = (new, *(dim + (dim >= new) for dim in dims))
+        if isinstance(tensor, FunctionalTensor):  # Its `value` would catch up with writes.
+            tensor = private.from_functional(tensor.native)
+        else:
+            tensor = tensor.value
+    return tensor, dims

@@ -1,0 +1,284 @@
+"""From a function to a `torch.export.ExportedProgram`. See NOTE [Two traces]."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Interpreter, Node
+
+from layerstack import private
+from layerstack.errors import (
+    ArgumentError,
+    LayerstackError,
+    SourceLine,
+    UnsupportedError,
+    is_users,
+    user_line,
+)
+from layerstack.exporting.call import Call
+from layerstack.exporting.dtypes import with_explicit_dtype
+from layerstack.exporting.eager import Bystander, Outcome
+from layerstack.exporting.names import attach, names_around
+from layerstack.exporting.symbolic import Check, Observer, Place
+from layerstack.graphs.graph import op_in
+from layerstack.graphs.guards import overwrite
+from layerstack.graphs.tensors import is_plain
+from layerstack.inspecting import tree_specs
+
+aten = torch.ops.aten
+
+
+class Recording(NamedTuple):
+    module: GraphModule
+    names: dict[int, str]
+    checks: list[Check]
+    # Makes the running trace assume of these inputs' sizes what the first one did.
+    assume_sizes: Callable[[Sequence[Tensor]], None]
+    # The lines that tied a dynamic size to the example's, or narrowed its range.
+    fixing: list[SourceLine | None]
+
+
+class _Recorded(Exception):
+    """Ends a `torch.export` that was started only for its symbolic inputs."""
+
+
+def _export(call: Call, module: nn.Module, shapes: Any, defers: bool) -> Any:
+    """With `defers`, an assumption about sizes that is no range becomes a check in the graph."""
+    return torch.export.export(
+        module,
+        call.plain(call.copies()),
+        dynamic_shapes=shapes,
+        strict=False,
+        prefer_deferred_runtime_asserts_over_guards=defers,
+    )
+
+
+def record(call: Call, eager: Outcome, shapes: Any) -> Recording:
+    try:
+        try:
+            return _record(call, eager, shapes, pins=False)
+        except Exception as error:
+            if not _is_caused_by(error, private.size_errors()[0]):
+                raise
+        return _record(call, eager, shapes, pins=True)
+    except LayerstackError:
+        raise
+    except private.size_errors()[1] as error:
+        raise ArgumentError(
+            "export cannot use dynamic_shapes.", str(error), "Give it as to torch.export.export."
+        ) from error
+    except Exception as error:
+        raise _refusal(call, error) from error
+
+
+def _record(call: Call, eager: Outcome, shapes: Any, pins: bool) -> Recording:
+    names, example, bystander = names_around(call.fn), call.copies(), Bystander()
+    checks: list[Check] = []
+    grad_mode = torch.is_grad_enabled()
+
+    def flat(*fakes: Tensor) -> list[Tensor]:
+        observer = Observer(example, names, bystander, pins)
+        result = observer.around(lambda: call([aten.detach.default(x) for x in fakes]))
+        checks.extend(observer.checks)
+        return _outputs(eager.form, result)
+
+    def body(module: nn.Module, fakes: list[Tensor]) -> None:
+        fixing: list[SourceLine | None] = []
+        private.on_fixing_size(lambda: fixing.append(user_line()))
+        with torch.set_grad_enabled(grad_mode):
+            graph = private.trace_below_autograd(flat, fakes)
+        assume_sizes = private.assumptions_about(fakes)
+        raise _Recorded(Recording(graph, names, checks, assume_sizes, fixing))
+
+    try:
+        _export(call, call.module(body), shapes, defers=False)
+    except _Recorded as done:
+        recording: Recording = done.args[0]
+    finally:
+        bystander.restore()
+        bystander.draws.take_back()
+    return recording
+
+
+def _outputs(form: tree_specs.Form, result: Any) -> list[Tensor]:
+    try:
+        return tree_specs.tensors_of(form, result, tree_specs.OUTPUT)
+    except LayerstackError as error:
+        raise UnsupportedError(
+            "export cannot save this result.",
+            f"A part of it that is no tensor can change from call to call. {error.what}",
+            "Return a tensor in its place.",
+        ) from error
+
+
+def _is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def _refusal(call: Call, error: Exception) -> UnsupportedError:
+    """The function ran eagerly, so it fails here only because fake tensors have no memory."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_users(frame.f_code.co_filename)
+    ]
+    own = [each for each in frames if "site-packages" not in each[0].f_code.co_filename]
+    name, line = call.name, None
+    for frame, number in (own or frames)[-1:]:
+        code = frame.f_code
+        name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+        line = SourceLine(code.co_filename, number, code.co_name)
+    summary = str(error).strip().partition("\n")[0]
+    return UnsupportedError(
+        f"export cannot save {name}.",
+        "It does not run on tensors that have no memory. NumPy and native code cannot, nor can a "
+        f"few of torch's rarer ops. It raises {type(error).__name__}: {summary}",
+        "Write that step in common torch ops, or do it outside the exported function.",
+        line,
+    )
+
+
+class _Replay(Interpreter):
+    """Runs a recorded graph under export's tracer, which copies each node's place."""
+
+    def __init__(
+        self, module: GraphModule, weights: dict[str, Tensor], place: Place | None
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._weights, self._place, self._outer = weights, place, place
+
+    def run_node(self, node: Node) -> Any:
+        place = self._place = node.meta.get("place", self._outer)
+        if place is not None:
+            line = place.line and _without_folder(place.line)
+            node.meta["custom"] = {"place": (line, place.modules)}
+        self._node = node
+        return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if (op := op_in(self._node)) is not None:
+            args, kwargs = with_explicit_dtype(op, args, kwargs, self._node.meta.get("val"))
+        return target(*args, **kwargs)
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in self._weights:
+            return self._weights[target]
+        value = self.fetch_attr(target)
+        if not isinstance(value, GraphModule):
+            return value
+        return lambda *operands: _Replay(value, {}, self._place).run(*operands)
+
+
+def _without_folder(line: SourceLine) -> str:
+    return str(line).strip().replace(line.file, os.path.basename(line.file), 1)
+
+
+def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) -> Any:
+    graph = recording.module
+    graph.graph.eliminate_dead_code(_must_stay)
+    _check_aliases(call, eager, graph)
+    paths: dict[str, str] = {}
+
+    def body(module: nn.Module, fakes: list[Tensor]) -> Any:
+        recording.assume_sizes(fakes)
+        state = dict(private.named_tensors(module))
+        weights = {target: state[path] for target, path in paths.items()}
+        # The recorded views rely on the strides of the example's copy.
+        inputs = [aten.contiguous.default(x) for x in fakes]
+        inputs = [fakes[i] if i in eager.written else x for i, x in enumerate(inputs)]
+        with torch.fx.traceback.preserve_node_meta():
+            outputs = _Replay(graph, weights, None).run(*inputs)
+        result = tree_specs.plain(eager.form, iter(outputs))
+        # Torch cannot load a program that returns a string. The metadata has it.
+        return private.pytree.tree_map_only(str, lambda _: None, result)
+
+    module = call.module(body)
+    paths.update(_attach_weights(module, recording))
+    try:
+        program = _export(call, module, shapes, defers=True)
+    except Exception as error:
+        # Torch fails in many ways on an assumption about sizes that it cannot put in words.
+        is_about_sizes = shapes is not None and not isinstance(error, LayerstackError)
+        if not is_about_sizes:
+            raise
+        raise UnsupportedError(
+            f"export cannot keep the sizes of {call.name} as dynamic as dynamic_shapes asks.",
+            str(error).partition("\nThe error above")[0].strip(),
+            "Look for int(), len() or range() of a size, a loop over that dim, or a chunk_size, "
+            "each of which fixes it, or for a branch on it, which can be a layerstack.cond. "
+            "Write size**0.5 for math.sqrt(size). Otherwise narrow the Dim, or make it static.",
+            next(iter(recording.fixing), None),
+        ) from error
+    _write_places(program.graph_module)
+    return program
+
+
+def _must_stay(node: Node) -> bool:
+    if node.target is aten.native_batch_norm.default:  # Its schema does not tell that it writes.
+        return True
+    op = op_in(node)
+    is_check = op is not None and not op.returns
+    return is_check or node.is_impure()
+
+
+def _check_aliases(call: Call, eager: Outcome, module: GraphModule) -> None:
+    """Each weight is saved with memory of its own, so a write to one would not reach another."""
+    first: dict[int, Tensor] = {}
+    for node in module.graph.find_nodes(op="get_attr"):
+        value = getattr(module, node.target)
+        if isinstance(value, Tensor) and is_plain(value):
+            memory = private.storage_id(value)
+            if memory in eager.written_memory and first.setdefault(memory, value) is not value:
+                raise UnsupportedError(
+                    f"export cannot save {call.name}.",
+                    "It captures two tensors that share memory, and writes that memory.",
+                    "Capture only the whole tensor, and take its views inside the function.",
+                    node.meta["place"].line if "place" in node.meta else None,
+                )
+
+
+def _attach_weights(module: nn.Module, recording: Recording) -> dict[str, str]:
+    """Give the module a copy of each captured tensor, and map the graph's names to the module's."""
+    paths: dict[str, str] = {}
+    by_id: dict[int, str] = {}
+    for node in recording.module.graph.find_nodes(op="get_attr"):
+        value = getattr(recording.module, node.target)
+        if not isinstance(value, Tensor):
+            continue
+        if id(value) not in by_id:
+            name = recording.names.get(id(value)) or f"constant_{len(by_id)}"
+            copy = _copy_alone(value.detach())
+            by_id[id(value)] = attach(module, name, copy, isinstance(value, nn.Parameter))
+        paths[node.target] = by_id[id(value)]
+    return paths
+
+
+def _copy_alone(tensor: Tensor) -> Tensor:
+    """Copy a tensor with its strides, which recorded views rely on, and no more of its memory."""
+    copy = tensor.clone()
+    if tensor.layout is not torch.strided or copy.stride() == tensor.stride():
+        return copy
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
+    copy = tensor.new_zeros(span).as_strided(shape, strides)
+    overwrite(copy, tensor)
+    return copy
+
+
+def _write_places(module: GraphModule) -> None:
+    """Put each op's line and modules where `torch.export` keeps them."""
+    for graph in private.subgraphs(module):
+        for node in graph.nodes:
+            line, modules = node.meta.pop("custom", {}).get("place", (None, ()))
+            if node.op == "call_function":
+                node.meta["stack_trace"] = line or None
+                stack = [("", "torch.nn.modules.module.Module"), *(m for m in modules if m[0])]
+                node.meta["nn_module_stack"] = {f"L__self__{m[0]}": tuple(m) for m in stack}

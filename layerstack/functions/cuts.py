@@ -1,0 +1,301 @@
+"""Running a `backward` or `jvp` so that the levels below can differentiate it.
+
+NOTE [Cuts]
+A backward may *cut* a tensor from its history, by `detach`, `.data`, `no_grad` or a backward pass
+of its own. That says how to compute the gradient, and not that the gradient is constant, so the
+levels below must not heed it. The code is stopped at its first cut, and run again under two Grad
+layers. The upper one gives it the autograd that it expects. The lower one heeds no cut, and so
+shows those below every op. What leaves PyTorch as a number or as memory cannot be followed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.keys import AUTOGRAD
+from layerstack.core.mode_stack import with_function_mode
+from layerstack.core.modes import under
+from layerstack.core.ops import (
+    Args,
+    Kwargs,
+    Op,
+    is_differentiable,
+    leaves_in,
+    map_tensors,
+    op_of,
+    tensors_in,
+)
+from layerstack.core.stack import current_stack, floor_of, on_floor, with_grad_modes
+from layerstack.core.wrapper import Wrapper, owns, value_in
+from layerstack.errors import UnsupportedError
+from layerstack.functions.opaque import (
+    LEAVES_TORCH,
+    Opaque,
+    Rule,
+    attempt,
+    is_transformed,
+    run_or_seal,
+    sealed,
+    watch_writes,
+)
+from layerstack.functions.protocol import (
+    CALL_HANDLERS,
+    Call,
+    HandlersWithCalls,
+    Outcome,
+    unwrapping,
+)
+from layerstack.interpreters.autodiff import grad
+from layerstack.interpreters.autodiff.grad_mode import is_forward_mode, keeps_tangents
+from layerstack.interpreters.autodiff.jvp import tangent_of
+from layerstack.interpreters.autodiff.tracked import reveal
+from layerstack.interpreters.autodiff.transposition import Variables, under_grad
+
+_ALIAS = op_of(torch.ops.aten.alias.default)
+_READS = ("item", "_local_scalar_dense")
+_AS_NUMBER = "It computes with a Python number that it read from a differentiated tensor."
+_AFTER_WRITE = "It writes one of its tensors, and then detaches, reads or works under no_grad."
+
+
+# A layer that heeds no cut
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UncutHandlers(HandlersWithCalls):
+    """The handlers of a Grad layer that heeds neither `no_grad` nor `detach`."""
+
+
+def _recording(fn: Callable[[], Any]) -> Any:
+    return with_grad_modes(True, private.is_fwd_grad_enabled(), fn)
+
+
+def _process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    if op.name == "detach_":
+        return args[0]
+    uncut = _ALIAS if op.name == "detach" else op
+    return _recording(lambda: grad.process(layer, uncut, args, kwargs))
+
+
+def _process_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+    outcome: Outcome = _recording(lambda: CALL_HANDLERS[TransformType.GRAD](layer, call, inputs))
+    return outcome
+
+
+UNCUT = UncutHandlers(_process, grad.send_to_next, reveal, AUTOGRAD, process_call=_process_call)
+
+
+class UncutRun:
+    """One run of a rule that heeds no cut. See NOTE [Cuts].
+
+    With `spares`, it writes only tensors that it has made. With `nudges`, each number that it
+    reads from a differentiated tensor is slightly off.
+    """
+
+    def __init__(self, name: str, rule: Rule, spares: bool = False, nudges: bool = False) -> None:
+        self.name, self.rule, self._spares, self._nudges = name, rule, spares, nudges
+        self.is_running = self._has_read = self._grad_mode = False
+        self._numbers: list[str] = []
+
+    def handlers(self) -> UncutHandlers:
+        return replace(UNCUT, process=self.process)
+
+    def results(self, ends: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
+        """Run the rule in this grad mode, or return None if it needs a tensor's memory."""
+        return under_grad(lambda _: self.on_top(ends, seeds, grad_mode), self.handlers())
+
+    def on_top(self, ends: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
+        """Like `results`, from user code under a layer that has this run's handlers."""
+
+        def body(variables: Variables) -> list[Any] | None:
+            # The rule may take gradients with respect to what was saved.
+            own = [variables([x])[0] if is_differentiated(x) else x for x in ends]
+            run = functools.partial(self.rule, own, seeds)
+            modes = grad_mode, private.is_fwd_grad_enabled()
+            watched = () if self._spares else (ends, seeds)
+            return attempt(
+                self.name, lambda: with_grad_modes(*modes, run), watched, None, _is_hidden
+            )
+
+        try:
+            self.is_running, self._grad_mode = True, grad_mode
+            return under_grad(body)
+        finally:
+            self.is_running = False
+
+    def loses_numbers(self, ends: Args, seeds: Args) -> bool:
+        """Tell whether a number that this run has read went into its ops.
+
+        One that only ends a loop or is printed does no harm, and nudging it changes no op.
+        """
+        if not self._has_read:
+            return False
+        again = type(self)(self.name, self.rule, spares=True, nudges=True)
+        return (
+            again.results(ends, seeds, self._grad_mode) is None or again._numbers != self._numbers
+        )
+
+    def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if not self.is_running or op.is_composite:
+            return _process(layer, op, args, kwargs)
+        self._numbers += map(repr, leaves_in(float | complex, (args, kwargs)))
+        if op.name == "lift_fresh" and type(args[0]) is Tensor and is_differentiable(args[0]):
+            self._numbers.append(repr(args[0].tolist()))
+        if op.writes and self._spares:
+            return op.hand_back(
+                args, kwargs, _process(layer, op, *_spared(layer, op, args, kwargs))
+            )
+        result = _process(layer, op, args, kwargs)
+        if op.name in _READS and is_differentiated(value_in(layer.token, args[0]), layer):
+            self._has_read = True
+            if self._nudges:
+                step = max(1e-6, 4 * torch.finfo(args[0].dtype).eps)
+                return result * (1 + step) if result else result + step
+        return result
+
+
+def _spared(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Return the arguments of a write, with copies for the targets from outside the layer."""
+    outside = {
+        id(x)
+        for x in op.written(args, kwargs)
+        if not owns(layer, x) or getattr(x, "captured", False)
+    }
+    return map_tensors(
+        lambda x: under(layer, torch.clone, x) if id(x) in outside else x, (args, kwargs)
+    )
+
+
+# Noticing a cut
+
+
+def is_differentiated(leaf: Any, handling: Interpreter | None = None) -> bool:
+    """Tell whether a value requires grad, or has a tangent, at any level.
+
+    From inside a handler, `handling` is its layer.
+    """
+    with private.no_torch_function():
+        if not is_differentiable(leaf):
+            return False
+        while isinstance(leaf, Wrapper):
+            # A tensor that a vmap has promoted keeps its history elsewhere.
+            if leaf.requires_grad or leaf.vmap_seats or _has_tangent(leaf):
+                return True
+            leaf = leaf.value
+        if leaf.requires_grad or private.dual_level() < 0 or leaf.layout is not torch.strided:
+            return bool(leaf.requires_grad)
+        unpack = functools.partial(private.unpack_dual, leaf, private.dual_level())
+        return (under(floor_of(handling), unpack) if handling else on_floor(unpack))[1] is not None
+
+
+def _is_hidden(tensor: Tensor) -> bool:
+    return is_transformed(tensor) or is_differentiated(tensor)
+
+
+def _has_tangent(wrapper: Wrapper) -> bool:
+    layer = next(iter(wrapper.token.seats), None)
+    if layer is None or wrapper.layout is not torch.strided or private.dual_level() < 0:
+        return layer is not None and is_forward_mode(layer)
+    if layer.key is TransformType.JVP or getattr(layer.token.state, "has_duals", False):
+        return tangent_of(layer, wrapper) is not None
+    return is_forward_mode(layer)
+
+
+def will_be_differentiated(operands: Args) -> bool:
+    """Tell whether some level may take the derivative of what is now computed from `operands`."""
+    stack = current_stack()
+    if any(isinstance(x.handlers.unwatched or x.handlers, UncutHandlers) for x in stack):
+        return True
+    if stack and stack[-1].order and keeps_tangents():
+        return True  # Even if the operands are constants: the code may close over other tensors.
+    return torch.is_grad_enabled() and any(map(is_differentiated, tensors_in(operands)))
+
+
+class _CutWatch(TorchFunctionMode):
+    """Stops code at its first cut, unless it has written its operands and cannot start again."""
+
+    def __init__(self, operands: Args) -> None:
+        self.token, self.has_cut = Token(TransformType.CUSTOM, None), False
+        # The backward of a Function that the code calls passes through `check` too, but later.
+        self.is_running = True
+        self._written = watch_writes(operands)
+        self._modes = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        # The ops of such a pass may run beneath the layer that calls `check`.
+        is_pass = func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+        if is_pass and not (kwargs or {}).get("create_graph"):
+            self._cut()
+        return func(*args, **(kwargs or {}))
+
+    def check(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if not self.is_running:
+            return
+        is_off = self._modes[0] and not torch.is_grad_enabled()
+        is_cut = is_off or op.name in ("detach", "detach_", *_READS)
+        operands = tensors_in((args, kwargs)) if is_cut and not self.has_cut else ()
+        if any(is_differentiated(x, layer) for x in operands):
+            self._cut()
+
+    def _cut(self) -> None:
+        if self._modes[1] != private.is_fwd_grad_enabled():
+            return  # The forward of another Function is running, which has its own derivative.
+        self.has_cut = True
+        if not self._written():
+            raise Opaque(self.token)
+
+
+def run_rule(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+    """Run a derivative rule. Its results have their true derivatives, or raise when asked for."""
+    if not will_be_differentiated((ends, seeds)):
+        return run_or_seal(name, rule, ends, seeds)
+    watch = _CutWatch((ends, seeds))
+
+    def watched(ends: Args, seeds: Args) -> list[Any]:
+        try:
+            return with_function_mode(watch, lambda: rule(ends, seeds))
+        finally:
+            watch.is_running = False
+
+    def first_try() -> list[Any] | None:
+        return attempt(name, lambda: watched(ends, seeds), (ends, seeds), None, _is_hidden)
+
+    try:
+        results = unwrapping(lambda x: x, first_try, check=watch.check)
+    except Opaque as opaque:
+        if opaque.token is not watch.token:
+            raise
+        return _without_cuts(name, rule, ends, seeds)
+    if results is None:
+        return sealed(name, LEAVES_TORCH, rule, ends, seeds)
+    return _refusing(name, _AFTER_WRITE, results, [*ends, *seeds]) if watch.has_cut else results
+
+
+def _without_cuts(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+    run, written = UncutRun(name, rule), watch_writes((ends, seeds))
+    try:
+        results = run.results(ends, seeds, torch.is_grad_enabled())
+    except UnsupportedError as error:
+        if written():
+            raise
+        return sealed(name, error.cause, rule, ends, seeds)
+    if results is None:
+        return sealed(name, LEAVES_TORCH, rule, ends, seeds)
+    if run.loses_numbers(ends, seeds):
+        return _refusing(name, _AS_NUMBER, results, [*ends, *seeds])
+    return results
+
+
+def _refusing(name: str, reason: str, results: Args, operands: Args) -> list[Any]:
+    """Return copies of results that raise when they are differentiated."""
+    return sealed(name, reason, lambda _, ys: map_tensors(torch.clone, list(ys)), operands, results)

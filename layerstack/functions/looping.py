@@ -1,0 +1,157 @@
+"""Running a call once for each lane of a vmap, because its code cannot be batched."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from layerstack.core.interpreter import Interpreter, RandomnessType, Token
+from layerstack.core.ops import Args, Kwargs, Op, map_leaves
+from layerstack.core.stack import current_stack
+from layerstack.core.wrapper import owns
+from layerstack.errors import (
+    EscapedTensorError,
+    LoopWarning,
+    RandomnessError,
+    SharedWriteError,
+    warn,
+)
+from layerstack.functions.opaque import Opaque, sealed
+from layerstack.functions.protocol import Call, Direction, Outcome, Rules, revealed, unwrapping
+from layerstack.interpreters.vmap.layer import meta_of
+from layerstack.interpreters.vmap.reruns import Rerun, Rewinds
+from layerstack.rules.batched import Batched
+from layerstack.rules.loop import stack_lanes
+
+
+class Lane(NamedTuple):
+    """The state of the layer that stands in for a vmap while one of its lanes runs."""
+
+    token: Token
+    number: int
+
+
+def lane_by_lane(layer: Interpreter, call: Call, operands: Args, needs: Sequence[bool]) -> Outcome:
+    """Return the outcome of a call on `Batched` operands, with `Batched` results."""
+    size, rewinds = meta_of(layer).batch_size, Rewinds()
+    if call.name not in layer.token.state.looped:
+        layer.token.state.looped.add(call.name)
+        warn(
+            f"{call.name} has no batching rule and its code cannot be batched, so vmap runs it "
+            "once for each example. The result is right, but slow; a vmap staticmethod can help.",
+            LoopWarning,
+        )
+    # In an empty batch, one made-up lane shows the shapes of the results.
+    runs = [_run_lane(layer, call, operands, needs, i, rewinds) for i in range(size or 1)]
+    first = runs[0]
+    if not all(isinstance(operands[i], Batched) for i in first.dirty.values()):
+        raise SharedWriteError(
+            f"vmap cannot run {call.name} once for each example.",
+            "It writes a tensor that the examples share.",
+            "Pass it a mapped tensor to write, such as x.new_zeros(shape).",
+        )
+
+    def stacked(columns: list[Args]) -> list[Any]:
+        results = stack_lanes(call.name, [list(column) for column in columns])
+        return list(map_leaves(Batched, lambda x: x if size else Batched(x.value[:0]), results))
+
+    outputs = stacked(
+        [[None if i in first.dirty else y for i, y in enumerate(r.outputs)] for r in runs]
+    )
+    for output, index in first.dirty.items():
+        outputs[output] = operands[index]
+    if all(_traits(run) == _traits(first) for run in runs[1:]):
+        return replace(first, outputs=outputs, kept=stacked([run.kept for run in runs]))
+    return replace(_by_lane(call.name, layer.token, runs, len(operands)), outputs=outputs)
+
+
+def _by_lane(name: str, token: Token, runs: list[Outcome], input_count: int) -> Outcome:
+    """Join runs whose rules differ, for this level and for each one above it."""
+    first = runs[0]
+    count = input_count + len(first.outputs)
+    saved = frozenset(i for run in runs for i in run.saved if i < count)
+    return replace(
+        first,
+        rules=RulesByLane(name, token, count, [(run.rules, run.kept) for run in runs]),
+        kept=[],
+        saved=saved,
+        held=frozenset(i for run in runs for i in run.held if i < count) - saved,
+        differentiable=frozenset(i for run in runs for i in run.differentiable),
+        above=first.above and _by_lane(name, token, [run.upper() for run in runs], input_count),
+    )
+
+
+def _traits(run: Outcome) -> Any:
+    return run.rules.fingerprint(), run.saved, run.held, [(x.shape, x.dtype) for x in run.kept]
+
+
+def _run_lane(
+    layer: Interpreter,
+    call: Call,
+    operands: Args,
+    needs: Sequence[bool],
+    number: int,
+    rewinds: Rewinds,
+) -> Outcome:
+    meta, draws = meta_of(layer), Rerun(rewinds, (), may_split=False, is_group=False)
+
+    def pick(x: Batched) -> Tensor:
+        return x.value.select(x.dim, number) if meta.batch_size else x.value.new_zeros(x.shape)
+
+    def reveal(tensor: Any) -> Any:
+        return pick(tensor.lanes) if owns(layer, tensor) else tensor
+
+    def check(_: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if op.is_random and meta.randomness is RandomnessType.ERROR:
+            raise RandomnessError(
+                f'vmap cannot run the random op {op} with randomness="error".',
+                "Nothing says that the examples may each draw their own numbers.",
+                'Pass randomness="different" to vmap.',
+            )
+        if op.is_random:
+            draws.note_draw(meta.randomness, op, args, kwargs)
+
+    inputs = [pick(x) if isinstance(x, Batched) else x for x in operands]
+    lane = Lane(layer.token, number)
+    try:
+        run = unwrapping(reveal, lambda: call.forward(inputs, needs), lane, check)
+    finally:
+        draws.finish()
+    return replace(run, outputs=revealed(reveal, run.outputs), kept=revealed(reveal, run.kept))
+
+
+@dataclass(frozen=True)
+class RulesByLane:
+    """The rules of a call whose lanes each left something else on their ctx."""
+
+    name: str
+    token: Token
+    # How many inputs and outputs there are. Each lane has its own kept tensors.
+    count: int
+    lanes: list[tuple[Rules, list[Tensor]]]
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        def for_one_lane(ends: Args, seeds: Args) -> list[Any]:
+            rules, kept = self.lanes[self._running_lane()]
+            return rules.run(direction, [*ends[: self.count], *kept], seeds)
+
+        reason = "Each example left its own Python values on the ctx, so it runs once for each."
+        return sealed(f"{self.name}.{direction}", reason, for_one_lane, ends, seeds)
+
+    def fingerprint(self) -> Hashable:
+        return id(self)
+
+    def _running_lane(self) -> int:
+        for layer in reversed(current_stack()):
+            if layer.token is self.token:
+                raise Opaque(self.token)
+            if isinstance(lane := layer.token.state, Lane) and lane.token is self.token:
+                return lane.number
+        raise EscapedTensorError(
+            f"The derivative of {self.name} cannot be taken here.",
+            "It was called inside a vmap that has ended.",
+            "Take the derivative inside the mapped function.",
+        )

@@ -1,0 +1,152 @@
+"""User code that leaves PyTorch, for NumPy or a kernel of its own.
+
+NOTE [Opaque code]
+Nothing declares it, so the code is simply tried, and stopped when it asks for the memory of a
+tensor that it cannot have. A vmap then runs a `forward` once for each lane. A `backward` or `jvp`
+is *sealed*: made a call of its own, which gets plain tensors like any other, and has no derivative.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import Token, TransformType
+from layerstack.core.ops import Args, is_differentiable, tensors_in
+from layerstack.core.stack import current_stack, run_on, top
+from layerstack.core.wrapper import Wrapper, innermost
+from layerstack.errors import DivergenceError, UnsupportedError
+from layerstack.functions.protocol import Call, Direction, Outcome, process_call
+from layerstack.interpreters.ties import settle_loans
+from layerstack.private import NO_POINTER
+
+T = TypeVar("T")
+Rule = Callable[[Args, Args], list[Any]]
+LEAVES_TORCH = "It reads its tensors outside PyTorch, or its examples take different paths."
+
+
+class Opaque(BaseException):
+    """Unwinds to the `attempt` for `token`. No `except Exception` of the user's stops it."""
+
+    def __init__(self, token: Token | None) -> None:
+        self.token = token
+
+
+def attempt(
+    name: str,
+    fn: Callable[[], T],
+    operands: Args,
+    token: Token | None,
+    hidden: Callable[[Any], bool],
+) -> T | None:
+    """Return `fn()`, or None if it reads a `hidden` tensor, or one that the lanes disagree on."""
+    layer = top()
+    assert layer is not None
+    handlers = layer.handlers
+
+    def before_read(tensor: Tensor) -> None:
+        if hidden(tensor):
+            raise Opaque(token)
+        if handlers.before_read is not None:
+            handlers.before_read(tensor)
+
+    watching = copy.copy(layer)
+    watching.handlers = replace(handlers, before_read=before_read)
+    written = watch_writes(operands)
+    try:
+        result = run_on(watching, fn)
+        settle_loans(watching)  # Its ties end with this copy of the layer.
+        return result
+    except Opaque as opaque:
+        if opaque.token is not token:
+            raise
+    except RuntimeError as error:
+        if not isinstance(error, DivergenceError) and NO_POINTER not in str(error):
+            raise
+    if written():
+        raise UnsupportedError(
+            f"{name} cannot be run again on plain tensors.",
+            f"{LEAVES_TORCH} By then it had written one of them, which a second run would repeat.",
+            "Make the write after the read, or write a clone.",
+        )
+    return None
+
+
+def watch_writes(operands: Args) -> Callable[[], list[Tensor]]:
+    """Return a function that lists the operands which have been written since this call."""
+
+    def state(tensor: Tensor) -> tuple[Tensor, int]:
+        with private.no_torch_function():
+            plain = innermost(tensor)  # Under functionalize, a write replaces it.
+            return plain, private.version_of(plain)
+
+    def is_written(tensor: Tensor, plain: Tensor, version: int) -> bool:
+        now = state(tensor)
+        return now[0] is not plain or now[1] != version
+
+    before = [(x, *state(x)) for x in tensors_in(operands)]
+    return lambda: [entry[0] for entry in before if is_written(*entry)]
+
+
+def holds_everywhere(condition: Tensor) -> bool:
+    """Tell whether all elements are true, in all the lanes of every vmap."""
+    return bool(torch.ops.aten._is_all_true.default(condition))
+
+
+def run_or_seal(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+    """Run a derivative rule where the layers see its ops, or else on plain tensors."""
+    if top() is None:
+        return rule(ends, seeds)
+    results = attempt(name, lambda: rule(ends, seeds), (ends, seeds), None, is_transformed)
+    return sealed(name, LEAVES_TORCH, rule, ends, seeds) if results is None else results
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether the memory alone would leave out a derivative, or other lanes."""
+    while isinstance(tensor, Wrapper):
+        if tensor.token.key is TransformType.VMAP or is_differentiable(tensor):
+            return True
+        tensor = tensor.value
+    # A trace could not follow the memory, but it can repeat a call.
+    is_traced = any(getattr(layer.meta, "traces", False) for layer in current_stack()[:1])
+    return is_traced and is_differentiable(tensor)
+
+
+def sealed(name: str, reason: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+    """Run a derivative rule as a call. `reason` says why that has no derivative."""
+    return process_call(Sealed(name, reason, rule, len(ends)), [*ends, *seeds]).outputs
+
+
+@dataclass(frozen=True)
+class Sealed(Call):
+    name: str
+    reason: str
+    rule: Rule
+    end_count: int
+
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        outputs = self.rule(inputs[: self.end_count], inputs[self.end_count :])
+        varying = frozenset(i for i, y in enumerate(outputs) if is_differentiable(y))
+        return Outcome(outputs, NoDerivative(self.name, self.reason), differentiable=varying)
+
+
+@dataclass(frozen=True)
+class NoDerivative:
+    name: str
+    reason: str
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        raise UnsupportedError(
+            f"{self.name} cannot be differentiated, which is needed to differentiate twice.",
+            self.reason,
+            "Write it with differentiable torch ops, or as another Function with its own backward.",
+        )
+
+    def fingerprint(self) -> Hashable:
+        return self

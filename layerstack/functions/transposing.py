@@ -1,0 +1,202 @@
+"""Forward mode for a Function that has only a `backward`.
+
+The transpose of a backward that is linear in its cotangents pushes tangents forward. A Grad layer
+of our own finds it. Unless its ops prove the backward linear, that is tested, and so is the result.
+Where autograd fails or is misled, as by a solver, the matrix is read off one row at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors
+from layerstack.core.shape_dtype import Outline
+from layerstack.core.stack import current_stack, with_grad_modes
+from layerstack.errors import LoopWarning, UnsupportedError, warn
+from layerstack.functions.cuts import UNCUT, UncutHandlers, UncutRun, run_rule
+from layerstack.functions.linearity import Backward, Proof, Trial, generic
+from layerstack.functions.opaque import Rule, holds_everywhere, run_or_seal
+from layerstack.functions.protocol import Call, Direction, Outcome, process_call
+from layerstack.interpreters.autodiff.transposition import (
+    Variables,
+    linear_transpose,
+    pairing,
+    under_grad,
+)
+
+Likes = Sequence[Outline | None]
+# For `linearize`, which transposes a whole backward pass.
+ALWAYS_RECORDING = replace(UNCUT)
+
+
+def transpose(name: str, backward: Rule, ends: Args, likes: Likes, tangents: Args) -> list[Any]:
+    """Return the outputs' tangents. `likes` describes those that have a derivative."""
+    method = f"{name}.backward"
+
+    def on_copies(ends: Args, seeds: Args) -> list[Any]:
+        grads = _on_copies(backward, ends, seeds)
+        return [None if v is None else g for g, v in zip(grads, tangents, strict=True)]
+
+    if not any(likes):
+        return [None] * len(likes)
+    run = _Proving(method, on_copies)
+    try:
+        slopes = run.slopes(ends, likes, tangents)
+    except RuntimeError:  # If the fault lies with the backward itself, it is raised again below.
+        slopes = None
+    if slopes is not None and run.is_proved:
+        return slopes
+    if not (private.is_faking() or private.is_making_fx()):  # Otherwise there are no values.
+        trial = Trial(lambda seeds: run_or_seal(method, on_copies, ends, seeds), likes)
+        if (fault := trial.fault()) is not None:
+            raise UnsupportedError(
+                f"Forward mode cannot differentiate {name}.",
+                f"It has no jvp, and its backward is not linear, so none follows from it. {fault}",
+                "Give it a jvp staticmethod, or use reverse mode.",
+            )
+        if slopes is not None and not _agree(trial, slopes, tangents):
+            slopes = None
+    if slopes is not None:
+        return slopes
+    return _row_by_row(
+        name, lambda seeds: run_rule(method, on_copies, ends, seeds), likes, tangents
+    )
+
+
+def _on_copies(backward: Rule, ends: Args, seeds: Args) -> list[Any]:
+    """A backward that runs more than once must not write what was saved, nor its cotangents."""
+    try:
+        return backward(*map_tensors(torch.clone, (list(ends), list(seeds))))
+    except RuntimeError as error:
+        if "require grad" not in str(error):
+            raise
+    ends, seeds = map_tensors(torch.clone, (list(ends), list(seeds)))
+
+    # It runs autograd on its saved tensors, which in a backward pass would require grad.
+    def body(variables: Variables) -> list[Any]:
+        own = [variables([x])[0] if is_differentiable(x) else x for x in ends]
+        return with_grad_modes(False, private.is_fwd_grad_enabled(), lambda: backward(own, seeds))
+
+    return under_grad(body)
+
+
+class _Proving(UncutRun):
+    """The run of a backward that autograd transposes."""
+
+    is_proved = False
+
+    @functools.cached_property
+    def _proof(self) -> Proof:
+        return Proof()
+
+    def handlers(self) -> UncutHandlers:
+        return replace(super().handlers(), process_call=self._process_call)
+
+    def slopes(self, ends: Args, likes: Likes, tangents: Args) -> list[Any] | None:
+        # Not zeros, on which a solver stops at once or divides 0 by 0.
+        cotangents = generic(likes, 0)
+
+        def body(variables: Variables) -> list[Any] | None:
+            layer = current_stack()[-1]
+            inputs = [None if x is None else variables([x])[0] for x in cotangents]
+            # With grad mode off, as in a first backward pass.
+            grads = self.on_top(ends, inputs, grad_mode=False)
+            if grads is None:
+                return None
+            self.is_proved = self._proof.covers(layer, grads)
+            total = pairing(grads, tangents)  # Which takes any mix of dtypes and layouts.
+            one = None if total is None else torch.ones_like(total)
+            return linear_transpose([total], inputs, [one])
+
+        slopes = under_grad(body, self.handlers())
+        return None if slopes is None or self.loses_numbers(ends, cotangents) else slopes
+
+    def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        run = functools.partial(super().process, layer, op, args, kwargs)
+        if not self.is_running or op.is_composite:
+            return run()
+        return self._proof.note(layer, op, args, kwargs, run)
+
+    def _process_call(self, layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+        self._proof.give_up()
+        return UNCUT.process_call(layer, call, inputs)
+
+
+def _agree(trial: Trial, slopes: Args, tangents: Args) -> bool:
+    """Test <backward(u), v> = <u, slopes> on a cotangent u at which they were not found."""
+
+    def test() -> bool:
+        left, right = pairing(trial.grads, tangents), pairing(trial.cotangents, slopes)
+        if left is None:
+            return right is None or holds_everywhere(right == 0)
+        magnitudes = map_tensors(lambda x: x.to_dense().abs(), (trial.grads, list(tangents)))
+        size: Any = pairing(*magnitudes)
+        error = (left if right is None else left - right).abs()
+        return holds_everywhere((error <= trial.eps ** (2 / 3) * size) | ~size.isfinite())
+
+    return with_grad_modes(False, False, test)
+
+
+def _row_by_row(name: str, backward: Backward, likes: Likes, tangents: Args) -> list[Any]:
+    def slope(output: int, element: int, unit: complex) -> Tensor:
+        seeds = [None if x is None else x.zeros() for x in likes]
+        seed: Any = seeds[output]
+        seed.view(-1)[element] = unit
+        total = pairing(backward(seeds), tangents)
+        return (seed.new_zeros(()) if total is None else total * unit).to(seed.dtype)
+
+    def tangent(output: int, like: Outline) -> Tensor:
+        rows = [slope(output, i, 1) for i in range(math.prod(like.shape))]
+        if like.dtype.is_complex:
+            rows = [row + slope(output, i, 1j) for i, row in enumerate(rows)]
+        return torch.stack(rows).view(like.shape) if rows else like.zeros()
+
+    slopes = [None if x is None else tangent(i, x) for i, x in enumerate(likes)]
+    warn(
+        f"{name} has no jvp, and autograd cannot transpose its backward, so forward mode runs "
+        "that once for each element of the output. The result is right, but slow.",
+        LoopWarning,
+    )
+    return slopes
+
+
+def is_being_transposed() -> bool:
+    """Tell whether the backward pass that is running is the one that `linearize` transposes."""
+    layers = (x for x in reversed(current_stack()) if x.key is TransformType.GRAD)
+    return any((x.handlers.unwatched or x.handlers) is ALWAYS_RECORDING for x in islice(layers, 1))
+
+
+@dataclass(frozen=True)
+class LinearStandIn(Call):
+    """Takes the place of a backward in a pass of which only the transpose will be used."""
+
+    name: str
+    jvp: Rule
+    end_count: int
+    gradients: Likes
+
+    def results(self, ends: Args, seeds: Args) -> list[Any]:
+        return process_call(self, [*ends, *seeds]).outputs
+
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        outputs = [None if x is None else x.zeros() + 1 for x in self.gradients]
+        varying = frozenset(i for i, x in enumerate(self.gradients) if x is not None)
+        return Outcome(outputs, self, held=frozenset(range(self.end_count)), differentiable=varying)
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        if direction == "jvp":
+            return [None] * len(self.gradients)
+        return [*[None] * self.end_count, *self.jvp(ends[: self.end_count], seeds)]
+
+    def fingerprint(self) -> Hashable:
+        return id(self)

@@ -1,0 +1,259 @@
+"""The top of a call: the user's own methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+
+from layerstack import private
+from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors
+from layerstack.core.shape_dtype import Outline
+from layerstack.core.wrapper import Wrapper, without_dead_wrappers
+from layerstack.errors import TransformError
+from layerstack.functions.context import Context, End, Ends, filled, fingerprint
+from layerstack.functions.cuts import run_rule, will_be_differentiated
+from layerstack.functions.opaque import sealed
+from layerstack.functions.origins import Origin, origin_of
+from layerstack.functions.protocol import Call, Direction, Outcome, backward_of
+from layerstack.functions.transposing import LinearStandIn, is_being_transposed, transpose
+from layerstack.private import is_once_differentiable
+
+_ONCE = "It is marked @once_differentiable."
+
+
+def _outlines(leaves: Args) -> tuple[Outline | None, ...]:
+    return tuple(Outline.of(x) if isinstance(x, Tensor) else None for x in leaves)
+
+
+def _has_derivative(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor | Outline) and (
+        leaf.dtype.is_floating_point or leaf.dtype.is_complex
+    )
+
+
+@dataclass(frozen=True)
+class UserRules:
+    function: Any
+    name: str
+    attributes: Kwargs
+    inputs: tuple[Outline | None, ...]
+    outputs: tuple[Outline | None, ...]
+    differentiable: frozenset[int]
+    # Set if the ctx has values that may depend on the inputs. See NOTE [Intermediates].
+    origin: Origin | None = None
+
+    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+        if direction == "backward" and is_being_transposed():
+            needs = zip(self.inputs, self.attributes["needs_input_grad"].container, strict=True)
+            likes = [x if need else None for x, need in needs]
+            return LinearStandIn(self.name, self._linearized, len(ends), likes).results(ends, seeds)
+        return self._run(direction, direction == "jvp" and self._has_jvp(), ends, seeds)
+
+    def _has_jvp(self) -> bool:
+        return self.function.jvp is not Function.jvp
+
+    def _linearized(self, ends: Args, tangents: Args) -> list[Any]:
+        """Push tangents forward with only the ends that a backward is given."""
+        saved = leaves_in(End, [getattr(self.attributes.get("saved_for_forward"), "container", ())])
+        by_jvp = self._has_jvp() and all(ends[x.position] is not None for x in saved)
+        return self._run("jvp", by_jvp, ends, tangents)
+
+    def _run(self, direction: Direction, by_jvp: bool, ends: Args, seeds: Args) -> list[Any]:
+        rule = self._backward if direction == "backward" else self._transposed
+        if not by_jvp and is_once_differentiable(backward_of(self.function)):
+            return sealed(f"{self.name}.backward", _ONCE, rule, ends, seeds)
+        one = None
+        if self.origin is not None and will_be_differentiated((ends, seeds)):
+            ends, one = self.origin.restored(ends)
+        if by_jvp:
+            results = run_rule(f"{self.name}.jvp", self._jvp, ends, seeds)
+        elif direction == "backward":
+            results = run_rule(f"{self.name}.backward", rule, ends, seeds)
+        else:
+            results = rule(ends, seeds)
+        return results if one is None else map_tensors(lambda y: y * one.to(y), results)
+
+    def fingerprint(self) -> Hashable:
+        return fingerprint(self.attributes), self.differentiable
+
+    def _context(self, ends: Args, saved: str) -> Context:
+        ctx = Context()
+        vars(ctx).update({name: filled(value, ends) for name, value in self.attributes.items()})
+        ctx.saved_tensors = getattr(ctx, saved)
+        return ctx
+
+    def _backward(self, ends: Args, cotangents: Args) -> list[Any]:
+        ctx = self._context(ends, "to_save")
+        grads = _dense(cotangents, self.outputs) if ctx.materialize_grads else list(cotangents)
+        given = [grads] if getattr(self.function, "boxed_grads_call", False) else grads
+        needs = ctx.needs_input_grad
+        result = backward_of(self.function)(ctx, *given)
+        results = self._checked("backward", result, len(self.inputs))
+        for i, (grad, like) in enumerate(zip(results, self.inputs, strict=True)):
+            if grad is not None and (like is None or not isinstance(grad, Tensor)):
+                raise self._bad_result("backward", f"Result {i} or its input is not a tensor.")
+            if grad is not None and like is not None:
+                results[i] = self._fitted(grad, like, i) if needs[i] else None
+        return results
+
+    def _fitted(self, grad: Tensor, like: Outline, index: int) -> Tensor:
+        """Undo broadcasting here, where shapes are still those of one example."""
+        if grad.shape == like.shape:
+            return grad
+        try:
+            return grad.sum_to_size(like.shape)
+        except RuntimeError:
+            cause = f"Result {index} has shape {tuple(grad.shape)}, not {tuple(like.shape)}."
+            raise self._bad_result("backward", cause) from None
+
+    def _jvp(self, ends: Args, tangents: Args) -> list[Any]:
+        ctx = self._context(ends, "saved_for_forward")
+        if ctx.materialize_grads:
+            tangents = _dense(tangents, [x if _has_derivative(x) else None for x in self.inputs])
+        return self._checked("jvp", self.function.jvp(ctx, *tangents), len(self.outputs))
+
+    def _transposed(self, ends: Args, tangents: Args) -> list[Any]:
+        likes = [x if i in self.differentiable else None for i, x in enumerate(self.outputs)]
+        return transpose(self.name, self._backward, ends, likes, tangents)
+
+    def _checked(self, method: str, result: Any, count: int) -> list[Any]:
+        results = list(result) if isinstance(result, tuple) else [result]
+        if len(results) < count or any(extra is not None for extra in results[count:]):
+            cause = f"It gave an incorrect number of gradients: {len(results)}, not {count}."
+            raise self._bad_result(method, cause)
+        return results[:count]
+
+    def _bad_result(self, method: str, cause: str) -> TransformError:
+        each = "input" if method == "backward" else "output"
+        return TransformError(
+            f"The result of {self.name}.{method} cannot be used.",
+            cause,
+            f"Return, for each {each} of forward, a tensor of its shape or None.",
+        )
+
+
+def _dense(seeds: Args, likes: Sequence[Outline | None]) -> list[Any]:
+    return [x.zeros() if g is None and x else g for g, x in zip(seeds, likes, strict=True)]
+
+
+@dataclass(frozen=True)
+class UserCall(Call):
+    function: Any
+    name: str
+    # None if `forward` takes the ctx itself.
+    setup_context: Callable[..., Any] | None
+    keywords: Kwargs
+    # What a vmap rule has computed in place of `forward`, in a tuple.
+    given: tuple[Any, ...] = ()
+
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+        ctx, shown, result = self.run_methods(inputs, needs)
+        with private.no_torch_function():
+            return self._outcome(ctx, inputs, shown, result)
+
+    def run_methods(self, inputs: Args, needs: Sequence[bool]) -> tuple[Context, Args, Any]:
+        """Return the filled ctx, the inputs as the methods saw them, and the result."""
+        ctx = Context()
+        ctx.needs_input_grad = tuple(needs)
+        pairs = zip(inputs, needs, strict=True)
+        shown = tuple(_requiring_grad(x) if need and not self.given else x for x, need in pairs)
+        if self.given:
+            result = self.given[0]
+        elif self.setup_context is None:
+            result = self.function.forward(ctx, *shown, **self.keywords)
+        else:
+            result = self.function.forward(*shown, **self.keywords)
+        if self.setup_context is not None:
+            self.setup_context(ctx, shown, result)
+        return ctx, shown, result
+
+    def has_derivative(self) -> bool:
+        has_backward = backward_of(self.function) is not Function.backward
+        return has_backward or self.function.jvp is not Function.jvp
+
+    def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
+        if self.function.vmap is Function.vmap:
+            return None
+        if self.function.generate_vmap_rule:
+            raise TransformError(
+                f"vmap cannot run {self.name}.",
+                "It has both generate_vmap_rule=True and a vmap staticmethod.",
+                "Remove one of them.",
+            )
+        # An old-style forward is all that can fill the ctx.
+        rule: Callable[..., Any] = self.function.vmap
+        return rule if self.setup_context or not fills_context else None
+
+    def giving(self, result: Any) -> Call:
+        return replace(self, given=(result,))
+
+    def _outcome(self, ctx: Context, inputs: Args, shown: Args, result: Any) -> Outcome:
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        as_input = {id(x): i for i, x in enumerate(shown) if isinstance(x, Tensor)}
+        as_output = {id(y): i for i, y in enumerate(outputs) if isinstance(y, Tensor)}
+        if not all(id(x) in as_input and id(x) in as_output for x in ctx.dirty_tensors):
+            raise TransformError(
+                f"{self.name} cannot mark this tensor as dirty.",
+                "Only an input that is also returned as an output can be.",
+                "Return each input that forward writes.",
+            )
+        dirty = {as_output[id(x)]: as_input[id(x)] for x in ctx.dirty_tensors}
+        constant = {id(y) for y in ctx.non_differentiable}
+        varying = [i for i, y in enumerate(outputs) if _has_derivative(y) and id(y) not in constant]
+
+        first_output = len(inputs)
+        # A constant that is handed on as an output gets its derivative from this call.
+        handed_on = {
+            i
+            for i in varying
+            if i not in dirty
+            and id(outputs[i]) in as_input
+            and any(ctx.needs_input_grad)
+            and not ctx.needs_input_grad[as_input[id(outputs[i])]]
+        }
+        positions = {key: first_output + i for key, i in as_output.items()} | as_input
+        positions |= {id(outputs[i]): first_output + i for i in (*dirty, *handed_on)}
+        ends = Ends(positions, first_output + len(outputs))
+        ctx.dirty_tensors = ctx.non_differentiable = ()
+        attributes = {name: ends.mark(name, value) for name, value in vars(ctx).items()}
+        origin = None
+        if any(ctx.needs_input_grad):
+            origin = origin_of(self, inputs, result, attributes, ends, varying, bool(dirty))
+        saved = ends.used.pop("to_save", set())
+        ends.used.pop("saved_for_forward", None)
+        held = set[int]().union(*ends.used.values())
+        if is_once_differentiable(backward_of(self.function)):
+            # So that a second derivative reaches the backward and raises, whatever was saved.
+            held |= {i for i, need in enumerate(ctx.needs_input_grad) if need}
+        elif origin is not None:
+            held |= {i for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+
+        is_single = not isinstance(result, tuple)
+        likes = _outlines(inputs), _outlines(outputs)
+        rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying), origin)
+        outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
+        for i in handed_on & {position - first_output for position in saved | held}:
+            outputs[i] = outputs[i].detach()  # Autograd would save the input in its place.
+        tables = frozenset(saved), frozenset(held - saved), dirty, frozenset(varying)
+        return Outcome(
+            outputs, rules, ends.kept, *tables, is_single, grad_dtypes=ctx.output_grad_dtypes
+        )
+
+
+def _alive(leaf: Any) -> Any:
+    return without_dead_wrappers(leaf) if isinstance(leaf, Tensor) else leaf
+
+
+def _requiring_grad(tensor: Tensor) -> Tensor:
+    """A `forward` may ask its inputs whether they require grad, and must hear of every level."""
+    with private.no_torch_function():
+        if tensor.requires_grad or tensor.is_inference():
+            return tensor
+        alias = tensor.shallow_copy() if isinstance(tensor, Wrapper) else tensor.detach()
+        alias.requires_grad = True
+        vars(alias)["is_function_input"] = True  # The flag is then read here, not on its value.
+        return alias

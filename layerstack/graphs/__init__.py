@@ -1,0 +1,1 @@
+"""The graph format, and the layer that records a function in it."""

@@ -1,0 +1,172 @@
+"""Recording a call of an `autograd.Function`.
+
+Its `forward` runs under the recorder like any other code. If those ops are all there is to it, they
+stay in the graph. If ordinary autograd needs its `backward`, or it ran code outside PyTorch, they
+give way to one node that makes the call again.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import Args
+from layerstack.core.shape_dtype import Outline
+from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.errors import LIBRARY_FOLDERS, user_line
+from layerstack.functions.protocol import Call, Lowered, Outcome, beneath, process_call, raised
+from layerstack.graphs.cache_keys import frozen
+from layerstack.graphs.graph import add_call
+from layerstack.graphs.recorder import Recorder
+from layerstack.graphs.tensors import Spoiled
+
+T = TypeVar("T")
+
+
+def record_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+    recorder: Recorder = layer.token.state
+    body = _Body(recorder, inputs)
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(inputs))
+    if is_tracked:
+        lowered = _Recorded(call, lambda fn: body.run(lambda: run_on(layer, fn)), lambda x: x)
+        outcome = raised(beneath(layer, lambda: process_call(lowered, inputs)), inputs)
+        with private.no_torch_function():
+            nodes = (y.grad_fn for y in _tensors(outcome.outputs))
+            recorder.function_nodes.update(node for node in nodes if hasattr(node, "ends"))
+    else:
+        outcome = with_grad_modes(False, False, lambda: body.run(lambda: _forward(call, inputs)))
+    if is_tracked or body.foreign:
+        recorder.attempt(body.replace_by_call, call, inputs, outcome)
+    return outcome
+
+
+def _tensors(leaves: Args) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _forward(call: Call, inputs: Args) -> Outcome:
+    outcome = call.forward(inputs, [False] * len(inputs))
+    outputs = [
+        y.detach() if isinstance(y, Tensor) and y.requires_grad and i not in outcome.dirty else y
+        for i, y in enumerate(outcome.outputs)
+    ]
+    return replace(outcome, outputs=outputs)
+
+
+class _Recorded(Lowered):
+    """Only `forward` is to run under the recorder: the rules may run long after it has left."""
+
+    def forward(self, inputs: Args, needs: Any) -> Outcome:
+        outcome = super().forward(inputs, needs)
+        return replace(outcome, rules=outcome.upper().rules)
+
+
+class _Body:
+    """One run of a `forward`, and the state of the recording before it."""
+
+    def __init__(self, recorder: Recorder, inputs: Args) -> None:
+        self._recorder = recorder
+        self._operands = recorder.attempt(self._prepare, inputs)
+        self._start = next(iter(reversed(recorder.graph.nodes)), None)
+        self._guards = len(recorder.outcomes)
+        self._states = {stream: stream.current for stream in recorder.streams}
+        # Whether it did anything that the recorded ops leave out.
+        self.foreign = False
+
+    def _prepare(self, inputs: Args) -> list[Node]:
+        recorder = self._recorder
+        recorder.catch_up(recorder.streams)
+        for tensor in _tensors(inputs):
+            if recorder.undo is not None and recorder.tensors.inputs_sharing(tensor):
+                recorder.undo.save(tensor.detach())
+        return [recorder.tensors.operand(tensor) for tensor in _tensors(inputs)]
+
+    def run(self, fn: Callable[[], T]) -> T:
+        recorder, profiler = self._recorder, sys.getprofile()
+        outer, recorder.on_leaving = recorder.on_leaving, self._note_leaving
+        # Native code can read a tensor's memory unseen, so calls of it must be seen themselves.
+        ours = profiler is None or getattr(profiler, "__func__", None) is _Body._note_event
+        self.foreign = not ours
+        try:
+            if ours:
+                sys.setprofile(self._note_event)
+            return fn()
+        finally:
+            if ours:
+                sys.setprofile(profiler)
+            recorder.on_leaving = outer
+
+    def _note_leaving(self) -> None:
+        self.foreign = True
+
+    def _note_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+            module = function.__module__ or type(function.__self__).__module__
+            package = module.partition(".")[0]
+            if package not in ("torch", "layerstack") and package not in sys.stdlib_module_names:
+                self.foreign = True
+                self._recorder.facts.calls_extension |= package != "numpy"
+
+    def replace_by_call(self, call: Call, inputs: Args, outcome: Outcome) -> None:
+        recorder, graph, line = self._recorder, self._recorder.graph, user_line()
+        if private.is_any_autocast_enabled():
+            raise Spoiled(f"{call.name} must be called again, and runs under autocast")
+        for node in reversed(graph.nodes):
+            if node is self._start:
+                break
+            if node.op != "placeholder":
+                node.meta["erased"] = True
+                graph.erase_node(node)
+        del recorder.outcomes[self._guards :]
+        for index in outcome.dirty.values():
+            recorder.written.update(dict.fromkeys(recorder.tensors.inputs_sharing(inputs[index])))
+        # It may write any input, and what it captures.
+        operands = [*self._operands, *recorder.written]
+        repeat = _repeater(recorder, call, inputs, outcome)
+        node = add_call(graph, repeat, operands, None, line)
+        node.meta["writes"] = True
+        for stream, state in self._states.items():
+            stream.places = {s: n for s, n in stream.places.items() if "erased" not in n.meta}
+            stream.current = state
+            if stream.note_draw(node):
+                recorder.drawn[stream] = None
+        recorder.bind(node, _results(outcome, hash(_signature(outcome))), _tensors(inputs))
+
+
+def _signature(outcome: Outcome) -> Hashable:
+    """What the code after a call may have relied on."""
+    ends = (*outcome.outputs, *outcome.kept)
+    return frozen([(Outline.of(x), x.stride()) if isinstance(x, Tensor) else x for x in ends])
+
+
+def _results(outcome: Outcome, label: int) -> list[Any]:
+    return [label, *_tensors(outcome.outputs), *outcome.kept]
+
+
+def _repeater(recorder: Recorder, call: Call, inputs: Args, first: Outcome) -> Callable[..., Any]:
+    """Return a function that makes the call on other tensors. Its first result is to be guarded."""
+    template = [Tensor if isinstance(x, Tensor) else x for x in inputs]
+    signature, rules, facts = _signature(first), first.rules, recorder.facts
+    label = hash(signature)
+
+    def repeat(*tensors: Tensor) -> list[Any]:
+        each = iter(tensors)
+        outcome = process_call(call, [next(each) if x is Tensor else x for x in template])
+        # The recorded ops of its derivative hold only for the Python values that were on the ctx.
+        same_rules = not facts.differentiates or outcome.rules.fingerprint() == rules.fingerprint()
+        if same_rules and _signature(outcome) == signature:
+            return _results(outcome, label)
+        other = hash(_signature(outcome))
+        return _results(outcome, other if other != label else ~label)
+
+    repeat.__name__ = repeat.__qualname__ = "".join(c if c.isalnum() else "_" for c in call.name)
+    return repeat

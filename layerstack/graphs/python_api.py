@@ -1,0 +1,123 @@
+"""Calls of torch's Python API that act with no op, which a recording must still hear of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from layerstack import private
+from layerstack.core.mode_stack import with_function_mode
+from layerstack.core.ops import Args, Kwargs, tensors_in
+from layerstack.core.wrapper import Wrapper, innermost
+from layerstack.graphs import guards
+from layerstack.graphs.recorder import Recorder
+
+T = TypeVar("T")
+Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
+
+
+class CallWatch(TorchFunctionMode):
+    """Sits under the stack's own function mode for as long as one recording lasts."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.ran_backward = self.printed = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        handler = _HANDLERS.get(func)
+        if handler is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if private.are_functorch_transforms_active():  # Its tensors are not those that ops get.
+            if handler not in (_set_requires_grad, _prints):
+                self.recorder.spoil(f"it calls {func.__name__} inside a torch.func transform")
+            return func(*args, **(kwargs or {}))
+        return handler(self, func, args, kwargs or {})
+
+    def around(self, fn: Callable[[], T]) -> T:
+        return with_function_mode(self, fn)
+
+    def is_outside(self, tensor: Tensor) -> bool:
+        return bool(self.recorder.attempt(self.recorder.tensors.is_outside, tensor))
+
+
+def _leaves_torch(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    watch.recorder.leave(f"it leaves PyTorch through Tensor.{func.__name__}()")
+    return func(*args, **kwargs)
+
+
+def _spoiling(reason: str, on_any_tensor: bool = True) -> Handler:
+    """Handle a call that reads or changes state which hangs on its first argument."""
+
+    def handler(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        tensor = args[0]
+        if not isinstance(tensor, Wrapper) and (on_any_tensor or watch.is_outside(tensor)):
+            watch.recorder.spoil(reason)
+        return func(watch.recorder.original(tensor), *args[1:], **kwargs)
+
+    return handler
+
+
+def _backward(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not any(isinstance(tensor, Wrapper) for tensor in tensors_in(args[0])):
+        watch.ran_backward = True
+    return func(*args, **kwargs)
+
+
+def _prints(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    watch.printed = True
+    return func(*args, **kwargs)
+
+
+def _set_requires_grad(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    if isinstance(tensor, Wrapper):
+        return func(*args, **kwargs)
+    original = watch.recorder.original(tensor)
+    before = original.requires_grad
+    result = func(original, *args[1:], **kwargs)
+    if original.requires_grad != before and watch.is_outside(tensor):
+        watch.recorder.spoil("it sets requires_grad on an argument or a captured tensor")
+    if original is not tensor and original.requires_grad and not before:
+        private.relink_view(tensor)
+    return None if result is None else tensor
+
+
+def _reads_sizes(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """These take sizes from a small integer tensor, by reading its memory in C++."""
+    skipped = 2 if "ctc_loss" in func.__name__ else 1
+    for tensor in tensors_in((args[skipped:], kwargs)):
+        if not tensor.is_floating_point() and tensor.ndim <= 1:
+            watch.recorder.attempt(watch.recorder.guard_on, guards.values_of, innermost(tensor))
+    return func(*args, **kwargs)
+
+
+def _accessors(name: str) -> tuple[Any, Any]:
+    attribute = getattr(Tensor, name)
+    return attribute.__get__, attribute.__set__
+
+
+_HOOKS = Tensor.register_hook, Tensor.retain_grad, Tensor.register_post_accumulate_grad_hook
+_PACKED = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+_HANDLERS: dict[Any, Handler] = {
+    func: handler
+    for handler, funcs in (
+        (_leaves_torch, (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)),
+        (_leaves_torch, (Tensor.apply_, Tensor.map_, Tensor.map2_)),
+        (_prints, (Tensor.__repr__, Tensor.__format__)),
+        (_backward, (Tensor.backward, torch.autograd.backward)),
+        (_set_requires_grad, (Tensor.requires_grad_, _accessors("requires_grad")[1])),
+        (_spoiling("it uses the .grad of a tensor from outside", False), _accessors("grad")),
+        (_spoiling("it assigns a tensor's .data"), _accessors("data")[1:]),
+        (_spoiling("it hangs a hook on a tensor"), _HOOKS),
+        (_reads_sizes, (torch.ctc_loss, functional.ctc_loss)),
+        (_reads_sizes, (*_PACKED, private.python_binding("_pad_packed_sequence"))),
+    )
+    for func in funcs
+}

@@ -1,0 +1,145 @@
+"""Which node of the graph each real tensor stands for. No tensor is kept alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from layerstack import private
+from layerstack.errors import user_line
+from layerstack.graphs.graph import Info, add_call, info, set_line
+
+aten = torch.ops.aten
+
+
+class Spoiled(Exception):
+    """The recording cannot go on, for the reason given."""
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+        and private.has_storage(tensor)  # A tensor of torch.func's has none.
+    )
+
+
+def check_plain(tensor: Tensor) -> None:
+    if not is_plain(tensor):
+        raise Spoiled("it uses a sparse, nested or quantized tensor, or a tensor subclass")
+
+
+def set_requires_grad(tensor: Tensor) -> Tensor:
+    return tensor.requires_grad_()
+
+
+class TensorTable:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        # The placeholders, with the tensor that each stood for.
+        self.inputs: dict[Node, weakref.ref[Tensor]] = {}
+        # By the tensor's id. Each of its nodes follows the one before, as it is written.
+        self.known: dict[int, tuple[weakref.ref[Tensor], list[Node]]] = {}
+        self._inputs_by_memory: dict[int, list[Node]] = {}
+        self._made: weakref.WeakKeyDictionary[Any, dict[object, Node]] = weakref.WeakKeyDictionary()
+
+    def add_input(self, tensor: Tensor, name: str) -> Node:
+        check_plain(tensor)
+        graph, last = self._graph, next(reversed(self.inputs), None)
+        with graph.inserting_after(last) if last else graph.inserting_before(None):
+            node = graph.placeholder(name)
+        node.target = node.name
+        node.meta["info"] = Info.of(tensor)
+        set_line(node, user_line())
+        self.inputs[node] = weakref.ref(tensor)
+        self._inputs_by_memory.setdefault(private.storage_id(tensor), []).append(node)
+        return self.assign(tensor, node)
+
+    def inputs_sharing(self, tensor: Tensor) -> list[Node]:
+        """List the placeholders whose memory this tensor is in."""
+        return self._inputs_by_memory.get(private.storage_id(tensor), [])
+
+    def is_outside(self, tensor: Tensor) -> bool:
+        """Whether a tensor is itself an argument, or is captured."""
+        if self.lookup(tensor) is None:
+            return not is_plain(tensor) or tensor.untyped_storage() not in self._made
+        return self.known[id(tensor)][1][0].op == "placeholder"
+
+    def lookup(self, tensor: Tensor) -> Node | None:
+        entry = self.known.get(id(tensor))
+        if entry is None or entry[0]() is not tensor:
+            return None
+        nodes = entry[1]
+        while nodes and "erased" in nodes[-1].meta:
+            nodes.pop()
+        return nodes[-1] if nodes else None
+
+    def assign(self, tensor: Tensor, node: Node) -> Node:
+        if self.lookup(tensor) is None:
+            self.known[id(tensor)] = weakref.ref(tensor), [node]
+        else:
+            self.known[id(tensor)][1].append(node)
+        return node
+
+    def note_result(self, tensor: Tensor, node: Node, is_new_memory: bool) -> None:
+        self.assign(tensor, node)
+        memory = tensor.untyped_storage()
+        aliases = self._made.setdefault(memory, {}) if is_new_memory else self._made.get(memory)
+        if aliases is not None:
+            geometry = _geometry(info(node))
+            if (
+                tensor.requires_grad
+                or geometry not in aliases
+                or "erased" in aliases[geometry].meta
+            ):
+                aliases[geometry] = node
+
+    def node_of(self, tensor: Tensor) -> Node:
+        node = self.lookup(tensor) or self._meet(tensor)
+        if tensor.requires_grad != info(node).requires_grad:
+            node = self.assign(tensor, self._with_new_history(tensor, node))
+        return node
+
+    def operand(self, tensor: Tensor) -> Node:
+        """Return the node as an op must get it in the present grad mode."""
+        node = self.node_of(tensor)
+        return node if torch.is_grad_enabled() else self._detached(node)
+
+    def _meet(self, tensor: Tensor) -> Node:
+        """Find the node for a tensor that no op has returned."""
+        check_plain(tensor)
+        aliases = self._made.get(tensor.untyped_storage())
+        if aliases is None:
+            return self.add_input(tensor, "captured")
+        # Autograd hands back a saved result, and `nn.Parameter` its data, as a new object.
+        node = aliases.get(_geometry(Info.of(tensor)))
+        if node is None or "erased" in node.meta:
+            raise Spoiled("it gets at a tensor's memory with no op")
+        return self.assign(tensor, self._detached(node) if tensor.is_leaf else node)
+
+    def _with_new_history(self, tensor: Tensor, node: Node) -> Node:
+        """Catch up with a tensor that began or ceased to require grad with no op."""
+        if not tensor.requires_grad:
+            return self._detached(node)
+        # If it is no leaf, a value that requires grad was written through another view.
+        is_set = tensor.is_leaf
+        target: Any = set_requires_grad if is_set else aten.alias.default
+        node = add_call(self._graph, target, (node,), None, user_line())
+        node.meta.update(info=Info.of(tensor), aliases=0, writes=is_set)
+        return node
+
+    def _detached(self, node: Node) -> Node:
+        if not info(node).requires_grad:
+            return node
+        detached = add_call(self._graph, aten.detach.default, (node,), None, user_line())
+        detached.meta.update(info=info(node)._replace(requires_grad=False), aliases=0)
+        return detached
+
+
+def _geometry(tensor: Info) -> object:
+    return tensor.shape, tensor.stride, tensor.offset, tensor.dtype, tensor.lazy

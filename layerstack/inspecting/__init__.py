@@ -1,0 +1,1 @@
+"""Reading `.pt2` files. Nothing here runs their code, or needs the stack."""

@@ -1,0 +1,129 @@
+"""The Grad layer: reverse mode, by PyTorch's autograd on this level's wrappers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from layerstack import private
+from layerstack.core import keys
+from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.wrapper import is_recorded
+from layerstack.errors import UnsupportedError
+from layerstack.interpreters.autodiff import derived
+from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
+from layerstack.interpreters.autodiff.grad_mode import with_outer_grad_mode
+from layerstack.interpreters.autodiff.jvp import unpack
+from layerstack.interpreters.autodiff.tracked import (
+    Lifts,
+    TrackedTensor,
+    lift,
+    record,
+    reveal,
+    send_down,
+)
+from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
+
+aten = torch.ops.aten
+_MAKE_DUAL = op_of(aten._make_dual.default)
+_RAW_VALUES = op_of(aten._values.default)
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    meta: Any = layer.meta
+    if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
+        return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
+    if op.is_composite:
+        return under(layer, op.run_composite, *args, **kwargs)
+    if not meta.records:
+        if op is _RAW_VALUES and layer.order > 1:
+            _check_sparse_constructor(args[0])
+        if not (op.is_view and _is_reconnecting(args[0])):
+            return send_to_next(layer, op, args, kwargs)
+    elif op.is_pure and not _may_record(layer, op, args, kwargs):
+        return send_to_next(layer, op, args, kwargs)
+    if op is _MAKE_DUAL:
+        layer.token.state.has_duals = True
+    return record(layer, op, args, kwargs, _requires_grad)
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    meta: Any = layer.meta
+    if meta.prev_grad_mode:
+        return send_down(layer, op, args, kwargs)
+    return with_outer_grad_mode(layer, send_down, layer, op, args, kwargs)
+
+
+HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
+
+
+def _check_sparse_constructor(gradient: Tensor) -> None:
+    """Its backward takes the gradient's values with an op that hides them from other levels."""
+    node = private.current_autograd_node()
+    if node is not None and node.name().startswith("SparseCooTensor") and is_recorded(gradient):
+        raise UnsupportedError(
+            "The backward pass of torch.sparse_coo_tensor cannot be differentiated.",
+            "PyTorch's formula detaches the gradient of the values, so a second derivative, or "
+            "linearize, would leave them out.",
+            "Put the values in a dense tensor (index_put with accumulate=True), or detach them.",
+        )
+
+
+def _is_reconnecting(source: Tensor) -> bool:
+    """Autograd repeats a view of a base that was written, and asserts that it gets a node."""
+    return is_grad_enabled() and source.requires_grad and private.version_of(source) > 0
+
+
+def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Most ops of a program involve nothing that requires grad, and can skip autograd."""
+    token = layer.token
+    if token.state.has_duals or token.state.overwritten:
+        return True
+    if is_grad_enabled():
+        for arg in args if op.flat else tensors_in((args, kwargs)):
+            if isinstance(arg, Tensor):
+                if arg.requires_grad:
+                    return True
+                if type(arg) is not TrackedTensor or arg.token is not token:
+                    wrapper = token.state.wrappers.get(id(arg))
+                    if wrapper is not None and wrapper.requires_grad:
+                        return True
+    return False
+
+
+def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
+    entry = derived.entry_for(layer, op, args, kwargs)
+    if entry.reverse == ANY and (entry.forward or private.dual_level() < 0):
+        return False
+    if entry.decomposition is None or not derived.applies(layer, entry, op, args, kwargs):
+        return False
+    if op.is_composite:
+        return True
+    meta: Any = layer.meta
+    if meta.records and _may_record(layer, op, args, kwargs):
+        if layer.token.state.has_duals and _has_tangents(layer, args, kwargs):
+            return True
+        if derived.order_at(layer, args, kwargs) > entry.reverse and is_grad_enabled():
+            return _records(layer, args, kwargs)
+    if layer.order > 1:  # A layer below will decide for itself.
+        return False
+    if entry.reverse == 0 and derived.floor_records(layer, args, kwargs):
+        return True
+    return entry.forward == 0 and floor_has_tangents(layer, args, kwargs)
+
+
+def _records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+    return any(lift(layer.token, x).requires_grad for x in tensors_in((args, kwargs)))
+
+
+def _has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+    return any(unpack(layer, x)[1] is not None for x in tensors_in((args, kwargs)))
+
+
+def _requires_grad(layer: Interpreter, tensor: Tensor) -> bool:
+    return tensor.requires_grad

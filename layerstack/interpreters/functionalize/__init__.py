@@ -1,0 +1,1 @@
+"""The Functionalize layer, which turns writes into pure ops. Begin with `layer`."""

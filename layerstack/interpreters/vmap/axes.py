@@ -1,0 +1,115 @@
+"""The Vmap layer of a named axis, which answers the collectives that are addressed to it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.interpreter import Interpreter, RandomnessType, Token, TransformType
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.errors import UnsupportedError
+from layerstack.interpreters.vmap import layer as vmap
+from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.collective_ops import NAMESPACE, collectives
+from layerstack.interpreters.vmap.ranks import summing_dtype
+from layerstack.interpreters.vmap.shards import Shard
+from layerstack.rules.batched import Batched, lanes_first
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """The axis of one run of a vmap's function."""
+
+    name: str | None
+    device: torch.device
+    # This process's part of the axis, if it spans several.
+    shard: Shard | None = None
+    # Where the run's lanes lie among the vmap's: the first one's place, or each one's.
+    start: int = 0
+    group: list[int] | None = None
+    # Why the run may not hold all the lanes.
+    partial: str | None = None
+
+
+class NamedState(vmap.VmapState):
+    __slots__ = ("axis",)
+    axis: Axis
+
+
+def named_layer(axis: Axis, size: int, randomness: RandomnessType) -> Interpreter:
+    plain = Interpreter.vmap(size, randomness)
+    state = NamedState()
+    state.axis = axis
+    handlers = dataclasses.replace(plain.handlers, process=process)
+    return Interpreter(plain.key, plain.meta, Token(TransformType.VMAP, state), handlers)
+
+
+def axis_of(layer: Interpreter) -> Axis | None:
+    state = layer.token.state
+    return state.axis if isinstance(state, NamedState) else None
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    axis: Axis = layer.token.state.axis
+    if op.namespace == NAMESPACE and op.name in _ANSWERS and args[-1] == axis.name:
+        operands = [
+            under(layer, vmap.lanes_of, layer, x) if isinstance(x, Tensor) else x for x in args[:-1]
+        ]
+        size = vmap.meta_of(layer).batch_size
+        result = under(layer.below, _ANSWERS[op.name], axis, size, *operands)
+        if isinstance(result, Batched):
+            return batch(result, layer.token)
+        layer.token.state.fresh.note_results(op, args, kwargs, result)
+        return result
+    if op.is_random and axis.shard is not None:
+        generator = op.bind(args, kwargs).get("generator")
+        if generator is not None:
+            axis.shard.adopt(generator)
+    return vmap.process(layer, op, args, kwargs)
+
+
+def _psum(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor:
+    _require_all_lanes("psum", axis)
+    lanes, dim = (x.value, x.dim) if isinstance(x, Batched) else (lanes_first(x, size), 0)
+    if axis.shard is None:
+        return lanes.sum(dim)
+    wide = summing_dtype(lanes)
+    total: Tensor = collectives().sum_ranks(lanes.to(wide).sum(dim), what, axis.shard.ranks.key)
+    return total if wide == lanes.dtype else total.to(lanes.dtype)
+
+
+def _all_gather(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor:
+    _require_all_lanes("all_gather", axis)
+    lanes, shard = lanes_first(x, size), axis.shard
+    if shard is None:
+        return lanes.clone(memory_format=torch.contiguous_format)
+    joined: Tensor = collectives().join_ranks(lanes, shard.start, size, what, shard.ranks.key)
+    return joined
+
+
+def _axis_index(axis: Axis, size: int) -> Batched:
+    start = axis.start + (axis.shard.start if axis.shard else 0)
+    if axis.group is None:
+        return Batched(torch.arange(start, start + size, device=axis.device))
+    return Batched(torch.tensor(axis.group, device=axis.device) + start)
+
+
+_ANSWERS: dict[str, Callable[..., Batched | Tensor]] = {
+    "psum": _psum,
+    "all_gather": _all_gather,
+    "axis_index": _axis_index,
+}
+
+
+def _require_all_lanes(who: str, axis: Axis) -> None:
+    if axis.partial:
+        raise UnsupportedError(
+            f"{who} cannot reach all the examples of the axis {axis.name!r}.",
+            f"With {axis.partial}, the function runs on only some of them at a time.",
+            f"Leave {axis.partial} out, or return the values and reduce them outside the vmap.",
+        )

@@ -1,0 +1,144 @@
+"""Keeping a vmap right when its function runs several times, on chunks or groups of the lanes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.generators import default_generator, default_generators
+from layerstack.core.interpreter import RandomnessType
+from layerstack.core.ops import Args, Kwargs, Op, tensors_in
+from layerstack.core.wrapper import innermost
+from layerstack.errors import DivergenceError, UnsupportedError
+from layerstack.interpreters.vmap.writes_once import WritesOnce
+
+# Each generator that a run drew from, and how to put it back where that run found it.
+Rewinds = dict[object, tuple[torch.Generator | torch.device, Callable[[], Any]]]
+
+
+class Split(BaseException):
+    """Unwinds to the vmap whose lanes disagree. No `except Exception` of the user's stops it."""
+
+
+class Rerun:
+    """Watches one run. All the runs of a vmap share `rewinds`."""
+
+    def __init__(
+        self,
+        rewinds: Rewinds,
+        arguments: Sequence[Tensor],
+        may_split: bool,
+        is_group: bool,
+        once: WritesOnce | None = None,
+    ) -> None:
+        self._rewinds, self.once = rewinds, once
+        # A generator is rewound now, and not at its first draw: the function may fork it by then.
+        self._resumes = {key: _saved_state(source) for key, (source, _) in rewinds.items()}
+        for _, rewind in rewinds.values():
+            rewind()
+        self._starts: dict[object, Callable[[], Any]] = {
+            private.generator_id(g): _saved_state(g) for g in default_generators()
+        }
+        self._arguments = arguments
+        self._may_split, self._is_group = may_split, is_group
+        self._effect: str | None = None
+        # What each lane got, once they have disagreed. The run is dropped then, however it ends.
+        self.outcomes: Tensor | None = None
+        self._old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def note_draw(self, randomness: RandomnessType, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if randomness is RandomnessType.DIFFERENT:
+            if not op.has_zero_dropout(args, kwargs):
+                self._effect = self._effect or f"{op} has drawn numbers that a rerun would not"
+            return
+        named = op.bind(args, kwargs)
+        device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
+        device = _with_index(device)
+        if device.type == "meta":
+            return
+        source = named.get("generator") or default_generator(device) or device
+        key = source if isinstance(source, torch.device) else private.generator_id(source)
+        self._resumes.pop(key, None)
+        if key not in self._rewinds:
+            self._rewinds[key] = source, self._starts.get(key) or _saved_state(source)
+
+    def finish(self) -> None:
+        """Undo the rewinding of each generator that this run has not drawn from."""
+        for resume in self._resumes.values():
+            resume()
+
+    def arguments_among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Pick the tensors that share memory with a mapped argument."""
+        if not self._may_split:
+            return []
+        storages = {private.storage_id(innermost(t)) for t in self._arguments}
+        return [t for t in tensors if private.storage_id(innermost(t)) in storages]
+
+    def note_change(self, change: object) -> None:
+        """Note that an outside tensor gets another shape or other memory."""
+        if self.once is not None:
+            raise UnsupportedError(
+                f"vmap cannot run {change} in chunks.",
+                "It changes a tensor from outside the function, which each chunk would repeat.",
+                "Write the values with copy_, or leave chunk_size out.",
+            )
+        self._note_effect(change)
+
+    def note_writes(self, writer: object, outside_targets: Sequence[Tensor]) -> None:
+        if outside_targets:
+            self._note_effect(writer)
+
+    def _note_effect(self, writer: object) -> None:
+        self._effect = f"{writer} writes an argument or a captured tensor"
+        if self._is_group:
+            raise self._cannot_split("The examples took different paths.")
+
+    def note_backward(self, leaves: Iterable[Tensor]) -> None:
+        """Outside all layers, keep the `.grad` of leaves, to put back if this run is dropped."""
+        for leaf in leaves if self._may_split else ():
+            if id(leaf) not in self._old_grads:
+                self._old_grads[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
+
+    def split(self, outcomes: Tensor, error: DivergenceError) -> None:
+        if not self._may_split:
+            return
+        if self.outcomes is not None:  # A bare `except` has stopped the first signal.
+            raise Split
+        if self._effect:
+            raise self._cannot_split(error.cause)
+        with private.no_torch_function():
+            for leaf, grad in self._old_grads.values():
+                leaf.grad = grad
+        self.outcomes = outcomes
+        raise Split
+
+    def _cannot_split(self, cause: str) -> DivergenceError:
+        return DivergenceError(
+            'vmap cannot use divergence="split" here.',
+            f"{cause} Splitting reruns the function for each group, but {self._effect}.",
+            "Return the new value instead of writing it, and draw random numbers outside, or "
+            "keep the choice in tensors (torch.where, layerstack.cond).",
+        )
+
+
+def _with_index(name: torch.device | str) -> torch.device:
+    """Spell a device in one way, since "cuda" and "cuda:0" share a generator."""
+    device = torch.device(name)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is None:
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
+
+
+def _saved_state(source: torch.Generator | torch.device) -> Callable[[], Any]:
+    """Return how to put back a generator, or that of a device whose back end hides it."""
+    if isinstance(source, torch.device):
+        module = torch.get_device_module(source)
+        return functools.partial(module.set_rng_state, module.get_rng_state(source), source)
+    return functools.partial(source.set_state, source.get_state())

@@ -1,0 +1,85 @@
+"""Having a write to an outside tensor happen once, though a vmap runs in chunks.
+
+Without chunks, such a write (to running statistics, say) is the same in all lanes and runs once.
+So every chunk but the last has its writes taken back, and the next starts from the same values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.stack import with_grad_modes
+from layerstack.core.wrapper import data_of, is_recorded
+from layerstack.errors import SharedWriteError
+from layerstack.interpreters.functionalize.functional_tensor import storage_of
+
+
+class Write(NamedTuple):
+    writer: object
+    target: Tensor
+    before: Tensor
+    grad_mode: bool
+
+
+class WritesOnce:
+    """The writes of one vmap's chunks. Its methods run on the layer below the vmap."""
+
+    def __init__(self) -> None:
+        self._writes: dict[Hashable, Write] = {}
+        # What the first chunk wrote, and the values that it left there.
+        self._first: dict[Hashable, tuple[Write, Tensor]] | None = None
+
+    def note(self, writer: object, target: Tensor) -> None:
+        """Keep the values of a tensor that is about to be written."""
+        with private.no_torch_function():
+            place = storage_of(target), target.storage_offset(), target.shape, target.stride()
+        if place not in self._writes:
+            self._writes[place] = Write(writer, target, target.clone(), torch.is_grad_enabled())
+
+    def end_chunk(self, is_last: bool) -> None:
+        writes, self._writes = self._writes, {}
+        if self._first is None:
+            self._first = {at: (w, w.target.detach().clone()) for at, w in writes.items()}
+        else:
+            self._check_like_first(self._first, writes)
+        for write in () if is_last else reversed(writes.values()):
+            _take_back(write)
+
+    @staticmethod
+    def _check_like_first(
+        first: dict[Hashable, tuple[Write, Tensor]], writes: dict[Hashable, Write]
+    ) -> None:
+        unlike = [write for at, write in writes.items() if at not in first]
+        unlike += [
+            write
+            for at, (write, values) in first.items()
+            if at not in writes or not _are_close(write.target.detach(), values)
+        ]
+        if not unlike:
+            return
+        for write, values in first.values():  # The function may count on its first run's work.
+            data_of(write.target).copy_(values)
+        raise SharedWriteError(
+            f"vmap cannot run {unlike[0].writer} in chunks.",
+            "It writes a tensor from outside the function, and the chunks disagree on what that "
+            "should hold.",
+            "Return the value instead. If the write sets something up, call the function once "
+            "beforehand.",
+        )
+
+
+def _take_back(write: Write) -> None:
+    if write.grad_mode and is_recorded(write.target):
+        with_grad_modes(True, True, lambda: write.target.copy_(write.before))
+    else:  # Unseen by autograd, which may have saved the tensor and will find the same values.
+        data_of(write.target).copy_(write.before.detach())
+
+
+def _are_close(one: Tensor, other: Tensor) -> bool:
+    """Some kernels round differently from call to call. Fake tensors have no values to differ."""
+    return private.is_faking() or one.is_meta or torch.allclose(one, other, equal_nan=True)

@@ -1,0 +1,148 @@
+"""`x.data`: a detached alias to read, and to assign, new memory under the same autograd state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.modes import REWRITES
+from layerstack.core.stack import on_floor, top, with_grad_modes
+from layerstack.core.wrapper import Wrapper, data_of, is_recorded, owns, without_dead_wrappers
+from layerstack.errors import SharedWriteError
+from layerstack.interpreters.ties import ties_of
+from layerstack.interpreters.vmap.layer import check_runs_once
+from layerstack.ordinary.autograd.levels import (
+    below,
+    handling_layer,
+    has_graph,
+    lay_out_like,
+    lifted,
+    value_of,
+    wrapper_of,
+)
+
+aten = torch.ops.aten
+_DATA: Any = private.native_tensor.data
+
+
+def _read_data(func: Any, tensor: Tensor) -> Any:
+    return func(tensor) if top() is None or is_lazy(tensor) else data_of(tensor)
+
+
+def assign_data(tensor: Tensor, data: Tensor) -> None:
+    """From user code, do `tensor.data = data`."""
+    layer = handling_layer()
+    if layer is None:
+        _DATA.__set__(without_dead_wrappers(tensor), without_dead_wrappers(data))
+        return
+    if layer.key is TransformType.VMAP:
+        _assign_under_vmap(layer, tensor, data)
+        return
+    wrapper, value = wrapper_of(layer, tensor), value_of(layer, data)
+    if wrapper is not None:
+        _become(wrapper, _with_data(layer, wrapper.value, value))
+    else:
+        below(layer, lambda: assign_data(tensor, value))
+        if has_graph(layer) and (leaf := lifted(layer, tensor)) is not None:
+            _become(leaf, tensor)
+    if layer.key is TransformType.FUNCTIONALIZE and not is_lazy(tensor):
+        _tie_under_functionalize(layer, tensor, data)
+
+
+def _assign_under_vmap(layer: Interpreter, tensor: Tensor, data: Tensor) -> None:
+    fresh = layer.token.state.fresh
+    # If either has lanes, both need them, so that a write to one can reach the other.
+    if wrapper_of(layer, tensor) is not None and data in fresh:
+        wrapper_of(layer, data, separate=True)
+    differs = wrapper_of(layer, data) is not None
+    wrapper = wrapper_of(layer, tensor, separate=differs)
+    if wrapper is None and differs:
+        raise SharedWriteError(
+            "vmap cannot assign this tensor's .data.",
+            "The tensor is shared by all examples, but the new data differs between them.",
+            "Make the tensor inside the function, or pass it as a mapped argument.",
+        )
+    if wrapper is None:
+        if not fresh.is_local(tensor) and not is_lazy(tensor):
+            check_runs_once(layer, "an assignment to .data")
+        before = tensor
+        if tensor in fresh and not is_lazy(tensor):
+            before = below(layer, lambda: with_grad_modes(True, True, lambda: aten.alias(tensor)))
+        fresh.note_new_data(tensor, before, data)
+        below(layer, lambda: assign_data(tensor, data))
+        return
+    value = _with_data(layer, wrapper.value, lay_out_like(layer, wrapper, data))
+    if wrapper is tensor:
+        _become(wrapper, value)
+        return
+    with private.no_torch_function():
+        fresh.set_stand_in(tensor, stand_in := wrapper.like(value))
+        outline = stand_in.shape, stand_in.dtype
+        is_reshaped = outline != (tensor.shape, tensor.dtype)
+    if is_reshaped:  # The tensor itself still answers for its shape.
+        below(layer, lambda: assign_data(tensor, value.new_empty(outline[0])))
+
+
+def _tie_under_functionalize(layer: Interpreter, tensor: Tensor, data: Tensor) -> None:
+    """The two now have one value, but a write would replace that of only one."""
+    holder = tensor if owns(layer, tensor) else data
+    if not owns(layer, holder):
+        return
+    arguments = layer.token.state
+    if (source := arguments.source_of(tensor)) is not None:
+        value = value_of(layer, data)
+        arguments.repeats.append(lambda: assign_data(source, value.detach().clone()))
+    own, other = holder.detach(), (data if holder is tensor else tensor).detach()
+    vars(holder)["tied_data"] = own  # The tie lasts as long as this does.
+    ties_of(layer).tie(own, other)
+
+
+def _with_data(layer: Interpreter, old: Tensor, data: Tensor) -> Tensor:
+    """Return a value of the layer below that has the history of `old` and the memory of `data`."""
+
+    def new_value() -> Tensor:
+        # A clone keeps the history and spares the caller's tensor, but a leaf must stay itself.
+        is_leaf = not has_graph(layer) and old.requires_grad and old.is_leaf
+        value = old if is_leaf else with_grad_modes(True, True, old.clone)
+        assign_data(value, data)
+        return value
+
+    return below(layer, new_value)
+
+
+def _become(wrapper: Wrapper, value: Tensor) -> None:
+    with private.no_torch_function():
+        wrapper.become(wrapper.like(value))
+
+
+def _window(source: Tensor, storage_offset: int, size: Any, stride: Any = None) -> Tensor:
+    stride = stride or torch.empty(size, device="meta").stride()
+    return source.as_strided(size, stride, source.storage_offset() + storage_offset)
+
+
+def _set_storage(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`set_` points a tensor at other memory, as assigning `.data` does. Unpickling uses it."""
+    if handling_layer() is None:
+        return func(tensor, *args, **kwargs)
+    source = args[0] if args else kwargs.get("source")
+    if isinstance(source, Tensor):
+        if torch.is_grad_enabled() and (is_recorded(tensor) or is_recorded(source)):
+            return func(tensor, *args, **kwargs)  # Only the op has a derivative.
+        if len(args) + len(kwargs) > 1:
+            source = _window(*args, **kwargs)
+        assign_data(tensor, source)
+        return tensor
+    options: Any = {"dtype": tensor.dtype, "device": tensor.device}
+    plain = on_floor(lambda: func(torch.empty(0, **options), *args, **kwargs))
+    assign_data(tensor, plain)
+    return tensor
+
+
+REWRITES[Tensor.set_] = _set_storage
+REWRITES[_DATA.__get__] = _read_data
+REWRITES[_DATA.__set__] = lambda func, tensor, data: assign_data(tensor, data)

@@ -1,0 +1,274 @@
+"""A tensor's autograd state: `requires_grad`, `grad`, `grad_fn` and their kin.
+
+Each rewrite handles the top layer, and makes the same call again under the next.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.modes import REWRITES
+from layerstack.core.ops import tensors_in
+from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.core.wrapper import Wrapper, is_recorded, owns, value_in, without_dead_wrappers
+from layerstack.errors import SharedWriteError, UnsupportedError
+from layerstack.interpreters.autodiff.grad_mode import is_forward_mode
+from layerstack.interpreters.autodiff.jvp import carries_tangent
+from layerstack.interpreters.autodiff.late_leaves import make_late_leaf
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
+from layerstack.interpreters.vmap.fresh import is_promoted
+from layerstack.ordinary.autograd.levels import (
+    below,
+    handling_layer,
+    has_graph,
+    lay_out_like,
+    lifted,
+    value_of,
+    wrapper_of,
+)
+
+aten = torch.ops.aten
+_NATIVE: Any = private.native_tensor
+
+
+def holds_state(wrapper: TrackedTensor | None) -> bool:
+    """Whether a lifted wrapper, and not its source, is what the user's tensor is to autograd."""
+    if wrapper is None:
+        return False
+    with private.no_torch_function():
+        return wrapper.requires_grad and not (wrapper.is_leaf and wrapper.value.requires_grad)
+
+
+def state_holder(layer: Interpreter, tensor: Tensor) -> Tensor | None:
+    """Return the wrapper on which a Grad or Jvp layer records a tensor, if it does."""
+    if not owns(layer, tensor):
+        return wrapper if holds_state(wrapper := lifted(layer, tensor)) else None
+    with private.no_torch_function():
+        return tensor if tensor.requires_grad else None
+
+
+def _read(func: Any, tensor: Tensor) -> Any:
+    """Read a flag in the nearest graph that records the tensor."""
+    layer = handling_layer()
+    while layer is not None and layer.level:
+        if has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
+            return func(holder)
+        if is_promoted(tensor) and layer.key is TransformType.VMAP:
+            return run_on(layer, lambda: _read_stand_in(func, tensor))  # noqa: B023
+        if isinstance(tensor, Wrapper) and tensor.token is layer.token:
+            if "is_function_input" in vars(tensor):  # It speaks for the layers above.
+                break
+            tensor = tensor.value
+        layer = layer.below
+    return func(tensor)
+
+
+def _read_requires_grad(func: Any, tensor: Tensor) -> bool:
+    return _has_tangent(tensor) or bool(_read(func, tensor))
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    """Tell whether any layer carries a tangent for a tensor. See NOTE [Asking makes it true]."""
+    layer, is_nearest_graph = handling_layer(), True
+    while layer is not None and layer.order:
+        if layer.key is TransformType.JVP:
+            wrapper: Any = tensor if owns(layer, tensor) else lifted(layer, tensor)
+            if wrapper is not None and carries_tangent(layer, wrapper):
+                if is_nearest_graph:  # The one that plain autograd would use.
+                    make_late_leaf(wrapper)
+                return True
+        elif is_forward_mode(layer) and owns(layer, tensor):
+            return True
+        if layer.key is TransformType.VMAP and is_promoted(tensor):
+            tensor = run_on(layer, functools.partial(value_of, layer, tensor))
+        else:
+            tensor = value_in(layer.token, tensor)
+        layer, is_nearest_graph = layer.below, is_nearest_graph and not has_graph(layer)
+    return False
+
+
+def _read_stand_in(func: Any, tensor: Tensor) -> Any:
+    layer: Any = handling_layer()
+    value = value_of(layer, tensor)
+    return below(layer, lambda: func(value))
+
+
+def _require_grad(func: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    layer = handling_layer()
+    if layer is None or (has_graph(layer) and owns(layer, tensor)):
+        tensor.requires_grad_(requires_grad)
+        if type(tensor) is TrackedTensor:  # From here on it is a leaf like any other.
+            tensor.is_late_leaf = tensor.has_unrecorded_uses = False
+    elif has_graph(layer):
+        _require_grad_of_outside(layer, without_dead_wrappers(tensor), requires_grad)
+    else:
+        _require_grad_of_value(layer, tensor, requires_grad)
+    return tensor
+
+
+def _require_grad_of_outside(layer: Interpreter, tensor: Tensor, flag: bool) -> None:
+    """Switched on, it counts for this layer only, so that no graph is built below for nothing."""
+    with private.no_torch_function():
+        wrapper = lift(layer.token, tensor)
+        wrapper.requires_grad_(flag)
+        freezes = not flag and tensor.requires_grad
+    if freezes or (flag and vars(wrapper).get("was_frozen")):
+        vars(wrapper)["was_frozen"] = True
+        below(layer, lambda: tensor.requires_grad_(flag))
+
+
+def _require_grad_of_value(layer: Interpreter, tensor: Tensor, flag: bool) -> None:
+    # A tensor that is recorded already may have been used, and must stay where it is in the graph.
+    wrapper = wrapper_of(layer, tensor, separate=flag and not is_recorded(tensor))
+    value = value_of(layer, tensor)
+    if wrapper is not None and layer.key is TransformType.VMAP:
+        if flag and not below(layer, lambda: _read(_NATIVE.requires_grad.__get__, value)):
+            # The value may be the caller's whole batch, which a loop would leave alone.
+            shared = value
+            value = below(layer, lambda: with_grad_modes(True, True, lambda: aten.alias(shared)))
+            with private.no_torch_function():
+                wrapper.become(wrapper.like(value))
+        if wrapper is not tensor:  # A layer that starts later asks the promoted tensor itself.
+            with private.no_torch_function():
+                if tensor.is_leaf:
+                    tensor.requires_grad_(flag)
+    below(layer, lambda: value.requires_grad_(flag))
+
+
+def _assign_requires_grad(func: Any, tensor: Tensor, flag: bool) -> None:
+    if not isinstance(flag, bool) or not _read(_NATIVE.is_leaf.__get__, tensor):
+        raise RuntimeError("you can only change requires_grad flags of leaf variables, to a bool")
+    _require_grad(func, tensor, flag)
+
+
+def make_leaf(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a factory, whose `requires_grad=True` torch would set with no call to be seen."""
+    if not kwargs.get("requires_grad"):
+        return func(*args, **kwargs)
+    del kwargs["requires_grad"]
+    return _require_grad(None, func(*args, **kwargs))
+
+
+def _read_grad(func: Any, tensor: Tensor) -> Any:
+    layer = handling_layer()
+    if layer is None:
+        return func(tensor)
+    if has_graph(layer):
+        holder = state_holder(layer, tensor)
+        if holder is not None or (owns(layer, tensor) and func(tensor) is not None):
+            return func(tensor if holder is None else holder)
+        if getattr(lifted(layer, tensor), "lost_graph", False):
+            raise UnsupportedError(
+                f"{layer.key.value} cannot read this .grad.",
+                "backward(create_graph=True) left it on a tensor from outside the function, where "
+                "it cannot be differentiated.",
+                "Use torch.autograd.grad(loss, tensors, create_graph=True).",
+            )
+    wrapper, value = wrapper_of(layer, tensor), value_of(layer, tensor)
+    grad = below(layer, lambda: value.grad)
+    if grad is None or isinstance(grad, SumOverLanes):
+        return grad
+    if wrapper is not None and layer.key is not TransformType.CUSTOM:
+        with private.no_torch_function():
+            return wrapper.like(grad)
+    if layer.key is TransformType.VMAP and id(tensor) in layer.token.state.fresh.summed_leaves:
+        return SumOverLanes.of(grad)
+    return grad
+
+
+def _assign_grad(func: Any, tensor: Tensor, grad: Tensor | None) -> None:
+    layer = handling_layer()
+    if layer is None:
+        func(tensor, grad)
+        return
+    if has_graph(layer) and (owns(layer, tensor) or holds_state(lifted(layer, tensor))):
+        with private.no_torch_function():
+            func(lift(layer.token, tensor), None if grad is None else lift(layer.token, grad))
+        return
+    wrapper = wrapper_of(layer, tensor, separate=grad is not None)
+    value = value_of(layer, tensor)
+    if grad is not None and wrapper is not None:
+        grad = lay_out_like(
+            layer, wrapper, grad.clone() if wrapper_of(layer, grad) is None else grad
+        )
+    elif (
+        grad is not None and layer.key is TransformType.VMAP and wrapper_of(layer, grad) is not None
+    ):
+        raise SharedWriteError(
+            "vmap cannot assign this .grad.",
+            "The tensor is shared by all examples, but the gradient differs between them.",
+            "Return the gradient, or make the tensor inside the function.",
+        )
+    elif grad is not None:
+        grad = value_of(layer, grad)
+    below(layer, lambda: setattr(value, "grad", grad))
+
+
+class SumOverLanes(Tensor):
+    """The `.grad` of a shared leaf, seen from the vmap that has run a backward pass into it.
+
+    In a loop it would depend on the examples before. It can be reset, as `zero_grad` does.
+    """
+
+    whole: Tensor
+
+    @staticmethod
+    def of(grad: Tensor) -> SumOverLanes:
+        with private.no_torch_function():
+            shape, dtype, device = grad.shape, grad.dtype, grad.device
+            stub: SumOverLanes = private.make_wrapper(
+                SumOverLanes, shape, dtype=dtype, device=device
+            )
+        stub.whole = grad
+        return stub
+
+    __torch_function__ = private.DISABLED_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (aten.zero_.default, aten._foreach_zero_.default):
+            for tensor in tensors_in(args):
+                getattr(tensor, "whole", tensor).zero_()
+            return args[0] if func is aten.zero_.default else None
+        return cls._refuse()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return "vmap[gradient summed over the examples]"
+
+    @staticmethod
+    def _refuse(*args: Any, **kwargs: Any) -> Any:
+        raise SharedWriteError(
+            "vmap cannot use the .grad of a tensor that all examples share.",
+            "backward() has added up the examples' gradients there, so none has its own.",
+            "Use torch.autograd.grad(loss, parameters), or vmap of layerstack.grad.",
+        )
+
+    tolist = numpy = __array__ = data_ptr = _refuse
+
+
+for _name in ("empty", "zeros", "ones", "rand", "randn", "randint"):
+    REWRITES[getattr(torch, _name)] = REWRITES[getattr(torch, f"{_name}_like")] = make_leaf
+REWRITES.update(dict.fromkeys((torch.arange, torch.eye), make_leaf))
+REWRITES.update(dict.fromkeys((torch.normal, torch.randperm), make_leaf))
+REWRITES.update(dict.fromkeys((Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones), make_leaf))
+REWRITES.update(
+    {
+        **{
+            getattr(_NATIVE, name).__get__: _read
+            for name in ("is_leaf", "retains_grad", "output_nr")
+        },
+        _NATIVE.requires_grad.__get__: _read_requires_grad,
+        _NATIVE.requires_grad.__set__: _assign_requires_grad,
+        _NATIVE.grad.__get__: _read_grad,
+        _NATIVE.grad.__set__: _assign_grad,
+        Tensor.requires_grad_: _require_grad,
+    }
+)

@@ -1,0 +1,106 @@
+"""Activation checkpointing: running a region again on the stack that it first ran on.
+
+Torch's own machinery does the work, for the innermost level that differentiates. See
+NOTE [Hooks and levels].
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.ops import Args
+from layerstack.core.stack import current_stack, floor_of, run_on, seat, top, with_grad_modes
+from layerstack.core.wrapper import Wrapper
+from layerstack.interpreters.autodiff.grad_mode import with_grad_mode_ignored
+from layerstack.interpreters.autodiff.saved_tensors import for_level, with_hooks, without_lanes
+from layerstack.ordinary.swapped_modules import running_swaps
+from layerstack.private import Hooks, saved_tensors_hooks
+
+_REPEATABLE = (TransformType.VMAP, TransformType.GRAD, TransformType.JVP)
+# Owns no tensor, so every level keeps what it saves.
+_NOBODY = Token(TransformType.CUSTOM, None)
+
+
+class Held(NamedTuple):
+    """An input of a region that is kept as it is, out of torch's sight."""
+
+    tensor: Tensor
+
+
+def _owner() -> Token | None:
+    """Return the level whose saved tensors are recomputed. None is the floor."""
+    stack = current_stack()
+    # Another layer may keep state that a second run would disturb, or not replay the generators.
+    if any(layer.key not in _REPEATABLE for layer in stack):
+        return _NOBODY
+    return next(
+        (each.token for each in reversed(stack) if each.key is not TransformType.VMAP), None
+    )
+
+
+def region_hooks(hooks: Hooks) -> Hooks:
+    """Return a region's hooks as they must be on the current stack."""
+    return for_level(hooks, _owner())
+
+
+def prepare_region(
+    recompute: Callable[..., None], args: Args
+) -> tuple[Callable[..., None], list[Any]]:
+    """Return how to run a region again from anywhere, and the inputs for torch to save."""
+    owner, stack, swaps = _owner(), current_stack(), running_swaps()
+    forward_ad = private.is_fwd_grad_enabled()
+    saved, rewraps = [], []
+    for arg in args:
+        value, rewrap = without_lanes(arg)
+        belongs = (value.token if isinstance(value, Wrapper) else None) is owner
+        saved.append(Held(value) if isinstance(value, Tensor) and not belongs else value)
+        rewraps.append(rewrap)
+
+    def run_again(*inputs: Any) -> None:
+        hooks = saved_tensors_hooks()
+        assert hooks is not None
+
+        def run() -> None:
+            with private.no_torch_function():
+                values = [x.tensor if type(x) is Held else x for x in inputs]
+                args = [rewrap(x) for rewrap, x in zip(rewraps, values, strict=True)]
+            body = functools.partial(recompute, *args)
+            for swap in swaps:
+                body = functools.partial(swap.run, body)
+            with_hooks(for_level(hooks, owner), body)
+
+        again = functools.partial(_on_stack, stack, owner, run)
+        with_grad_modes(True, forward_ad, lambda: with_grad_mode_ignored(False, again))
+
+    return run_again, saved
+
+
+def _seated(layer: Interpreter, fn: Callable[[], None]) -> None:
+    seat(layer, lambda _: fn())
+
+
+def _on_stack(layers: Sequence[Interpreter], owner: Token | None, fn: Callable[[], None]) -> None:
+    """Run `fn` under exactly these layers. Those that are still in place are not seated again."""
+    current, shared = current_stack(), 0
+    for now, then in zip(current, layers, strict=False):
+        if now.token is not then.token or now.meta != then.meta:
+            break
+        shared += 1
+    # A derivative that was finished before this backward pass began has nothing more to record.
+    wanted = [
+        each
+        for each in layers[shared:]
+        if each.key is TransformType.VMAP or each.token is owner or each.token.seats
+    ]
+    for layer in reversed(wanted):
+        fn = functools.partial(_seated, layer, fn)
+    if (innermost := top()) is None:
+        fn()
+    else:
+        run_on(current[shared - 1] if shared else floor_of(innermost), fn)

@@ -1,0 +1,62 @@
+"""Views at a position that differs between lanes, such as `y[i]` with a mapped `i`.
+
+No strides describe such a view, so it is gathered into a copy, a *pick*, which is tied to its
+source. See NOTE [Ties].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.modes import REWRITES
+from layerstack.core.stack import top
+from layerstack.interpreters.ties import ties_of
+from layerstack.interpreters.vmap.queries import memory_of
+
+aten = torch.ops.aten
+
+
+def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """From user code, gather along the leading dims of `source`, with the meaning of a view."""
+    return _tied(aten.index.Tensor(source, indices), source, indices)
+
+
+def _tied(copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None) -> Tensor:
+    if (layer := top()) is not None:
+        ties_of(layer).tie(copy, source, indices)
+    return copy
+
+
+def with_view_strides(picked: Tensor, strides: Sequence[int]) -> Tensor:
+    """Note the strides that a real view would have, on which `reshape` and its kin decide."""
+    vars(picked)["view_strides"] = strides
+    return picked
+
+
+def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Have a write to the result reach the source just if it would from a loop's view."""
+    strides = getattr(args[0], "view_strides", None) if args else None
+    if strides is None:
+        return func(*args, **kwargs)
+    x, result = args[0], func(*args, **kwargs)
+    shape, wanted = x.shape, result.shape
+    if len(strides) != len(shape) or any(type(n) is not int for n in (*shape, *strides, *wanted)):
+        return result
+    with private.no_torch_function(), private.no_dispatch():
+        view = torch.empty_strided(shape, strides, device="meta")
+        made = view.reshape(wanted) if func in _RESHAPES else func(view, *args[1:], **kwargs)
+        is_view, strides = private.storage_id(made) == private.storage_id(view), made.stride()
+    if memory_of(result) == memory_of(x):
+        return with_view_strides(result, strides) if is_view else result.clone()
+    return with_view_strides(_tied(result, x, None), strides) if is_view else result
+
+
+_RESHAPES = (Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten, torch.flatten)
+REWRITES.update(
+    dict.fromkeys((*_RESHAPES, Tensor.contiguous, Tensor.ravel, torch.ravel), _view_or_copy)
+)

@@ -1,0 +1,78 @@
+"""Calls that reach a plain tensor's memory with no op, which the layers must still hear of.
+
+The tensor may have been promoted by a vmap, or be an input of a trace.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.modes import REWRITES
+from layerstack.core.ops import map_tensors, tensors_in
+from layerstack.core.stack import on_floor, run_on, top
+from layerstack.core.wrapper import RAW_READS, RAW_WRITES, is_recorded, raw_read, read
+from layerstack.errors import TransformError
+from layerstack.interpreters.vmap.queries import is_mapped
+
+_POINTS = "tensor_indices_or_sections"
+
+
+def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return (
+        raw_read(func.__name__, tensor, *args, **kwargs) if top() else func(tensor, *args, **kwargs)
+    )
+
+
+def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Run `apply_` and its kin on plain copies, and write the result with an op."""
+    name = func.__name__
+    if top() is None:
+        func(target, *args, **kwargs)
+        return target
+    if any(map(is_recorded, tensors_in((target, args, kwargs)))):
+        raise TransformError(
+            f"{name} cannot take a tensor that requires grad.",
+            "It computes with Python numbers, which have no derivatives.",
+            "Use torch ops, or call it on tensor.detach().",
+        )
+    copy, rest, options = map_tensors(lambda t: read(t, name, Tensor.clone), (target, args, kwargs))
+    return target.copy_(on_floor(lambda: func(copy, *rest, **options)))
+
+
+def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`tensor_split` reads a tensor of split points straight from memory."""
+    points = args[1] if len(args) > 1 else kwargs.get(_POINTS)
+    if isinstance(points, Tensor) and points.dtype is torch.int64 and top():
+        kwargs.pop(_POINTS, None)
+        source = args[0] if args else kwargs.pop("input")
+        args = (source, read(points, "tensor_split", Tensor.tolist), *args[2:])
+    return func(*args, **kwargs)
+
+
+def _repr(func: Any, tensor: Tensor, **kwargs: Any) -> Any:
+    """Torch's printer runs ops with the modes off, which the layers' keys are not set for."""
+    return on_floor(lambda: func(tensor, **kwargs))
+
+
+def _number(func: Any, tensor: Tensor) -> Any:
+    # Constructors such as `torch.Tensor([a, b])` read their elements with the modes shut out.
+    if private.is_key_excluded(private.DispatchKey.Python) and (layer := top()) is not None:
+        return run_on(layer, lambda: func(tensor))
+    # Lanes need to agree only on what Python gets to see.
+    if func is Tensor.__bool__ and is_mapped(tensor):
+        return func(tensor.bool())
+    if func is Tensor.__int__ and is_mapped(tensor) and tensor.is_floating_point():
+        return func(tensor.detach().trunc())
+    return func(tensor)
+
+
+for _name in ("__bool__", "__float__", "__int__", "__index__", "__complex__"):
+    REWRITES[getattr(Tensor, _name)] = _number
+REWRITES[Tensor.__repr__] = _repr
+REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
+REWRITES.update({getattr(Tensor, name): _write for name in RAW_WRITES})
+REWRITES[torch.tensor_split] = REWRITES[Tensor.tensor_split] = _split

@@ -1,0 +1,52 @@
+"""Passes over a recorded graph. Each changes it in place, in time linear in its size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from layerstack.passes.algebra import simplify_algebra
+from layerstack.passes.common import merge_common_calls
+from layerstack.passes.constants import fold_constants
+from layerstack.passes.dead_code import remove_dead_code
+from layerstack.passes.embeddings import scatter_embedding_gradients
+from layerstack.passes.factored import factor_products
+from layerstack.passes.fusion import box_numbers, fuse_sums
+from layerstack.passes.in_place import remove_writes, reuse_buffers
+from layerstack.passes.results import Results
+from layerstack.passes.untracked import forget_autograd
+from layerstack.passes.views import merge_views
+
+# Each is followed by `remove_dead_code`.
+PIPELINE: list[Callable[[Graph], None]] = [
+    remove_writes,
+    fold_constants,
+    merge_views,
+    simplify_algebra,
+    factor_products,
+    scatter_embedding_gradients,
+    merge_views,
+    merge_common_calls,
+]
+
+
+def simplify(graph: Graph, differentiable: bool) -> None:
+    """Run the passes that suit every back end."""
+    results = Results(graph)
+    if not differentiable:
+        forget_autograd(graph)
+    remove_dead_code(graph)
+    for run_pass in PIPELINE:
+        run_pass(graph)
+        remove_dead_code(graph)
+    results.restore()
+
+
+def tune_for_replay(graph: Graph, differentiable: bool) -> None:
+    """Run the passes that pay only where each op is a call from Python."""
+    fuse_sums(graph)
+    remove_dead_code(graph)
+    box_numbers(graph)
+    if not differentiable:
+        reuse_buffers(graph)

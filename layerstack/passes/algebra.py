@@ -1,0 +1,246 @@
+"""Zero tangents, identity bases and the other operands that leave an op nothing to do.
+
+A derivative formula multiplies by ones and adds zeros freely. A product with zero is dropped only
+there, where it stands for "no dependence": in the user's own code `0 * inf` stays NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from layerstack.graphs.graph import Builder, info, is_tensor, op_in, operands
+from layerstack.passes.constants import fold
+from layerstack.passes.rewriting import (
+    Sweep,
+    all_row_major,
+    broadcast_shape,
+    calls,
+    contiguous,
+    is_uniform,
+)
+
+aten = torch.ops.aten
+_NUMBERS = (bool, int, float, complex)
+_WITH_TENSOR = {
+    aten.add.Scalar: aten.add.Tensor,
+    aten.sub.Scalar: aten.sub.Tensor,
+    aten.mul.Scalar: aten.mul.Tensor,
+    aten.div.Scalar: aten.div.Tensor,
+}
+_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+# These only move their operand's elements, and pad with zeros if at all.
+_KEEP_ZEROS = ("neg", "sum", "clone", "roll", "flip", "select_backward", "slice_backward")
+
+
+def simplify_algebra(graph: Graph) -> None:
+    for node in graph.nodes:
+        if op_in(node):
+            node.target = _WITH_TENSOR.get(node.target, node.target)
+    Sweep(graph).apply(_simplified)
+
+
+def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:
+    op = op_in(node)
+    assert op is not None
+    if folded := fold(build, node):
+        return folded[node]
+    if op.is_view and (fill := fill_of(node.args[0])) is not None and is_uniform(node):
+        node.meta["fill"] = None if info(node).lazy or info(node).dtype.is_complex else fill
+    if not info(node).numel or not is_uniform(node) or info(node).dtype is torch.bool:
+        return None
+    if op.name in _KEEP_ZEROS and _is_derivative(node) and fill_of(node.args[0]) == 0:
+        return _filled(build, node, 0)
+    rule = _RULES.get(node.target)
+    named = operands(node) if rule else {}
+    better = rule(build, node, *(named[name] for name in op.parameters)) if rule else None
+    if better is not None and sweep.is_differentiable and not _is_new(better, build):
+        return None  # Autograd would save memory that the caller may go on to write.
+    return better
+
+
+def _is_new(node: Node, build: Builder) -> bool:
+    op = op_in(node)
+    return node.op == "get_attr" or (node is build.anchor.prev and not (op and op.is_view))
+
+
+def fill_of(value: Any) -> Any:
+    """Return the number that every element of an operand is, if there is one. It must be stable."""
+    if not is_tensor(value):
+        return value if isinstance(value, _NUMBERS) else None
+    if "fill" not in value.meta:
+        value.meta["fill"] = _find_fill(value)
+    return value.meta["fill"]
+
+
+def _find_fill(node: Node) -> Any:
+    if node.op == "get_attr":
+        constant = node.meta["constant"]
+        if constant.is_meta or not constant.numel():
+            return None
+        first = constant[(0,) * constant.ndim]
+        return first.item() if (constant == first).all() else None
+    op = op_in(node)
+    if op is not None and op.name in ("full", "full_like", "new_full"):
+        return torch.full(
+            (), operands(node)["fill_value"], dtype=info(node).dtype, device="cpu"
+        ).item()
+    return _FILLS.get(op.name) if op else None
+
+
+def _filled(build: Builder, node: Node, fill: int) -> Node | None:
+    result = info(node)
+    if result.requires_grad:  # Its operands are owed a gradient, if only of zeros.
+        return None
+    options = {"dtype": result.dtype, "device": result.device}
+    return build.known(contiguous(result), aten.full.default, result.shape, fill, **options)
+
+
+def _as_result(build: Builder, node: Node, operand: Any) -> Node | None:
+    """Return an operand, broadcast to the shape of the result."""
+    if not isinstance(operand, Node):
+        return None
+    if info(operand).shape == info(node).shape:
+        return operand
+    return build(aten.expand.default, operand, info(node).shape)
+
+
+def _rewritten(build: Builder, node: Node, overload: Any, *args: Any) -> Node | None:
+    """Return another pointwise call, if it has the shape and the layout of this one."""
+    if broadcast_shape(*args) != info(node).shape:
+        return None
+    same_layout = all(info(a).steps == info(node).steps for a in args if is_tensor(a))
+    if not same_layout and not all_row_major(node):
+        return None
+    return build.known(info(node), overload, *args)
+
+
+def _is_derivative(node: Node) -> bool:
+    return bool(node.meta.get("derivative"))
+
+
+def _negated(value: Any) -> Node | None:
+    """Return `x` if `value` is `-x`, and `x` is laid out alike and keeps its value."""
+    if not calls(value, aten.neg.default) or not value.meta.get("pure"):
+        return None
+    source: Node = value.args[0]
+    return source if info(source).steps == info(value).steps else None
+
+
+def _product(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
+    for factor, other in ((x, y), (y, x)):
+        fill = fill_of(factor)
+        if fill == 0 and is_tensor(factor) and _is_derivative(node):
+            return _filled(build, node, 0)
+        if fill is None or info(node).dtype.is_complex or not is_tensor(other):
+            continue
+        if fill == 0 and not _is_derivative(node):  # A fill does not tell the sign of a zero.
+            continue
+        if fill == 1:
+            return _as_result(build, node, other)
+        if (positive := _negated(other)) is not None:
+            return _rewritten(build, node, aten.mul.Tensor, positive, -fill)
+        if fill == -1:
+            return _rewritten(build, node, aten.neg.default, other)
+        if is_tensor(factor):
+            return _rewritten(build, node, aten.mul.Tensor, other, fill)
+    return None
+
+
+def _quotient(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
+    if fill_of(x) == 0 and is_tensor(x) and _is_derivative(node):
+        return _filled(build, node, 0)
+    return _as_result(build, node, x) if fill_of(y) == 1 else None
+
+
+def _sum(sign: int) -> Callable[..., Node | None]:
+    """The rule for `x + sign * y`."""
+    opposite = aten.sub.Tensor if sign > 0 else aten.add.Tensor
+
+    def rule(build: Builder, node: Node, x: Any, y: Any, alpha: Any) -> Node | None:
+        if alpha != 1:
+            return None
+        if _is_derivative(node):  # Elsewhere, adding zero must turn -0.0 into 0.0.
+            if fill_of(y) == 0:
+                return _as_result(build, node, x)
+            if fill_of(x) == 0 and is_tensor(y):
+                negative = aten.neg.default
+                return (
+                    _as_result(build, node, y) if sign > 0 else _rewritten(build, node, negative, y)
+                )
+        if (positive := _negated(y)) is not None:
+            return _rewritten(build, node, opposite, x, positive)
+        if sign > 0 and (positive := _negated(x)) is not None:
+            return _rewritten(build, node, opposite, y, positive) if is_tensor(y) else None
+        return None
+
+    return rule
+
+
+def _negation(build: Builder, node: Node, x: Node) -> Node | None:
+    node.meta["pure"] = True
+    return _negated(x)
+
+
+def _power(build: Builder, node: Node, x: Node, exponent: Any) -> Node | None:
+    if exponent == 2 and calls(x, aten.abs.default) and x.meta.get("pure"):
+        return _rewritten(build, node, node.target, x.args[0], exponent)
+    return x if exponent == 1 else _filled(build, node, 1) if exponent == 0 else None
+
+
+def _magnitude(build: Builder, node: Node, x: Node) -> None:
+    # A square can do without it, but for autograd: the second derivatives at zero differ.
+    node.meta["pure"] = not info(node).requires_grad and info(x).steps == info(node).steps
+
+
+def _copy(build: Builder, node: Node, x: Node, *options: Any) -> Node | None:
+    return None if operands(node).get("pin_memory") else x
+
+
+def _matrix_product(build: Builder, node: Node, x: Node, y: Node) -> Node | None:
+    if not _is_derivative(node):
+        return None
+    if fill_of(x) == 0 or fill_of(y) == 0:
+        return _filled(build, node, 0)
+    other = y if _is_identity(x) else x if _is_identity(y) else None
+    if other is None:
+        return None
+    return build.known(info(node), aten.clone.default, other, memory_format=torch.contiguous_format)
+
+
+def _is_identity(node: Node) -> bool:
+    shape = info(node).shape
+    if shape[-1] != shape[-2]:
+        return False
+    if node.op != "get_attr":
+        return calls(node, aten.eye.default, aten.eye.m)
+    value = node.meta["constant"]
+    identity = torch.eye(shape[-1], dtype=value.dtype, device=value.device)
+    return not value.is_meta and bool((value == identity).all())
+
+
+def _total(build: Builder, node: Node, x: Node, *options: Any) -> Node | None:
+    """A sum over dims of size 1, as a broadcast operand's gradient often is."""
+    if info(x).numel != info(node).numel:
+        return None
+    return build(aten.view.default, x, info(node).shape)
+
+
+# Each takes the call's arguments, in the order of its schema.
+_RULES: dict[Any, Callable[..., Node | None]] = {
+    aten.mul.Tensor: _product,
+    aten.div.Tensor: _quotient,
+    aten.add.Tensor: _sum(+1),
+    aten.sub.Tensor: _sum(-1),
+    aten.neg.default: _negation,
+    aten.abs.default: _magnitude,
+    aten.pow.Tensor_Scalar: _power,
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten.mm.default: _matrix_product,
+    aten.bmm.default: _matrix_product,
+    aten.sum.dim_IntList: _total,
+}

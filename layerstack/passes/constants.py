@@ -1,0 +1,70 @@
+"""Constant folding: what depends on no input is computed once, while tracing."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from layerstack.core.ops import map_leaves
+from layerstack.graphs.graph import Builder, info, op_in, results_of
+from layerstack.passes.rewriting import Sweep
+
+aten = torch.ops.aten
+# A trace keeps its constants for good, so large ones are made afresh on each call.
+MAX_ELEMENTS = 1 << 16
+# These take only the shape, dtype and device of their first operand.
+SHAPE_READERS = frozenset(
+    (
+        *(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
+        *(aten.new_zeros.default, aten.new_ones.default, aten.new_full.default),
+    )
+)
+
+
+def fold_constants(graph: Graph) -> None:
+    sweep = Sweep(graph)
+    for node in sweep:
+        if node.target not in SHAPE_READERS and not _has_constant_operands(node):
+            continue
+        reads_shape = node.target in SHAPE_READERS and sweep.memory.is_stable(node)
+        if op_in(node) and (reads_shape or sweep.memory.is_pure(node)):
+            for result, constant in fold(Builder(node), node).items():
+                sweep.replace(result, constant)
+
+
+def fold(build: Builder, node: Node) -> dict[Node, Node]:
+    """Return a constant for each result of a pure call, if it depends on no input."""
+    op, sources = op_in(node), node.all_input_nodes
+    assert op is not None
+    if node.target in SHAPE_READERS:
+        if info(sources[0]).numel > MAX_ELEMENTS:
+            return {}
+    elif not _has_constant_operands(node):
+        return {}
+    results = list(results_of(node))
+    if not results or (not op.is_view and any(info(r).numel > MAX_ELEMENTS for r in results)):
+        return {}
+    args, kwargs = map_leaves(Node, _value, (node.args, node.kwargs))
+    value = op.call(*args, **kwargs)
+    return {result: build.constant(_part(value, result, node)) for result in results}
+
+
+def _has_constant_operands(node: Node) -> bool:
+    return all(source.op == "get_attr" for source in node.all_input_nodes)
+
+
+def _value(node: Node) -> Tensor:
+    value: Tensor = node.meta["constant"] if node.op == "get_attr" else info(node).example()
+    return value
+
+
+def _part(value: Any, result: Node, call: Node) -> Any:
+    if result is call:
+        return value
+    assert result.target is operator.getitem
+    source: Any = result.args[0]
+    return _part(value, source, call)[result.args[1]]

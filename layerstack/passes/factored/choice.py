@@ -1,0 +1,113 @@
+"""Choosing which results to compute from factors.
+
+A large product goes only if all its users can do without it, so they are weighed together.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from layerstack.graphs.graph import alias_source, info
+from layerstack.passes.factored.contraction import compute
+from layerstack.passes.factored.costs import cost_of
+from layerstack.passes.factored.reading import Reading
+from layerstack.passes.factored.terms import Unfactorable
+from layerstack.passes.results import copy_as
+
+# The costs are rough, so another way must be clearly cheaper.
+MARGIN = 0.9
+
+
+class _Alternative(NamedTuple):
+    node: Node
+    cost: float
+
+
+class Choice:
+    def __init__(self, nodes: Sequence[Node], readings: Mapping[Node, Reading]) -> None:
+        self._recorded, self._readings = set(nodes), readings
+        self._costs = {node: cost_of(node) for node in readings}
+        self._alternatives: dict[Node, _Alternative | None] = {}
+        self._used_whole = {
+            source
+            for node in nodes
+            for source in node.all_input_nodes
+            if source in readings and (node not in readings or source not in readings[node].opened)
+        }
+
+    def replacements(self) -> dict[Node, Node]:
+        # Hope that no product is needed, and then think again in the light of those that are.
+        _, needed = self._choose(free=())
+        chosen, needed = self._choose(free=needed)
+        groups = self._groups()
+        gains: dict[Node, float] = collections.defaultdict(float)
+        for node, cost in self._costs.items():
+            if node in chosen or node not in needed:
+                gains[groups[node]] += MARGIN * cost - (chosen[node].cost if node in chosen else 0)
+        return {node: other.node for node, other in chosen.items() if gains[groups[node]] > 0}
+
+    def _choose(self, free: Collection[Node]) -> tuple[dict[Node, _Alternative], set[Node]]:
+        """Return the alternatives that beat a result and its operands, and all that is computed."""
+        totals: dict[Node, float] = {}
+        for node, reading in self._readings.items():
+            totals[node] = self._costs[node] + sum(
+                totals[n] for n in reading.opened if n not in free
+            )
+        chosen, needed = {}, set(self._used_whole)
+        for node in reversed(totals):
+            if node in needed:
+                other = self._alternative(node)
+                if other is not None and other.cost < MARGIN * totals[node]:
+                    chosen[node] = other
+                else:
+                    needed.update(self._readings[node].opened)
+        return chosen, needed
+
+    def _groups(self) -> dict[Node, Node]:
+        """Name each result by one of those that it shares products with."""
+        neighbours = {node: list(reading.opened) for node, reading in self._readings.items()}
+        for node, reading in self._readings.items():
+            for operand in reading.opened:
+                neighbours[operand].append(node)
+        groups: dict[Node, Node] = {}
+        for first in neighbours:
+            pending = [first]
+            while pending:
+                if (node := pending.pop()) not in groups:
+                    groups[node] = first
+                    pending += neighbours[node]
+        return groups
+
+    def _alternative(self, node: Node) -> _Alternative | None:
+        if node not in self._alternatives:
+            self._alternatives[node] = self._write_out(self._readings[node])
+        return self._alternatives[node]
+
+    def _write_out(self, reading: Reading) -> _Alternative | None:
+        node, emit, wanted = reading.node, reading.emit, info(reading.node)
+        if not reading.opened or alias_source(node) is not None:
+            return None
+        try:
+            result = compute(emit, reading.value, wanted.dtype, reading.is_root)
+        except Unfactorable:
+            return None
+        base = result
+        while (source := alias_source(base)) is not None:
+            base = source
+        # The result may be written, so it has to be memory of its own.
+        if not emit.has_made(base) or info(result).steps != wanted.steps:
+            result = copy_as(emit.build, result, wanted)
+        return _Alternative(result, self._cost_of_new_calls(result))
+
+    def _cost_of_new_calls(self, result: Node) -> float:
+        costs: dict[Node, float] = {}
+        pending = [result]
+        while pending:
+            if (node := pending.pop()) not in costs and node not in self._recorded:
+                costs[node] = cost_of(node)
+                pending += node.all_input_nodes
+        return sum(costs.values())

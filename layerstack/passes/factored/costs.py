@@ -1,0 +1,47 @@
+"""What a call costs, in the time that it takes to read one float32."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import torch
+from torch.fx import Node
+
+from layerstack.graphs.graph import Info, info, is_tensor, op_in, operands
+
+aten = torch.ops.aten
+_CALL = 8000
+_WRITE = 2
+# A result costs this much more for each element past those that the caches hold.
+_SPILL, _CACHED = 6, 1 << 20
+# A matrix product does this many multiply-adds in that time.
+_ADDS_PER_READ = 12
+# What each matrix product calls its left factor.
+_LEFT_FACTORS = {"addmm": "mat1", "baddbmm": "batch1", "linear": "input"}
+_LEFT_FACTORS |= dict.fromkeys(("mm", "bmm", "matmul"), "self")
+
+
+def kernel_cost(read: float, written: float, multiply_adds: float = 0) -> float:
+    spilled = max(0, written - _CACHED)
+    return read + _WRITE * written + _SPILL * spilled + multiply_adds / _ADDS_PER_READ
+
+
+def cost_of(node: Node) -> float:
+    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    op = op_in(call)
+    if op is None or op.is_view or "aliases" in node.meta or not is_tensor(node):
+        return 0
+    inputs, result = [info(n) for n in call.all_input_nodes if is_tensor(n)], info(node)
+    inner = 0
+    if op.name in _LEFT_FACTORS:
+        inner = info(operands(call)[_LEFT_FACTORS[op.name]]).shape[-1]
+    elif op.name == "convolution_backward":
+        samples, _, *pixels = info(operands(call)["grad_output"]).shape
+        inner = samples * math.prod(pixels)
+    return _CALL + kernel_cost(sum(map(_size, inputs)), _size(result), _size(result) * inner)
+
+
+def _size(tensor: Info) -> float:
+    stored = math.prod(n for n, step in zip(tensor.shape, tensor.stride, strict=True) if step)
+    return stored * tensor.dtype.itemsize / 4

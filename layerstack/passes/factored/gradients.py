@@ -1,0 +1,86 @@
+"""The fused kernels for the weight gradients of embeddings and convolutions, as products."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from layerstack.graphs.graph import add_call, info, line_of
+from layerstack.passes.factored.contraction import add_rows
+from layerstack.passes.factored.emitter import Emitter
+from layerstack.passes.factored.terms import Factor, Term, Unfactorable, indices_for
+from layerstack.passes.factored.values import Shape, Sum
+from layerstack.passes.rewriting import contiguous
+
+aten = torch.ops.aten
+
+
+def embedding_gradient(
+    emit: Emitter, grad: Node, tokens: Node, count: int, padding: int, by_frequency: bool
+) -> Sum:
+    """A selector of rows, times their gradients. Those of a repeated token are added up first."""
+    length, width = info(tokens).numel, info(grad).shape[-1]
+    if not 1 < length < count:
+        raise Unfactorable
+    tokens = emit.copy(emit.cast(emit.reshape(tokens, [length]), torch.int64))
+    numbers = _sorted(emit, tokens)
+    first = emit.call([length], aten.searchsorted.Tensor, numbers, tokens)
+    rows = add_rows(emit, emit.reshape(grad, [length, width]), first, length, by_frequency)
+    if padding >= 0:
+        is_padding = emit.compare(aten.eq.Scalar, emit.reshape(numbers, [length, 1]), padding)
+        rows = emit.pointwise(aten.masked_fill.Scalar, rows, is_padding, 0)
+    position, row, column = indices_for(length), indices_for(count), indices_for(width)
+    factors = Factor(numbers, position, row), Factor(rows, position + column)
+    return Sum((count, width), (Term(1.0, factors, row + column),))
+
+
+def _sorted(emit: Emitter, vector: Node) -> Node:
+    anchor = emit.build.anchor
+    with anchor.graph.inserting_before(anchor):
+        both = add_call(anchor.graph, aten.sort.default, (vector,), None, line_of(anchor))
+        values = add_call(anchor.graph, operator.getitem, (both, 0), None, line_of(anchor))
+    values.meta["info"] = contiguous(info(vector))
+    return values
+
+
+def convolution_gradient(
+    emit: Emitter, shape: Shape, grad: Node, x: Node, options: dict[str, Any]
+) -> Sum:
+    """One image times the patches of the other, summed over samples and pixels."""
+    pixels, image = (x, grad) if options["transposed"] else (grad, x)
+    (samples, _, *counts), (outputs, inputs, *kernel) = info(pixels).shape, shape
+    groups = options["groups"]
+    patch_elements = samples * groups * inputs * torch.Size([*counts, *kernel]).numel()
+    if len(counts) != len(kernel) or patch_elements >= torch.Size(shape).numel():
+        raise Unfactorable
+    sample, group, pixel = indices_for(samples), indices_for(groups), indices_for(*counts)
+    output, channel, tap = indices_for(outputs // groups), indices_for(inputs), indices_for(*kernel)
+    factors = (
+        Factor(pixels, sample + group + output + pixel),
+        Factor(
+            _patches(emit, image, counts, kernel, options), sample + group + channel + pixel + tap
+        ),
+    )
+    return Sum(shape, (Term(1.0, factors, group + output + channel + tap),))
+
+
+def _patches(
+    emit: Emitter, image: Node, counts: list[int], kernel: list[int], options: dict[str, Any]
+) -> Node:
+    """View (samples, channels, *pixels) as (samples, channels, *counts, *kernel)."""
+    strides, paddings, dilations = (
+        list(options[name]) * (len(kernel) // len(options[name]))
+        for name in ("stride", "padding", "dilation")
+    )
+    if any(paddings):
+        margins = [padding for padding in reversed(paddings) for _ in range(2)]
+        image = emit.build(aten.constant_pad_nd.default, image, margins)
+    geometry = zip(counts, kernel, strides, dilations, strict=True)
+    for dim, (count, taps, stride, dilation) in enumerate(geometry, start=2):
+        span = (taps - 1) * dilation + 1
+        image = emit.build(aten.unfold.default, image, dim, span, stride)
+        image = emit.narrow(emit.narrow(image, dim, 0, count), -1, 0, span, dilation)
+    return image

@@ -1,0 +1,133 @@
+"""Trading writes for new tensors, where nothing could tell which of the two an op did.
+
+The other passes want no writes, since they leave written memory alone. Replay wants them back,
+since an op that overwrites a dead operand allocates nothing and stays in the cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from layerstack.core.ops import Op, op_of, overloads_of
+from layerstack.graphs.graph import Memory, alias_source, has_effect, info, is_tensor, op_in
+from layerstack.passes.rewriting import all_row_major, is_uniform
+
+aten = torch.ops.aten
+_COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
+# Below this many elements, the slower call of an `out=` overload costs more than it saves.
+_MIN_FOR_OUT = 1 << 14
+
+
+class Lifetimes:
+    """Tells which operands a call is the last to need."""
+
+    def __init__(self, graph: Graph) -> None:
+        memory = Memory(graph)
+        # As they are now: a call that comes to write its operand begins a new lifetime.
+        self._roots = {node: memory.root(node) for node in graph.nodes}
+        self._last_users = {
+            self._roots[source]: node for node in graph.nodes for source in node.all_input_nodes
+        }
+
+    def ends_at(self, operand: Any, node: Node) -> bool:
+        """Whether an operand is a whole buffer, laid out like the result, that dies at `node`."""
+        if not is_tensor(operand):
+            return False
+        if info(operand)._replace(stride=()) != info(node)._replace(stride=()):
+            return False
+        root = self._roots[operand]
+        others = (n for n in node.all_input_nodes if n is not operand)
+        return (
+            self._last_users[root] is node
+            and info(operand).steps == info(node).steps
+            and info(root).numel == info(node).numel
+            and _is_own(root)
+            and all(self._roots[other] is not root for other in others)
+        )
+
+
+def _is_own(root: Node) -> bool:
+    """Whether memory is the graph's alone, and not an input's, a constant's or foreign code's."""
+    call = root.all_input_nodes[0] if root.target is operator.getitem else root
+    op = op_in(call)
+    return op is not None and op.is_builtin
+
+
+def remove_writes(graph: Graph) -> None:
+    """Make pointwise ops out of place, if only their own result reads what they wrote."""
+    places = {node: i for i, node in enumerate(graph.nodes)}
+    roots: dict[Node, Node] = {}
+    # For each root, the last place that uses any view that has been made of it so far.
+    last_uses: dict[Node, int] = {}
+    unshared: set[Node] = set()
+    for node, place in places.items():
+        op = op_in(node)
+        twin = op.functional if op and op.writes and not has_effect(node) else None
+        if twin is not None and twin.is_pointwise and not twin.is_composite and is_tensor(node):
+            target = node.all_input_nodes[0]
+            is_last = target in unshared and last_uses[roots[target]] == place
+            if is_last and _keeps_dtype(node, twin) and all_row_major(node):
+                node.target = twin.overload
+                del node.meta["aliases"]
+        source = alias_source(node)
+        root = roots[node] = node if source is None else roots[source]
+        last_uses[root] = max([last_uses.get(root, place), *map(places.__getitem__, node.users)])
+        if _is_own(node) if source is None else source in unshared and _is_plain_view(node, source):
+            unshared.add(node)
+
+
+def _keeps_dtype(node: Node, twin: Op) -> bool:
+    """`x.gt_(0)` keeps the dtype of `x`, where `x.gt(0)` does not."""
+    if not info(node).dtype.is_floating_point or info(node).offset:
+        return False
+    return twin.name == "masked_fill" or (
+        is_uniform(node) and _result_dtype(twin, node) is info(node).dtype
+    )
+
+
+def _result_dtype(op: Op, node: Node) -> torch.dtype:
+    def probe(operand: Node) -> torch.Tensor:
+        return torch.ones(
+            [1] * len(info(operand).shape), dtype=info(operand).dtype, device=info(operand).device
+        )
+
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), probe)
+    dtype: torch.dtype = op.call(*args, **kwargs).dtype
+    return dtype
+
+
+def _is_plain_view(node: Node, source: Node) -> bool:
+    op = op_in(node)
+    return bool(op and not op.writes and info(source).requires_grad == info(node).requires_grad)
+
+
+def reuse_buffers(graph: Graph) -> None:
+    """Have each pointwise op overwrite an operand that dies there. Autograd must not be on."""
+    lifetimes = Lifetimes(graph)
+    for node in graph.nodes:
+        op = op_in(node)
+        if op is None or not (op.is_pointwise and op.is_pure and op.flat and is_tensor(node)):
+            continue
+        dying = [i for i, arg in enumerate(node.args) if lifetimes.ends_at(arg, node)]
+        if not dying or has_effect(node) or not is_uniform(node):
+            continue
+        if dying == [1] and op.overload in _COMMUTATIVE and not node.kwargs:
+            node.args, dying = node.args[::-1], [0]
+        if dying[0] == 0 and (twin := writing_twin(op, op.name + "_")) is not None:
+            node.target, node.meta["aliases"] = twin.overload, 0
+        elif info(node).numel >= _MIN_FOR_OUT and (twin := writing_twin(op, op.name)) is not None:
+            node.meta["aliases"] = sum(map(is_tensor, node.args[: dying[0]]))
+            node.kwargs = {**node.kwargs, twin.out_parameters[0]: node.args[dying[0]]}
+            node.target = twin.overload
+
+
+@functools.cache
+def writing_twin(op: Op, name: str) -> Op | None:
+    """Return the overload of `aten.<name>` that writes what `op` returns."""
+    twins = map(op_of, overloads_of(getattr(aten, name, None)))
+    return next((twin for twin in twins if twin.writes and twin.functional is op), None)

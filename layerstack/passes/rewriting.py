@@ -1,0 +1,154 @@
+"""What the passes share: one walk through a graph that replaces nodes as it goes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from layerstack.graphs.graph import Builder, Info, Memory, alias_source, info, is_tensor, op_in
+
+aten = torch.ops.aten
+# Returns what a call can be replaced by. It may add nodes with the builder.
+Rule = Callable[["Sweep", Builder, Node], Node | None]
+
+# These give a contiguous result whatever the strides of their operands.
+_LAYOUT_BLIND = frozenset(("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "sum", "mean"))
+# These depend on where in its storage a tensor lies.
+_ADDRESSING = ("as_strided", "view_as_complex", "resize")
+
+
+class Sweep:
+    """Iterates over a graph's nodes in order, each with the replacements so far applied to it.
+
+    Replacing at once would take quadratic time in the operands of a long `stack`.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.memory = graph, Memory(graph)
+        self._replacements: dict[Node, Node] = {}
+        # How far in its storage each node has moved, which its views must follow.
+        self._shifts: dict[Node | None, int] = {}
+
+    @functools.cached_property
+    def is_differentiable(self) -> bool:
+        return any(is_tensor(node) and info(node).requires_grad for node in self.graph.nodes)
+
+    @functools.cached_property
+    def _addresses(self) -> bool:
+        return any(map(_addresses_memory, self.graph.nodes))
+
+    def __iter__(self) -> Iterator[Node]:
+        replacements = self._replacements
+        for node in self.graph.nodes:
+            if self._shifts and (base := alias_source(node)) in self._shifts:
+                shift = self._shifts[base]
+                node.meta["info"] = info(node)._replace(offset=info(node).offset + shift)
+                self._shifts[node] = shift
+            if replacements and not replacements.keys().isdisjoint(node.all_input_nodes):
+                node.args, node.kwargs = map_arg(
+                    (node.args, node.kwargs), lambda n: replacements.get(n, n)
+                )
+            yield node
+
+    def apply(self, rule: Rule) -> None:
+        """Replace each pure call by what `rule` gives for it, and for that in turn."""
+        for node in self:
+            latest, build = node, Builder(node)
+            while op_in(latest) and is_tensor(latest) and self.memory.is_pure(latest):
+                made = node.prev
+                better = rule(self, build, latest)
+                if better is None or not self.replace(node, better):
+                    break
+                if node.prev is made:  # An earlier node has had its turn.
+                    break
+                latest = better
+
+    def replace(self, old: Node, new: Node) -> bool:
+        """Have the users of `old` take `new`, of equal value, unless they could tell."""
+        if is_tensor(old):
+            was, now = info(old), info(new)
+            if not self._passes_for(now, was, old):
+                return False
+            shift = self._shifts.get(old, 0) + now.offset - was.offset
+            if shift:
+                self._shifts[old] = shift
+            old.meta["info"] = was._replace(offset=now.offset)
+        self._replacements[old] = new
+        return True
+
+    def _passes_for(self, now: Info, was: Info, old: Node) -> bool:
+        if now._replace(stride=was.stride, offset=was.offset) != was:
+            return False
+        if (now.stride, now.offset) == (was.stride, was.offset):
+            return True
+        if now.steps == was.steps and not self._addresses and not _has_two_formats(was):
+            return True
+        return all(self._ignores_layout(user, now) for user in old.users)
+
+    def _ignores_layout(self, user: Node, operand: Info) -> bool:
+        """Whether a call's result would be laid out as it is now with such an operand."""
+        op = op_in(user)
+        if op is None or not op.is_pure or not is_tensor(user):
+            return False
+        if op.name in _LAYOUT_BLIND or (op.name in ("cat", "stack") and len(info(user).shape) < 4):
+            return is_contiguous(info(user))
+        return op.is_pointwise and is_row_major(operand) and all_row_major(user)
+
+
+def _addresses_memory(node: Node) -> bool:
+    op = op_in(node)
+    return op is not None and (op.name.startswith(_ADDRESSING) or op.overload is aten.view.dtype)
+
+
+def _has_two_formats(tensor: Info) -> bool:
+    """With one channel or one pixel, it is the idle strides that say "channels last"."""
+    return len(tensor.shape) in (4, 5) and (tensor.shape[1] == 1 or max(tensor.shape[2:]) == 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_row_major(tensor: Info) -> bool:
+    """Whether the dims lie in memory in their own order, gaps and broadcasting aside."""
+    steps = [step for step in tensor.steps if step]
+    return all(map(operator.gt, steps, steps[1:]))
+
+
+def all_row_major(node: Node) -> bool:
+    """Whether a pointwise call has a contiguous result for any operands that are row major."""
+    return is_contiguous(info(node)) and all(is_row_major(info(n)) for n in node.all_input_nodes)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_contiguous(tensor: Info) -> bool:
+    return tensor.steps == contiguous(tensor).steps
+
+
+def contiguous(tensor: Info) -> Info:
+    """Describe a new contiguous tensor of the same shape and kind."""
+    stride, step = [], 1
+    for size in reversed(tensor.shape):
+        stride.append(step)
+        step *= max(size, 1)
+    return tensor._replace(stride=tuple(reversed(stride)), offset=0, lazy=False)
+
+
+def broadcast_shape(*operands: Any) -> tuple[int, ...]:
+    """Return the shape of a pointwise result. Torch's own function imports the compiler."""
+    shapes = [info(operand).shape for operand in operands if is_tensor(operand)]
+    rank = max(map(len, shapes), default=0)
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    return tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*padded, strict=True))
+
+
+def is_uniform(node: Node) -> bool:
+    """Whether all the tensors of a call have the dtype and the device of its result."""
+    kind = info(node).dtype, info(node).device
+    return all((info(n).dtype, info(n).device) == kind for n in node.all_input_nodes)
+
+
+def calls(value: Any, *overloads: Any) -> bool:
+    return isinstance(value, Node) and any(value.target is overload for overload in overloads)

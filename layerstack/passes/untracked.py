@@ -1,0 +1,17 @@
+"""Taking autograd out of a graph none of whose results requires grad."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Graph
+
+from layerstack.graphs.graph import info, is_tensor
+from layerstack.graphs.tensors import set_requires_grad
+
+
+def forget_autograd(graph: Graph) -> None:
+    for node in graph.nodes:
+        if is_tensor(node) and info(node).requires_grad:
+            node.meta["info"] = info(node)._replace(requires_grad=False)
+        if node.target is set_requires_grad:
+            node.target, node.meta["writes"] = torch.ops.aten.alias.default, False

@@ -1,0 +1,108 @@
+"""Chains of views: each becomes one view of an earlier tensor, or that tensor itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from layerstack.graphs.graph import Builder, Info, alias_source, info, is_tensor, op_in
+from layerstack.passes.rewriting import (
+    Sweep,
+    all_row_major,
+    broadcast_shape,
+    calls,
+    is_contiguous,
+    is_row_major,
+    is_uniform,
+)
+
+aten = torch.ops.aten
+# Chains shrink as the pass goes, so looking further back would find little.
+_MAX_STEPS = 6
+_BROADCASTS = aten.expand.default, aten.unsqueeze.default, aten.view.default
+
+
+def merge_views(graph: Graph) -> None:
+    Sweep(graph).apply(_merged)
+
+
+def _merged(sweep: Sweep, build: Builder, node: Node) -> Node | None:
+    op = op_in(node)
+    assert op is not None
+    if "aliases" not in node.meta:
+        may_drop = op.is_pointwise and op.flat and any(calls(a, *_BROADCASTS) for a in node.args)
+        if may_drop and is_uniform(node) and all_row_major(node):
+            _drop_broadcasts(node)
+        return None
+    target, sources = info(node), list(_sources(node))
+    for source in reversed(sources):
+        if (info(source).shape, info(source).steps) == (target.shape, target.steps):
+            return source
+    for source in reversed(sources[1:]):
+        if is_contiguous(info(source)) and is_contiguous(target):
+            return build(aten.view.default, source, target.shape)
+        if (order := _order(info(source), target)) is not None:
+            is_matrix = len(order) == 2
+            return (
+                build(aten.t.default, source)
+                if is_matrix
+                else build(aten.permute.default, source, order)
+            )
+    return None
+
+
+def _sources(node: Node) -> Iterator[Node]:
+    """Yield, nearest first, the tensors up the chain of which `node` has all the elements."""
+    target = info(node)
+    for _ in range(_MAX_STEPS):
+        source = alias_source(node)
+        if source is None or _kind(info(source)) != _kind(target):
+            return
+        if target.requires_grad and 0 in info(source).steps:
+            return  # Elements that share memory still have a gradient each.
+        if (info(source).numel, info(source).offset) == (target.numel, target.offset):
+            yield source
+        node = source
+
+
+def _kind(tensor: Info) -> object:
+    """A lazy tensor is of a kind with no other, since `lazy` does not tell which bit is set."""
+    return tensor.dtype, tensor.requires_grad, tensor.lazy and object()
+
+
+def _order(source: Info, target: Info) -> list[int] | None:
+    """Return the permutation of dims that turns one geometry into the other."""
+
+    def dims(tensor: Info) -> list[tuple[int, int] | None]:
+        return [
+            dim if dim[0] > 1 else None for dim in zip(tensor.shape, tensor.stride, strict=True)
+        ]
+
+    have, want = dims(source), dims(target)
+    if sorted(map(str, have)) != sorted(map(str, want)) or not target.numel:
+        return None
+    order: list[int] = []
+    for dim in want:
+        order.append(next(i for i, other in enumerate(have) if other == dim and i not in order))
+    return order
+
+
+def _drop_broadcasts(node: Node) -> None:
+    """A pointwise op broadcasts by itself, so it needs no `expand` or leading `unsqueeze`."""
+    for i, operand in enumerate(node.args):
+        while calls(operand, *_BROADCASTS):
+            assert isinstance(operand, Node)
+            source = operand.all_input_nodes[0]
+            shape, whole = info(source).shape, info(operand).shape
+            if (
+                operand.target is not aten.expand.default
+                and whole != (1,) * (len(whole) - len(shape)) + shape
+            ):
+                break
+            others = [arg for j, arg in enumerate(node.args) if j != i and is_tensor(arg)]
+            keeps_shape = broadcast_shape(source, *others) == info(node).shape
+            if not keeps_shape or not is_row_major(info(source)):
+                break
+            node.update_arg(i, operand := source)

@@ -1,0 +1,255 @@
+"""A second derivative through a backward is the true one, or raises. It is never silently wrong."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from layerstack import UnsupportedError, grad, hessian, jacfwd, jacrev, jit, laplacian, vmap
+from tests.functions.nestings import FIRST, SECOND, check, run
+from tests.functions.test_protocol import function, loops
+from tests.oracles import rand
+
+
+def saving(compute, backward, forward=torch.sin):
+    """A Function that saves `compute(x)`, and whose backward is `backward(g, saved)`."""
+    return function(
+        lambda ctx, x: ctx.save_for_backward(compute(x)) or forward(x),
+        lambda ctx, g: backward(g, *ctx.saved_tensors),
+    )
+
+
+def holding(compute, backward):
+    """The same for a sine, with an attribute of the ctx."""
+    return function(
+        lambda ctx, x: setattr(ctx, "held", compute(x)) or x.sin(),
+        lambda ctx, g: backward(g, ctx.held),
+    )
+
+
+def from_input(backward):
+    return saving(lambda x: x, backward)
+
+
+def adjoint(g, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        # The detach must still stop this inner gradient.
+        return torch.autograd.grad(x.sin() + x.detach().exp(), x, g)[0]
+
+
+def of_saved_input(g, x):
+    with torch.enable_grad():
+        return torch.autograd.grad(x.sin(), x, g)[0]
+
+
+def filled_in_place(x):
+    slope = torch.zeros(x.shape, dtype=x.dtype)
+    slope[:] = x
+    return slope.cos_()
+
+
+def as_extra_output(marks):
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output[1])
+        if marks:
+            ctx.mark_non_differentiable(output[1])
+
+    both = function(
+        lambda x: (x.sin(), x.cos()),
+        lambda ctx, g, _: g * ctx.saved_tensors[0],
+        setup_context=setup_context,
+    )
+    return lambda x: both(x)[0]
+
+
+def numpy_sin(x):
+    return x.new_tensor(np.sin(x.detach().double().cpu().numpy()))
+
+
+def own_graph(x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return x.sin(), x
+
+
+@torch.library.custom_op("layerstack_tests::saved_slope", mutates_args=())
+def saved_slope(x: torch.Tensor) -> torch.Tensor:
+    return numpy_sin(x)
+
+
+saved_slope.register_autograd(
+    lambda ctx, g: g * ctx.saved_tensors[0].detach(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0].cos()),
+)
+attach = function(
+    lambda ctx, x, y: ctx.save_for_backward(y) or y,
+    lambda ctx, g: (g * ctx.saved_tensors[0], None),
+)
+
+# Each computes a sine.
+RIGHT = {
+    "saved slope": saving(torch.cos, torch.mul),
+    "slope as an attribute": holding(torch.cos, torch.mul),
+    "slope in a tuple": holding(lambda x: (2, x.cos()), lambda g, held: g * held[1]),
+    "slope made in place": saving(filled_in_place, torch.mul),
+    "slope from a Function": saving(
+        lambda x: from_input(lambda g, x: g * x.cos())(x + math.pi / 2), torch.mul
+    ),
+    "saved detached input": saving(torch.detach, lambda g, x: g * x.cos()),
+    "non-differentiable output": as_extra_output(marks=True),
+    "output with an ignored gradient": as_extra_output(marks=False),
+    "slope from setup_context": function(
+        numpy_sin,
+        lambda ctx, g: g * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0].cos()),
+    ),
+    "custom op": saved_slope,
+    "detach": from_input(lambda g, x: g.detach() * x.detach().cos()),
+    "data": from_input(lambda g, x: g * x.data.cos()),
+    "no_grad": from_input(torch.no_grad()(lambda g, x: g * x.cos())),
+    "adjoint": from_input(adjoint),
+    "autograd on the saved input": from_input(of_saved_input),
+    "transform in backward": from_input(lambda g, x: g * grad(lambda x: x.sin().sum())(x.detach())),
+    "cut in jvp": function(
+        lambda ctx, x: ctx.save_for_forward(x.cos()) or ctx.save_for_backward(x) or x.sin(),
+        lambda ctx, g: g * ctx.saved_tensors[0].cos(),
+        jvp=lambda ctx, t: t.detach() * ctx.saved_tensors[0],
+    ),
+}
+REFUSED = {
+    "slope in a list": holding(lambda x: [x.cos()], lambda g, held: g * held[0]),
+    "slope in an object": holding(lambda x: SimpleNamespace(s=x.cos()), lambda g, o: g * o.s),
+    "slope in a closure": holding(
+        lambda x: (lambda s: lambda g: g * s)(x.cos()), lambda g, f: f(g)
+    ),
+    "slope as numbers": holding(
+        lambda x: tuple(math.cos(v.item()) for v in x), lambda g, held: g * g.new_tensor(held)
+    ),
+    "slope from NumPy": saving(lambda x: numpy_sin(x + math.pi / 2), torch.mul),
+    "graph on the ctx": holding(
+        own_graph, lambda g, held: torch.autograd.grad(*held, g, retain_graph=True)[0]
+    ),
+    "item in backward": from_input(
+        lambda g, x: torch.stack([a * math.cos(v.item()) for a, v in zip(g, x, strict=True)])
+    ),
+    "tensor of items": from_input(lambda g, x: g * x.new_tensor([v.item() for v in x]).cos()),
+    "tolist in backward": from_input(lambda g, x: g * x.new_tensor(x.tolist()).cos()),
+    "NumPy in backward": from_input(lambda g, x: g * numpy_sin(x + math.pi / 2)),
+}
+
+
+def program(f):
+    return lambda w, x: f(w * x).square().sum()
+
+
+@loops
+@pytest.mark.parametrize("nesting", [*SECOND, "vmap(grad)", "grad(vmap)", "jacfwd"])
+@pytest.mark.parametrize("name", RIGHT)
+def test_true_derivative(name, nesting):
+    check(nesting, program(RIGHT[name]), program(torch.sin))
+
+
+@loops
+@pytest.mark.parametrize("nesting", SECOND)
+@pytest.mark.parametrize("name", REFUSED)
+def test_lost_derivative_is_refused(name, nesting):
+    with pytest.raises(UnsupportedError, match="differentiate twice"):
+        run(nesting, program(REFUSED[name]))
+
+
+@loops
+@pytest.mark.parametrize("nesting", ["grad", "vmap(grad)", "jacrev", "jvp", "jacfwd"])
+@pytest.mark.parametrize("name", RIGHT | REFUSED)
+def test_first_derivative_with_parameters_that_require_grad(name, nesting):
+    f, weight = (RIGHT | REFUSED)[name], rand(3).requires_grad_()
+    ours, oracle = FIRST[nesting]
+    w, xs = rand(3), rand(2, 3)
+    expected = oracle(program(lambda x: (x * weight).sin()))(w, xs)
+    assert_close(ours(program(lambda x: f(x * weight)))(w, xs), expected)
+
+
+def test_first_derivative_runs_forward_once():
+    runs, weight = [], rand(3).requires_grad_()
+    f = saving(lambda x: runs.append(1) or x.cos(), torch.mul)
+    vmap(grad(lambda x: f(x * weight).sum()))(rand(2, 3))
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("nesting", SECOND)
+def test_constant_that_is_handed_on_as_the_output(nesting):
+    check(nesting, program(lambda x: attach(x, x.detach().exp())), program(torch.exp))
+
+
+@pytest.mark.parametrize("nesting", SECOND)
+@pytest.mark.parametrize(
+    "relu",
+    [
+        saving(lambda x: (x > 0).to(x.dtype), torch.mul, torch.relu),
+        saving(lambda x: x.sign(), lambda g, s: g * s.relu(), torch.relu),
+        saving(lambda x: x, lambda g, x: g * (x.detach() > 0), torch.relu),
+        saving(lambda x: x, torch.no_grad()(lambda g, x: g.where(x > 0, 0)), torch.relu),
+    ],
+)
+def test_masks(relu, nesting):
+    check(nesting, program(relu), program(torch.relu))
+
+
+def test_number_that_only_steers_the_backward():
+    def backward(g, x):
+        term = total = g * x.cos() / 2
+        while term.norm().item() > 1e-13:
+            term = term / 2
+            total = total + term
+        return total
+
+    for nesting in ("jvp(grad)", "grad(grad)", "backward(grad)"):
+        check(nesting, program(from_input(backward)), program(torch.sin))
+
+
+@pytest.mark.parametrize("outer", [jacrev, lambda f: jacfwd(f, randomness="same")])
+def test_second_run_of_forward_neither_draws_nor_writes(outer):
+    count, x = torch.zeros(()), rand(8)
+
+    def forward(ctx, x):
+        count.add_(1)
+        ctx.mask = (torch.rand(x.shape) < 0.5).to(x.dtype)
+        return x * ctx.mask
+
+    dropout = function(forward, lambda ctx, g: g * ctx.mask)
+    torch.manual_seed(0)
+    mask, after = torch.rand(8) < 0.5, torch.rand(())
+    torch.manual_seed(0)
+    got = outer(grad(lambda x: dropout(x).square().sum()))(x)
+    assert_close(got, torch.diag(2.0 * mask).to(x))
+    assert (count, torch.rand(())) == (1, after)
+
+
+def test_intermediate_that_cannot_be_computed_again():
+    noisy = saving(lambda x: x.cos() * torch.rand_like(x), torch.mul)
+
+    def overwrites(x):
+        y = RIGHT["saved slope"](x)
+        x.mul_(2)
+        return y
+
+    for f in (noisy, overwrites):
+        with pytest.raises(UnsupportedError, match="cannot be computed again"):
+            run("grad(grad)", program(f))
+
+
+@loops
+@pytest.mark.parametrize("name", ["saved slope", "adjoint", "no_grad", "custom op"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_other_transforms_and_dtypes(name, dtype):
+    def f(x):
+        return RIGHT[name](x).sum()
+
+    fast = jit(hessian(f))
+    for x in rand(3, 4).to(dtype):
+        assert_close(fast(x), torch.diag(-x.sin()))
+    assert_close(grad(lambda x: hessian(f)(x).sum())(x), -x.cos())
+    assert_close(laplacian(f)(x), -x.sin().sum(), atol=0.05, rtol=0.02)
