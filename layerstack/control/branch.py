@@ -34,7 +34,7 @@ from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import UnsupportedError
-from layerstack.functions.protocol import Call, HandlersWithCalls, Outcome, process_call
+from layerstack.functions.protocol import CallResult, FunctionCall, HandlersWithCalls, process_call
 from layerstack.interpreters.vmap.axes import axis_of
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
@@ -97,7 +97,7 @@ class Fork:
         return below(lambda: value.index_select(dim, self._donor.to(value.device)).squeeze(dim))
 
 
-class Takers:
+class ActiveLanes:
     """The lanes, of all enclosing vmaps, in which a 0-d boolean tensor is true."""
 
     def __init__(self, mask: Tensor) -> None:
@@ -251,12 +251,12 @@ def _write_outside(
     return results
 
 
-def _pass_call_on(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+def _pass_call_on(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     """A Function gets stand-ins, so that its backward finds them among what it saved."""
     branch: Branch = layer.token.state
     outside = [x for x in tensors_in(inputs) if not branch.may_write(x)]
 
-    def below() -> Outcome:
+    def below() -> CallResult:
         values = [reveal(layer, x) if isinstance(x, Tensor) else x for x in inputs]
         return process_call(call, values)
 

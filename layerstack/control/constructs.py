@@ -24,7 +24,7 @@ from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable, stager_for
 from layerstack.control.tapes import Tape, dense
 from layerstack.core.interpreter import Interpreter, TransformType
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import top
 from layerstack.errors import warn
 
@@ -36,7 +36,7 @@ class Cond:
     """Its operands are the predicate, then the inputs of both branches."""
 
     tapes: tuple[Tape, Tape]
-    outlines: list[Outline]
+    outlines: list[ShapeDtype]
     name = "cond"
 
     def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
@@ -48,7 +48,7 @@ class While:
     """Its operands are the inputs of the test and of the body: the carry, then the constants."""
 
     tapes: tuple[Tape, Tape]
-    outlines: list[Outline]
+    outlines: list[ShapeDtype]
     name = "while_loop"
 
     def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
@@ -65,7 +65,7 @@ class Scan:
     """Its operands are the carry, at least one sequence, and the constants."""
 
     tapes: tuple[Tape]
-    outlines: list[Outline]
+    outlines: list[ShapeDtype]
     carries: int
     sequences: int
     name = "scan"
@@ -111,7 +111,7 @@ def while_loop(
 ) -> Leaves:
     stager, fakes = stager_for(carry, numbers)
     tapes = stager.stage(lambda *state: [test(*state)], fakes), stager.stage(body, fakes)
-    _check_alike(tapes[1].outlines, [Outline.of(x) for x in carry])
+    _check_alike(tapes[1].outlines, [ShapeDtype.of(x) for x in carry])
     return bind(While(tapes, tapes[1].outlines), stager.operands)
 
 
@@ -126,16 +126,16 @@ def scan(
         return [*state, *ys]
 
     stager, fakes = stager_for(carry, numbers)
-    fakes += [stager.add_input(x, Outline.of(x)._replace(shape=x.shape[1:])) for x in xs]
+    fakes += [stager.add_input(x, ShapeDtype.of(x)._replace(shape=x.shape[1:])) for x in xs]
     tape = stager.stage(body, fakes)
     last, ys = split(tape.outlines, len(carry))
-    _check_alike(last, [Outline.of(x) for x in carry])
+    _check_alike(last, [ShapeDtype.of(x) for x in carry])
     stacked = [y._replace(shape=torch.Size([xs[0].shape[0], *y.shape])) for y in ys]
     construct = Scan((tape,), [*last, *stacked], len(carry), len(xs))
     return split(bind(construct, stager.operands), len(carry))
 
 
-def _check_alike(left: Sequence[Outline], right: Sequence[Outline]) -> None:
+def _check_alike(left: Sequence[ShapeDtype], right: Sequence[ShapeDtype]) -> None:
     if list(left) != list(right):
         raise Unstageable("a result's shape, dtype or device depends on the path")
 

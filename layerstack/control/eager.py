@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.control.branch import Takers
+from layerstack.control.branch import ActiveLanes
 from layerstack.control.signatures import Flat, Leaves
 
 # Gives a Python bool, or a 0-d boolean tensor.
@@ -18,10 +18,10 @@ Test = Callable[..., Any]
 
 def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leaves:
     pred = pred.clone()  # A branch may write the tensor that was given.
-    takers = Takers(pred)
+    takers = ActiveLanes(pred)
     if not takers.forks:
         return (true_fn if takers.exist() else false_fn)(*operands)
-    others = Takers(~pred)
+    others = ActiveLanes(~pred)
     if not others.exist():  # As in an empty batch.
         return takers.run("cond", lambda: true_fn(*operands), are_all=True)
     if not takers.exist():
@@ -43,10 +43,10 @@ def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
             results = carry
             continue
         going = going.clone()  # It may be one of the carry, which the body may write.
-        takers = Takers(going)
+        takers = ActiveLanes(going)
         if not takers.exist():
             break
-        are_all = are_all and not (takers.forks and Takers(~going).exist())
+        are_all = are_all and not (takers.forks and ActiveLanes(~going).exist())
         carry, goes_on = takers.run("while_loop", functools.partial(turn, carry), are_all)
         results = carry if are_all else select(going, carry, results)
         going = going & goes_on if takers.forks else goes_on

@@ -24,7 +24,7 @@ from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.functions.nodes import as_autograd, attach_node, modes_below
-from layerstack.functions.protocol import Direction, Outcome
+from layerstack.functions.protocol import CallResult, Direction
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
 from layerstack.interpreters.autodiff.tracked import lift, track
 from layerstack.transforms import reverse
@@ -78,9 +78,9 @@ def attach(
     """Put a construct's outputs, and their tangents if any, into the layer's graph."""
     residuals = range(len(lifted) + len(rules.construct.outlines), len(lifted) + len(outputs))
     saved = frozenset([*range(len(lifted)), *residuals])
-    outcome = Outcome(outputs, rules, saved=saved, differentiable=frozenset(varying))
+    outcome = CallResult(outputs, rules, saved=saved, differentiable=frozenset(varying))
 
-    def add_node() -> Outcome:
+    def add_node() -> CallResult:
         return attach_node(rules.construct.name, layer.token, lifted, outcome, lambda _: tangents)
 
     return as_autograd(layer, lambda: with_level_hooks(add_node)).outputs
@@ -136,8 +136,8 @@ class Backward:
     operand_count: int
     needs: frozenset[int]
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
-        construct, (operands, outputs) = self.construct, split(ends, self.operand_count)
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
+        construct, (operands, outputs) = self.construct, split(tensors, self.operand_count)
         residuals = outputs[len(construct.outlines) :]
         cotangents = {i: seed for i, seed in enumerate(seeds) if seed is not None}
         try:

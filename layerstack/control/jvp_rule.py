@@ -17,7 +17,7 @@ from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While,
 from layerstack.control.signatures import Leaves
 from layerstack.control.tapes import Tape, picked, replaced, spread
 from layerstack.core.interpreter import Interpreter, TransformType
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.functions.nodes import modes_below
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
@@ -54,7 +54,7 @@ def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leave
         return replaced(outputs, slopes, duals)
     # Plain autograd inside the jvp records on this layer's wrappers, so they need a node too.
     for i in varying - set(slopes):
-        slopes[i] = run_on(layer.below, Outline.of(results[i]).zeros)
+        slopes[i] = run_on(layer.below, ShapeDtype.of(results[i]).zeros)
     with private.no_torch_function():
         tangents = [track(slopes[i], token) if i in slopes else None for i in range(len(outputs))]
     rules = grad_rule.Backward(construct, len(lifted), needs)

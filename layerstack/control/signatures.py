@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.spelling import describe
 from layerstack.errors import TransformError
 from layerstack.transforms import trees
@@ -51,11 +51,11 @@ class Form:
 
 
 def _outline(leaf: Any) -> Any:
-    return Outline.of(leaf) if isinstance(leaf, Tensor) else leaf
+    return ShapeDtype.of(leaf) if isinstance(leaf, Tensor) else leaf
 
 
 def _fits(left: Any, right: Any) -> bool:
-    if isinstance(left, Outline) and isinstance(right, Outline):
+    if isinstance(left, ShapeDtype) and isinstance(right, ShapeDtype):
         return left.shape == right.shape and left.dtype == right.dtype
     # A number turns into a 0-d tensor where lanes come to differ on it.
     if all(isinstance(x, _NUMBERS) or getattr(x, "shape", None) == () for x in (left, right)):

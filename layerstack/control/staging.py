@@ -30,11 +30,11 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.reshaping import reshape_in_place
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import user_line
-from layerstack.functions.protocol import Call, HandlersWithCalls, Outcome, process_call
+from layerstack.functions.protocol import CallResult, FunctionCall, HandlersWithCalls, process_call
 from layerstack.interpreters.functionalize.functional_tensor import storage_of
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
 
@@ -81,10 +81,10 @@ class Stager:
         self._steps: list[Step] = []
         self._draws = self._writes = self._is_inside_step = False
 
-    def add_input(self, operand: Tensor, outline: Outline | None = None) -> Tensor:
+    def add_input(self, operand: Tensor, outline: ShapeDtype | None = None) -> Tensor:
         if operand.layout is not torch.strided:
             self.spoil("it uses a sparse tensor")
-        outline = outline or Outline.of(operand)
+        outline = outline or ShapeDtype.of(operand)
         fake = self._new(outline)
         self._sizes.update(map(private.expression_of, outline.shape))
         own = frozenset([len(self.inputs)])
@@ -118,7 +118,7 @@ class Stager:
             ) from error
         steps = self._steps if self._writes else [_tolerant(step) for step in self._steps]
         sources = [self._sources[storage_of(y)] for y in results]
-        outlines = self.quietly(lambda: [Outline.of(y) for y in results])
+        outlines = self.quietly(lambda: [ShapeDtype.of(y) for y in results])
         slots = [self._slots[id(y)][0] for y in results]
         return Tape(self.inputs, steps, slots, outlines, sources, self._draws)
 
@@ -159,7 +159,7 @@ class Stager:
         return op.hand_back(args, kwargs, results) if op.writes else results
 
     def add_block(
-        self, layer: Interpreter, fn: Any, args: Args, outlines: Sequence[Outline], draws: bool
+        self, layer: Interpreter, fn: Any, args: Args, outlines: Sequence[ShapeDtype], draws: bool
     ) -> list[Tensor]:
         """Add a step that is not an op, writes nothing, and returns new tensors."""
         fakes = map_tensors(lambda x: self.fake_of(layer, x), args)
@@ -206,7 +206,7 @@ class Stager:
         modes = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
         self._steps.append(Step(fn, args, kwargs, slots, modes))
 
-    def _new(self, outline: Outline) -> Tensor:
+    def _new(self, outline: ShapeDtype) -> Tensor:
         shape, dtype, device = outline
         return self.quietly(lambda: torch.empty(shape, dtype=dtype, device=device))
 
@@ -245,11 +245,11 @@ def _refuse_read(layer: Interpreter, tensor: Tensor) -> NoReturn:
     raise Unstageable("it reads a tensor's memory")
 
 
-def _stage_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+def _stage_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     """A Function stays one step, so that the layers below find its own derivatives."""
     tensors = [i for i, x in enumerate(inputs) if isinstance(x, Tensor)]
     inner, fakes = stager_for([inputs[i] for i in tensors])
-    outcomes: list[Outcome] = []
+    outcomes: list[CallResult] = []
 
     def forward(*staged: Tensor) -> list[Tensor]:
         given = [staged[tensors.index(i)] if i in tensors else x for i, x in enumerate(inputs)]
@@ -265,11 +265,11 @@ def _stage_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
     return replace(outcomes[0], outputs=outputs, kept=kept)
 
 
-def _run_call(call: Call, *inputs: Any) -> list[Tensor]:
+def _run_call(call: FunctionCall, *inputs: Any) -> list[Tensor]:
     return _ends(process_call(call, inputs))
 
 
-def _ends(outcome: Outcome) -> list[Tensor]:
+def _ends(outcome: CallResult) -> list[Tensor]:
     return list(tensors_in((outcome.outputs, outcome.kept)))
 
 

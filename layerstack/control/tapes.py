@@ -12,7 +12,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import with_grad_modes
 
 # Stands among a result's sources for the random numbers that went into it.
@@ -48,7 +48,7 @@ class Tape:
     inputs: list[Slot]
     steps: list[Step]
     outputs: list[Slot]
-    outlines: list[Outline]
+    outlines: list[ShapeDtype]
     sources: list[Sources]
     draws: bool
 

@@ -1,6 +1,6 @@
 """The modes that catch a program's ops, and the floor that finally runs them.
 
-user code -> Calls -> Front -> top.process -> [own keys -> Back] -> send_to_next -> ... -> floor
+user code -> PythonApiMode -> Front -> top.process -> [own keys -> Back] -> send_to_next -> floor
 """
 
 from __future__ import annotations
@@ -184,7 +184,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {}
 ON_DIVERGENCE: list[Callable[[Any, Args, Kwargs], Any]] = []
 
 
-class Calls(TorchFunctionMode):
+class PythonApiMode(TorchFunctionMode):
     """Sees each call of torch's Python API, before it becomes ops."""
 
     @private.uncompiled

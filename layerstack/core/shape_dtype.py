@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 
-class Outline(NamedTuple):
+class ShapeDtype(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
     @staticmethod
-    def of(tensor: Tensor) -> Outline:
-        return Outline(tensor.shape, tensor.dtype, tensor.device)
+    def of(tensor: Tensor) -> ShapeDtype:
+        return ShapeDtype(tensor.shape, tensor.dtype, tensor.device)
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 
 
 def describe(value: Any) -> str:
-    if isinstance(value, Tensor | Outline):
+    if isinstance(value, Tensor | ShapeDtype):
         return f"a {spell_dtype(value.dtype)} tensor of shape {tuple(value.shape)}"
     if isinstance(value, tuple | list | dict):
         return f"a {type(value).__name__} of length {len(value)}"

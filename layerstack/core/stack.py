@@ -15,12 +15,12 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.keys import LocalKeys, SavedKeys
 from layerstack.core.mode_stack import find_mode, swap_mode, with_function_mode
-from layerstack.core.modes import Calls, Front, floor_keys
+from layerstack.core.modes import Front, PythonApiMode, floor_keys
 from layerstack.errors import NOTED, Refusal, UnsupportedError, was_caught_outside
 
 T = TypeVar("T")
 MAX_DEPTH = 32
-_CALLS = Calls()
+_PYTHON_API = PythonApiMode()
 
 # Run before each outermost transform, so that importing the package changes nothing in torch.
 ON_START: list[Callable[[], None]] = [private.check_torch]
@@ -127,9 +127,11 @@ def with_grad_modes(grad_mode: bool, fwd_grad_mode: bool, fn: Callable[[], T]) -
 
 def _seeing_calls(fn: Callable[[], T]) -> T:
     with private.with_torch_function():
-        if any(private.function_mode_at(i) is _CALLS for i in range(private.function_mode_count())):
+        if any(
+            private.function_mode_at(i) is _PYTHON_API for i in range(private.function_mode_count())
+        ):
             return fn()
-        return with_function_mode(_CALLS, fn)
+        return with_function_mode(_PYTHON_API, fn)
 
 
 def get_ready() -> None:

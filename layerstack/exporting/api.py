@@ -14,9 +14,9 @@ from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack, get_ready
 from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedError, warn
 from layerstack.exporting import destination, manifest
-from layerstack.exporting.call import Call
+from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.compiling import compile_into
-from layerstack.exporting.eager import Bystander, Outcome, difference, run_eagerly
+from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
 from layerstack.exporting.loading import load
 from layerstack.exporting.program import program_of, record
 from layerstack.exporting.repeats import run_until_steady
@@ -43,7 +43,7 @@ def export(
     """
     _check_call(fn, args)
     get_ready()
-    call = Call(fn, args)
+    call = ExportedCall(fn, args)
     shapes = call.dynamic_shapes(dynamic_shapes)
     # The draft comes first, so that a path that cannot be written is told before the long part.
     with destination.drafted(path) as draft:
@@ -73,7 +73,7 @@ def _check_call(fn: Any, args: Any) -> None:
         )
 
 
-def _program(call: Call, shapes: Any) -> tuple[Outcome, Metadata, Any, dict[str, int]]:
+def _program(call: ExportedCall, shapes: Any) -> tuple[EagerRun, Metadata, Any, dict[str, int]]:
     # Eager goes first, so that what the function caches on its first call is real.
     eager, op_count = run_until_steady(call)
     saved = Metadata(call.forms, eager.form, [call.paths[i] for i in eager.written])
@@ -83,7 +83,7 @@ def _program(call: Call, shapes: Any) -> tuple[Outcome, Metadata, Any, dict[str,
         """If the function has assigned a tensor, run it so that it assigns the example's."""
         changed = [s.name for s in slots if isinstance(s.read(), torch.Tensor) and s.changed()]
         if changed:
-            run_eagerly(call, call.copies(), Bystander()).draws.take_back()
+            run_eagerly(call, call.copies(), UndoMode()).draws.take_back()
         return next(iter(changed), None)
 
     try:
@@ -105,7 +105,7 @@ def _program(call: Call, shapes: Any) -> tuple[Outcome, Metadata, Any, dict[str,
     return eager, saved, program, least
 
 
-def _write(draft: str, call: Call, program: Any, native: bool) -> None:
+def _write(draft: str, call: ExportedCall, program: Any, native: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         compiled = compile_into(folder, call, program) if native else None
         # The example may be private. Torch's loader needs one, but only for its structure.
@@ -113,7 +113,7 @@ def _write(draft: str, call: Call, program: Any, native: bool) -> None:
         destination.fill(draft, lambda file: private.write_package(file, program, compiled))
 
 
-def _compare(call: Call, eager: Outcome, loaded: Callable[..., Any]) -> None:
+def _compare(call: ExportedCall, eager: EagerRun, loaded: Callable[..., Any]) -> None:
     inputs = call.copies()
     try:
         with eager.draws.repeated():
@@ -126,7 +126,7 @@ def _compare(call: Call, eager: Outcome, loaded: Callable[..., Any]) -> None:
         raise _differs(call, f"On the example, {problem}")
 
 
-def _differs(call: Call, cause: str) -> TransformError:
+def _differs(call: ExportedCall, cause: str) -> TransformError:
     return TransformError(
         f"export did not save {call.name}: the program does not repeat it.",
         cause,

@@ -18,7 +18,7 @@ from layerstack.transforms import trees
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Call:
+class ExportedCall:
     """`fn(*args)` as a function of the tensors in `args`."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:

@@ -10,14 +10,14 @@ import torch
 
 from layerstack import private
 from layerstack.errors import UnsupportedError
-from layerstack.exporting.call import Call
+from layerstack.exporting.call import ExportedCall
 from layerstack.tracing import inductor
 
 # A shorter path says nothing of its owner, and a weight might hold its bytes by chance.
 _SHORTEST_PATH = 8
 
 
-def compile_into(folder: str, call: Call, program: Any) -> list[str]:
+def compile_into(folder: str, call: ExportedCall, program: Any) -> list[str]:
     """Compile a program, and put its files into `folder`."""
     inductor.check_compiler([], "export cannot use native=True.", "native=False")
     dynamic = private.symbolic_sizes(program)

@@ -13,14 +13,14 @@ from layerstack import private
 from layerstack.core.generators import default_generators
 from layerstack.core.ops import Args, Kwargs, is_differentiable, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
-from layerstack.exporting.call import Call
+from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.own_draws import OwnDraws
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.tensors import is_plain
 from layerstack.inspecting import tree_specs
 
 
-class Outcome(NamedTuple):
+class EagerRun(NamedTuple):
     form: tree_specs.Form
     outputs: list[Tensor]
     # The inputs after the call, and the positions of those that it wrote.
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     written_memory: set[int]
 
 
-class Bystander(private.LeanDispatchMode):
+class UndoMode(private.LeanDispatchMode):
     """Keeps what it takes to put back the tensors that existed before it was entered."""
 
     supports_higher_order_operators = True
@@ -94,7 +94,7 @@ class Bystander(private.LeanDispatchMode):
             leaf.grad = grad
 
 
-def run_eagerly(fn: Callable[[list[Tensor]], Any], inputs: list[Tensor], by: Bystander) -> Outcome:
+def run_eagerly(fn: Callable[[list[Tensor]], Any], inputs: list[Tensor], by: UndoMode) -> EagerRun:
     versions = [private.version_of(x) for x in inputs]
 
     def kept(tensors: list[Tensor]) -> list[Tensor]:
@@ -107,12 +107,12 @@ def run_eagerly(fn: Callable[[list[Tensor]], Any], inputs: list[Tensor], by: Bys
         form = tree_specs.form_of(result, tree_specs.OUTPUT)
         written = [i for i, x in enumerate(inputs) if private.version_of(x) != versions[i]]
         outputs = tree_specs.tensors_of(form, result, tree_specs.OUTPUT)
-        return Outcome(form, kept(outputs), kept(inputs), written, by.draws, by.written)
+        return EagerRun(form, kept(outputs), kept(inputs), written, by.draws, by.written)
     finally:
         by.restore()
 
 
-def difference(call: Call, eager: Outcome, found: Sequence[Tensor]) -> str | None:
+def difference(call: ExportedCall, eager: EagerRun, found: Sequence[Tensor]) -> str | None:
     """Say how a program's results, followed by its inputs, differ from the eager ones."""
     paths = [*tree_specs.tensor_paths(eager.form, tree_specs.OUTPUT), *call.paths]
     scale = max(map(_magnitude, eager.outputs), default=0.0)

@@ -20,9 +20,9 @@ from layerstack.errors import (
     is_users,
     user_line,
 )
-from layerstack.exporting.call import Call
+from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.dtypes import with_explicit_dtype
-from layerstack.exporting.eager import Bystander, Outcome
+from layerstack.exporting.eager import EagerRun, UndoMode
 from layerstack.exporting.names import attach, names_around
 from layerstack.exporting.symbolic import Check, Observer, Place
 from layerstack.graphs.graph import op_in
@@ -47,7 +47,7 @@ class _Recorded(Exception):
     """Ends a `torch.export` that was started only for its symbolic inputs."""
 
 
-def _export(call: Call, module: nn.Module, shapes: Any, defers: bool) -> Any:
+def _export(call: ExportedCall, module: nn.Module, shapes: Any, defers: bool) -> Any:
     """With `defers`, an assumption about sizes that is no range becomes a check in the graph."""
     return torch.export.export(
         module,
@@ -58,7 +58,7 @@ def _export(call: Call, module: nn.Module, shapes: Any, defers: bool) -> Any:
     )
 
 
-def record(call: Call, eager: Outcome, shapes: Any) -> Recording:
+def record(call: ExportedCall, eager: EagerRun, shapes: Any) -> Recording:
     try:
         try:
             return _record(call, eager, shapes, pins=False)
@@ -76,8 +76,8 @@ def record(call: Call, eager: Outcome, shapes: Any) -> Recording:
         raise _refusal(call, error) from error
 
 
-def _record(call: Call, eager: Outcome, shapes: Any, pins: bool) -> Recording:
-    names, example, bystander = names_around(call.fn), call.copies(), Bystander()
+def _record(call: ExportedCall, eager: EagerRun, shapes: Any, pins: bool) -> Recording:
+    names, example, bystander = names_around(call.fn), call.copies(), UndoMode()
     checks: list[Check] = []
     grad_mode = torch.is_grad_enabled()
 
@@ -122,7 +122,7 @@ def _is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
     return error is not None
 
 
-def _refusal(call: Call, error: Exception) -> UnsupportedError:
+def _refusal(call: ExportedCall, error: Exception) -> UnsupportedError:
     """The function ran eagerly, so it fails here only because fake tensors have no memory."""
     frames = [
         (frame, line)
@@ -181,7 +181,7 @@ def _without_folder(line: SourceLine) -> str:
     return str(line).strip().replace(line.file, os.path.basename(line.file), 1)
 
 
-def program_of(call: Call, eager: Outcome, recording: Recording, shapes: Any) -> Any:
+def program_of(call: ExportedCall, eager: EagerRun, recording: Recording, shapes: Any) -> Any:
     graph = recording.module
     graph.graph.eliminate_dead_code(_must_stay)
     _check_aliases(call, eager, graph)
@@ -229,7 +229,7 @@ def _must_stay(node: Node) -> bool:
     return is_check or node.is_impure()
 
 
-def _check_aliases(call: Call, eager: Outcome, module: GraphModule) -> None:
+def _check_aliases(call: ExportedCall, eager: EagerRun, module: GraphModule) -> None:
     """Each weight is saved with memory of its own, so a write to one would not reach another."""
     first: dict[int, Tensor] = {}
     for node in module.graph.find_nodes(op="get_attr"):

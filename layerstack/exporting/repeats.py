@@ -21,8 +21,8 @@ from torch import Generator, Tensor
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.errors import SourceLine, TransformError, user_line
-from layerstack.exporting.call import Call
-from layerstack.exporting.eager import Bystander, Outcome, difference, run_eagerly
+from layerstack.exporting.call import ExportedCall
+from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
 from layerstack.graphs.cache_keys import SCALARS
 from layerstack.graphs.tensors import is_plain
 from layerstack.tracing.surroundings import Surroundings
@@ -43,7 +43,7 @@ class _Step(NamedTuple):
     line: SourceLine | None
 
 
-class _Log(Bystander):
+class _Log(UndoMode):
     def __init__(self, generators: Sequence[Generator]) -> None:
         super().__init__(generators)
         self.steps: list[_Step] = []
@@ -58,11 +58,11 @@ class _Log(Bystander):
 
 
 class Repeated(NamedTuple):
-    outcome: Outcome
+    outcome: EagerRun
     op_count: int
 
 
-def run_until_steady(call: Call) -> Repeated:
+def run_until_steady(call: ExportedCall) -> Repeated:
     """Run the function on the example, and raise unless its calls are alike."""
     start = Surroundings([call.fn])
     log = first = _Log(start.generators)
@@ -157,7 +157,7 @@ def _watch_python_draws(around: Surroundings) -> Callable[[], _Problem | None]:
     return lambda: None if states() == before else problem
 
 
-def _accumulated(call: Call, log: _Log, outcome: Outcome) -> _Problem | None:
+def _accumulated(call: ExportedCall, log: _Log, outcome: EagerRun) -> _Problem | None:
     """Each run starts with the weights' `.grad` as it was. Try one with what the last one left."""
     left = [
         (x, x.grad, new) for x, new in log.assigned_grads if x.untyped_storage() not in log.made
@@ -168,7 +168,7 @@ def _accumulated(call: Call, log: _Log, outcome: Outcome) -> _Problem | None:
         for weight, _, new in left:
             weight.grad = new
         with outcome.draws.repeated():
-            again = run_eagerly(call, call.copies(), Bystander())
+            again = run_eagerly(call, call.copies(), UndoMode())
     finally:
         for weight, old, _ in left:
             weight.grad = old

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, is_differentiable, map_tensors, op_of, tensors_in
-from layerstack.exporting.call import Call
-from layerstack.exporting.eager import Bystander, Outcome, difference, run_eagerly
+from layerstack.exporting.call import ExportedCall
+from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
 from layerstack.exporting.loading import flat_function
 from layerstack.exporting.paths import Path
 from layerstack.inspecting import sizes
@@ -33,7 +33,7 @@ class _Endless(BaseException):
     """Stops a trial. No `except Exception` of the user's does."""
 
 
-class _Trial(Bystander):
+class _Trial(UndoMode):
     """Watches a run on inputs that the function may never have been meant for."""
 
     def __init__(self, example_ops: int) -> None:
@@ -54,7 +54,9 @@ class _Trial(Bystander):
                 func(*given[0], **given[1])
 
 
-def least_sizes(call: Call, program: Any, saved: Metadata, example_ops: int) -> dict[str, int]:
+def least_sizes(
+    call: ExportedCall, program: Any, saved: Metadata, example_ops: int
+) -> dict[str, int]:
     """Make the program refuse the sizes that it gets wrong. Return the least for their symbols."""
     shapes, lows = private.input_sizes(program)
     dims: Dims = [
@@ -67,7 +69,7 @@ def least_sizes(call: Call, program: Any, saved: Metadata, example_ops: int) -> 
         return {}
     run, least = flat_function(program.module(), saved), dict[str, int]()
 
-    def attempt(inputs: list[Tensor]) -> tuple[Outcome, Path]:
+    def attempt(inputs: list[Tensor]) -> tuple[EagerRun, Path]:
         trial, path = _Trial(example_ops), Path()
         try:
             return path.follow(lambda: run_eagerly(call, inputs, trial)), path
@@ -112,7 +114,7 @@ def _groups(symbols: list[str]) -> Iterator[tuple[str, ...]]:
         yield from itertools.combinations(symbols, count)
 
 
-def _trial_inputs(call: Call, dims: Dims, values: dict[str, int]) -> Iterator[list[Tensor]]:
+def _trial_inputs(call: ExportedCall, dims: Dims, values: dict[str, int]) -> Iterator[list[Tensor]]:
     """Yield parts of the example, most with noise, since zeros or ones can hide a branch."""
     noise = torch.Generator().manual_seed(0)
 

@@ -26,7 +26,7 @@ from layerstack import private
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import SourceLine, UnsupportedError, user_line
-from layerstack.exporting.eager import Bystander
+from layerstack.exporting.eager import UndoMode
 from layerstack.exporting.own_draws import OwnDraws
 from layerstack.inspecting.metadata import FAILED_CHECK
 from layerstack.inspecting.quantized import unpacked
@@ -118,7 +118,7 @@ class Observer(private.LeanDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, example: Sequence[Tensor], names: dict[int, str], bystander: Bystander, pins: bool
+        self, example: Sequence[Tensor], names: dict[int, str], bystander: UndoMode, pins: bool
     ) -> None:
         """With `pins`, a size that depends on values is held to the example's."""
         private.TorchDispatchMode.__init__(self)

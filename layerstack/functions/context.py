@@ -1,4 +1,4 @@
-"""The ctx that user code sees, and how the tensors on it become positions among the ends."""
+"""The ctx that user code sees, and how the tensors on it become positions among the call tensors."""
 
 from __future__ import annotations
 
@@ -43,19 +43,19 @@ class Context(FunctionCtx):
     saved_tensors: tuple[Any, ...]
 
 
-class End(NamedTuple):
-    """Stands on a ctx for the tensor at this position among the ends."""
+class TensorRef(NamedTuple):
+    """Stands on a ctx for the tensor at this position among the call tensors."""
 
     position: int
 
 
 class Refilled(NamedTuple):
-    """Stands on a ctx for a container that holds an `End`."""
+    """Stands on a ctx for a container that holds an `TensorRef`."""
 
     container: Any
 
 
-class Ends:
+class CallTensors:
     """Replaces the tensors on a ctx by their positions."""
 
     def __init__(self, positions: dict[int, int], first_kept: int) -> None:
@@ -72,7 +72,7 @@ class Ends:
                 self.positions[id(value)] = self.first_kept + len(self.kept)
                 self.kept.append(value.detach() if value.requires_grad else value)
             self.used.setdefault(name, set()).add(self.positions[id(value)])
-            return End(self.positions[id(value)])
+            return TensorRef(self.positions[id(value)])
         # Any other list or dict may be shared with the user's program, so it is not copied.
         holds_end = (self.positions.get(id(x), self.first_kept) for x in leaves_in(Tensor, value))
         if type(value) is tuple or (
@@ -98,7 +98,7 @@ def loose_values(value: Any, given: set[int], depth: int = 0) -> Iterator[Any]:
 
     `given` has the ids of values that `forward` did not compute.
     """
-    if id(value) in given or type(value) is End or isinstance(value, _NOT_COMPUTED):
+    if id(value) in given or type(value) is TensorRef or isinstance(value, _NOT_COMPUTED):
         return
     if isinstance(value, Tensor):
         if is_differentiable(value):
@@ -132,11 +132,11 @@ def _each(fn: Callable[[Any], Any], container: Any) -> Any:
     return type(container)(map(fn, container))
 
 
-def filled(value: Any, ends: Args) -> Any:
-    """Undo `Ends.mark`, with the tensors of one level."""
+def filled(value: Any, tensors: Args) -> Any:
+    """Undo `CallTensors.mark`, with the tensors of one level."""
     if type(value) is Refilled:
-        return _each(lambda item: filled(item, ends), value.container)
-    return ends[value.position] if type(value) is End else value
+        return _each(lambda item: filled(item, tensors), value.container)
+    return tensors[value.position] if type(value) is TensorRef else value
 
 
 def fingerprint(value: Any) -> Any:

@@ -49,15 +49,15 @@ from layerstack.functions.opaque import (
 )
 from layerstack.functions.protocol import (
     CALL_HANDLERS,
-    Call,
+    CallResult,
+    FunctionCall,
     HandlersWithCalls,
-    Outcome,
     unwrapping,
 )
 from layerstack.interpreters.autodiff import grad
 from layerstack.interpreters.autodiff.grad_mode import is_forward_mode, keeps_tangents
 from layerstack.interpreters.autodiff.jvp import tangent_of
-from layerstack.interpreters.autodiff.tracked import reveal
+from layerstack.interpreters.autodiff.tracked import unwrap
 from layerstack.interpreters.autodiff.transposition import Variables, under_grad
 
 _ALIAS = op_of(torch.ops.aten.alias.default)
@@ -85,12 +85,12 @@ def _process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return _recording(lambda: grad.process(layer, uncut, args, kwargs))
 
 
-def _process_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
-    outcome: Outcome = _recording(lambda: CALL_HANDLERS[TransformType.GRAD](layer, call, inputs))
+def _process_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
+    outcome: CallResult = _recording(lambda: CALL_HANDLERS[TransformType.GRAD](layer, call, inputs))
     return outcome
 
 
-UNCUT = UncutHandlers(_process, grad.send_to_next, reveal, AUTOGRAD, process_call=_process_call)
+UNCUT = UncutHandlers(_process, grad.send_to_next, unwrap, AUTOGRAD, process_call=_process_call)
 
 
 class UncutRun:
@@ -108,19 +108,19 @@ class UncutRun:
     def handlers(self) -> UncutHandlers:
         return replace(UNCUT, process=self.process)
 
-    def results(self, ends: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
+    def results(self, tensors: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
         """Run the rule in this grad mode, or return None if it needs a tensor's memory."""
-        return under_grad(lambda _: self.on_top(ends, seeds, grad_mode), self.handlers())
+        return under_grad(lambda _: self.on_top(tensors, seeds, grad_mode), self.handlers())
 
-    def on_top(self, ends: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
+    def on_top(self, tensors: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
         """Like `results`, from user code under a layer that has this run's handlers."""
 
         def body(variables: Variables) -> list[Any] | None:
             # The rule may take gradients with respect to what was saved.
-            own = [variables([x])[0] if is_differentiated(x) else x for x in ends]
+            own = [variables([x])[0] if is_differentiated(x) else x for x in tensors]
             run = functools.partial(self.rule, own, seeds)
             modes = grad_mode, private.is_fwd_grad_enabled()
-            watched = () if self._spares else (ends, seeds)
+            watched = () if self._spares else (tensors, seeds)
             return attempt(
                 self.name, lambda: with_grad_modes(*modes, run), watched, None, _is_hidden
             )
@@ -131,7 +131,7 @@ class UncutRun:
         finally:
             self.is_running = False
 
-    def loses_numbers(self, ends: Args, seeds: Args) -> bool:
+    def loses_numbers(self, tensors: Args, seeds: Args) -> bool:
         """Tell whether a number that this run has read went into its ops.
 
         One that only ends a loop or is printed does no harm, and nudging it changes no op.
@@ -140,7 +140,8 @@ class UncutRun:
             return False
         again = type(self)(self.name, self.rule, spares=True, nudges=True)
         return (
-            again.results(ends, seeds, self._grad_mode) is None or again._numbers != self._numbers
+            again.results(tensors, seeds, self._grad_mode) is None
+            or again._numbers != self._numbers
         )
 
     def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -255,44 +256,44 @@ class _CutWatch(TorchFunctionMode):
             raise Opaque(self.token)
 
 
-def run_rule(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+def run_rule(name: str, rule: Rule, tensors: Args, seeds: Args) -> list[Any]:
     """Run a derivative rule. Its results have their true derivatives, or raise when asked for."""
-    if not will_be_differentiated((ends, seeds)):
-        return run_or_seal(name, rule, ends, seeds)
-    watch = _CutWatch((ends, seeds))
+    if not will_be_differentiated((tensors, seeds)):
+        return run_or_seal(name, rule, tensors, seeds)
+    watch = _CutWatch((tensors, seeds))
 
-    def watched(ends: Args, seeds: Args) -> list[Any]:
+    def watched(tensors: Args, seeds: Args) -> list[Any]:
         try:
-            return with_function_mode(watch, lambda: rule(ends, seeds))
+            return with_function_mode(watch, lambda: rule(tensors, seeds))
         finally:
             watch.is_running = False
 
     def first_try() -> list[Any] | None:
-        return attempt(name, lambda: watched(ends, seeds), (ends, seeds), None, _is_hidden)
+        return attempt(name, lambda: watched(tensors, seeds), (tensors, seeds), None, _is_hidden)
 
     try:
         results = unwrapping(lambda x: x, first_try, check=watch.check)
     except Opaque as opaque:
         if opaque.token is not watch.token:
             raise
-        return _without_cuts(name, rule, ends, seeds)
+        return _without_cuts(name, rule, tensors, seeds)
     if results is None:
-        return sealed(name, LEAVES_TORCH, rule, ends, seeds)
-    return _refusing(name, _AFTER_WRITE, results, [*ends, *seeds]) if watch.has_cut else results
+        return sealed(name, LEAVES_TORCH, rule, tensors, seeds)
+    return _refusing(name, _AFTER_WRITE, results, [*tensors, *seeds]) if watch.has_cut else results
 
 
-def _without_cuts(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
-    run, written = UncutRun(name, rule), watch_writes((ends, seeds))
+def _without_cuts(name: str, rule: Rule, tensors: Args, seeds: Args) -> list[Any]:
+    run, written = UncutRun(name, rule), watch_writes((tensors, seeds))
     try:
-        results = run.results(ends, seeds, torch.is_grad_enabled())
+        results = run.results(tensors, seeds, torch.is_grad_enabled())
     except UnsupportedError as error:
         if written():
             raise
-        return sealed(name, error.cause, rule, ends, seeds)
+        return sealed(name, error.cause, rule, tensors, seeds)
     if results is None:
-        return sealed(name, LEAVES_TORCH, rule, ends, seeds)
-    if run.loses_numbers(ends, seeds):
-        return _refusing(name, _AS_NUMBER, results, [*ends, *seeds])
+        return sealed(name, LEAVES_TORCH, rule, tensors, seeds)
+    if run.loses_numbers(tensors, seeds):
+        return _refusing(name, _AS_NUMBER, results, [*tensors, *seeds])
     return results
 
 

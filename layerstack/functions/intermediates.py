@@ -21,24 +21,24 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors, op_of, tensors_in
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import current_stack
 from layerstack.core.wrapper import owns
 from layerstack.errors import UnsupportedError
 from layerstack.functions.cuts import UncutRun
 from layerstack.functions.opaque import holds_everywhere
-from layerstack.functions.protocol import Call, Direction, Outcome, process_call
+from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
 from layerstack.interpreters.autodiff.transposition import pairing, pull_back, push_forward
 
 # Given the inputs, runs the user's code again. It returns the intermediates, and a list of the
-# values on the ctx that have no position among the ends.
+# values on the ctx that have no position among the call tensors.
 Repeat = Callable[[Args], tuple[list[Any], list[Any]]]
 _FILL = op_of(torch.ops.aten.fill_.Scalar)
 _DIFFERS = "It cannot be computed again: forward draws random numbers, or what it read has changed."
 
 
 @dataclass(frozen=True)
-class Intermediates(Call):
+class Intermediates(FunctionCall):
     """Takes the inputs of a call and then its intermediates. Returns those, and the number 1.
 
     Multiplying by that number makes a second derivative ask for this call's, and so raise if a
@@ -56,11 +56,13 @@ class Intermediates(Call):
         *outputs, one = process_call(self, [*inputs, *values]).outputs
         return outputs, one
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         like = next(x for x in inputs if is_differentiable(x))
         outputs = [*(x.detach() for x in inputs[self.input_count :]), like.new_ones(())]
         held, varying = frozenset(range(len(inputs))), frozenset(range(len(outputs)))
-        return Outcome(outputs, _ByRepeating(self, tuple(needs)), held=held, differentiable=varying)
+        return CallResult(
+            outputs, _ByRepeating(self, tuple(needs)), held=held, differentiable=varying
+        )
 
     def again(self, inputs: Args, values: Args) -> list[Tensor | None]:
         """Return the intermediates as functions of the inputs, or None for those that are not."""
@@ -92,7 +94,7 @@ class Intermediates(Call):
             if any(owns(current_stack()[-1], x) and x.requires_grad for x in loose):
                 return "It is kept in a container, an object or a graph of its own."
             pairs = zip(results, values, strict=True)
-            if any(y is None or Outline.of(y) != Outline.of(old) for y, old in pairs):
+            if any(y is None or ShapeDtype.of(y) != ShapeDtype.of(old) for y, old in pairs):
                 return _DIFFERS
             found = [y if y.requires_grad else None for y in results]
         pairs = zip(found, values, strict=True)
@@ -143,9 +145,9 @@ class _ByRepeating:
     call: Intermediates
     needs: tuple[bool, ...]
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         count = self.call.input_count
-        inputs, values = ends[:count], ends[count : len(self.needs)]
+        inputs, values = tensors[:count], tensors[count : len(self.needs)]
         is_forward = direction == "jvp"
         moving = [
             i for i in range(count) if (seeds[i] is not None if is_forward else self.needs[i])

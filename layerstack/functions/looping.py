@@ -20,7 +20,14 @@ from layerstack.errors import (
     warn,
 )
 from layerstack.functions.opaque import Opaque, sealed
-from layerstack.functions.protocol import Call, Direction, Outcome, Rules, revealed, unwrapping
+from layerstack.functions.protocol import (
+    CallResult,
+    Direction,
+    FunctionCall,
+    Rules,
+    unwrapped,
+    unwrapping,
+)
 from layerstack.interpreters.vmap.layer import meta_of
 from layerstack.interpreters.vmap.reruns import Rerun, Rewinds
 from layerstack.rules.batched import Batched
@@ -34,7 +41,9 @@ class Lane(NamedTuple):
     number: int
 
 
-def lane_by_lane(layer: Interpreter, call: Call, operands: Args, needs: Sequence[bool]) -> Outcome:
+def lane_by_lane(
+    layer: Interpreter, call: FunctionCall, operands: Args, needs: Sequence[bool]
+) -> CallResult:
     """Return the outcome of a call on `Batched` operands, with `Batched` results."""
     size, rewinds = meta_of(layer).batch_size, Rewinds()
     if call.name not in layer.token.state.looped:
@@ -68,7 +77,7 @@ def lane_by_lane(layer: Interpreter, call: Call, operands: Args, needs: Sequence
     return replace(_by_lane(call.name, layer.token, runs, len(operands)), outputs=outputs)
 
 
-def _by_lane(name: str, token: Token, runs: list[Outcome], input_count: int) -> Outcome:
+def _by_lane(name: str, token: Token, runs: list[CallResult], input_count: int) -> CallResult:
     """Join runs whose rules differ, for this level and for each one above it."""
     first = runs[0]
     count = input_count + len(first.outputs)
@@ -84,24 +93,24 @@ def _by_lane(name: str, token: Token, runs: list[Outcome], input_count: int) -> 
     )
 
 
-def _traits(run: Outcome) -> Any:
+def _traits(run: CallResult) -> Any:
     return run.rules.fingerprint(), run.saved, run.held, [(x.shape, x.dtype) for x in run.kept]
 
 
 def _run_lane(
     layer: Interpreter,
-    call: Call,
+    call: FunctionCall,
     operands: Args,
     needs: Sequence[bool],
     number: int,
     rewinds: Rewinds,
-) -> Outcome:
+) -> CallResult:
     meta, draws = meta_of(layer), Rerun(rewinds, (), may_split=False, is_group=False)
 
     def pick(x: Batched) -> Tensor:
         return x.value.select(x.dim, number) if meta.batch_size else x.value.new_zeros(x.shape)
 
-    def reveal(tensor: Any) -> Any:
+    def unwrap(tensor: Any) -> Any:
         return pick(tensor.lanes) if owns(layer, tensor) else tensor
 
     def check(_: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
@@ -117,10 +126,10 @@ def _run_lane(
     inputs = [pick(x) if isinstance(x, Batched) else x for x in operands]
     lane = Lane(layer.token, number)
     try:
-        run = unwrapping(reveal, lambda: call.forward(inputs, needs), lane, check)
+        run = unwrapping(unwrap, lambda: call.forward(inputs, needs), lane, check)
     finally:
         draws.finish()
-    return replace(run, outputs=revealed(reveal, run.outputs), kept=revealed(reveal, run.kept))
+    return replace(run, outputs=unwrapped(unwrap, run.outputs), kept=unwrapped(unwrap, run.kept))
 
 
 @dataclass(frozen=True)
@@ -133,13 +142,13 @@ class RulesByLane:
     count: int
     lanes: list[tuple[Rules, list[Tensor]]]
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
-        def for_one_lane(ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
+        def for_one_lane(tensors: Args, seeds: Args) -> list[Any]:
             rules, kept = self.lanes[self._running_lane()]
-            return rules.run(direction, [*ends[: self.count], *kept], seeds)
+            return rules.run(direction, [*tensors[: self.count], *kept], seeds)
 
         reason = "Each example left its own Python values on the ctx, so it runs once for each."
-        return sealed(f"{self.name}.{direction}", reason, for_one_lane, ends, seeds)
+        return sealed(f"{self.name}.{direction}", reason, for_one_lane, tensors, seeds)
 
     def fingerprint(self) -> Hashable:
         return id(self)

@@ -21,15 +21,15 @@ from layerstack.errors import CapturedWriteError
 from layerstack.functions.opaque import watch_writes
 from layerstack.functions.protocol import (
     CALL_HANDLERS,
-    Call,
+    CallResult,
+    FunctionCall,
     Lowered,
-    Outcome,
     Rules,
-    beneath,
     process_call,
     raised,
-    revealed,
+    run_without_layer,
     seeing_values,
+    unwrapped,
 )
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.replayed_views import note_untied
@@ -48,12 +48,12 @@ class Node(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> Any:
         *inputs, (outcome, ctx.token, ctx.push_forward) = args
         outputs, ctx.rules = outcome.outputs, outcome.rules
-        ends = [*inputs, *outputs, *outcome.kept]
+        tensors = [*inputs, *outputs, *outcome.kept]
         # Held by the node, an output would keep it alive for ever.
         own = {i for i in outcome.held if 0 <= i - len(inputs) < len(outputs)}
         ctx.saved = sorted(outcome.saved | own)
-        ctx.ends = [x if i in outcome.held - own else None for i, x in enumerate(ends)]
-        ctx.save_for_backward(*(ends[i] for i in ctx.saved))
+        ctx.tensors = [x if i in outcome.held - own else None for i, x in enumerate(tensors)]
+        ctx.save_for_backward(*(tensors[i] for i in ctx.saved))
         ctx.set_materialize_grads(False)
         if outcome.grad_dtypes is not None:
             ctx.set_output_grad_dtype(*outcome.grad_dtypes)
@@ -64,10 +64,10 @@ class Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        ends = list(ctx.ends)
+        tensors = list(ctx.tensors)
         for position, tensor in zip(ctx.saved, ctx.saved_tensors, strict=True):
-            ends[position] = tensor
-        grads = _pull_back(ctx.token, ctx.rules, ends, cotangents)
+            tensors[position] = tensor
+        grads = _pull_back(ctx.token, ctx.rules, tensors, cotangents)
         needs = ctx.needs_input_grad
         return *(g if need else None for g, need in zip(grads, needs, strict=False)), None
 
@@ -83,8 +83,8 @@ def _node_class(name: str) -> Any:
 
 
 def attach_node(
-    name: str, token: Token | None, inputs: Args, outcome: Outcome, push: Callable[[Args], Args]
-) -> Outcome:
+    name: str, token: Token | None, inputs: Args, outcome: CallResult, push: Callable[[Args], Args]
+) -> CallResult:
     pending = [push]  # It refers to the outputs, so the node must not keep it.
     try:
         outputs = _node_class(name).apply(*inputs, (outcome, token, pending))
@@ -93,7 +93,7 @@ def attach_node(
     return replace(outcome, outputs=list(outputs))
 
 
-def _with_zeros(outcome: Outcome, tangents: Args) -> list[Any]:
+def _with_zeros(outcome: CallResult, tangents: Args) -> list[Any]:
     """Autograd wants a tangent for exactly the outputs that have a derivative."""
     return [
         None if i not in outcome.differentiable else torch.zeros_like(y) if t is None else t
@@ -101,15 +101,15 @@ def _with_zeros(outcome: Outcome, tangents: Args) -> list[Any]:
     ]
 
 
-def _push_forward(outcome: Outcome, inputs: Args, tangents: Args) -> list[Any]:
+def _push_forward(outcome: CallResult, inputs: Args, tangents: Args) -> list[Any]:
     """Return the outputs' tangents. That of a written input is written too."""
     written = {
         output: tangents[i] for output, i in outcome.dirty.items() if tangents[i] is not None
     }
     pairs = enumerate(tangents)
     seeds = [t.clone() if t is not None and i in outcome.dirty.values() else t for i, t in pairs]
-    ends = [*inputs, *outcome.outputs, *outcome.kept]
-    slopes = _with_zeros(outcome, outcome.rules.run("jvp", ends, seeds))
+    tensors = [*inputs, *outcome.outputs, *outcome.kept]
+    slopes = _with_zeros(outcome, outcome.rules.run("jvp", tensors, seeds))
     for i, (output, slope) in enumerate(zip(outcome.outputs, slopes, strict=True)):
         if slope is not None and i in written:
             slopes[i] = written[i].copy_(slope)
@@ -142,7 +142,7 @@ def _needs(inputs: Args, may_have_tangents: bool) -> list[bool]:
     ]
 
 
-def at_floor(floor: Interpreter, call: Call, inputs: Args) -> Outcome:
+def at_floor(floor: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     with private.no_torch_function():
         needs = _needs(inputs, may_have_tangents=True)
     outcome = with_grad_modes(False, False, lambda: call.forward(inputs, needs))
@@ -170,10 +170,10 @@ def _on_their_own(outputs: Args, inputs: Args) -> list[Any]:
     ]
 
 
-def at_level(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+def at_level(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     """Handle a call for a Grad or Jvp layer."""
     token, modes = layer.token, modes_below(layer)
-    reveal = functools.partial(value_in, token)
+    unwrap = functools.partial(value_in, token)
     with private.no_torch_function():
         lifted = [lift(token, x) if isinstance(x, Tensor) else x for x in inputs]
     needs = [False] * len(inputs)
@@ -182,24 +182,24 @@ def at_level(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
         needs = as_autograd(layer, lambda: _needs(lifted, dual))
 
     def below_with_modes(fn: Callable[[], T]) -> T:
-        return beneath(layer, lambda: with_grad_modes(*modes, fn))
+        return run_without_layer(layer, lambda: with_grad_modes(*modes, fn))
 
-    values, written_inputs = revealed(reveal, lifted), watch_writes(lifted)
-    lowered = Lowered(call, seeing_values(token), reveal, needs)
+    values, written_inputs = unwrapped(unwrap, lifted), watch_writes(lifted)
+    lowered = Lowered(call, seeing_values(token), unwrap, needs)
     below = below_with_modes(lambda: process_call(lowered, values))
     with private.no_torch_function():
         increment_version(written_inputs())
         outcome = raised(below, lifted, lambda like, value: _wrap(token, value, lifted))
 
     def push_forward(tangents: Args) -> list[Any]:
-        seeds = [None if type(t) is ZeroTangent else reveal(t) for t in tangents]
+        seeds = [None if type(t) is ZeroTangent else unwrap(t) for t in tangents]
         slopes = below_with_modes(lambda: _push_forward(below, values, seeds))
         given = {id(s): t for s, t in zip(seeds, tangents, strict=True) if s is not None}
         written = {i: given[id(slopes[i])] for i in below.dirty if id(slopes[i]) in given}
         increment_version(list(written.values()))
         return [written.get(i, s if s is None else track(s, token)) for i, s in enumerate(slopes)]
 
-    def attach() -> Outcome:
+    def attach() -> CallResult:
         linked = replace(outcome, outputs=_linked(layer, outcome, lifted))
         return with_level_hooks(lambda: attach_node(call.name, token, lifted, linked, push_forward))
 
@@ -233,7 +233,7 @@ def _wrap(token: Token, value: Tensor, inputs: Args) -> TrackedTensor:
     return track(value, token, captured=source is not None and source.captured)
 
 
-def _linked(layer: Interpreter, outcome: Outcome, inputs: Args) -> list[Any]:
+def _linked(layer: Interpreter, outcome: CallResult, inputs: Args) -> list[Any]:
     """Make known which outputs are views of inputs, so that writes to them are guarded."""
 
     def link(output: Tensor) -> Tensor:
@@ -252,7 +252,7 @@ def _linked(layer: Interpreter, outcome: Outcome, inputs: Args) -> list[Any]:
     ]
 
 
-def _check_writes(layer: Interpreter, call: Call, written: Args) -> None:
+def _check_writes(layer: Interpreter, call: FunctionCall, written: Args) -> None:
     if any(x.captured for x in written):
         raise CapturedWriteError(
             f"{layer.key.value} cannot run {call.name} here.",
@@ -262,12 +262,12 @@ def _check_writes(layer: Interpreter, call: Call, written: Args) -> None:
         )
 
 
-def _pull_back(token: Token | None, rules: Rules, ends: Args, cotangents: Args) -> list[Any]:
+def _pull_back(token: Token | None, rules: Rules, tensors: Args, cotangents: Args) -> list[Any]:
     """Run a node's backward, on the values of its level unless that level must see the ops."""
 
     def in_place() -> list[Any]:
         with private.with_torch_function():
-            return rules.run("backward", ends, cotangents)
+            return rules.run("backward", tensors, cotangents)
 
     layer = top()
     if layer is None or token is None or layer.token is not token:
@@ -278,14 +278,14 @@ def _pull_back(token: Token | None, rules: Rules, ends: Args, cotangents: Args) 
     if meta.records and torch.is_grad_enabled():
         return run_on(layer, in_place)
 
-    reveal = functools.partial(value_in, token)
+    unwrap = functools.partial(value_in, token)
 
     def on_values() -> list[Any]:
-        return rules.run("backward", revealed(reveal, ends), revealed(reveal, cotangents))
+        return rules.run("backward", unwrapped(unwrap, tensors), unwrapped(unwrap, cotangents))
 
     modes = modes_below(layer)
     try:
-        grads = beneath(
+        grads = run_without_layer(
             layer, lambda: with_grad_modes(*modes, lambda: seeing_values(token)(on_values))
         )
     except RuntimeError as error:
@@ -294,4 +294,4 @@ def _pull_back(token: Token | None, rules: Rules, ends: Args, cotangents: Args) 
         # It runs autograd on its saved tensors, which require grad only at this level.
         return run_on(layer.with_meta(replace(meta, records=True)).on(layer.below), in_place)
     with private.no_torch_function():
-        return [g if g is None else track(reveal(g), token) for g in grads]
+        return [g if g is None else track(unwrap(g), token) for g in grads]

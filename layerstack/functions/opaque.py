@@ -22,7 +22,7 @@ from layerstack.core.ops import Args, is_differentiable, tensors_in
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import DivergenceError, UnsupportedError
-from layerstack.functions.protocol import Call, Direction, Outcome, process_call
+from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
 from layerstack.interpreters.ties import settle_loans
 from layerstack.private import NO_POINTER
 
@@ -99,12 +99,12 @@ def holds_everywhere(condition: Tensor) -> bool:
     return bool(torch.ops.aten._is_all_true.default(condition))
 
 
-def run_or_seal(name: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+def run_or_seal(name: str, rule: Rule, tensors: Args, seeds: Args) -> list[Any]:
     """Run a derivative rule where the layers see its ops, or else on plain tensors."""
     if top() is None:
-        return rule(ends, seeds)
-    results = attempt(name, lambda: rule(ends, seeds), (ends, seeds), None, is_transformed)
-    return sealed(name, LEAVES_TORCH, rule, ends, seeds) if results is None else results
+        return rule(tensors, seeds)
+    results = attempt(name, lambda: rule(tensors, seeds), (tensors, seeds), None, is_transformed)
+    return sealed(name, LEAVES_TORCH, rule, tensors, seeds) if results is None else results
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -118,22 +118,22 @@ def is_transformed(tensor: Tensor) -> bool:
     return is_traced and is_differentiable(tensor)
 
 
-def sealed(name: str, reason: str, rule: Rule, ends: Args, seeds: Args) -> list[Any]:
+def sealed(name: str, reason: str, rule: Rule, tensors: Args, seeds: Args) -> list[Any]:
     """Run a derivative rule as a call. `reason` says why that has no derivative."""
-    return process_call(Sealed(name, reason, rule, len(ends)), [*ends, *seeds]).outputs
+    return process_call(Sealed(name, reason, rule, len(tensors)), [*tensors, *seeds]).outputs
 
 
 @dataclass(frozen=True)
-class Sealed(Call):
+class Sealed(FunctionCall):
     name: str
     reason: str
     rule: Rule
-    end_count: int
+    tensor_count: int
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
-        outputs = self.rule(inputs[: self.end_count], inputs[self.end_count :])
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
+        outputs = self.rule(inputs[: self.tensor_count], inputs[self.tensor_count :])
         varying = frozenset(i for i, y in enumerate(outputs) if is_differentiable(y))
-        return Outcome(outputs, NoDerivative(self.name, self.reason), differentiable=varying)
+        return CallResult(outputs, NoDerivative(self.name, self.reason), differentiable=varying)
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class NoDerivative:
     name: str
     reason: str
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         raise UnsupportedError(
             f"{self.name} cannot be differentiated, which is needed to differentiate twice.",
             self.reason,

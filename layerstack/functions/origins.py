@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from layerstack.core.ops import Args, Kwargs, is_differentiable, leaves_in, tensors_in
-from layerstack.core.shape_dtype import Outline
-from layerstack.functions.context import End, Ends, loose_values
+from layerstack.core.shape_dtype import ShapeDtype
+from layerstack.functions.context import CallTensors, TensorRef, loose_values
 from layerstack.functions.cuts import is_differentiated
 from layerstack.functions.intermediates import Intermediates
 from layerstack.functions.protocol import backward_of
@@ -37,24 +37,26 @@ class Origin:
     outputs: Args
     is_single: bool
     attributes: Kwargs
-    # Where the intermediates are among the ends.
+    # Where the intermediates are among the call tensors.
     positions: list[int]
     has_loose_values: bool
     has_written: bool
 
-    def restored(self, ends: Args) -> tuple[Args, Tensor | None]:
-        """Return the ends with their derivatives, and a 1 to multiply the results by, if needed."""
-        inputs = [x if isinstance(x, Tensor) else None for x in ends[: len(self.inputs)]]
-        positions = [i for i in self.positions if ends[i] is not None]
+    def restored(self, tensors: Args) -> tuple[Args, Tensor | None]:
+        """Return the tensors with their derivatives, and if needed a 1 to scale the results by."""
+        inputs = [x if isinstance(x, Tensor) else None for x in tensors[: len(self.inputs)]]
+        positions = [i for i in self.positions if tensors[i] is not None]
         if not (positions or self.has_loose_values) or not any(map(is_differentiated, inputs)):
-            return ends, None
+            return tensors, None
         # A `setup_context` that needs only the inputs can do without `forward`.
         ways = (True, False) if self.call.setup_context else (False,)
         repeats = [functools.partial(self._repeat, positions, skips) for skips in ways]
         call = Intermediates(self.call.name, repeats, len(inputs), self.has_written)
-        values, one = call.attached(inputs, [ends[i] for i in positions])
+        values, one = call.attached(inputs, [tensors[i] for i in positions])
         new = dict(zip(positions, values, strict=True))
-        return [new.get(i, x) for i, x in enumerate(ends)], one if self.has_loose_values else None
+        return [
+            new.get(i, x) for i, x in enumerate(tensors)
+        ], one if self.has_loose_values else None
 
     def _repeat(
         self, positions: list[int], skips_forward: bool, tensors: Args
@@ -64,7 +66,7 @@ class Origin:
         if skips_forward:
             # What is computed from these outputs varies, and equals nothing.
             unknown = sum(x.sum().real for x in tensors if is_differentiable(x)) * math.nan
-            outputs = [_unknown(y, unknown) if type(y) is Outline else y for y in self.outputs]
+            outputs = [_unknown(y, unknown) if type(y) is ShapeDtype else y for y in self.outputs]
             call = replace(call, given=(outputs[0] if self.is_single else tuple(outputs),))
         ctx, shown, result = call.run_methods(inputs, self.attributes["needs_input_grad"].container)
         found: dict[int, Any] = {}
@@ -75,14 +77,14 @@ class Origin:
         return [found.get(i) for i in positions], loose
 
 
-def _unknown(like: Outline, unknown: Any) -> Tensor:
+def _unknown(like: ShapeDtype, unknown: Any) -> Tensor:
     zeros = like.zeros()
     return zeros + unknown.to(zeros) if is_differentiable(zeros) else zeros
 
 
 def _matched(marked: Any, value: Any) -> Iterator[tuple[int, Any]]:
     """Pair the positions in a marked attribute with the tensors that a second run put there."""
-    if type(marked) is End:
+    if type(marked) is TensorRef:
         yield marked.position, value if isinstance(value, Tensor) else None
     elif type(container := getattr(marked, "container", None)) is type(value) is not type(None):
         items: Any = (x.values() if isinstance(x, dict) else x for x in (container, value))
@@ -95,16 +97,16 @@ def origin_of(
     inputs: Args,
     result: Any,
     attributes: Kwargs,
-    ends: Ends,
+    tensors: CallTensors,
     varying: list[int],
     has_written: bool,
 ) -> Origin | None:
     """Describe a call that has just run, if its ctx has more than inputs and outputs."""
     outputs = list(result) if isinstance(result, tuple) else [result]
-    made = enumerate([*outputs, *ends.kept])
+    made = enumerate([*outputs, *tensors.kept])
     ignored = _ignored_cotangents(backward_of(call.function)) if len(outputs) > 1 else ()
     constants = [i for i, y in made if is_differentiable(y) and (i not in varying or i in ignored)]
-    used = {end.position for end in leaves_in(End, list(attributes.values()))}
+    used = {end.position for end in leaves_in(TensorRef, list(attributes.values()))}
     positions = sorted(used & {len(inputs) + i for i in constants})
     loose = loose_values(list(attributes.values()), _given(call, inputs))
     # `forward` computes on values, so a tracked tensor is one that it closed over.
@@ -114,7 +116,7 @@ def origin_of(
     return Origin(
         replace(call, given=()),
         [Tensor if isinstance(x, Tensor) else x for x in inputs],
-        [Outline.of(y) if isinstance(y, Tensor) else y for y in outputs],
+        [ShapeDtype.of(y) if isinstance(y, Tensor) else y for y in outputs],
         not isinstance(result, tuple),
         attributes,
         positions,

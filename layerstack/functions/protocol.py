@@ -6,7 +6,7 @@ below a *lowered* call: one that works on those values, and does again whatever 
 around the user's code. So `forward` runs once, at the floor, with the vmaps seated again around it.
 On the way back each layer wraps the results, and each that differentiates adds a node to its graph.
 
-No node keeps a tensor of another level. The *ends* of a call are its inputs, its outputs and the
+No node keeps a tensor of another level. The *call tensors* are its inputs, its outputs and the
 other tensors that it kept, in that order. The user's ctx refers to them by position, and each node
 supplies those of its own level.
 """
@@ -40,10 +40,10 @@ Direction = Literal["backward", "jvp"]
 class Rules(Protocol):
     """The derivatives of one call that has run."""
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         """Map the outputs' cotangents to the inputs', or the inputs' tangents to the outputs'.
 
-        None stands for zeros. "backward" is given only the ends that were saved or held.
+        None stands for zeros. "backward" is given only the tensors that were saved or held.
         """
 
     def fingerprint(self) -> Hashable:
@@ -51,13 +51,13 @@ class Rules(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a call gave at one level. Numbers are positions among the ends."""
+class CallResult:
+    """What a call gave at one level. Numbers are positions among the call tensors."""
 
     outputs: list[Any]
     rules: Rules
     kept: list[Tensor] = field(default_factory=list)
-    # The ends that `backward` needs: saved ones must not change meanwhile, held ones may.
+    # What `backward` needs: saved tensors must not change meanwhile, held ones may.
     saved: frozenset[int] = frozenset()
     held: frozenset[int] = frozenset()
     # From the index of an output to that of the input which it is, and which the call wrote.
@@ -71,19 +71,19 @@ class Outcome:
     # What `ctx.set_output_grad_dtype` declared for each output, if it was called.
     grad_dtypes: Sequence[torch.dtype | None] | None = None
     # For a lowered call, what the call that it came from gave.
-    above: Outcome | None = None
+    above: CallResult | None = None
 
-    def upper(self) -> Outcome:
+    def upper(self) -> CallResult:
         assert self.above is not None
         return self.above
 
 
-class Call:
+class FunctionCall:
     """A Function, as one level sees it. It keeps nothing from a run, so it can run again."""
 
     name: str
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         """Compute, with both AD modes off. `needs` marks the inputs that are differentiated."""
         raise NotImplementedError
 
@@ -95,13 +95,13 @@ class Call:
         """Return the user's `vmap` staticmethod, if it can take the place of `forward`."""
         return None
 
-    def giving(self, result: Any) -> Call:
+    def giving(self, result: Any) -> FunctionCall:
         """Return this call with `forward` replaced by what its vmap rule has computed."""
         raise NotImplementedError
 
 
 # Is called as user code with the layer on top, and returns the outcome at that level.
-CallHandler = Callable[[Interpreter, Call, Args], Outcome]
+CallHandler = Callable[[Interpreter, FunctionCall, Args], CallResult]
 CALL_HANDLERS: dict[TransformType, CallHandler] = {}
 
 
@@ -112,7 +112,7 @@ class HandlersWithCalls(Handlers):
     process_call: CallHandler
 
 
-def process_call(call: Call, inputs: Args) -> Outcome:
+def process_call(call: FunctionCall, inputs: Args) -> CallResult:
     """From user code, interpret a call at every level of the current stack."""
     layer = top()
     if layer is None:
@@ -129,7 +129,7 @@ def own_call_handler(layer: Interpreter) -> CallHandler | None:
     return handlers.process_call if isinstance(handlers, HandlersWithCalls) else None
 
 
-def beneath(layer: Interpreter, fn: Callable[[], T]) -> T:
+def run_without_layer(layer: Interpreter, fn: Callable[[], T]) -> T:
     """Run user code as if the top layer had left, so that its tensors act as their values."""
     seats = layer.token.seats
     lifted = [each for each in tuple(seats) if each.below is layer.below]
@@ -143,16 +143,16 @@ def beneath(layer: Interpreter, fn: Callable[[], T]) -> T:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UnwrappingHandlers(HandlersWithCalls):
-    """The handlers of a layer that does nothing but `reveal` each tensor."""
+    """The handlers of a layer that does nothing but `unwrap` each tensor."""
 
 
 def unwrapping(
-    reveal: Callable[[Tensor], Tensor],
+    unwrap: Callable[[Tensor], Tensor],
     fn: Callable[[], T],
     state: Any = None,
     check: OpHandler | None = None,
 ) -> T:
-    """Run `fn` under a layer that only passes each tensor through `reveal`, and wraps nothing.
+    """Run `fn` under a layer that only passes each tensor through `unwrap`, and wraps nothing.
 
     It takes the place of a layer whose tensors the code may have closed over.
     """
@@ -160,17 +160,19 @@ def unwrapping(
     def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if check is not None:
             check(layer, op, args, kwargs)
-        values, options = map_tensors(reveal, (args, kwargs))
+        values, options = map_tensors(unwrap, (args, kwargs))
         results = layer.below.handlers.process(layer.below, op, values, options)
         return op.hand_back(args, kwargs, results) if op.writes else results
 
-    def pass_on(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
-        values = beneath(layer, lambda: [reveal(x) if isinstance(x, Tensor) else x for x in inputs])
-        lowered = Lowered(call, lambda body: unwrapping(reveal, body, state, check), reveal)
-        return raised(beneath(layer, lambda: process_call(lowered, values)), inputs)
+    def pass_on(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
+        values = run_without_layer(
+            layer, lambda: [unwrap(x) if isinstance(x, Tensor) else x for x in inputs]
+        )
+        lowered = Lowered(call, lambda body: unwrapping(unwrap, body, state, check), unwrap)
+        return raised(run_without_layer(layer, lambda: process_call(lowered, values)), inputs)
 
     handlers = UnwrappingHandlers(
-        process, process, lambda _, x: reveal(x), new_state=lambda: state, process_call=pass_on
+        process, process, lambda _, x: unwrap(x), new_state=lambda: state, process_call=pass_on
     )
     return seat(Interpreter.custom(CustomInterpreterMeta("Function"), handlers), lambda _: fn())
 
@@ -187,25 +189,25 @@ def seeing_values(token: Token) -> Callable[[Callable[[], T]], T]:
 
 @dataclass(frozen=True)
 class RulesAround:
-    """Rules that run inside `around`, and whose results are passed through `reveal`."""
+    """Rules that run inside `around`, and whose results are passed through `unwrap`."""
 
     inner: Rules
     around: Callable[[Callable[[], Any]], Any]
-    reveal: Callable[[Tensor], Tensor]
+    unwrap: Callable[[Tensor], Tensor]
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
-        results = self.around(lambda: self.inner.run(direction, ends, seeds))
-        return revealed(self.reveal, results)
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
+        results = self.around(lambda: self.inner.run(direction, tensors, seeds))
+        return unwrapped(self.unwrap, results)
 
     def fingerprint(self) -> Hashable:
         return self.inner.fingerprint()
 
 
 @dataclass(frozen=True)
-class CallBelow(Call):
+class CallBelow(FunctionCall):
     """What a layer hands down in place of the call that it got, `inner`."""
 
-    inner: Call
+    inner: FunctionCall
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -217,7 +219,7 @@ class CallBelow(Call):
     def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
         return self.inner.vmap_rule(fills_context)
 
-    def giving(self, result: Any) -> Call:
+    def giving(self, result: Any) -> FunctionCall:
         return replace(self, inner=self.inner.giving(result))
 
 
@@ -226,15 +228,15 @@ class Lowered(CallBelow):
     """A call whose user code runs on the values of a layer, inside `around`."""
 
     around: Callable[[Callable[[], Any]], Any]
-    reveal: Callable[[Tensor], Tensor]
+    unwrap: Callable[[Tensor], Tensor]
     # The inputs that the layer differentiates.
     needs: Sequence[bool] = ()
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         either = [a or b for a, b in zip(needs, self.needs or needs, strict=True)]
-        above: Outcome = self.around(lambda: self.inner.forward(inputs, either))
-        rules = RulesAround(above.rules, self.around, self.reveal)
-        outputs, kept = revealed(self.reveal, above.outputs), revealed(self.reveal, above.kept)
+        above: CallResult = self.around(lambda: self.inner.forward(inputs, either))
+        rules = RulesAround(above.rules, self.around, self.unwrap)
+        outputs, kept = unwrapped(self.unwrap, above.outputs), unwrapped(self.unwrap, above.kept)
         return lower(above, outputs=outputs, kept=kept, rules=rules)
 
     def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
@@ -245,18 +247,18 @@ def backward_of(function: Any) -> Any:
     return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
 
 
-def revealed(reveal: Callable[[Tensor], Tensor], leaves: Args) -> list[Any]:
-    return [reveal(x) if isinstance(x, Tensor) else x for x in leaves]
+def unwrapped(unwrap: Callable[[Tensor], Tensor], leaves: Args) -> list[Any]:
+    return [unwrap(x) if isinstance(x, Tensor) else x for x in leaves]
 
 
-def lower(above: Outcome, **changes: Any) -> Outcome:
+def lower(above: CallResult, **changes: Any) -> CallResult:
     """Return the outcome of a lowered call, given that of the call which it came from."""
-    return Outcome(**{**vars(above), "above": above, **changes})
+    return CallResult(**{**vars(above), "above": above, **changes})
 
 
 def raised(
-    below: Outcome, inputs: Args, wrap: Callable[[Any, Tensor], Tensor] = lambda like, x: x
-) -> Outcome:
+    below: CallResult, inputs: Args, wrap: Callable[[Any, Tensor], Tensor] = lambda like, x: x
+) -> CallResult:
     """Return a layer's outcome, given the one below. `wrap(like, value)` wraps each tensor."""
     above = below.upper()
 
@@ -269,4 +271,4 @@ def raised(
         if output not in below.dirty:  # The layer kept the write from those below.
             inputs[index].copy_(outputs[output])
         outputs[output] = inputs[index]
-    return Outcome(**{**vars(above), "outputs": outputs, "kept": kept})
+    return CallResult(**{**vars(above), "outputs": outputs, "kept": kept})

@@ -20,13 +20,13 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, TransformType
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import current_stack, with_grad_modes
 from layerstack.errors import LoopWarning, UnsupportedError, warn
 from layerstack.functions.cuts import UNCUT, UncutHandlers, UncutRun, run_rule
 from layerstack.functions.linearity import Backward, Proof, Trial, generic
 from layerstack.functions.opaque import Rule, holds_everywhere, run_or_seal
-from layerstack.functions.protocol import Call, Direction, Outcome, process_call
+from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
 from layerstack.interpreters.autodiff.transposition import (
     Variables,
     linear_transpose,
@@ -34,30 +34,30 @@ from layerstack.interpreters.autodiff.transposition import (
     under_grad,
 )
 
-Likes = Sequence[Outline | None]
+Likes = Sequence[ShapeDtype | None]
 # For `linearize`, which transposes a whole backward pass.
 ALWAYS_RECORDING = replace(UNCUT)
 
 
-def transpose(name: str, backward: Rule, ends: Args, likes: Likes, tangents: Args) -> list[Any]:
+def transpose(name: str, backward: Rule, tensors: Args, likes: Likes, tangents: Args) -> list[Any]:
     """Return the outputs' tangents. `likes` describes those that have a derivative."""
     method = f"{name}.backward"
 
-    def on_copies(ends: Args, seeds: Args) -> list[Any]:
-        grads = _on_copies(backward, ends, seeds)
+    def on_copies(tensors: Args, seeds: Args) -> list[Any]:
+        grads = _on_copies(backward, tensors, seeds)
         return [None if v is None else g for g, v in zip(grads, tangents, strict=True)]
 
     if not any(likes):
         return [None] * len(likes)
     run = _Proving(method, on_copies)
     try:
-        slopes = run.slopes(ends, likes, tangents)
+        slopes = run.slopes(tensors, likes, tangents)
     except RuntimeError:  # If the fault lies with the backward itself, it is raised again below.
         slopes = None
     if slopes is not None and run.is_proved:
         return slopes
     if not (private.is_faking() or private.is_making_fx()):  # Otherwise there are no values.
-        trial = Trial(lambda seeds: run_or_seal(method, on_copies, ends, seeds), likes)
+        trial = Trial(lambda seeds: run_or_seal(method, on_copies, tensors, seeds), likes)
         if (fault := trial.fault()) is not None:
             raise UnsupportedError(
                 f"Forward mode cannot differentiate {name}.",
@@ -69,22 +69,22 @@ def transpose(name: str, backward: Rule, ends: Args, likes: Likes, tangents: Arg
     if slopes is not None:
         return slopes
     return _row_by_row(
-        name, lambda seeds: run_rule(method, on_copies, ends, seeds), likes, tangents
+        name, lambda seeds: run_rule(method, on_copies, tensors, seeds), likes, tangents
     )
 
 
-def _on_copies(backward: Rule, ends: Args, seeds: Args) -> list[Any]:
+def _on_copies(backward: Rule, tensors: Args, seeds: Args) -> list[Any]:
     """A backward that runs more than once must not write what was saved, nor its cotangents."""
     try:
-        return backward(*map_tensors(torch.clone, (list(ends), list(seeds))))
+        return backward(*map_tensors(torch.clone, (list(tensors), list(seeds))))
     except RuntimeError as error:
         if "require grad" not in str(error):
             raise
-    ends, seeds = map_tensors(torch.clone, (list(ends), list(seeds)))
+    tensors, seeds = map_tensors(torch.clone, (list(tensors), list(seeds)))
 
     # It runs autograd on its saved tensors, which in a backward pass would require grad.
     def body(variables: Variables) -> list[Any]:
-        own = [variables([x])[0] if is_differentiable(x) else x for x in ends]
+        own = [variables([x])[0] if is_differentiable(x) else x for x in tensors]
         return with_grad_modes(False, private.is_fwd_grad_enabled(), lambda: backward(own, seeds))
 
     return under_grad(body)
@@ -102,7 +102,7 @@ class _Proving(UncutRun):
     def handlers(self) -> UncutHandlers:
         return replace(super().handlers(), process_call=self._process_call)
 
-    def slopes(self, ends: Args, likes: Likes, tangents: Args) -> list[Any] | None:
+    def slopes(self, tensors: Args, likes: Likes, tangents: Args) -> list[Any] | None:
         # Not zeros, on which a solver stops at once or divides 0 by 0.
         cotangents = generic(likes, 0)
 
@@ -110,7 +110,7 @@ class _Proving(UncutRun):
             layer = current_stack()[-1]
             inputs = [None if x is None else variables([x])[0] for x in cotangents]
             # With grad mode off, as in a first backward pass.
-            grads = self.on_top(ends, inputs, grad_mode=False)
+            grads = self.on_top(tensors, inputs, grad_mode=False)
             if grads is None:
                 return None
             self.is_proved = self._proof.covers(layer, grads)
@@ -119,7 +119,7 @@ class _Proving(UncutRun):
             return linear_transpose([total], inputs, [one])
 
         slopes = under_grad(body, self.handlers())
-        return None if slopes is None or self.loses_numbers(ends, cotangents) else slopes
+        return None if slopes is None or self.loses_numbers(tensors, cotangents) else slopes
 
     def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         run = functools.partial(super().process, layer, op, args, kwargs)
@@ -127,7 +127,7 @@ class _Proving(UncutRun):
             return run()
         return self._proof.note(layer, op, args, kwargs, run)
 
-    def _process_call(self, layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+    def _process_call(self, layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
         self._proof.give_up()
         return UNCUT.process_call(layer, call, inputs)
 
@@ -155,7 +155,7 @@ def _row_by_row(name: str, backward: Backward, likes: Likes, tangents: Args) -> 
         total = pairing(backward(seeds), tangents)
         return (seed.new_zeros(()) if total is None else total * unit).to(seed.dtype)
 
-    def tangent(output: int, like: Outline) -> Tensor:
+    def tangent(output: int, like: ShapeDtype) -> Tensor:
         rows = [slope(output, i, 1) for i in range(math.prod(like.shape))]
         if like.dtype.is_complex:
             rows = [row + slope(output, i, 1j) for i, row in enumerate(rows)]
@@ -177,26 +177,28 @@ def is_being_transposed() -> bool:
 
 
 @dataclass(frozen=True)
-class LinearStandIn(Call):
+class LinearStandIn(FunctionCall):
     """Takes the place of a backward in a pass of which only the transpose will be used."""
 
     name: str
     jvp: Rule
-    end_count: int
+    tensor_count: int
     gradients: Likes
 
-    def results(self, ends: Args, seeds: Args) -> list[Any]:
-        return process_call(self, [*ends, *seeds]).outputs
+    def results(self, tensors: Args, seeds: Args) -> list[Any]:
+        return process_call(self, [*tensors, *seeds]).outputs
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         outputs = [None if x is None else x.zeros() + 1 for x in self.gradients]
         varying = frozenset(i for i, x in enumerate(self.gradients) if x is not None)
-        return Outcome(outputs, self, held=frozenset(range(self.end_count)), differentiable=varying)
+        return CallResult(
+            outputs, self, held=frozenset(range(self.tensor_count)), differentiable=varying
+        )
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         if direction == "jvp":
             return [None] * len(self.gradients)
-        return [*[None] * self.end_count, *self.jvp(ends[: self.end_count], seeds)]
+        return [*[None] * self.tensor_count, *self.jvp(tensors[: self.tensor_count], seeds)]
 
     def fingerprint(self) -> Hashable:
         return id(self)

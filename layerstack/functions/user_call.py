@@ -11,26 +11,26 @@ from torch.autograd import Function
 
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError
-from layerstack.functions.context import Context, End, Ends, filled, fingerprint
+from layerstack.functions.context import CallTensors, Context, TensorRef, filled, fingerprint
 from layerstack.functions.cuts import run_rule, will_be_differentiated
 from layerstack.functions.opaque import sealed
 from layerstack.functions.origins import Origin, origin_of
-from layerstack.functions.protocol import Call, Direction, Outcome, backward_of
+from layerstack.functions.protocol import CallResult, Direction, FunctionCall, backward_of
 from layerstack.functions.transposing import LinearStandIn, is_being_transposed, transpose
 from layerstack.private import is_once_differentiable
 
 _ONCE = "It is marked @once_differentiable."
 
 
-def _outlines(leaves: Args) -> tuple[Outline | None, ...]:
-    return tuple(Outline.of(x) if isinstance(x, Tensor) else None for x in leaves)
+def _shape_dtypes(leaves: Args) -> tuple[ShapeDtype | None, ...]:
+    return tuple(ShapeDtype.of(x) if isinstance(x, Tensor) else None for x in leaves)
 
 
 def _has_derivative(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | Outline) and (
+    return isinstance(leaf, Tensor | ShapeDtype) and (
         leaf.dtype.is_floating_point or leaf.dtype.is_complex
     )
 
@@ -40,54 +40,58 @@ class UserRules:
     function: Any
     name: str
     attributes: Kwargs
-    inputs: tuple[Outline | None, ...]
-    outputs: tuple[Outline | None, ...]
+    inputs: tuple[ShapeDtype | None, ...]
+    outputs: tuple[ShapeDtype | None, ...]
     differentiable: frozenset[int]
     # Set if the ctx has values that may depend on the inputs. See NOTE [Intermediates].
     origin: Origin | None = None
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         if direction == "backward" and is_being_transposed():
             needs = zip(self.inputs, self.attributes["needs_input_grad"].container, strict=True)
             likes = [x if need else None for x, need in needs]
-            return LinearStandIn(self.name, self._linearized, len(ends), likes).results(ends, seeds)
-        return self._run(direction, direction == "jvp" and self._has_jvp(), ends, seeds)
+            return LinearStandIn(self.name, self._linearized, len(tensors), likes).results(
+                tensors, seeds
+            )
+        return self._run(direction, direction == "jvp" and self._has_jvp(), tensors, seeds)
 
     def _has_jvp(self) -> bool:
         return self.function.jvp is not Function.jvp
 
-    def _linearized(self, ends: Args, tangents: Args) -> list[Any]:
-        """Push tangents forward with only the ends that a backward is given."""
-        saved = leaves_in(End, [getattr(self.attributes.get("saved_for_forward"), "container", ())])
-        by_jvp = self._has_jvp() and all(ends[x.position] is not None for x in saved)
-        return self._run("jvp", by_jvp, ends, tangents)
+    def _linearized(self, tensors: Args, tangents: Args) -> list[Any]:
+        """Push tangents forward with only the tensors that a backward is given."""
+        saved = leaves_in(
+            TensorRef, [getattr(self.attributes.get("saved_for_forward"), "container", ())]
+        )
+        by_jvp = self._has_jvp() and all(tensors[x.position] is not None for x in saved)
+        return self._run("jvp", by_jvp, tensors, tangents)
 
-    def _run(self, direction: Direction, by_jvp: bool, ends: Args, seeds: Args) -> list[Any]:
+    def _run(self, direction: Direction, by_jvp: bool, tensors: Args, seeds: Args) -> list[Any]:
         rule = self._backward if direction == "backward" else self._transposed
         if not by_jvp and is_once_differentiable(backward_of(self.function)):
-            return sealed(f"{self.name}.backward", _ONCE, rule, ends, seeds)
+            return sealed(f"{self.name}.backward", _ONCE, rule, tensors, seeds)
         one = None
-        if self.origin is not None and will_be_differentiated((ends, seeds)):
-            ends, one = self.origin.restored(ends)
+        if self.origin is not None and will_be_differentiated((tensors, seeds)):
+            tensors, one = self.origin.restored(tensors)
         if by_jvp:
-            results = run_rule(f"{self.name}.jvp", self._jvp, ends, seeds)
+            results = run_rule(f"{self.name}.jvp", self._jvp, tensors, seeds)
         elif direction == "backward":
-            results = run_rule(f"{self.name}.backward", rule, ends, seeds)
+            results = run_rule(f"{self.name}.backward", rule, tensors, seeds)
         else:
-            results = rule(ends, seeds)
+            results = rule(tensors, seeds)
         return results if one is None else map_tensors(lambda y: y * one.to(y), results)
 
     def fingerprint(self) -> Hashable:
         return fingerprint(self.attributes), self.differentiable
 
-    def _context(self, ends: Args, saved: str) -> Context:
+    def _context(self, tensors: Args, saved: str) -> Context:
         ctx = Context()
-        vars(ctx).update({name: filled(value, ends) for name, value in self.attributes.items()})
+        vars(ctx).update({name: filled(value, tensors) for name, value in self.attributes.items()})
         ctx.saved_tensors = getattr(ctx, saved)
         return ctx
 
-    def _backward(self, ends: Args, cotangents: Args) -> list[Any]:
-        ctx = self._context(ends, "to_save")
+    def _backward(self, tensors: Args, cotangents: Args) -> list[Any]:
+        ctx = self._context(tensors, "to_save")
         grads = _dense(cotangents, self.outputs) if ctx.materialize_grads else list(cotangents)
         given = [grads] if getattr(self.function, "boxed_grads_call", False) else grads
         needs = ctx.needs_input_grad
@@ -100,7 +104,7 @@ class UserRules:
                 results[i] = self._fitted(grad, like, i) if needs[i] else None
         return results
 
-    def _fitted(self, grad: Tensor, like: Outline, index: int) -> Tensor:
+    def _fitted(self, grad: Tensor, like: ShapeDtype, index: int) -> Tensor:
         """Undo broadcasting here, where shapes are still those of one example."""
         if grad.shape == like.shape:
             return grad
@@ -110,15 +114,15 @@ class UserRules:
             cause = f"Result {index} has shape {tuple(grad.shape)}, not {tuple(like.shape)}."
             raise self._bad_result("backward", cause) from None
 
-    def _jvp(self, ends: Args, tangents: Args) -> list[Any]:
-        ctx = self._context(ends, "saved_for_forward")
+    def _jvp(self, tensors: Args, tangents: Args) -> list[Any]:
+        ctx = self._context(tensors, "saved_for_forward")
         if ctx.materialize_grads:
             tangents = _dense(tangents, [x if _has_derivative(x) else None for x in self.inputs])
         return self._checked("jvp", self.function.jvp(ctx, *tangents), len(self.outputs))
 
-    def _transposed(self, ends: Args, tangents: Args) -> list[Any]:
+    def _transposed(self, tensors: Args, tangents: Args) -> list[Any]:
         likes = [x if i in self.differentiable else None for i, x in enumerate(self.outputs)]
-        return transpose(self.name, self._backward, ends, likes, tangents)
+        return transpose(self.name, self._backward, tensors, likes, tangents)
 
     def _checked(self, method: str, result: Any, count: int) -> list[Any]:
         results = list(result) if isinstance(result, tuple) else [result]
@@ -136,12 +140,12 @@ class UserRules:
         )
 
 
-def _dense(seeds: Args, likes: Sequence[Outline | None]) -> list[Any]:
+def _dense(seeds: Args, likes: Sequence[ShapeDtype | None]) -> list[Any]:
     return [x.zeros() if g is None and x else g for g, x in zip(seeds, likes, strict=True)]
 
 
 @dataclass(frozen=True)
-class UserCall(Call):
+class UserCall(FunctionCall):
     function: Any
     name: str
     # None if `forward` takes the ctx itself.
@@ -150,7 +154,7 @@ class UserCall(Call):
     # What a vmap rule has computed in place of `forward`, in a tuple.
     given: tuple[Any, ...] = ()
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         ctx, shown, result = self.run_methods(inputs, needs)
         with private.no_torch_function():
             return self._outcome(ctx, inputs, shown, result)
@@ -188,10 +192,10 @@ class UserCall(Call):
         rule: Callable[..., Any] = self.function.vmap
         return rule if self.setup_context or not fills_context else None
 
-    def giving(self, result: Any) -> Call:
+    def giving(self, result: Any) -> FunctionCall:
         return replace(self, given=(result,))
 
-    def _outcome(self, ctx: Context, inputs: Args, shown: Args, result: Any) -> Outcome:
+    def _outcome(self, ctx: Context, inputs: Args, shown: Args, result: Any) -> CallResult:
         outputs = list(result) if isinstance(result, tuple) else [result]
         as_input = {id(x): i for i, x in enumerate(shown) if isinstance(x, Tensor)}
         as_output = {id(y): i for i, y in enumerate(outputs) if isinstance(y, Tensor)}
@@ -217,15 +221,15 @@ class UserCall(Call):
         }
         positions = {key: first_output + i for key, i in as_output.items()} | as_input
         positions |= {id(outputs[i]): first_output + i for i in (*dirty, *handed_on)}
-        ends = Ends(positions, first_output + len(outputs))
+        tensors = CallTensors(positions, first_output + len(outputs))
         ctx.dirty_tensors = ctx.non_differentiable = ()
-        attributes = {name: ends.mark(name, value) for name, value in vars(ctx).items()}
+        attributes = {name: tensors.mark(name, value) for name, value in vars(ctx).items()}
         origin = None
         if any(ctx.needs_input_grad):
-            origin = origin_of(self, inputs, result, attributes, ends, varying, bool(dirty))
-        saved = ends.used.pop("to_save", set())
-        ends.used.pop("saved_for_forward", None)
-        held = set[int]().union(*ends.used.values())
+            origin = origin_of(self, inputs, result, attributes, tensors, varying, bool(dirty))
+        saved = tensors.used.pop("to_save", set())
+        tensors.used.pop("saved_for_forward", None)
+        held = set[int]().union(*tensors.used.values())
         if is_once_differentiable(backward_of(self.function)):
             # So that a second derivative reaches the backward and raises, whatever was saved.
             held |= {i for i, need in enumerate(ctx.needs_input_grad) if need}
@@ -233,14 +237,14 @@ class UserCall(Call):
             held |= {i for i, x in enumerate(inputs) if isinstance(x, Tensor)}
 
         is_single = not isinstance(result, tuple)
-        likes = _outlines(inputs), _outlines(outputs)
+        likes = _shape_dtypes(inputs), _shape_dtypes(outputs)
         rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying), origin)
         outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
         for i in handed_on & {position - first_output for position in saved | held}:
             outputs[i] = outputs[i].detach()  # Autograd would save the input in its place.
         tables = frozenset(saved), frozenset(held - saved), dirty, frozenset(varying)
-        return Outcome(
-            outputs, rules, ends.kept, *tables, is_single, grad_dtypes=ctx.output_grad_dtypes
+        return CallResult(
+            outputs, rules, tensors.kept, *tables, is_single, grad_dtypes=ctx.output_grad_dtypes
         )
 
 

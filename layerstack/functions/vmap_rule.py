@@ -18,15 +18,15 @@ from layerstack.functions.looping import lane_by_lane
 from layerstack.functions.opaque import attempt
 from layerstack.functions.protocol import (
     CALL_HANDLERS,
-    Call,
     CallBelow,
+    CallResult,
     Direction,
-    Outcome,
+    FunctionCall,
     Rules,
-    beneath,
     lower,
     process_call,
     raised,
+    run_without_layer,
 )
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.lane_hooks import chosen_lane, only_lane
@@ -37,14 +37,14 @@ from layerstack.rules.given import follow_given_rule
 Dims = tuple[int | None, ...]
 
 
-def over_lanes(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+def over_lanes(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     # With no derivative of its own, it gets that of the ops in its rule.
     done = None if call.has_derivative() else _by_given_rule(layer, call, inputs, False)
     if done is not None:
         return with_grad_modes(False, False, lambda: done.forward(inputs, [False] * len(inputs)))
     values, dims = _split(_lanes(layer, inputs))
     lowered = Mapped(call, layer.with_meta(layer.meta), dims)
-    below = beneath(layer, lambda: process_call(lowered, values))
+    below = run_without_layer(layer, lambda: process_call(lowered, values))
 
     def wrap(like: Any, value: Tensor) -> Tensor:
         return like.like(value) if owns(layer, like) else value
@@ -61,7 +61,9 @@ def over_lanes(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
 CALL_HANDLERS[TransformType.VMAP] = over_lanes
 
 
-def _by_given_rule(layer: Interpreter, call: Call, args: Args, fills_context: bool) -> Call | None:
+def _by_given_rule(
+    layer: Interpreter, call: FunctionCall, args: Args, fills_context: bool
+) -> FunctionCall | None:
     """Return the call with `forward` done by its `vmap` staticmethod, if anything is batched."""
     rule = call.vmap_rule(fills_context)
     if rule is None:
@@ -75,7 +77,9 @@ def _by_given_rule(layer: Interpreter, call: Call, args: Args, fills_context: bo
     if not any_batched(operands):
         return None
     info = BatchInfo(meta_of(layer).batch_size, meta_of(layer).randomness.value)
-    result = beneath(layer, lambda: follow_given_rule(call.name, rule, info, operands, {}))
+    result = run_without_layer(
+        layer, lambda: follow_given_rule(call.name, rule, info, operands, {})
+    )
 
     def wrap(x: Batched) -> Tensor:
         key = id(x.value), x.dim
@@ -116,7 +120,7 @@ class Mapped(CallBelow):
     layer: Interpreter
     dims: Dims
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         operands = _joined(inputs, self.dims)
         above = seat(self.layer, lambda layer: self._batched(layer, operands, needs))
         if above is None:
@@ -139,7 +143,9 @@ class Mapped(CallBelow):
             self.inner.vmap_rule(fills_context) if all(dim is None for dim in self.dims) else None
         )
 
-    def _batched(self, layer: Interpreter, operands: Args, needs: Sequence[bool]) -> Outcome | None:
+    def _batched(
+        self, layer: Interpreter, operands: Args, needs: Sequence[bool]
+    ) -> CallResult | None:
         inputs = _wrapped(layer, operands)
         call = _by_given_rule(layer, self.inner, inputs, any(needs)) or self.inner
 
@@ -155,7 +161,7 @@ class Mapped(CallBelow):
             outcome, outputs=_lanes(layer, outcome.outputs), kept=_lanes(layer, outcome.kept)
         )
 
-    def _with_own_cotangents(self, outcome: Outcome, operands: Args) -> Outcome:
+    def _with_own_cotangents(self, outcome: CallResult, operands: Args) -> CallResult:
         """Copy shared outputs for each lane. As in a loop, `backward` then sees one at a time."""
         outputs, size = list(outcome.outputs), meta_of(self.layer).batch_size
         shared = [i for i in outcome.differentiable if not isinstance(outputs[i], Batched)]
@@ -180,12 +186,12 @@ class MappedRules:
     outputs: Dims
     kept: Dims
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         backward = direction == "backward"
         sources, targets = (self.outputs, self.inputs) if backward else (self.inputs, self.outputs)
 
         def body(layer: Interpreter) -> list[Any]:
-            each = _wrapped(layer, _joined(ends, self.inputs + self.outputs + self.kept))
+            each = _wrapped(layer, _joined(tensors, self.inputs + self.outputs + self.kept))
             return _lanes(
                 layer, self.inner.run(direction, each, _wrapped(layer, _joined(seeds, sources)))
             )

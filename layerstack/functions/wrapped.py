@@ -21,23 +21,23 @@ from layerstack.core.wrapper import innermost, owns, value_in
 from layerstack.functions.opaque import attempt, watch_writes
 from layerstack.functions.protocol import (
     CALL_HANDLERS,
-    Call,
     CallBelow,
+    CallResult,
     Direction,
-    Outcome,
+    FunctionCall,
     Rules,
     RulesAround,
-    beneath,
     lower,
     own_call_handler,
     process_call,
     raised,
-    revealed,
+    run_without_layer,
     seeing_values,
+    unwrapped,
 )
 
 
-def through(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+def through(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     if not _concerns_layers_below(layer, inputs):
         needs = [False] * len(inputs)
         outcome = with_grad_modes(False, False, lambda: _attempt(layer, call, inputs, needs))
@@ -45,18 +45,20 @@ def through(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
             return outcome
     values = [value_in(layer.token, x) for x in inputs]
     lowered = Rewrapped(call, layer, [x if owns(layer, x) else None for x in inputs])
-    below = beneath(layer, lambda: process_call(lowered, values))
-    ends = [*values, *below.outputs, *below.kept]
+    below = run_without_layer(layer, lambda: process_call(lowered, values))
+    tensors = [*values, *below.outputs, *below.kept]
     for index, position in below.moves.items():
         if index not in below.upper().dirty.values():
-            with_grad_modes(False, False, functools.partial(inputs[index].copy_, ends[position]))
+            with_grad_modes(False, False, functools.partial(inputs[index].copy_, tensors[position]))
     return raised(below, inputs, lambda like, x: like.like(x) if owns(layer, like) else x)
 
 
 CALL_HANDLERS[TransformType.FUNCTIONALIZE] = CALL_HANDLERS[TransformType.CUSTOM] = through
 
 
-def _attempt(layer: Interpreter, call: Call, inputs: Args, needs: Sequence[bool]) -> Outcome | None:
+def _attempt(
+    layer: Interpreter, call: FunctionCall, inputs: Args, needs: Sequence[bool]
+) -> CallResult | None:
     is_own = functools.partial(owns, layer)
     return attempt(call.name, lambda: call.forward(inputs, needs), inputs, layer.token, is_own)
 
@@ -81,12 +83,12 @@ class Rewrapped(CallBelow):
     # The wrapper that each input had, or None.
     likes: Args
 
-    def forward(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         # Detached, since a write under no_grad to a tensor with a history has no pure form.
         pairs = zip(inputs, self.likes, strict=True)
         values = [x if like is None else x.detach() for x, like in pairs]
 
-        def on_wrappers(layer: Interpreter) -> Outcome | None:
+        def on_wrappers(layer: Interpreter) -> CallResult | None:
             with private.no_torch_function():
                 pairs = zip(values, self.likes, strict=True)
                 wrapped = [x if like is None else like.like(x) for x, like in pairs]
@@ -98,7 +100,7 @@ class Rewrapped(CallBelow):
 
         return seat(self.layer, on_wrappers) or self._on_copies(inputs, needs)
 
-    def _on_copies(self, inputs: Args, needs: Sequence[bool]) -> Outcome:
+    def _on_copies(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         """Code that needs real memory may write it, which the layer's values must be spared."""
         pairs = zip(inputs, self.likes, strict=True)
         copies = [x if like is None else x.clone() for x, like in pairs]
@@ -108,10 +110,10 @@ class Rewrapped(CallBelow):
         new = {i: x for i, x in enumerate(copies) if id(x) in changed and x is not inputs[i]}
         return self._lowered(above, inputs, new)
 
-    def _lowered(self, above: Outcome, inputs: Args, new: dict[int, Tensor]) -> Outcome:
+    def _lowered(self, above: CallResult, inputs: Args, new: dict[int, Tensor]) -> CallResult:
         """`new` has the final values of the inputs that were not really written."""
-        reveal = functools.partial(value_in, self.layer.token)
-        outputs, kept = revealed(reveal, above.outputs), revealed(reveal, above.kept)
+        unwrap = functools.partial(value_in, self.layer.token)
+        outputs, kept = unwrapped(unwrap, above.outputs), unwrapped(unwrap, above.kept)
         dirty = {output: i for output, i in above.dirty.items() if i not in new}
         moves = {i: len(inputs) + output for output, i in above.dirty.items() if i in new}
         for i in sorted(new.keys() - moves.keys()):
@@ -120,21 +122,21 @@ class Rewrapped(CallBelow):
         for output, i in dirty.items():
             outputs[output] = inputs[i]
         saved, held = (frozenset(moves.get(i, i) for i in s) for s in (above.saved, above.held))
-        rules = Moved(RulesAround(above.rules, seeing_values(self.layer.token), reveal), moves)
+        rules = Moved(RulesAround(above.rules, seeing_values(self.layer.token), unwrap), moves)
         changes = {"dirty": dirty, "saved": saved, "held": held - saved, "moves": moves}
         return lower(above, outputs=outputs, kept=kept, rules=rules, **changes)
 
 
 @dataclass(frozen=True)
 class Moved:
-    """Rules that find the final values of some inputs elsewhere among the ends."""
+    """Rules that find the final values of some inputs elsewhere among the call tensors."""
 
     inner: Rules
     moves: dict[int, int]
 
-    def run(self, direction: Direction, ends: Args, seeds: Args) -> list[Any]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         return self.inner.run(
-            direction, [ends[self.moves.get(i, i)] for i in range(len(ends))], seeds
+            direction, [tensors[self.moves.get(i, i)] for i in range(len(tensors))], seeds
         )
 
     def fingerprint(self) -> Hashable:

@@ -20,28 +20,35 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
-from layerstack.core.shape_dtype import Outline
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.errors import LIBRARY_FOLDERS, user_line
-from layerstack.functions.protocol import Call, Lowered, Outcome, beneath, process_call, raised
+from layerstack.functions.protocol import (
+    CallResult,
+    FunctionCall,
+    Lowered,
+    process_call,
+    raised,
+    run_without_layer,
+)
 from layerstack.graphs.cache_keys import frozen
 from layerstack.graphs.graph import add_call
 from layerstack.graphs.recorder import Recorder
-from layerstack.graphs.tensors import Spoiled
+from layerstack.graphs.tensors import Untraceable
 
 T = TypeVar("T")
 
 
-def record_call(layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+def record_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     recorder: Recorder = layer.token.state
     body = _Body(recorder, inputs)
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(inputs))
     if is_tracked:
         lowered = _Recorded(call, lambda fn: body.run(lambda: run_on(layer, fn)), lambda x: x)
-        outcome = raised(beneath(layer, lambda: process_call(lowered, inputs)), inputs)
+        outcome = raised(run_without_layer(layer, lambda: process_call(lowered, inputs)), inputs)
         with private.no_torch_function():
             nodes = (y.grad_fn for y in _tensors(outcome.outputs))
-            recorder.function_nodes.update(node for node in nodes if hasattr(node, "ends"))
+            recorder.function_nodes.update(node for node in nodes if hasattr(node, "tensors"))
     else:
         outcome = with_grad_modes(False, False, lambda: body.run(lambda: _forward(call, inputs)))
     if is_tracked or body.foreign:
@@ -53,7 +60,7 @@ def _tensors(leaves: Args) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _forward(call: Call, inputs: Args) -> Outcome:
+def _forward(call: FunctionCall, inputs: Args) -> CallResult:
     outcome = call.forward(inputs, [False] * len(inputs))
     outputs = [
         y.detach() if isinstance(y, Tensor) and y.requires_grad and i not in outcome.dirty else y
@@ -65,7 +72,7 @@ def _forward(call: Call, inputs: Args) -> Outcome:
 class _Recorded(Lowered):
     """Only `forward` is to run under the recorder: the rules may run long after it has left."""
 
-    def forward(self, inputs: Args, needs: Any) -> Outcome:
+    def forward(self, inputs: Args, needs: Any) -> CallResult:
         outcome = super().forward(inputs, needs)
         return replace(outcome, rules=outcome.upper().rules)
 
@@ -116,10 +123,10 @@ class _Body:
                 self.foreign = True
                 self._recorder.facts.calls_extension |= package != "numpy"
 
-    def replace_by_call(self, call: Call, inputs: Args, outcome: Outcome) -> None:
+    def replace_by_call(self, call: FunctionCall, inputs: Args, outcome: CallResult) -> None:
         recorder, graph, line = self._recorder, self._recorder.graph, user_line()
         if private.is_any_autocast_enabled():
-            raise Spoiled(f"{call.name} must be called again, and runs under autocast")
+            raise Untraceable(f"{call.name} must be called again, and runs under autocast")
         for node in reversed(graph.nodes):
             if node is self._start:
                 break
@@ -142,17 +149,19 @@ class _Body:
         recorder.bind(node, _results(outcome, hash(_signature(outcome))), _tensors(inputs))
 
 
-def _signature(outcome: Outcome) -> Hashable:
+def _signature(outcome: CallResult) -> Hashable:
     """What the code after a call may have relied on."""
     ends = (*outcome.outputs, *outcome.kept)
-    return frozen([(Outline.of(x), x.stride()) if isinstance(x, Tensor) else x for x in ends])
+    return frozen([(ShapeDtype.of(x), x.stride()) if isinstance(x, Tensor) else x for x in ends])
 
 
-def _results(outcome: Outcome, label: int) -> list[Any]:
+def _results(outcome: CallResult, label: int) -> list[Any]:
     return [label, *_tensors(outcome.outputs), *outcome.kept]
 
 
-def _repeater(recorder: Recorder, call: Call, inputs: Args, first: Outcome) -> Callable[..., Any]:
+def _repeater(
+    recorder: Recorder, call: FunctionCall, inputs: Args, first: CallResult
+) -> Callable[..., Any]:
     """Return a function that makes the call on other tensors. Its first result is to be guarded."""
     template = [Tensor if isinstance(x, Tensor) else x for x in inputs]
     signature, rules, facts = _signature(first), first.rules, recorder.facts

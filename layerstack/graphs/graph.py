@@ -7,7 +7,7 @@ A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or
 - A `get_attr` node is a constant, held in `meta["constant"]`. Nothing writes it.
 - A call's target is a primitive `OpOverload`, `operator.getitem` on one with several results, or a
   Python function, which always counts as an effect.
-- Each node that is a tensor has an `Info` in `meta["info"]`. Later `view` calls rely on its
+- Each node that is a tensor has an `TensorMeta` in `meta["info"]`. Later `view` calls rely on its
   strides, so a pass keeps them (`passes.rewriting.replace` sees to that).
 - Grad mode is on throughout: what ran under `no_grad` takes its operands through `detach`.
 """
@@ -31,7 +31,7 @@ from layerstack.errors import SourceLine
 aten = torch.ops.aten
 
 
-class Info(NamedTuple):
+class TensorMeta(NamedTuple):
     """All that is known of a tensor but its values."""
 
     shape: tuple[int, ...]
@@ -45,10 +45,10 @@ class Info(NamedTuple):
     lazy: bool
 
     @staticmethod
-    def of(tensor: Tensor) -> Info:
+    def of(tensor: Tensor) -> TensorMeta:
         geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         lazy = tensor.is_conj() or tensor.is_neg()
-        return Info(*geometry, tensor.dtype, tensor.device, tensor.requires_grad, lazy)
+        return TensorMeta(*geometry, tensor.dtype, tensor.device, tensor.requires_grad, lazy)
 
     @property
     def numel(self) -> int:
@@ -72,8 +72,8 @@ def _steps(shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(step for size, step in zip(shape, stride, strict=True) if size > 1)
 
 
-def info(node: Node) -> Info:
-    found: Info = node.meta["info"]
+def info(node: Node) -> TensorMeta:
+    found: TensorMeta = node.meta["info"]
     return found
 
 
@@ -209,7 +209,7 @@ def add_call(
 def add_constant(graph: Graph, value: Tensor, line: SourceLine | None) -> Node:
     node = graph.create_node("get_attr", "constant")
     node.target = node.name
-    node.meta.update(constant=value, info=Info.of(value))
+    node.meta.update(constant=value, info=TensorMeta.of(value))
     set_line(node, line)
     return node
 
@@ -232,13 +232,13 @@ class Builder:
         self.anchor, self.graph = anchor, anchor.graph
 
     def __call__(self, overload: Any, *args: Any, **kwargs: Any) -> Node:
-        """Add a call of a primitive op, and work out its `Info` by trying it on zeros."""
+        """Add a call of a primitive op, and work out its `TensorMeta` by trying it on zeros."""
         op = op_of(overload)
         inputs = list(leaves_in(Node, (args, kwargs)))
         # Meta kernels other than those of views are written in Python, and import the compiler.
         device = "meta" if op.is_view else None
         values, options = map_leaves(Node, lambda n: info(n).example(device), (args, kwargs))
-        result = Info.of(op.call(*values, **options))
+        result = TensorMeta.of(op.call(*values, **options))
         tracked = result.dtype.is_floating_point or result.dtype.is_complex
         result = result._replace(
             device=info(inputs[0]).device if op.is_view else result.device,
@@ -247,8 +247,8 @@ class Builder:
         )
         return self.known(result, overload, *args, **kwargs)
 
-    def known(self, result: Info, overload: Any, *args: Any, **kwargs: Any) -> Node:
-        """Add a call whose result's `Info` the caller knows."""
+    def known(self, result: TensorMeta, overload: Any, *args: Any, **kwargs: Any) -> Node:
+        """Add a call whose result's `TensorMeta` the caller knows."""
         with self.graph.inserting_before(self.anchor):
             node = add_call(self.graph, overload, args, kwargs, line_of(self.anchor))
         op = op_of(overload)

@@ -24,8 +24,8 @@ from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in
 from layerstack.errors import SourceLine, user_line
 from layerstack.graphs import guards
 from layerstack.graphs.draws import Stream, Streams
-from layerstack.graphs.graph import Info, add_call, add_constant
-from layerstack.graphs.tensors import Spoiled, TensorTable, check_plain
+from layerstack.graphs.graph import TensorMeta, add_call, add_constant
+from layerstack.graphs.tensors import TensorTable, Untraceable, check_plain
 from layerstack.rules.nn.recurrent import dropout_of
 from layerstack.rules.nn.unrolled import CELLS
 
@@ -100,7 +100,7 @@ class Recorder:
         try:
             with private.no_torch_function(), private.no_dispatch():
                 return step(*args)
-        except Spoiled as reason:
+        except Untraceable as reason:
             self.spoil(str(reason))
             return None
 
@@ -121,7 +121,7 @@ class Recorder:
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[Node, list[Stream]]:
         """Add the node for a call that is about to run, and list what it may draw from."""
         if op.name in _UNREPEATABLE or "c10d" in op.namespace:
-            raise Spoiled(_UNREPEATABLE.get(op.name, f"it talks to other processes with {op}"))
+            raise Untraceable(_UNREPEATABLE.get(op.name, f"it talks to other processes with {op}"))
         line, target = user_line(), op.overload
         if op.name == "lift_fresh" and self.tensors.lookup(args[0]) is None:
             return self._add_literal(args[0], line), []
@@ -130,7 +130,9 @@ class Recorder:
         values, options = map_tensors(self.tensors.operand, (args, kwargs))
         if op.is_inplace_view:
             if self.tensors.is_outside(args[0]):
-                raise Spoiled(f"it reshapes an argument or a captured tensor in place with {op}")
+                raise Untraceable(
+                    f"it reshapes an argument or a captured tensor in place with {op}"
+                )
             if op.functional is not None and op.functional.is_view:
                 target = op.functional.overload
         if op.writes and target is op.overload:
@@ -150,7 +152,7 @@ class Recorder:
         is_literal = op.name == "lift_fresh" and node.target is not op.overload
         self.bind(node, result, [] if is_literal else list(tensors_in((args, kwargs))))
         if op.is_inplace_view and result.requires_grad and not torch.is_grad_enabled():
-            raise Spoiled(f"it runs {op} under no_grad on a tensor that requires grad")
+            raise Untraceable(f"it runs {op} under no_grad on a tensor that requires grad")
         if not op.is_builtin or op.shape_depends_on_values(args):
             for tensor in tensors_in(result):
                 self.guard_on(guards.shape_of, tensor)
@@ -171,11 +173,11 @@ class Recorder:
         elif isinstance(result, int | float | complex):
             self.guard(node, result)
         elif result is not None:
-            raise Spoiled(f"an op returns a {type(result).__name__}")
+            raise Untraceable(f"an op returns a {type(result).__name__}")
 
     def _bind_tensor(self, node: Node, result: Tensor, operands: list[Tensor]) -> None:
         check_plain(result)
-        described = Info.of(result)
+        described = TensorMeta.of(result)
         memory = result.untyped_storage()
         for position, operand in enumerate(operands):
             if operand.untyped_storage() is memory:
@@ -212,12 +214,12 @@ class Recorder:
         device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
         stream = self.streams.of(named.get("generator"), torch.device(device))
         if stream is None:
-            raise Spoiled("it draws from a generator that it may have made itself")
+            raise Untraceable("it draws from a generator that it may have made itself")
         return [stream]
 
     def catch_up(self, streams: Iterable[Stream]) -> None:
         if not all(stream.catch_up(self.graph) for stream in streams):
-            raise Spoiled("it seeds a generator")
+            raise Untraceable("it seeds a generator")
 
 
 def _is_for_cudnn(op: Op, args: Args) -> bool:

@@ -11,12 +11,12 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.errors import user_line
-from layerstack.graphs.graph import Info, add_call, info, set_line
+from layerstack.graphs.graph import TensorMeta, add_call, info, set_line
 
 aten = torch.ops.aten
 
 
-class Spoiled(Exception):
+class Untraceable(Exception):
     """The recording cannot go on, for the reason given."""
 
 
@@ -31,7 +31,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def check_plain(tensor: Tensor) -> None:
     if not is_plain(tensor):
-        raise Spoiled("it uses a sparse, nested or quantized tensor, or a tensor subclass")
+        raise Untraceable("it uses a sparse, nested or quantized tensor, or a tensor subclass")
 
 
 def set_requires_grad(tensor: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class TensorTable:
         with graph.inserting_after(last) if last else graph.inserting_before(None):
             node = graph.placeholder(name)
         node.target = node.name
-        node.meta["info"] = Info.of(tensor)
+        node.meta["info"] = TensorMeta.of(tensor)
         set_line(node, user_line())
         self.inputs[node] = weakref.ref(tensor)
         self._inputs_by_memory.setdefault(private.storage_id(tensor), []).append(node)
@@ -117,9 +117,9 @@ class TensorTable:
         if aliases is None:
             return self.add_input(tensor, "captured")
         # Autograd hands back a saved result, and `nn.Parameter` its data, as a new object.
-        node = aliases.get(_geometry(Info.of(tensor)))
+        node = aliases.get(_geometry(TensorMeta.of(tensor)))
         if node is None or "erased" in node.meta:
-            raise Spoiled("it gets at a tensor's memory with no op")
+            raise Untraceable("it gets at a tensor's memory with no op")
         return self.assign(tensor, self._detached(node) if tensor.is_leaf else node)
 
     def _with_new_history(self, tensor: Tensor, node: Node) -> Node:
@@ -130,7 +130,7 @@ class TensorTable:
         is_set = tensor.is_leaf
         target: Any = set_requires_grad if is_set else aten.alias.default
         node = add_call(self._graph, target, (node,), None, user_line())
-        node.meta.update(info=Info.of(tensor), aliases=0, writes=is_set)
+        node.meta.update(info=TensorMeta.of(tensor), aliases=0, writes=is_set)
         return node
 
     def _detached(self, node: Node) -> Node:
@@ -141,5 +141,5 @@ class TensorTable:
         return detached
 
 
-def _geometry(tensor: Info) -> object:
+def _geometry(tensor: TensorMeta) -> object:
     return tensor.shape, tensor.stride, tensor.offset, tensor.dtype, tensor.lazy

@@ -25,12 +25,12 @@ from layerstack.core.stack import run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, value_in, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.functions.protocol import (
-    Call,
+    CallResult,
+    FunctionCall,
     HandlersWithCalls,
     Lowered,
-    Outcome,
-    beneath,
     process_call,
+    run_without_layer,
     seeing_values,
 )
 from layerstack.functions.wrapped import through
@@ -151,7 +151,7 @@ class Definition:
                 raise self._no_handler(op)
         return send_to_next(layer, op, args, kwargs)
 
-    def process_call(self, layer: Interpreter, call: Call, inputs: Args) -> Outcome:
+    def process_call(self, layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
         """Give the fallback a Function as one op: the ops of `forward` hide its derivative."""
         token, outcomes = layer.token, []
         if not keeps_tangents():
@@ -168,14 +168,16 @@ class Definition:
             return *outcome.outputs, *outcome.kept
 
         fallback = self.fallback or (lambda *_: NotImplemented)
-        results = beneath(layer, lambda: with_outer_grad_mode(layer, fallback, op, *operands))
+        results = run_without_layer(
+            layer, lambda: with_outer_grad_mode(layer, fallback, op, *operands)
+        )
         if results is NotImplemented or not outcomes:
             raise self._no_handler(call.name)
         with private.no_torch_function():
-            ends = list(map_leaves(Paired, lambda pair: wrap(token, pair), results))
+            tensors = list(map_leaves(Paired, lambda pair: wrap(token, pair), results))
         count = len(outcomes[-1].outputs)
-        kept = [value_in(token, x) for x in ends[count:]]
-        return replace(outcomes[-1].upper(), outputs=ends[:count], kept=kept)
+        kept = [value_in(token, x) for x in tensors[count:]]
+        return replace(outcomes[-1].upper(), outputs=tensors[:count], kept=kept)
 
     def _decompose(self, layer: Interpreter, fn: Handler, args: Args, kwargs: Kwargs) -> Any:
         """Run `fn` with this layer on top. Its writes come too late for the layer above."""

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from layerstack.core.modes import REWRITES, Calls
+from layerstack.core.modes import REWRITES, PythonApiMode
 from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import ArgumentTypeError, is_users
@@ -36,7 +36,7 @@ def _current_call() -> tuple[str, list[Any]]:
     """
     frame, outermost = inspect.currentframe(), {}
     while frame is not None and not is_users(frame.f_code.co_filename):
-        if frame.f_code is Calls.__torch_function__.__code__:
+        if frame.f_code is PythonApiMode.__torch_function__.__code__:
             outermost = frame.f_locals
         frame = frame.f_back
     arguments = [*outermost.get("args", ()), *(outermost.get("kwargs") or {}).values()]

@@ -15,8 +15,8 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.core.ops import Op
 from layerstack.graphs.graph import (
-    Info,
     Memory,
+    TensorMeta,
     add_call,
     alias_source,
     info,
@@ -32,7 +32,7 @@ MIN_BYTES = 1 << 22
 class Pool:
     """Two blocks for one result, since a loop holds the last result while it makes the next."""
 
-    def __init__(self, like: Info) -> None:
+    def __init__(self, like: TensorMeta) -> None:
         self._like = like
         self._blocks: deque[Tensor] = deque(maxlen=2)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Builder, Info, Memory, info, outputs_of
+from layerstack.graphs.graph import Builder, Memory, TensorMeta, info, outputs_of
 from layerstack.passes.rewriting import contiguous
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ class Results:
         graph.output_node().args = (tuple(restored[was] for was, _, _ in self._before),)
 
 
-def copy_as(build: Builder, node: Node, wanted: Info) -> Node:
+def copy_as(build: Builder, node: Node, wanted: TensorMeta) -> Node:
     """Copy a tensor to new memory with the strides of `wanted`, less any gaps."""
     shape = wanted.shape
     order = sorted(range(len(shape)), key=lambda dim: -wanted.stride[dim])

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from layerstack.graphs.graph import Builder, Info, Memory, alias_source, info, is_tensor, op_in
+from layerstack.graphs.graph import (
+    Builder,
+    Memory,
+    TensorMeta,
+    alias_source,
+    info,
+    is_tensor,
+    op_in,
+)
 
 aten = torch.ops.aten
 # Returns what a call can be replaced by. It may add nodes with the builder.
@@ -81,7 +89,7 @@ class Sweep:
         self._replacements[old] = new
         return True
 
-    def _passes_for(self, now: Info, was: Info, old: Node) -> bool:
+    def _passes_for(self, now: TensorMeta, was: TensorMeta, old: Node) -> bool:
         if now._replace(stride=was.stride, offset=was.offset) != was:
             return False
         if (now.stride, now.offset) == (was.stride, was.offset):
@@ -90,7 +98,7 @@ class Sweep:
             return True
         return all(self._ignores_layout(user, now) for user in old.users)
 
-    def _ignores_layout(self, user: Node, operand: Info) -> bool:
+    def _ignores_layout(self, user: Node, operand: TensorMeta) -> bool:
         """Whether a call's result would be laid out as it is now with such an operand."""
         op = op_in(user)
         if op is None or not op.is_pure or not is_tensor(user):
@@ -105,13 +113,13 @@ def _addresses_memory(node: Node) -> bool:
     return op is not None and (op.name.startswith(_ADDRESSING) or op.overload is aten.view.dtype)
 
 
-def _has_two_formats(tensor: Info) -> bool:
+def _has_two_formats(tensor: TensorMeta) -> bool:
     """With one channel or one pixel, it is the idle strides that say "channels last"."""
     return len(tensor.shape) in (4, 5) and (tensor.shape[1] == 1 or max(tensor.shape[2:]) == 1)
 
 
 @functools.lru_cache(maxsize=1024)
-def is_row_major(tensor: Info) -> bool:
+def is_row_major(tensor: TensorMeta) -> bool:
     """Whether the dims lie in memory in their own order, gaps and broadcasting aside."""
     steps = [step for step in tensor.steps if step]
     return all(map(operator.gt, steps, steps[1:]))
@@ -123,11 +131,11 @@ def all_row_major(node: Node) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def is_contiguous(tensor: Info) -> bool:
+def is_contiguous(tensor: TensorMeta) -> bool:
     return tensor.steps == contiguous(tensor).steps
 
 
-def contiguous(tensor: Info) -> Info:
+def contiguous(tensor: TensorMeta) -> TensorMeta:
     """Describe a new contiguous tensor of the same shape and kind."""
     stride, step = [], 1
     for size in reversed(tensor.shape):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Builder, Info, alias_source, info, is_tensor, op_in
+from layerstack.graphs.graph import Builder, TensorMeta, alias_source, info, is_tensor, op_in
 from layerstack.passes.rewriting import (
     Sweep,
     all_row_major,
@@ -67,15 +67,15 @@ def _sources(node: Node) -> Iterator[Node]:
         node = source
 
 
-def _kind(tensor: Info) -> object:
+def _kind(tensor: TensorMeta) -> object:
     """A lazy tensor is of a kind with no other, since `lazy` does not tell which bit is set."""
     return tensor.dtype, tensor.requires_grad, tensor.lazy and object()
 
 
-def _order(source: Info, target: Info) -> list[int] | None:
+def _order(source: TensorMeta, target: TensorMeta) -> list[int] | None:
     """Return the permutation of dims that turns one geometry into the other."""
 
-    def dims(tensor: Info) -> list[tuple[int, int] | None]:
+    def dims(tensor: TensorMeta) -> list[tuple[int, int] | None]:
         return [
             dim if dim[0] > 1 else None for dim in zip(tensor.shape, tensor.stride, strict=True)
         ]

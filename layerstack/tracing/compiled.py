@@ -14,7 +14,7 @@ from layerstack import passes, private
 from layerstack.core import keys
 from layerstack.core.stack import with_grad_modes
 from layerstack.graphs.cache_keys import pattern
-from layerstack.graphs.graph import Info, Memory, info, op_in, outputs_of
+from layerstack.graphs.graph import Memory, TensorMeta, info, op_in, outputs_of
 from layerstack.graphs.guards import GuardFailed, Undo
 from layerstack.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
@@ -104,7 +104,9 @@ class Compiled:
             if tensor is None:
                 return "a captured tensor was replaced"
             which = f"tensor argument {i}" if i < len(tensors) else "a captured tensor"
-            for name, before, after in zip(Info._fields, was, Info.of(tensor), strict=True):
+            for name, before, after in zip(
+                TensorMeta._fields, was, TensorMeta.of(tensor), strict=True
+            ):
                 if before != after and (name != "offset" or i in self._offsets):
                     return f"the {name} of {which} changed from {before} to {after}"
         if (slot := self.trace.watched.change()) is not None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.graphs.tensors import Spoiled, TensorTable
+from layerstack.graphs.tensors import TensorTable, Untraceable
 
 
 def check_owners(
@@ -38,11 +38,11 @@ def check_owners(
         return any(is_owned(ref) for key, (ref, _) in tensors.known.items() if key not in outside)
 
     if not all(map(is_owned, captured)):
-        raise Spoiled("it makes a tensor with no op (from a buffer or a file, say)")
+        raise Untraceable("it makes a tensor with no op (from a buffer or a file, say)")
     if is_any_stored():
         gc.collect()  # The owner may be garbage.
         if is_any_stored():
-            raise Spoiled("it stores a tensor outside its result")
+            raise Untraceable("it stores a tensor outside its result")
 
 
 def _references(reference: weakref.ref[Tensor]) -> int:

@@ -23,7 +23,7 @@ from layerstack.graphs.graph import info, set_line
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.python_api import CallWatch
 from layerstack.graphs.recorder import Recorder, Refusal, process, reveal, send_to_next
-from layerstack.graphs.tensors import Spoiled
+from layerstack.graphs.tensors import Untraceable
 from layerstack.tracing.containers import write_back
 from layerstack.tracing.owners import check_owners
 from layerstack.tracing.surroundings import Surroundings, Watched
@@ -102,7 +102,7 @@ def trace(
     recording = recorder.attempt(_finish, recorder, found, given, results, shape)
     found.forget()
     if recording is not None:
-        held = results, given, *(node.ends for node in recorder.function_nodes)
+        held = results, given, *(node.tensors for node in recorder.function_nodes)
         recorder.attempt(check_owners, recorder.tensors, recording.captured, *held)
     result = trees.unflatten(shape, map(recorder.original, results))
     return result, recorder.spoiled or recording
@@ -184,19 +184,21 @@ def _check_python_effects(
 ) -> None:
     """Spoil a recording whose function did something in Python that its tensors depend on."""
     if watch.ran_backward and any(info(n).requires_grad for n in watch.recorder.tensors.inputs):
-        raise Spoiled("it calls backward(), which adds to .grad (layerstack.grad can be recorded)")
+        raise Untraceable(
+            "it calls backward(), which adds to .grad (layerstack.grad can be recorded)"
+        )
     if watch.recorder.facts.differentiates and watch.recorder.facts.calls_extension:
-        raise Spoiled("it differentiates a Function whose native code reads memory unseen")
+        raise Untraceable("it differentiates a Function whose native code reads memory unseen")
     # A seed that leaves the generator as it already was shows in no other way.
     if watch.recorder.drawn and "manual_seed" in found.own_names:
-        raise Spoiled("it seeds a generator")
+        raise Untraceable("it seeds a generator")
     if watch.printed and any(isinstance(leaf, str) for leaf in results):
-        raise Spoiled("it returns a string, which may spell a tensor's values")
+        raise Untraceable("it returns a string, which may spell a tensor's values")
     for leaf in results:
         if not isinstance(leaf, (Tensor, *SCALARS)) and all(leaf is not a for a in arguments):
-            raise Spoiled(f"it returns a {type(leaf).__name__}, which it could not make afresh")
+            raise Untraceable(f"it returns a {type(leaf).__name__}, which it could not make afresh")
     if (name := found.changed_state()) is not None:
-        raise Spoiled(f"it changes {name}" if " " in name else f"it assigns `{name}`")
+        raise Untraceable(f"it changes {name}" if " " in name else f"it assigns `{name}`")
     for module in found.modules:
         if any(getattr(module, name, None) for name in private.MODULE_BACKWARD_HOOKS):
-            raise Spoiled(f"a {type(module).__name__} has a backward hook")
+            raise Untraceable(f"a {type(module).__name__} has a backward hook")

@@ -7,7 +7,7 @@ import re
 from torch.fx import Graph, Node
 
 from layerstack.graphs.graph import info, op_in, written_by
-from layerstack.graphs.tensors import Spoiled
+from layerstack.graphs.tensors import Untraceable
 
 _ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
 # The ops that take from an operand only its shape, or that may overwrite all of it.
@@ -22,7 +22,7 @@ def check_all_written(graph: Graph) -> None:
         if op is None or not _ALLOCATES.fullmatch(op.name) or 0 in info(node).shape:
             continue
         if not any(_may_write(user, node) for user in node.users) and any(map(_reads, node.users)):
-            raise Spoiled(f"it reads the result of {op}, which no op has written")
+            raise Untraceable(f"it reads the result of {op}, which no op has written")
 
 
 def _may_write(user: Node, node: Node) -> bool:

@@ -26,7 +26,7 @@ from layerstack.transforms.arguments import (
     split_aux,
 )
 from layerstack.transforms.differentiating import as_lifted, differentiate, own_copies, released
-from layerstack.transforms.reverse import Tape
+from layerstack.transforms.reverse import RecordedForward
 
 
 class Pushed(NamedTuple):
@@ -136,7 +136,7 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     # Here, to keep the machinery for Functions out of `import layerstack`.
     from layerstack.functions.transposing import ALWAYS_RECORDING
 
-    tape = Tape("linearize", func, primals, has_aux=False)
+    tape = RecordedForward("linearize", func, primals, has_aux=False)
     slots = [i for i, leaf in enumerate(tape.outputs) if is_differentiable(leaf)]
 
     def spread(values: Sequence[Tensor]) -> list[Tensor | None]:
@@ -150,7 +150,7 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     def pull(*cotangents: Tensor) -> list[Tensor]:
         return tape.pull(spread(cotangents), retain_graph=True, create_graph=True)
 
-    transpose = Tape("linearize", pull, ones, has_aux=False, handlers=ALWAYS_RECORDING)
+    transpose = RecordedForward("linearize", pull, ones, has_aux=False, handlers=ALWAYS_RECORDING)
     transpose.watch_for_writes()
 
     @private.uncompiled

@@ -25,7 +25,7 @@ from layerstack.transforms.arguments import (
 )
 from layerstack.transforms.forward import push
 from layerstack.transforms.lanes import Results, SharedByRun, VmapCall
-from layerstack.transforms.reverse import Tape, check_outputs
+from layerstack.transforms.reverse import RecordedForward, check_outputs
 
 
 def jacrev(
@@ -45,7 +45,9 @@ def jacrev(
 
     @named_after(func)
     def jacobian_of(*args: Any) -> Any:
-        tape = Tape("jacrev", *of_chosen("jacrev", func, argnums, args, {}), has_aux, args)
+        tape = RecordedForward(
+            "jacrev", *of_chosen("jacrev", func, argnums, args, {}), has_aux, args
+        )
         check_outputs("jacrev", tape)
         outputs = [leaf for leaf in tape.outputs if isinstance(leaf, Tensor)]
         _check_real("jacrev", "input or output", [*tape.primals, *outputs])

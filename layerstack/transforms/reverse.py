@@ -31,7 +31,7 @@ from layerstack.transforms.arguments import (
 from layerstack.transforms.differentiating import as_lifted, differentiate, own_copies, released
 
 
-class Tape:
+class RecordedForward:
     """One run of a function under a Grad layer, through which cotangents can be pulled back.
 
     `others` holds the function's other arguments, and `handlers` replace the layer's for that run.
@@ -122,7 +122,7 @@ class Tape:
         return any(innermost(tensor).requires_grad for tensor in ends)
 
 
-def check_outputs(who: str, tape: Tape) -> None:
+def check_outputs(who: str, tape: RecordedForward) -> None:
     for i, leaf in enumerate(tape.outputs):
         if isinstance(leaf, Tensor) and not is_differentiable(leaf):
             raise TransformError(
@@ -140,7 +140,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     `pull(cotangents)` takes a cotangent for each tensor of the output, and returns a tuple with the
     vector-Jacobian product for each of `primals`. It can be called again, and be transformed.
     """
-    tape = Tape("vjp", func, primals, has_aux)
+    tape = RecordedForward("vjp", func, primals, has_aux)
     check_outputs("vjp", tape)
     tape.watch_for_writes()
 
@@ -158,7 +158,9 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
 def _gradient(
     who: str, func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any
 ) -> tuple[Any, Tensor, Any]:
-    tape = Tape(who, *of_chosen(who, func, argnums, args, kwargs), has_aux, (args, kwargs))
+    tape = RecordedForward(
+        who, *of_chosen(who, func, argnums, args, kwargs), has_aux, (args, kwargs)
+    )
     value = tape.output
     if not isinstance(value, Tensor) or value.ndim or value.dtype.is_complex:
         raise TransformError(

@@ -19,7 +19,7 @@ from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.grad_mode import with_outer_grad_mode
 from layerstack.interpreters.autodiff.jvp import unpack
 from layerstack.interpreters.autodiff.tracked import (
-    Lifts,
+    AutogradState,
     TrackedTensor,
     lift,
     record,
@@ -35,7 +35,7 @@ _RAW_VALUES = op_of(aten._values.default)
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     meta: Any = layer.meta
-    if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
+    if op in DERIVATIONS and needs_decomposition(layer, op, args, kwargs):
         return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
@@ -58,7 +58,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return with_outer_grad_mode(layer, send_down, layer, op, args, kwargs)
 
 
-HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
+HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, AutogradState)
 
 
 def _check_sparse_constructor(gradient: Tensor) -> None:
@@ -95,7 +95,7 @@ def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     return False
 
 
-def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+def needs_decomposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
     entry = derived.entry_for(layer, op, args, kwargs)
     if entry.reverse == ANY and (entry.forward or private.dual_level() < 0):

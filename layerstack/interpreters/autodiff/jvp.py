@@ -25,7 +25,7 @@ from layerstack.interpreters.autodiff.forward_ops import (
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
 from layerstack.interpreters.autodiff.late_leaves import allow_writes
 from layerstack.interpreters.autodiff.tracked import (
-    Lifts,
+    AutogradState,
     TrackedTensor,
     lift,
     record,
@@ -54,7 +54,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
             arg.is_used = True
     if op.writes:
         allow_writes(layer, op.written(args, kwargs))
-    if op in DERIVATIONS and _outruns_torch(layer, op, args, kwargs):
+    if op in DERIVATIONS and needs_decomposition(layer, op, args, kwargs):
         if DERIVATIONS[op].decomposition is None:
             return _by_transposition(layer, op, args, kwargs)
         return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
@@ -92,7 +92,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return with_grad_modes(is_grad_enabled(), False, lambda: send(layer, op, args, kwargs))
 
 
-HANDLERS[TransformType.JVP] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, Lifts)
+HANDLERS[TransformType.JVP] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, AutogradState)
 
 
 def make_duals(
@@ -160,7 +160,7 @@ def _as_constant(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return op.hand_back(args, kwargs, results) if op.writes else results
 
 
-def _outruns_torch(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+def needs_decomposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether this call may be differentiated further than PyTorch's formulas reach."""
     entry = derived.entry_for(layer, op, args, kwargs)
     if not derived.applies(layer, entry, op, args, kwargs):

@@ -50,7 +50,7 @@ def track(value: Tensor, token: Token, captured: bool = False) -> TrackedTensor:
     return wrapper
 
 
-class Lifts:
+class AutogradState:
     """The wrappers that one layer has made for tensors from outside.
 
     Each is lifted once, so that it has one version counter and a write to it is noticed.
@@ -229,13 +229,13 @@ def _check_writes(
         _note_write_to_aliases(lifts, target, is_tracked)
 
 
-def _is_argument(lifts: Lifts, tensor: TrackedTensor) -> bool:
+def _is_argument(lifts: AutogradState, tensor: TrackedTensor) -> bool:
     """Whether this is an argument that is not differentiated, or a view of one."""
     base = base_of(tensor)
     return id(untrack(tensor.token, tensor if base is None else base)) in lifts.arguments
 
 
-def _note_write_to_aliases(lifts: Lifts, target: TrackedTensor, is_tracked: bool) -> None:
+def _note_write_to_aliases(lifts: AutogradState, target: TrackedTensor, is_tracked: bool) -> None:
     """Outside tensors that share memory have separate wrappers; autograd must see each change."""
     storage, base = private.storage_id(innermost(target)), base_of(target)
     for other in (*lifts.variables, *lifts.wrappers.values()):

@@ -47,7 +47,7 @@ _CLONE, _COPY = op_of(aten.clone.default), op_of(aten.copy_.default)
 _TRUTH = op_of(aten.is_nonzero.default)
 
 
-class Arguments:
+class FunctionalizeState:
     """The function's wrapped arguments, by the memory that they have in the caller."""
 
     def __init__(self) -> None:
@@ -150,7 +150,7 @@ def _lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Ten
 
 
 HANDLERS[TransformType.FUNCTIONALIZE] = Handlers(
-    process, send_to_next, _reveal_memory, keys.FUNCTIONALIZE, Arguments, lend=_lend
+    process, send_to_next, _reveal_memory, keys.FUNCTIONALIZE, FunctionalizeState, lend=_lend
 )
 
 

@@ -24,7 +24,7 @@ from layerstack.ordinary.autograd.gradients import (
     on_lanes,
     on_lifted,
     on_values,
-    passes_by,
+    skips_layer,
 )
 from layerstack.ordinary.autograd.levels import (
     below,
@@ -53,7 +53,7 @@ def _backward_method(func: Any, tensor: Tensor, *, gradient: Any, **options: Any
 def accumulate(task: Pass) -> None:
     """Add gradients to the `.grad` of the inputs, or if there are none, of all leaves."""
     layer = handling_layer()
-    is_own_graph = layer is not None and has_graph(layer) and not passes_by(layer, task)
+    is_own_graph = layer is not None and has_graph(layer) and not skips_layer(layer, task)
     if task.in_turn and (layer is None or is_own_graph):
         _lane_after_lane(task)
     elif layer is None:  # By the public name, which other function modes listen for.

@@ -97,7 +97,7 @@ def gradients(task: Pass) -> Gradients:
     layer = handling_layer()
     if layer is None:
         return run_engine(task)
-    if has_graph(layer) and not passes_by(layer, task):
+    if has_graph(layer) and not skips_layer(layer, task):
         return _on_own_graph(layer, task)
     if layer.key is TransformType.VMAP:
         return _for_each_lane(layer, task)
@@ -118,7 +118,7 @@ def _below(layer: Interpreter, task: Pass) -> Gradients:
 # Under a Grad or Jvp layer
 
 
-def passes_by(layer: Interpreter, task: Pass) -> bool:
+def skips_layer(layer: Interpreter, task: Pass) -> bool:
     """Whether a pass concerns only the layers below a Grad layer, which has recorded none of it."""
     if layer.key is not TransformType.GRAD:
         return False

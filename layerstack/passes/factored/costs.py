@@ -8,7 +8,7 @@ import operator
 import torch
 from torch.fx import Node
 
-from layerstack.graphs.graph import Info, info, is_tensor, op_in, operands
+from layerstack.graphs.graph import TensorMeta, info, is_tensor, op_in, operands
 
 aten = torch.ops.aten
 _CALL = 8000
@@ -42,6 +42,6 @@ def cost_of(node: Node) -> float:
     return _CALL + kernel_cost(sum(map(_size, inputs)), _size(result), _size(result) * inner)
 
 
-def _size(tensor: Info) -> float:
+def _size(tensor: TensorMeta) -> float:
     stored = math.prod(n for n, step in zip(tensor.shape, tensor.stride, strict=True) if step)
     return stored * tensor.dtype.itemsize / 4

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from layerstack.graphs.graph import Builder, Info, info
+from layerstack.graphs.graph import Builder, TensorMeta, info
 from layerstack.passes.rewriting import broadcast_shape, contiguous, is_contiguous, is_row_major
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ class Emitter:
         self.build = Builder(anchor)
         self._made: dict[Hashable, Node] = {}
 
-    def _add(self, result: Info, overload: Any, *args: Any, **kwargs: Any) -> Node:
+    def _add(self, result: TensorMeta, overload: Any, *args: Any, **kwargs: Any) -> Node:
         key = overload, args, *kwargs.items()
         if key not in self._made:
             self._made[key] = self.build.known(result, overload, *args, **kwargs)
@@ -98,7 +98,7 @@ class Emitter:
         return self.build(aten.slice.Tensor, x, dim, start, end, step)
 
 
-def _view_strides(tensor: Info, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+def _view_strides(tensor: TensorMeta, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     try:
         return tensor.example("meta").view(shape).stride()
     except RuntimeError:
