@@ -12,7 +12,7 @@ from layerstack.core.interpreter import (
     TransformType,
     VmapInterpreterMeta,
 )
-from layerstack.core.stack import ON_START, current_stack
+from layerstack.core.stack import current_stack
 from layerstack.debugging.unwrapping import debug_unwrap
 from layerstack.errors import (
     ArgumentError,
@@ -140,11 +140,6 @@ __all__ = [
 ]
 
 
-def _load_control_flow() -> None:
-    """`torch.cond` must work in a transform even if layerstack's own was never asked for."""
-    importlib.import_module(f"{__name__}.control")
-
-
 def _load(name: str) -> Any:
     if name == "extend":
         return importlib.import_module(f"{__name__}.extend")
@@ -158,6 +153,5 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
-ON_START.append(_load_control_flow)
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
     __getattr__ = _load

@@ -3,9 +3,9 @@
 from layerstack.debugging.unwrapping import find_lane, lane_dims
 from layerstack.debugging.watch import watch
 from layerstack.errors import SourceLine
-from layerstack.interpreters.custom import Paired
 from layerstack.interpreters.watch import Step
 from layerstack.transforms.custom import Transform
+from layerstack.transforms.custom_layer import Paired
 from layerstack.transforms.trees import map_leaves
 
 __all__ = [

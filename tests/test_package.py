@@ -17,21 +17,14 @@ ROOT = Path(layerstack.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 # A part imports only from those before it.
 ORDER = ["errors", "private", "core", "rules", "interpreters", "functions", "ordinary"]
-ORDER += [
-    "transforms",
-    "graphs",
-    "passes",
-    "tracing",
-    "control",
-    "inspecting",
-    "exporting",
-    "debugging",
-]
-ORDER += ["extend", "extras", "__init__", "cli", "__main__"]
+ORDER += ["transforms", "graphs", "passes", "tracing", "control", "inspecting", "exporting"]
+ORDER += ["debugging", "layers", "extend", "extras", "__init__", "cli", "__main__"]
 
 
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Those that serve only annotations never run, and are left out."""
+    code = re.sub(r"(?m)^if TYPE_CHECKING:\n(    .*\n)+", "if False:\n    pass\n", path.read_text())
+    for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -90,6 +83,13 @@ def test_imports_run_one_way():
     ]
     # The extras are written as a user would write them, against the package's public names.
     assert [pair for pair in backward if not pair[0].startswith("extras")] == []
+
+
+def test_nothing_outside_a_layer_tests_its_tag_or_guesses_at_its_state():
+    tag = re.compile(r"\.key (is|in|not|==|!=)|(getattr|hasattr)\([\w.]+\.(meta|state|handlers),")
+    # The extras know only the public names, of which the tag is one.
+    own = [path for path in SOURCES if path.parent.name != "extras"]
+    assert [path.name for path in own if tag.search(path.read_text())] == []
 
 
 def test_private_torch_names_live_in_one_module():

@@ -6,11 +6,3 @@ instead, so that the trace holds every path: see NOTE [A construct goes down the
 `attempts` gives that module tensors only, `staging` writes each function down as a tape, and
 `mapped`, `reverse`, `forward` and `floor` hold the rule of each kind of layer.
 """
-
-# Importing these enters their rules.
-from layerstack.control import (
-    grad_rule,  # noqa: F401
-    jvp_rule,  # noqa: F401
-    torch_ops,  # noqa: F401
-    vmap_rule,  # noqa: F401
-)

@@ -27,18 +27,18 @@ from layerstack.core.interpreter import (
     CustomInterpreterMeta,
     Interpreter,
     RandomnessType,
-    TransformType,
+    Traits,
 )
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import UnsupportedError
-from layerstack.functions.protocol import CallResult, FunctionCall, HandlersWithCalls, process_call
+from layerstack.functions.protocol import CallResult, FunctionCall, process_call
 from layerstack.interpreters.vmap.axes import axis_of
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
-from layerstack.interpreters.vmap.layer import lanes_of
+from layerstack.interpreters.vmap.layer import lanes_of, vmap_state
 from layerstack.interpreters.vmap.queries import memory_of
 from layerstack.rules.batched import Batched
 
@@ -68,8 +68,8 @@ class Fork:
 
     def _concerns(self, x: Tensor) -> bool:
         """Whether each lane has its own value of `x`, or will have its own gradient."""
-        grads = [layer.token for layer in self.layers if layer.key is TransformType.GRAD]
-        fresh = self.vmap.token.state.fresh
+        grads = [layer.token for layer in self.layers if layer.traits.reverse_mode]
+        fresh = vmap_state(self.vmap).fresh
         with private.no_torch_function():
             while isinstance(x, Wrapper) and x not in fresh:
                 if x.token is self.vmap.token or (x.token in grads and x.requires_grad):
@@ -86,8 +86,8 @@ class Fork:
         def below(fn: Callable[[], Tensor]) -> Tensor:
             return run_on(layer.below, fn)
 
-        if layer.key is not TransformType.VMAP:
-            return below(lambda: self._donated(rest, layer.handlers.reveal(layer, x)))
+        if not layer.traits.has_lanes:
+            return below(lambda: self._donated(rest, layer.unwrap_for_read(x)))
         lanes = lanes_of(layer, x)
         if not isinstance(lanes, Batched):
             return below(lambda: self._donated(rest, lanes)) if rest else lanes
@@ -104,7 +104,7 @@ class ActiveLanes:
         self.forks: list[Fork] = []
         self._mask = mask
         stack = list(reversed(current_stack()))
-        while stack and stack[-1].key is not TransformType.VMAP:
+        while stack and not stack[-1].traits.has_lanes:
             stack.pop()
         for depth in range(len(stack)):
             mask = self._lower(stack[: depth + 1], mask)
@@ -113,8 +113,8 @@ class ActiveLanes:
 
     def _lower(self, layers: list[Interpreter], mask: Tensor) -> Tensor:
         layer = layers[-1]
-        if layer.key is not TransformType.VMAP:
-            return run_on(layer.below, lambda: layer.handlers.reveal(layer, mask))
+        if not layer.traits.has_lanes:
+            return run_on(layer.below, lambda: layer.unwrap_for_read(mask))
         lanes = run_on(layer, lambda: lanes_of(layer, mask))
         if not isinstance(lanes, Batched):
             return lanes
@@ -129,11 +129,17 @@ class ActiveLanes:
         if not self.forks:
             return fn()
         state = Branch(who, self._mask, self.forks, are_all)
-        handlers = HandlersWithCalls(
-            process, send_to_next, reveal, new_state=lambda: state, process_call=_pass_call_on
+        layer = Interpreter.custom(
+            CustomInterpreterMeta(who),
+            process=process,
+            send_to_next=send_to_next,
+            unwrap=unwrap,
+            process_call=_pass_call_on,
+            traits=Traits(follows_ops=True, needs_calls=True),
+            new_state=lambda: state,
         )
         try:
-            return seat(Interpreter.custom(CustomInterpreterMeta(who), handlers), lambda _: fn())
+            return seat(layer, lambda _: fn())
         finally:
             state.stand_ins.clear()
             state.views.clear()
@@ -167,7 +173,7 @@ class Branch:
         return self.views[id(tensor)][0] if id(tensor) in self.views else id(tensor)
 
 
-def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+def unwrap(layer: Interpreter, tensor: Tensor) -> Tensor:
     branch: Branch = layer.token.state
     if not branch.needs_stand_in(tensor):
         return tensor
@@ -189,7 +195,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     branch, below = layer.token.state, layer.below
 
     def value_of(tensor: Tensor) -> Tensor:
-        return under(below, reveal, layer, tensor) if branch.needs_stand_in(tensor) else tensor
+        return under(below, unwrap, layer, tensor) if branch.needs_stand_in(tensor) else tensor
 
     return below.handlers.process(below, op, *map_tensors(value_of, (args, kwargs)))
 
@@ -234,9 +240,9 @@ def _write_outside(
     branch: Branch = layer.token.state
 
     def write() -> Any:
-        copies = {} if branch.all_take_it else {id(x): reveal(layer, x).clone() for x in targets}
+        copies = {} if branch.all_take_it else {id(x): unwrap(layer, x).clone() for x in targets}
         given = map_tensors(
-            lambda x: copies[id(x)] if id(x) in copies else reveal(layer, x), (args, kwargs)
+            lambda x: copies[id(x)] if id(x) in copies else unwrap(layer, x), (args, kwargs)
         )
         results = op.overload(*given[0], **given[1])
         for x in targets if copies else ():
@@ -257,7 +263,7 @@ def _pass_call_on(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallR
     outside = [x for x in tensors_in(inputs) if not branch.may_write(x)]
 
     def below() -> CallResult:
-        values = [reveal(layer, x) if isinstance(x, Tensor) else x for x in inputs]
+        values = [unwrap(layer, x) if isinstance(x, Tensor) else x for x in inputs]
         return process_call(call, values)
 
     outcome = run_on(layer.below, below)

@@ -23,7 +23,7 @@ from layerstack.control import eager
 from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable, stager_for
 from layerstack.control.tapes import Tape, dense
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import top
 from layerstack.errors import warn
@@ -31,8 +31,16 @@ from layerstack.errors import warn
 Tensors = Sequence[Tensor]
 
 
+class _Bindable:
+    __slots__ = ()
+
+    def bind(self: Any, operands: Tensors) -> Leaves:
+        """For a layer that only passes the construct on, and cannot import this module."""
+        return bind(self, operands)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class Cond:
+class Cond(_Bindable):
     """Its operands are the predicate, then the inputs of both branches."""
 
     tapes: tuple[Tape, Tape]
@@ -44,7 +52,7 @@ class Cond:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class While:
+class While(_Bindable):
     """Its operands are the inputs of the test and of the body: the carry, then the constants."""
 
     tapes: tuple[Tape, Tape]
@@ -61,7 +69,7 @@ class While:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Scan:
+class Scan(_Bindable):
     """Its operands are the carry, at least one sequence, and the constants."""
 
     tapes: tuple[Tape]
@@ -85,9 +93,6 @@ class Scan:
 
 
 Construct = Cond | While | Scan
-# Is called as user code with the layer on top, and raises `Unstageable` if it cannot do it.
-Rule = Callable[[Any, Any, Tensors], Leaves]
-RULES: dict[TransformType, Rule] = {}
 
 
 def split(values: Sequence[Any], count: int) -> tuple[Leaves, Leaves]:
@@ -144,10 +149,9 @@ def bind(construct: Construct, operands: Tensors) -> Leaves:
     """From user code, interpret a construct at every level of the current stack."""
     if not construct.outlines:
         return []
-    layer: Interpreter | None = top()
+    layer = top() or Interpreter.torch()
     try:
-        rule = RULES[layer.key if layer else TransformType.TORCH]
-        return rule(layer, construct, [dense(x) for x in operands])
+        return list(layer.handlers.process_construct(layer, construct, [*map(dense, operands)]))
     except Unstageable as refusal:
         report(construct.name, refusal)
     return construct.run(construct.tapes, operands)

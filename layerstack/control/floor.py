@@ -16,11 +16,10 @@ from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While,
 from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable
 from layerstack.control.tapes import Tape
-from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import owns
 from layerstack.errors import user_line
-from layerstack.functions.protocol import only_unwraps
 from layerstack.graphs.graph import add_call
 from layerstack.graphs.recorder import Recorder
 from layerstack.interpreters.functionalize import layer as functionalize
@@ -31,18 +30,15 @@ from layerstack.transforms.arguments import is_differentiable
 
 def is_traced() -> bool:
     """Whether something is recording that should get a construct whole, or no path is known."""
-    for layer in current_stack():
-        state = layer.token.state
-        if isinstance(state, Stager) or (isinstance(state, Recorder) and not state.spoiled):
-            return True
-    return private.is_making_fx() or private.is_faking()
+    is_recorded = any(layer.handlers.is_recording(layer) for layer in current_stack())
+    return is_recorded or private.is_making_fx() or private.is_faking()
 
 
 def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     """A construct writes nothing that can be seen from outside it."""
     # An outside tensor may share memory with an argument whose writes are still to come.
     copies = [x if owns(layer, x) else x.clone() for x in operands]
-    values = [functionalize.reveal(layer, x) for x in copies]
+    values = [functionalize.unwrap(layer, x) for x in copies]
     results = run_on(layer.below, lambda: constructs.bind(construct, values))
     with private.no_torch_function():
         return run_on(layer.below, lambda: [make_functional(y, layer.token) for y in results])
@@ -53,12 +49,8 @@ def at_custom(layer: Interpreter, construct: Construct, operands: Tensors) -> Le
     if isinstance(state, Stager):
         step = functools.partial(constructs.bind, construct)
         return state.add_block(layer, step, [operands], construct.outlines, draws)
-    if only_unwraps(layer):
-        reveal = functools.partial(layer.handlers.reveal, layer)
-        return run_on(layer.below, lambda: constructs.bind(construct, [*map(reveal, operands)]))
     if not isinstance(state, Recorder) or state.spoiled:
-        assert isinstance(layer.meta, CustomInterpreterMeta)
-        raise Unstageable(f"{layer.meta.name} must see each of its ops")
+        raise Unstageable(f"{layer.name} must see each of its ops")
     if draws:  # A tape does not notice a generator being seeded or put back.
         raise Unstageable("it draws random numbers")
     target = Replayed(construct)
@@ -91,15 +83,10 @@ def _spoil_on_backward(recorder: Recorder, results: Tensors) -> None:
             node.register_prehook(spoil)
 
 
-def at_floor(floor: None, construct: Construct, operands: Tensors) -> Leaves:
+def at_floor(floor: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     if private.is_making_fx() or private.is_faking():
         return _as_higher_order_op(construct, operands)
     return construct.run(construct.tapes, operands)
-
-
-constructs.RULES[TransformType.FUNCTIONALIZE] = at_functionalize
-constructs.RULES[TransformType.CUSTOM] = at_custom
-constructs.RULES[TransformType.TORCH] = at_floor
 
 
 class Replayed:

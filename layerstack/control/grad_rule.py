@@ -20,13 +20,14 @@ from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While,
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.control.tapes import picked, replaced, spread
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import run_with_own_keys
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.functions.nodes import as_autograd, attach_node, modes_below
+from layerstack.functions.nodes import attach_node, modes_below
 from layerstack.functions.protocol import CallResult, Direction
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
-from layerstack.interpreters.autodiff.tracked import lift, track
+from layerstack.interpreters.autodiff.tracked import autograd_state, lift, track
 from layerstack.transforms import reverse
 from layerstack.transforms.arguments import is_differentiable
 
@@ -36,7 +37,7 @@ Cotangents = dict[int, Tensor]
 
 def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     token, count = layer.token, len(construct.outlines)
-    if token.state.has_duals:
+    if autograd_state(token).has_duals:
         raise Unstageable("torch.autograd.forward_ad follows it inside a grad")
     lifted, needs, varying = lift_operands(layer, construct, operands)
     values, modes = [x.value for x in lifted], modes_below(layer)
@@ -57,7 +58,7 @@ def lift_operands(
     layer: Interpreter, construct: Construct, operands: Tensors
 ) -> tuple[Leaves, frozenset[int], set[int]]:
     """Return the layer's wrappers, which of them its graph records, and which outputs it will."""
-    records = torch.is_grad_enabled() and getattr(layer.meta, "records", True)
+    records = torch.is_grad_enabled() and layer.records
     with private.no_torch_function():
         lifted = [lift(layer.token, x) for x in operands]
         needs = frozenset(i for i, x in enumerate(lifted) if records and x.requires_grad)
@@ -83,10 +84,7 @@ def attach(
     def add_node() -> CallResult:
         return attach_node(rules.construct.name, layer.token, lifted, outcome, lambda _: tangents)
 
-    return as_autograd(layer, lambda: with_level_hooks(add_node)).outputs
-
-
-constructs.RULES[TransformType.GRAD] = at_grad
+    return run_with_own_keys(layer, lambda: with_level_hooks(add_node)).outputs
 
 
 def _active(construct: While | Scan, needs: frozenset[int]) -> set[int]:
@@ -177,7 +175,7 @@ def _pull(fn: Any, values: Tensors, inputs: Sequence[int], cotangents: Cotangent
     def restricted(*variables: Tensor) -> Leaves:
         return picked(fn(*replaced(values, inputs, variables)), cotangents)
 
-    tape = reverse.Tape("grad", restricted, tuple(picked(values, inputs)), has_aux=False)
+    tape = reverse.RecordedForward("grad", restricted, tuple(picked(values, inputs)), has_aux=False)
     return tape.pull(list(cotangents.values()), False, torch.is_grad_enabled())
 
 

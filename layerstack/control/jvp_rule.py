@@ -16,7 +16,7 @@ from layerstack.control import constructs, grad_rule
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.control.tapes import Tape, picked, replaced, spread
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.functions.nodes import modes_below
@@ -59,9 +59,6 @@ def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leave
         tangents = [track(slopes[i], token) if i in slopes else None for i in range(len(outputs))]
     rules = grad_rule.Backward(construct, len(lifted), needs)
     return grad_rule.attach(layer, rules, lifted, outputs, set(slopes), tangents)
-
-
-constructs.RULES[TransformType.JVP] = at_jvp
 
 
 def _push(

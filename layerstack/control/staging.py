@@ -16,7 +16,7 @@ from torch import Tag, Tensor
 
 from layerstack import private
 from layerstack.control.tapes import DRAWS, Slot, Sources, Step, Tape
-from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token, Traits
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
 from layerstack.core.ops import (
@@ -34,7 +34,7 @@ from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import user_line
-from layerstack.functions.protocol import CallResult, FunctionCall, HandlersWithCalls, process_call
+from layerstack.functions.protocol import CallResult, FunctionCall, process_call
 from layerstack.interpreters.functionalize.functional_tensor import storage_of
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
 
@@ -104,13 +104,20 @@ class Stager:
             return [self.fake_of(layer, y) for y in results]
 
         self._steps, self._draws, self._writes = [], False, False
-        handlers = HandlersWithCalls(
-            process, process, _refuse_read, new_state=lambda: self, process_call=_stage_call
+        layer = Interpreter.custom(
+            CustomInterpreterMeta("staged branch"),
+            process=process,
+            send_to_next=process,
+            unwrap=_refuse_read,
+            process_call=_stage_call,
+            is_recording=lambda _: True,
+            stop_recording=lambda _, reason: self.spoil(reason),
+            # Layers below may differentiate the tape, so those above must stay differentiable.
+            traits=Traits(follows_ops=True, needs_calls=True, forward_mode=True),
+            new_state=lambda: self,
         )
-        # Those below may differentiate the tape, so those above must keep theirs differentiable.
-        meta = CustomInterpreterMeta("staged branch", differentiates=True)
         try:
-            results = seat(Interpreter.custom(meta, handlers), body)
+            results = seat(layer, body)
         except Exception as error:  # If it is a real one, Python control flow will meet it again.
             summary = str(error).partition("\n")[0]
             raise Unstageable(

@@ -12,7 +12,7 @@ from typing import Any
 from layerstack import private
 from layerstack.control.api import cond, scan, while_loop
 from layerstack.control.flex import flex_attention
-from layerstack.core.modes import REWRITES
+from layerstack.core.modes import Rewrites
 from layerstack.core.stack import run_on, top
 
 
@@ -26,12 +26,6 @@ def _called_loop(entry: Any, test: Any, body: Any, leaves: Any, unused: Any) -> 
 
 def _called_scan(entry: Any, step: Any, init: Any, xs: Any) -> Any:
     return scan(*private.unflattened_scan(step, init), xs)
-
-
-# These are keyed by name, since torch makes the function that it would compile anew at each call.
-REWRITES[private.COND_ENTRY] = _called_cond
-REWRITES[private.WHILE_ENTRY] = _called_loop
-REWRITES[private.SCAN_ENTRY] = _called_scan
 
 
 def _loop_op(test: Any, body: Any, carry: Any, constants: Any) -> Any:
@@ -58,7 +52,13 @@ def _in_place_of_op(construct: Callable[..., Any]) -> Callable[..., Any]:
     return rewrite
 
 
-REWRITES[private.cond_op] = _in_place_of_op(cond)
-REWRITES[private.while_loop_op] = _in_place_of_op(_loop_op)
-REWRITES[private.scan_op] = _in_place_of_op(_scan_op)
-REWRITES[private.flex_attention_op] = _in_place_of_op(flex_attention)
+REWRITES: Rewrites = {
+    # These three are names, since torch makes the function that it would compile anew at each call.
+    private.COND_ENTRY: _called_cond,
+    private.WHILE_ENTRY: _called_loop,
+    private.SCAN_ENTRY: _called_scan,
+    private.cond_op: _in_place_of_op(cond),
+    private.while_loop_op: _in_place_of_op(_loop_op),
+    private.scan_op: _in_place_of_op(_scan_op),
+    private.flex_attention_op: _in_place_of_op(flex_attention),
+}

@@ -18,10 +18,10 @@ from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While,
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.control.tapes import DRAWS, Tape, spread
-from layerstack.core.interpreter import Interpreter, RandomnessType, TransformType
+from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import run_on
 from layerstack.interpreters.vmap.batched_tensor import batch
-from layerstack.interpreters.vmap.layer import lanes_of, meta_of
+from layerstack.interpreters.vmap.layer import lanes_of, meta_of, vmap_state
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms.lanes import VmapCall
 
@@ -54,7 +54,7 @@ class Lanes:
 def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     lanes = Lanes(meta_of(layer).batch_size, meta_of(layer).randomness)
     if constructs.is_random(construct) and (
-        layer.token.state.rerun or lanes.randomness is RandomnessType.ERROR
+        vmap_state(layer).rerun or lanes.randomness is RandomnessType.ERROR
     ):
         raise Unstageable("the vmap around it must see each random draw")
     given = [lanes_of(layer, x) for x in operands]
@@ -72,14 +72,11 @@ def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
 
     results, outputs = run_on(layer.below, lower)
     shared = [y for i, y in enumerate(results) if i not in outputs]
-    layer.token.state.fresh.note_new(shared)
+    vmap_state(layer).fresh.note_new(shared)
     with private.no_torch_function():
         return [
             batch(Batched(y), layer.token) if i in outputs else y for i, y in enumerate(results)
         ]
-
-
-constructs.RULES[TransformType.VMAP] = at_vmap
 
 
 def _cond(lanes: Lanes, construct: Cond, operands: Tensors, mapped: set[int]) -> Lowered:

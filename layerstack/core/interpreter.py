@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import enum
+import functools
+import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +19,8 @@ from layerstack.core.mode_stack import swap_mode
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.errors import TransformError
 from layerstack.private import DispatchKeySet, OpOverload
+
+T = TypeVar("T")
 
 
 class TransformType(enum.Enum):
@@ -72,10 +77,6 @@ class FunctionalizeInterpreterMeta:
 @dataclass(frozen=True, slots=True)
 class CustomInterpreterMeta:
     name: str
-    # Whether the layer takes derivatives, so that those above must keep theirs differentiable.
-    differentiates: bool = False
-    # Whether it records ops to run them again, and so cannot follow a read of a tensor's memory.
-    traces: bool = False
     # False if grad mode was off outside, and the layer has switched it on for its own sake.
     prev_grad_mode: bool = True
 
@@ -91,40 +92,114 @@ Meta = (
 OpHandler = Callable[["Interpreter", Op, Args, Kwargs], Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Handlers:
-    """What one kind of layer does. The first two are called with no layer's mode active."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traits:
+    """What other code may ask about a layer. Nothing outside a layer tests its tag."""
 
+    # Its tensors hold many examples, and its state is a `VmapState`.
+    has_lanes: bool = False
+    # Torch's autograd records on its wrappers, and its state is an `AutogradState`.
+    has_graph: bool = False
+    # It takes derivatives in reverse mode, or in forward mode.
+    reverse_mode: bool = False
+    forward_mode: bool = False
+    # It differentiates through `detach` and `no_grad`. See NOTE [Cuts].
+    ignores_cuts: bool = False
+    # Only the transpose of its backward pass will be used, as in `linearize`.
+    is_transposed: bool = False
+    # It turns writes into new values, and its state is a `FunctionalizeState`.
+    defers_writes: bool = False
+    # It must see each op of the program, and its wrappers may carry what autograd would drop.
+    follows_ops: bool = False
+    # It must get each Function as a call, since the ops of `forward` are not enough.
+    needs_calls: bool = False
+    # It records ops to run them again, and so cannot follow a read of a tensor's memory.
+    traces: bool = False
+    # It changes no layout, and can be seated again to recompute a checkpointed region.
+    repeatable: bool = False
+
+    @property
+    def differentiates(self) -> bool:
+        return self.reverse_mode or self.forward_mode
+
+    @property
+    def uses_forward_ad(self) -> bool:
+        """Whether its tangents are those of `torch.autograd.forward_ad`."""
+        return self.has_graph and self.forward_mode
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Handlers:
+    """The whole contract of a layer. `layerstack.layers` has the row of each tag."""
+
+    # Ops. These two are called with no layer's mode active.
     process: OpHandler
     send_to_next: OpHandler
-    # Gives the tensor that the layer below should read when Python reads this one's memory.
-    # It runs as code under the layer below.
-    reveal: Callable[[Interpreter, Tensor], Tensor]
-    # Called from user code when Python keeps the memory that it reads, as NumPy does. It gets the
-    # tensor, what `reveal` gave and the method's name, and returns what the layer below is to lend.
-    lend: Callable[[Interpreter, Tensor, Tensor, str], Tensor] = field(
-        default=lambda layer, tensor, value, method: value, kw_only=True
-    )
+
+    # Wrapping. A layer's `Wrapper` wraps with `like`. These run as code under the layer below.
+    # What a tensor is to the layer below.
+    unwrap: Callable[[Interpreter, Tensor], Tensor]
+    # The same when Python reads the tensor's memory, if that needs more.
+    unwrap_for_read: Callable[[Interpreter, Tensor], Tensor] | None = None
+    # These two are called from user code. One hears of each tensor whose memory Python reads.
+    before_read: Callable[[Tensor], None] | None = None
+    # The other is for a read that keeps the memory, as NumPy's does. It gets the tensor, its
+    # unwrapped value and the method's name, and returns what the layer below is to lend.
+    lend: Callable[[Interpreter, Tensor, Tensor, str], Tensor] | None = None
+
+    # Functions and control flow, called as user code with the layer on top.
+    # See NOTE [A call goes down the stack].
+    process_call: Callable[[Interpreter, Any, Args], Any]
+    # See NOTE [A construct goes down the stack].
+    process_construct: Callable[[Interpreter, Any, Args], Any]
+    # Runs an op from `torch.library` as a Function, or returns NotImplemented. Called as `process`.
+    process_custom_op: OpHandler | None = None
+    # Another way to make a Python-level call whose lanes disagreed, or NotImplemented.
+    retry_diverged: Callable[[Any, Args, Kwargs], Any] | None = None
+
+    # Recording. Whether the layer is writing the program down, and how to tell it that it cannot.
+    is_recording: Callable[[Interpreter], bool] = lambda layer: False
+    stop_recording: Callable[[Interpreter, str], None] = lambda layer, reason: None
+
+    traits: Traits = Traits()
     # The dispatch keys that `process` may switch back on.
     own_keys: DispatchKeySet = field(default_factory=lambda: keys.NONE)
     # Makes what the layer remembers between ops.
     new_state: Callable[[], Any] = lambda: None
     # Set in handlers that report to a watcher: the same ones, without the reports.
     unwatched: Handlers | None = None
-    # Hears of each tensor whose memory Python reads. `reveal` also serves code that only unwraps.
-    before_read: Callable[[Tensor], None] | None = None
 
 
 HANDLERS: dict[TransformType, Handlers] = {}
 
 
+def install() -> None:
+    """Get ready for a transform. Until the first one, nothing in torch is changed."""
+    private.check_torch()
+    _layers().install()
+
+
+@functools.cache
+def _layers() -> Any:
+    # The one upward import. It takes in most of the package, too much for `import layerstack`.
+    return importlib.import_module("layerstack.layers")
+
+
+def handlers_for(key: TransformType, **changes: Any) -> Handlers:
+    """Return the row of a tag, with some handlers replaced."""
+    if key not in HANDLERS:
+        install()
+    return replace(HANDLERS[key], **changes) if changes else HANDLERS[key]
+
+
 class Token:
     """The identity of a layer, which outlasts any one seating. Its tensors refer to it."""
 
-    __slots__ = ("key", "seats", "state")
+    __slots__ = ("name", "seats", "state")
 
-    def __init__(self, key: TransformType, state: Any) -> None:
-        self.key, self.state = key, state
+    def __init__(self, name: str, state: Any = None) -> None:
+        # Only the layer itself reads `state`. It offers others a typed function, like `vmap_state`.
+        self.name, self.state = name, state
         self.seats: set[Interpreter] = set()
 
 
@@ -146,9 +221,10 @@ class Interpreter:
     saved_keys: SavedKeys = field(init=False, repr=False)
 
     @staticmethod
-    def _of(key: TransformType, meta: Meta, handlers: Handlers | None = None) -> Interpreter:
-        handlers = handlers or HANDLERS[key]
-        return Interpreter(key, meta, Token(key, handlers.new_state()), handlers)
+    def _of(key: TransformType, meta: Meta, **changes: Any) -> Interpreter:
+        handlers = handlers_for(key, **changes)
+        name = meta.name if isinstance(meta, CustomInterpreterMeta) else key.value
+        return Interpreter(key, meta, Token(name, handlers.new_state()), handlers)
 
     @staticmethod
     def torch(tracer: object | None = None) -> Interpreter:
@@ -177,22 +253,56 @@ class Interpreter:
         return Interpreter._of(TransformType.FUNCTIONALIZE, meta)
 
     @staticmethod
-    def custom(meta: CustomInterpreterMeta, handlers: Handlers) -> Interpreter:
-        return Interpreter._of(TransformType.CUSTOM, meta, handlers)
+    def custom(meta: CustomInterpreterMeta, **handlers: Any) -> Interpreter:
+        """Make a layer that has these handlers, and passes on whatever they leave out."""
+        return Interpreter._of(TransformType.CUSTOM, meta, **handlers)
+
+    @property
+    def name(self) -> str:
+        return self.token.name
+
+    @property
+    def traits(self) -> Traits:
+        return self.handlers.traits
+
+    @property
+    def records(self) -> bool:
+        """False for a Grad layer in its own backward pass."""
+        return not isinstance(self.meta, GradInterpreterMeta) or self.meta.records
+
+    @property
+    def outer_grad_modes(self) -> tuple[bool, bool]:
+        """Reverse and forward AD, each False if it is on for this layer's sake only."""
+        match meta := self.meta:
+            case JvpInterpreterMeta():
+                return meta.prev_grad_mode, meta.prev_fwd_grad_mode
+            case GradInterpreterMeta() | CustomInterpreterMeta():
+                return meta.prev_grad_mode, True
+        return True, True
+
+    def unwrap_for_read(self, tensor: Tensor) -> Tensor:
+        """As code under the layer below, give the tensor whose memory Python is to read."""
+        return (self.handlers.unwrap_for_read or self.handlers.unwrap)(self, tensor)
 
     def process(self, op: OpOverload, args: Args, kwargs: Kwargs | None = None) -> Any:
         """Interpret one op at this level and all those below."""
-        return self._as_handler(self.handlers.process, op, args, kwargs)
+        return self.run_as_handler(self.handlers.process, self, op_of(op), args, kwargs or {})
 
     def send_to_next(self, op: OpOverload, args: Args, kwargs: Kwargs | None = None) -> Any:
         """Unwrap the arguments, have the layer below process the op, and wrap its results."""
-        return self._as_handler(self.handlers.send_to_next, op, args, kwargs)
+        return self.run_as_handler(self.handlers.send_to_next, self, op_of(op), args, kwargs or {})
 
-    def _as_handler(self, handler: OpHandler, op: OpOverload, args: Args, kwargs: Any) -> Any:
-        """Handlers run with no layer's mode active, but user code may call these methods too."""
-        facts, quiet = op_of(op), self.get_saved_keys().handler
+    def run_as_handler(self, fn: Callable[..., T], /, *args: Any) -> T:
+        """From anywhere, run `fn` as handlers run: with no layer's mode active."""
+        quiet = self.get_saved_keys().handler
         with private.no_torch_function():
-            return swap_mode(None, lambda: quiet, lambda: handler(self, facts, args, kwargs or {}))
+            return swap_mode(None, lambda: quiet, lambda: fn(*args))
+
+    def with_handlers(self, **changes: Any) -> Interpreter:
+        """Return the same layer, in the same place, with some handlers replaced."""
+        twin = copy.copy(self)
+        twin.handlers = replace(self.handlers, **changes)
+        return twin
 
     def with_meta(self, meta: Meta) -> Interpreter:
         """Return the same layer, unseated, with other metadata."""
@@ -200,15 +310,13 @@ class Interpreter:
 
     def on(self, below: Interpreter) -> Interpreter:
         """Return this layer as it would sit on top of `below`."""
-        meta = self.meta
-        differentiates = self.key in (TransformType.GRAD, TransformType.JVP) or (
-            isinstance(meta, CustomInterpreterMeta) and meta.differentiates
-        )
-        order = below.order + differentiates
+        order = below.order + self.traits.differentiates
         handlers, watch = self.handlers.unwatched or self.handlers, below.watch
         if watch is not None:
             handlers = watch(handlers)
-        layer = Interpreter(self.key, meta, self.token, handlers, below.level + 1, order, watch)
+        layer = Interpreter(
+            self.key, self.meta, self.token, handlers, below.level + 1, order, watch
+        )
         layer.below = below
         layer.save_keys(below.get_saved_keys().owning(self.handlers.own_keys))
         return layer
@@ -221,7 +329,7 @@ class Interpreter:
             return self.saved_keys
         except AttributeError:
             raise TransformError(
-                f"This {self.key.value} interpreter cannot be used.",
+                f"This {self.name} interpreter cannot be used.",
                 "It is not seated: its transform has ended, or has not begun.",
                 "Take interpreters from current_stack() while the transform runs.",
             ) from None

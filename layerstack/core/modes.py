@@ -13,12 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from layerstack import private
 from layerstack.core.interpreter import (
-    HANDLERS,
-    Handlers,
     Interpreter,
     OpHandler,
     TorchInterpreterMeta,
-    TransformType,
 )
 from layerstack.core.keys import AUTOGRAD, LocalKeys
 from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
@@ -84,7 +81,7 @@ class _HandingMode(LayerMode):
 
     def _keeps_lazy_zeros(self) -> bool:
         """Only a forward formula may get a tangent that has no value."""
-        return type(self) is Back and self.layer.key is TransformType.JVP
+        return type(self) is Back and self.layer.traits.uses_forward_ad
 
     def _compute_then_copy(self, op: Op, functional: Op, args: Args, kwargs: Kwargs) -> Any:
         """Spell an `out=` call with ops that every layer knows."""
@@ -150,10 +147,11 @@ def with_own_keys(
             pop_mode(None)
 
 
-def swap_to_own_keys(layer: Interpreter, back: OpHandler, fn: Callable[[], T]) -> T:
+def run_with_own_keys(layer: Interpreter, fn: Callable[[], T], back: OpHandler | None = None) -> T:
     """Like `with_own_keys`, but from anywhere: the mode that is in place is set aside."""
+    mode = Back(layer, back or layer.handlers.send_to_next)
     with private.no_torch_function():
-        return swap_mode(Back(layer, back), lambda: layer.saved_keys.own, fn)
+        return swap_mode(mode, lambda: layer.saved_keys.own, fn)
 
 
 def floor_keys(floor: Interpreter) -> LocalKeys:
@@ -169,19 +167,15 @@ def floor_keys(floor: Interpreter) -> LocalKeys:
     return floor.saved_keys.floor_with_modes
 
 
-def _run_kernel(floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+def run_kernel(floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     with force_keys(*floor_keys(floor)):
         return op.call(*args, **kwargs)
 
 
-HANDLERS[TransformType.TORCH] = Handlers(_run_kernel, _run_kernel, lambda floor, tensor: tensor)
-
-
 # Python-level calls that read a tensor before any op exists, and what to do in their place.
-# Each is called as `rewrite(func, *args, **kwargs)`.
-REWRITES: dict[Any, Callable[..., Any]] = {}
-# Other ways to make a call that read a value on which lanes disagree. Each may be NotImplemented.
-ON_DIVERGENCE: list[Callable[[Any, Args, Kwargs], Any]] = []
+# Each is called as `rewrite(func, *args, **kwargs)`. `install` gathers them from their modules.
+Rewrites = dict[Any, Callable[..., Any]]
+REWRITES: Rewrites = {}
 
 
 class PythonApiMode(TorchFunctionMode):
@@ -203,10 +197,19 @@ class PythonApiMode(TorchFunctionMode):
                 return with_autocast(func, args, kwargs or _NO_KWARGS)
             return func(*args, **kwargs) if kwargs else func(*args)
         except DivergenceError:
-            for retry in ON_DIVERGENCE:
-                if (result := retry(func, args, kwargs or _NO_KWARGS)) is not NotImplemented:
-                    return result
-            raise
+            if (result := _retry_diverged(func, args, kwargs or _NO_KWARGS)) is NotImplemented:
+                raise
+            return result
+
+
+def _retry_diverged(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Offer the call to the innermost layer that has another way to make it."""
+    layer = found[1].layer if (found := find_mode()) else None
+    while layer is not None and layer.level:
+        if layer.handlers.retry_diverged is not None:
+            return layer.handlers.retry_diverged(func, args, kwargs)
+        layer = layer.below
+    return NotImplemented
 
 
 def with_autocast(func: Any, args: Args, kwargs: Kwargs) -> Any:

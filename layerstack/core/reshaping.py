@@ -34,7 +34,7 @@ def reshape_in_place(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, run
         result = run(layer, op.functional, args, kwargs)
     else:
         raise UnsupportedError(
-            f"{layer.key.value} cannot run {op} on one of its tensors.",
+            f"{layer.name} cannot run {op} on one of its tensors.",
             "The op points the tensor at other memory, which the transform cannot follow.",
             "Bind the name to the other tensor, or use copy_.",
         )

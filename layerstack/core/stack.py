@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import Interpreter, install
 from layerstack.core.keys import LocalKeys, SavedKeys
 from layerstack.core.mode_stack import find_mode, swap_mode, with_function_mode
 from layerstack.core.modes import Front, PythonApiMode, floor_keys
@@ -21,9 +21,6 @@ from layerstack.errors import NOTED, Refusal, UnsupportedError, was_caught_outsi
 T = TypeVar("T")
 MAX_DEPTH = 32
 _PYTHON_API = PythonApiMode()
-
-# Run before each outermost transform, so that importing the package changes nothing in torch.
-ON_START: list[Callable[[], None]] = [private.check_torch]
 
 
 def top() -> Interpreter | None:
@@ -93,8 +90,13 @@ def _raise_caught_refusal() -> None:
             raise noted[0]
 
 
-def run_on(layer: Interpreter, fn: Callable[[], T]) -> T:
-    """Run `fn` as user code that only `layer`, which is seated, and those below it see."""
+def run_on(layer: Interpreter | None, fn: Callable[[], T]) -> T:
+    """From anywhere, run `fn` as user code that only `layer` and those below it see.
+
+    The layer must be seated. With None, `fn` is simply called.
+    """
+    if layer is None:
+        return fn()
 
     def keys() -> LocalKeys:
         hidden = layer.saved_keys.front if layer.level else floor_keys(layer)
@@ -134,13 +136,8 @@ def _seeing_calls(fn: Callable[[], T]) -> T:
         return with_function_mode(_PYTHON_API, fn)
 
 
-def get_ready() -> None:
-    for prepare in ON_START:
-        prepare()
-
-
 def _new_floor() -> Interpreter:
-    get_ready()
+    install()
     floor = Interpreter.torch(private.proxy_mode())
     floor.save_keys(SavedKeys.of_thread())
     return floor

@@ -63,7 +63,7 @@ class Wrapper(Tensor):
 
     def describe(self) -> str:
         """Name the wrapper, for `repr`."""
-        return self.token.key.value
+        return self.token.name
 
     def shallow_copy(self) -> Self:
         return self.like(self.value)
@@ -121,7 +121,7 @@ class Wrapper(Tensor):
         changed = [name for names in own for name in names if _changes_behaviour(cls, name)]
         if changed:
             raise UnsupportedError(
-                f"{self.token.key.value} cannot make a {cls.__name__} of this tensor.",
+                f"{self.token.name} cannot make a {cls.__name__} of this tensor.",
                 f"Its tensors have a class of their own, so `{changed[0]}` would be lost.",
                 "Use tensor.as_subclass(torch.Tensor) inside, and convert the transform's results.",
             )
@@ -213,6 +213,11 @@ def value_in(token: Token, leaf: T) -> T | Tensor:
     return leaf.value if isinstance(leaf, Wrapper) and leaf.token is token else leaf
 
 
+def unwrap(layer: Interpreter, tensor: Tensor) -> Tensor:
+    """The `unwrap` handler of a layer whose wrappers hold nothing but their value."""
+    return value_in(layer.token, tensor)
+
+
 def innermost(tensor: Tensor) -> Tensor:
     """Strip every wrapper."""
     while isinstance(tensor, Wrapper):
@@ -296,7 +301,7 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
         has_no_address = isinstance(tensor, Wrapper) and not tensor.outlives_layer
         if what == "data_ptr" and has_no_address and owns(layer, tensor):
             raise DivergenceError(
-                f"{layer.key.value} cannot give this tensor's data_ptr.",
+                f"{layer.name} cannot give this tensor's data_ptr.",
                 "Each example has its own address.",
                 "Call the native code from an autograd.Function or a custom op, which get plain "
                 "tensors.",
@@ -304,8 +309,8 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
         handlers = layer.handlers
         if handlers.before_read is not None:
             handlers.before_read(tensor)
-        value = run_on(layer.below, lambda: handlers.reveal(layer, tensor))
-        if what in LENDING_READS:
+        value = run_on(layer.below, lambda: layer.unwrap_for_read(tensor))
+        if what in LENDING_READS and handlers.lend is not None:
             value = handlers.lend(layer, tensor, value, what)
         return run_on(layer.below, lambda: read(value, what, reader))
     if isinstance(tensor, Wrapper):
@@ -328,7 +333,7 @@ def formatted(tensor: Tensor, spec: str) -> str:
 
 
 def escape_error(op: object, tensor: Wrapper) -> EscapedTensorError:
-    name = tensor.token.key.value
+    name = tensor.token.name
     if tensor.token.seats:
         return EscapedTensorError(
             f"{op} cannot use this tensor here.",

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import TransformType
 from layerstack.core.ops import Op, is_differentiable, map_tensors, op_of, tensors_in
 from layerstack.core.spelling import describe
 from layerstack.core.stack import on_floor
@@ -56,7 +55,7 @@ def _check_step(step: Step) -> After | None:
         function: Any = step.op
         if function.vmap is not torch.autograd.Function.vmap and any(map(lane_dims, operands)):
             return _compare_with_loop(step, function.apply, None)
-    elif step.layer.key is TransformType.VMAP:
+    elif step.layer.traits.has_lanes:
         op, lanes = op_of(step.op), (lanes_of(step.layer, x) for x in operands)
         if _is_comparable(op, step) and any(isinstance(x, Batched) for x in lanes):
             return _compare_with_loop(step, op.call, op.written(step.args, step.kwargs))

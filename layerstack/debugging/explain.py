@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
 from layerstack.core.ops import op_of, tensors_in
 from layerstack.core.spelling import spell_dtype
 from layerstack.debugging.report import Call, Report
 from layerstack.debugging.unwrapping import physical_layout
 from layerstack.debugging.watch import name_of
-from layerstack.interpreters.vmap.layer import meta_of
+from layerstack.interpreters.vmap.layer import meta_of, vmap_state
 from layerstack.interpreters.watch import Step, run_watched
 from layerstack.transforms.arguments import Function, named_after
 
@@ -50,7 +49,7 @@ class _Recorder:
             depth, ancestor = depth + 1, ancestor.parent
         del self._running[depth:]
         inputs = [*map(_shown, step.args), *(f"{k}={_shown(v)}" for k, v in step.kwargs.items())]
-        call = Call(name_of(step.op), _layer_name(step.layer), ", ".join(inputs), step.line)
+        call = Call(name_of(step.op), step.layer.name, ", ".join(inputs), step.line)
         if self._running:
             parent = self._running[-1]
             call.line, call.backward_of = parent.line, parent.backward_of
@@ -83,18 +82,14 @@ class _Recorder:
 
 
 def _note_loop(step: Step, call: Call) -> None:
-    if step.layer.key is not TransformType.VMAP or not private.is_overload(step.op):
+    if not step.layer.traits.has_lanes or not private.is_overload(step.op):
         return
     # The layer knows which ops it has ever looped; the count tells if this call was one of them.
     runs = [i for i, child in enumerate(call.children) if child.op == call.op]
     size = meta_of(step.layer).batch_size
-    if op_of(step.op) in step.layer.token.state.looped and len(runs) == max(size, 1):
+    if op_of(step.op) in vmap_state(step.layer).looped and len(runs) == max(size, 1):
         call.looped = size
         del call.children[runs[0] + 1 : runs[-1] + 1]
-
-
-def _layer_name(layer: Interpreter) -> str:
-    return layer.meta.name if isinstance(layer.meta, CustomInterpreterMeta) else layer.key.value
 
 
 def _shown(value: Any) -> str:

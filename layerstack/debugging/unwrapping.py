@@ -8,7 +8,6 @@ from typing import TypeVar
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import TransformType
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost, read, without_dead_wrappers
 from layerstack.interpreters.functionalize.functional_tensor import FunctionalTensor
@@ -46,16 +45,15 @@ def read_lanes(tensor: Tensor, reader: Callable[[Tensor], T]) -> T:
     tensor, layer = without_dead_wrappers(tensor), top()
     if layer is None:
         return read(tensor, "find_lane", reader)
-    if layer.key is TransformType.VMAP:
+    if layer.traits.has_lanes:
         lanes, size = lanes_of(layer, tensor), meta_of(layer).batch_size
         return run_on(layer.below, lambda: read_lanes(lanes_first(lanes, size), reader))
-    reveal = layer.handlers.reveal
-    return run_on(layer.below, lambda: read_lanes(reveal(layer, tensor), reader))
+    return run_on(layer.below, lambda: read_lanes(layer.unwrap_for_read(tensor), reader))
 
 
 def lane_counts() -> list[int]:
     """List the sizes of the enclosing vmaps, outermost first."""
-    return [meta_of(each).batch_size for each in current_stack() if each.key is TransformType.VMAP]
+    return [meta_of(each).batch_size for each in current_stack() if each.traits.has_lanes]
 
 
 def lane_dims(tensor: Tensor) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from layerstack.interpreters.custom import as_user_code
+from layerstack.core.stack import run_on
 from layerstack.interpreters.watch import Step, Watcher, run_watched
 from layerstack.transforms.arguments import Function, named_after
 
@@ -18,8 +18,8 @@ def watch(func: Function, watcher: Watcher, name: str = "watch") -> Function:
     """
 
     def from_handler(step: Step) -> Callable[[Any], None] | None:
-        after = as_user_code(step.layer, watcher, step)
-        return None if after is None else lambda results: as_user_code(step.layer, after, results)
+        after = run_on(step.layer, lambda: watcher(step))
+        return None if after is None else lambda ys: run_on(step.layer, lambda: after(ys))
 
     @named_after(func)
     def watched(*args: Any, **kwargs: Any) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from layerstack import private
+from layerstack.core.interpreter import install
 from layerstack.core.spelling import describe
-from layerstack.core.stack import current_stack, get_ready
+from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedError, warn
 from layerstack.exporting import destination, manifest
 from layerstack.exporting.call import ExportedCall
@@ -42,7 +43,7 @@ def export(
     file has been loaded and has given the function's own results.
     """
     _check_call(fn, args)
-    get_ready()
+    install()
     call = ExportedCall(fn, args)
     shapes = call.dynamic_shapes(dynamic_shapes)
     # The draft comes first, so that a path that cannot be written is told before the long part.

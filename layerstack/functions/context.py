@@ -1,4 +1,4 @@
-"""The ctx that user code sees, and how the tensors on it become positions among the call tensors."""
+"""The ctx that user code sees, and how the tensors on it become positions in a list."""
 
 from __future__ import annotations
 

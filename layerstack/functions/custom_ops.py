@@ -17,7 +17,7 @@ from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.errors import UnsupportedError
 from layerstack.functions.protocol import process_call
 from layerstack.functions.user_call import UserCall
-from layerstack.interpreters.autodiff.tracked import CUSTOM_OPS, TrackedTensor
+from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import registered_autograd
 
 # For each value, its length if it is a list of tensors, or else None.
@@ -96,6 +96,3 @@ def run_as_function(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> A
     outcome = under(layer, process_call, UserCall(function, str(op), None, {}), leaves)
     results = _nested(outcome.outputs, function.outputs)
     return results if op.returns > 1 else next(iter(results), None)
-
-
-CUSTOM_OPS.append(run_as_function)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,8 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, Token, TransformType
-from layerstack.core.keys import AUTOGRAD
+from layerstack.core.interpreter import Handlers, Interpreter, Token, TransformType, handlers_for
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.modes import under
 from layerstack.core.ops import (
@@ -37,6 +36,7 @@ from layerstack.core.ops import (
 from layerstack.core.stack import current_stack, floor_of, on_floor, with_grad_modes
 from layerstack.core.wrapper import Wrapper, owns, value_in
 from layerstack.errors import UnsupportedError
+from layerstack.functions.nodes import at_level
 from layerstack.functions.opaque import (
     LEAVES_TORCH,
     Opaque,
@@ -48,16 +48,14 @@ from layerstack.functions.opaque import (
     watch_writes,
 )
 from layerstack.functions.protocol import (
-    CALL_HANDLERS,
     CallResult,
     FunctionCall,
-    HandlersWithCalls,
     unwrapping,
 )
 from layerstack.interpreters.autodiff import grad
-from layerstack.interpreters.autodiff.grad_mode import is_forward_mode, keeps_tangents
+from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.jvp import tangent_of
-from layerstack.interpreters.autodiff.tracked import unwrap
+from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.autodiff.transposition import Variables, under_grad
 
 _ALIAS = op_of(torch.ops.aten.alias.default)
@@ -67,11 +65,6 @@ _AFTER_WRITE = "It writes one of its tensors, and then detaches, reads or works 
 
 
 # A layer that heeds no cut
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class UncutHandlers(HandlersWithCalls):
-    """The handlers of a Grad layer that heeds neither `no_grad` nor `detach`."""
 
 
 def _recording(fn: Callable[[], Any]) -> Any:
@@ -85,12 +78,16 @@ def _process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return _recording(lambda: grad.process(layer, uncut, args, kwargs))
 
 
-def _process_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
-    outcome: CallResult = _recording(lambda: CALL_HANDLERS[TransformType.GRAD](layer, call, inputs))
+def process_uncut_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
+    outcome: CallResult = _recording(lambda: at_level(layer, call, inputs))
     return outcome
 
 
-UNCUT = UncutHandlers(_process, grad.send_to_next, unwrap, AUTOGRAD, process_call=_process_call)
+def uncut_handlers(is_transposed: bool = False, **changes: Any) -> Handlers:
+    """Return the handlers of a Grad layer that heeds neither `no_grad` nor `detach`."""
+    plain = handlers_for(TransformType.GRAD, process=_process, process_call=process_uncut_call)
+    traits = replace(plain.traits, ignores_cuts=True, is_transposed=is_transposed)
+    return replace(plain, traits=traits, **changes)
 
 
 class UncutRun:
@@ -105,8 +102,8 @@ class UncutRun:
         self.is_running = self._has_read = self._grad_mode = False
         self._numbers: list[str] = []
 
-    def handlers(self) -> UncutHandlers:
-        return replace(UNCUT, process=self.process)
+    def handlers(self) -> Handlers:
+        return uncut_handlers(process=self.process)
 
     def results(self, tensors: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
         """Run the rule in this grad mode, or return None if it needs a tensor's memory."""
@@ -204,16 +201,18 @@ def _is_hidden(tensor: Tensor) -> bool:
 def _has_tangent(wrapper: Wrapper) -> bool:
     layer = next(iter(wrapper.token.seats), None)
     if layer is None or wrapper.layout is not torch.strided or private.dual_level() < 0:
-        return layer is not None and is_forward_mode(layer)
-    if layer.key is TransformType.JVP or getattr(layer.token.state, "has_duals", False):
+        return layer is not None and layer.traits.forward_mode
+    if layer.traits.uses_forward_ad or (
+        layer.traits.has_graph and autograd_state(layer.token).has_duals
+    ):
         return tangent_of(layer, wrapper) is not None
-    return is_forward_mode(layer)
+    return layer.traits.forward_mode
 
 
 def will_be_differentiated(operands: Args) -> bool:
     """Tell whether some level may take the derivative of what is now computed from `operands`."""
     stack = current_stack()
-    if any(isinstance(x.handlers.unwatched or x.handlers, UncutHandlers) for x in stack):
+    if any(x.traits.ignores_cuts for x in stack):
         return True
     if stack and stack[-1].order and keeps_tangents():
         return True  # Even if the operands are constants: the code may close over other tensors.
@@ -224,7 +223,7 @@ class _CutWatch(TorchFunctionMode):
     """Stops code at its first cut, unless it has written its operands and cannot start again."""
 
     def __init__(self, operands: Args) -> None:
-        self.token, self.has_cut = Token(TransformType.CUSTOM, None), False
+        self.token, self.has_cut = Token("nobody"), False
         # The backward of a Function that the code calls passes through `check` too, but later.
         self.is_running = True
         self._written = watch_writes(operands)

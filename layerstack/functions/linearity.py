@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, tensors_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
@@ -196,8 +196,7 @@ class Trial:
             finally:
                 sys.settrace(tracer)
 
-        handlers = Handlers(self._process, self._process, lambda _, tensor: tensor)
-        layer = Interpreter.custom(CustomInterpreterMeta("the test of a backward"), handlers)
+        layer = Interpreter.custom(CustomInterpreterMeta("the test"), process=self._process)
         return with_grad_modes(False, False, lambda: seat(layer, counted)), lines
 
     def _process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -28,7 +28,7 @@ from layerstack.functions.protocol import (
     unwrapped,
     unwrapping,
 )
-from layerstack.interpreters.vmap.layer import meta_of
+from layerstack.interpreters.vmap.layer import meta_of, vmap_state
 from layerstack.interpreters.vmap.reruns import Rerun, Rewinds
 from layerstack.rules.batched import Batched
 from layerstack.rules.loop import stack_lanes
@@ -46,8 +46,8 @@ def lane_by_lane(
 ) -> CallResult:
     """Return the outcome of a call on `Batched` operands, with `Batched` results."""
     size, rewinds = meta_of(layer).batch_size, Rewinds()
-    if call.name not in layer.token.state.looped:
-        layer.token.state.looped.add(call.name)
+    if call.name not in vmap_state(layer).looped:
+        vmap_state(layer).looped.add(call.name)
         warn(
             f"{call.name} has no batching rule and its code cannot be batched, so vmap runs it "
             "once for each example. The result is right, but slow; a vmap staticmethod can help.",

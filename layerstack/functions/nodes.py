@@ -12,15 +12,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from layerstack import private
-from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token, TransformType
-from layerstack.core.modes import swap_to_own_keys
+from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token
+from layerstack.core.modes import run_with_own_keys
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, top, with_grad_modes
 from layerstack.core.wrapper import innermost, value_in
 from layerstack.errors import CapturedWriteError
 from layerstack.functions.opaque import watch_writes
 from layerstack.functions.protocol import (
-    CALL_HANDLERS,
     CallResult,
     FunctionCall,
     Lowered,
@@ -34,7 +33,7 @@ from layerstack.functions.protocol import (
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.replayed_views import note_untied
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
-from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift, track
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, lift, track
 from layerstack.interpreters.autodiff.zero_tangents import ZeroTangent
 from layerstack.private import base_of
 
@@ -177,9 +176,9 @@ def at_level(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult
     with private.no_torch_function():
         lifted = [lift(token, x) if isinstance(x, Tensor) else x for x in inputs]
     needs = [False] * len(inputs)
-    if getattr(layer.meta, "records", True):
-        dual = keeps_tangents() if layer.key is TransformType.JVP else token.state.has_duals
-        needs = as_autograd(layer, lambda: _needs(lifted, dual))
+    if layer.records:
+        dual = keeps_tangents() if layer.traits.uses_forward_ad else autograd_state(token).has_duals
+        needs = run_with_own_keys(layer, lambda: _needs(lifted, dual))
 
     def below_with_modes(fn: Callable[[], T]) -> T:
         return run_without_layer(layer, lambda: with_grad_modes(*modes, fn))
@@ -205,27 +204,17 @@ def at_level(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult
 
     if any(needs):
         _check_writes(layer, call, [lifted[i] for i in outcome.dirty.values()])
-        outcome = as_autograd(layer, attach)
+        outcome = run_with_own_keys(layer, attach)
     outputs = [
         inputs[outcome.dirty[i]] if i in outcome.dirty else y for i, y in enumerate(outcome.outputs)
     ]
     return replace(outcome, outputs=outputs)
 
 
-CALL_HANDLERS[TransformType.TORCH] = at_floor
-CALL_HANDLERS[TransformType.GRAD] = CALL_HANDLERS[TransformType.JVP] = at_level
-
-
 def modes_below(layer: Interpreter) -> tuple[bool, bool]:
     """The layer switched its own AD mode on, but not for the layers below."""
-    return (
-        torch.is_grad_enabled() and getattr(layer.meta, "prev_grad_mode", True),
-        private.is_fwd_grad_enabled() and getattr(layer.meta, "prev_fwd_grad_mode", True),
-    )
-
-
-def as_autograd(layer: Interpreter, fn: Callable[[], T], back: Any = None) -> T:
-    return swap_to_own_keys(layer, back or layer.handlers.send_to_next, fn)
+    reverse, forward = layer.outer_grad_modes
+    return reverse and torch.is_grad_enabled(), forward and private.is_fwd_grad_enabled()
 
 
 def _wrap(token: Token, value: Tensor, inputs: Args) -> TrackedTensor:
@@ -238,13 +227,15 @@ def _linked(layer: Interpreter, outcome: CallResult, inputs: Args) -> list[Any]:
 
     def link(output: Tensor) -> Tensor:
         source = _alias_among(output, inputs)
-        if source is not None and layer.key is TransformType.JVP:
+        if source is not None and layer.traits.uses_forward_ad:
             note_untied(source, output)
             return output
         if source is None or not source.requires_grad:
             return output
         view: Callable[[], Tensor] = functools.partial(torch.ops.aten.alias.default, source)
-        return as_autograd(layer, lambda: with_grad_modes(False, False, view), lambda *_: output)
+        return run_with_own_keys(
+            layer, lambda: with_grad_modes(False, False, view), lambda *_: output
+        )
 
     pairs = enumerate(outcome.outputs)
     return [
@@ -255,7 +246,7 @@ def _linked(layer: Interpreter, outcome: CallResult, inputs: Args) -> list[Any]:
 def _check_writes(layer: Interpreter, call: FunctionCall, written: Args) -> None:
     if any(x.captured for x in written):
         raise CapturedWriteError(
-            f"{layer.key.value} cannot run {call.name} here.",
+            f"{layer.name} cannot run {call.name} here.",
             "It writes a differentiated value into a tensor from outside the function, where the "
             "derivative would be lost.",
             "Make the tensor inside the function, or pass it as an argument.",
@@ -273,7 +264,7 @@ def _pull_back(token: Token | None, rules: Rules, tensors: Args, cotangents: Arg
     if layer is None or token is None or layer.token is not token:
         return in_place()
     meta = layer.meta
-    if not isinstance(meta, GradInterpreterMeta) or token.state.has_duals:
+    if not isinstance(meta, GradInterpreterMeta) or autograd_state(token).has_duals:
         return run_on(layer, in_place)
     if meta.records and torch.is_grad_enabled():
         return run_on(layer, in_place)

@@ -8,22 +8,22 @@ is *sealed*: made a call of its own, which gets plain tensors like any other, an
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Token, TransformType
+from layerstack.core.interpreter import Token
 from layerstack.core.ops import Args, is_differentiable, tensors_in
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
 from layerstack.interpreters.ties import settle_loans
+from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.private import NO_POINTER
 
 T = TypeVar("T")
@@ -56,8 +56,7 @@ def attempt(
         if handlers.before_read is not None:
             handlers.before_read(tensor)
 
-    watching = copy.copy(layer)
-    watching.handlers = replace(handlers, before_read=before_read)
+    watching = layer.with_handlers(before_read=before_read)
     written = watch_writes(operands)
     try:
         result = run_on(watching, fn)
@@ -110,11 +109,11 @@ def run_or_seal(name: str, rule: Rule, tensors: Args, seeds: Args) -> list[Any]:
 def is_transformed(tensor: Tensor) -> bool:
     """Whether the memory alone would leave out a derivative, or other lanes."""
     while isinstance(tensor, Wrapper):
-        if tensor.token.key is TransformType.VMAP or is_differentiable(tensor):
+        if isinstance(tensor, BatchedTensor) or is_differentiable(tensor):
             return True
         tensor = tensor.value
     # A trace could not follow the memory, but it can repeat a call.
-    is_traced = any(getattr(layer.meta, "traces", False) for layer in current_stack()[:1])
+    is_traced = any(layer.traits.traces for layer in current_stack()[:1])
     return is_traced and is_differentiable(tensor)
 
 

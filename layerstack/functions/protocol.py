@@ -23,11 +23,10 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import (
     CustomInterpreterMeta,
-    Handlers,
     Interpreter,
     OpHandler,
     Token,
-    TransformType,
+    Traits,
 )
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors
 from layerstack.core.stack import run_on, seat, top
@@ -100,33 +99,11 @@ class FunctionCall:
         raise NotImplementedError
 
 
-# Is called as user code with the layer on top, and returns the outcome at that level.
-CallHandler = Callable[[Interpreter, FunctionCall, Args], CallResult]
-CALL_HANDLERS: dict[TransformType, CallHandler] = {}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class HandlersWithCalls(Handlers):
-    """The handlers of a layer that has its own way with calls."""
-
-    process_call: CallHandler
-
-
 def process_call(call: FunctionCall, inputs: Args) -> CallResult:
     """From user code, interpret a call at every level of the current stack."""
-    layer = top()
-    if layer is None:
-        return CALL_HANDLERS[TransformType.TORCH](Interpreter.torch(), call, inputs)
-    return (own_call_handler(layer) or CALL_HANDLERS[layer.key])(layer, call, inputs)
-
-
-def only_unwraps(layer: Interpreter) -> bool:
-    return isinstance(layer.handlers.unwatched or layer.handlers, UnwrappingHandlers)
-
-
-def own_call_handler(layer: Interpreter) -> CallHandler | None:
-    handlers = layer.handlers.unwatched or layer.handlers
-    return handlers.process_call if isinstance(handlers, HandlersWithCalls) else None
+    layer = top() or Interpreter.torch()
+    result: CallResult = layer.handlers.process_call(layer, call, inputs)
+    return result
 
 
 def run_without_layer(layer: Interpreter, fn: Callable[[], T]) -> T:
@@ -139,11 +116,6 @@ def run_without_layer(layer: Interpreter, fn: Callable[[], T]) -> T:
             return run_on(layer.below, fn)
     finally:
         seats.update(lifted)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class UnwrappingHandlers(HandlersWithCalls):
-    """The handlers of a layer that does nothing but `unwrap` each tensor."""
 
 
 def unwrapping(
@@ -171,10 +143,20 @@ def unwrapping(
         lowered = Lowered(call, lambda body: unwrapping(unwrap, body, state, check), unwrap)
         return raised(run_without_layer(layer, lambda: process_call(lowered, values)), inputs)
 
-    handlers = UnwrappingHandlers(
-        process, process, lambda _, x: unwrap(x), new_state=lambda: state, process_call=pass_on
+    def pass_construct_on(layer: Interpreter, construct: Any, operands: Args) -> Any:
+        return run_on(layer.below, lambda: construct.bind([*map(unwrap, operands)]))
+
+    layer = Interpreter.custom(
+        CustomInterpreterMeta("Function"),
+        process=process,
+        send_to_next=process,
+        unwrap=lambda _, x: unwrap(x),
+        process_call=pass_on,
+        process_construct=pass_construct_on,
+        traits=Traits(follows_ops=True, needs_calls=True),
+        new_state=lambda: state,
     )
-    return seat(Interpreter.custom(CustomInterpreterMeta("Function"), handlers), lambda _: fn())
+    return seat(layer, lambda _: fn())
 
 
 def seeing_values(token: Token) -> Callable[[Callable[[], T]], T]:

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Handlers, Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import current_stack, with_grad_modes
 from layerstack.errors import LoopWarning, UnsupportedError, warn
-from layerstack.functions.cuts import UNCUT, UncutHandlers, UncutRun, run_rule
+from layerstack.functions.cuts import UncutRun, process_uncut_call, run_rule
 from layerstack.functions.linearity import Backward, Proof, Trial, generic
 from layerstack.functions.opaque import Rule, holds_everywhere, run_or_seal
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
@@ -35,8 +35,6 @@ from layerstack.interpreters.autodiff.transposition import (
 )
 
 Likes = Sequence[ShapeDtype | None]
-# For `linearize`, which transposes a whole backward pass.
-ALWAYS_RECORDING = replace(UNCUT)
 
 
 def transpose(name: str, backward: Rule, tensors: Args, likes: Likes, tangents: Args) -> list[Any]:
@@ -99,7 +97,7 @@ class _Proving(UncutRun):
     def _proof(self) -> Proof:
         return Proof()
 
-    def handlers(self) -> UncutHandlers:
+    def handlers(self) -> Handlers:
         return replace(super().handlers(), process_call=self._process_call)
 
     def slopes(self, tensors: Args, likes: Likes, tangents: Args) -> list[Any] | None:
@@ -129,7 +127,7 @@ class _Proving(UncutRun):
 
     def _process_call(self, layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
         self._proof.give_up()
-        return UNCUT.process_call(layer, call, inputs)
+        return process_uncut_call(layer, call, inputs)
 
 
 def _agree(trial: Trial, slopes: Args, tangents: Args) -> bool:
@@ -172,8 +170,8 @@ def _row_by_row(name: str, backward: Backward, likes: Likes, tangents: Args) -> 
 
 def is_being_transposed() -> bool:
     """Tell whether the backward pass that is running is the one that `linearize` transposes."""
-    layers = (x for x in reversed(current_stack()) if x.key is TransformType.GRAD)
-    return any((x.handlers.unwatched or x.handlers) is ALWAYS_RECORDING for x in islice(layers, 1))
+    layers = (x for x in reversed(current_stack()) if x.traits.reverse_mode)
+    return any(x.traits.is_transposed for x in islice(layers, 1))
 
 
 @dataclass(frozen=True)

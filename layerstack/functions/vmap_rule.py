@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, leaves_in, map_leaves, map_tensors
 from layerstack.core.stack import run_on, seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
@@ -17,7 +17,6 @@ from layerstack.errors import SharedWriteError
 from layerstack.functions.looping import lane_by_lane
 from layerstack.functions.opaque import attempt
 from layerstack.functions.protocol import (
-    CALL_HANDLERS,
     CallBelow,
     CallResult,
     Direction,
@@ -30,7 +29,7 @@ from layerstack.functions.protocol import (
 )
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.lane_hooks import chosen_lane, only_lane
-from layerstack.interpreters.vmap.layer import lanes_of, meta_of
+from layerstack.interpreters.vmap.layer import lanes_of, meta_of, vmap_state
 from layerstack.rules.batched import Batched, BatchInfo, any_batched, lanes_first
 from layerstack.rules.given import follow_given_rule
 
@@ -54,11 +53,8 @@ def over_lanes(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResu
         storages = {private.storage_id(innermost(x)) for x in leaves_in(Tensor, values)}
         shared = [y for y in leaves_in(Tensor, outcome.outputs) if not owns(layer, y)]
         made = [y for y in shared if private.storage_id(innermost(y)) not in storages]
-    layer.token.state.fresh.note_new(made)
+    vmap_state(layer).fresh.note_new(made)
     return outcome
-
-
-CALL_HANDLERS[TransformType.VMAP] = over_lanes
 
 
 def _by_given_rule(

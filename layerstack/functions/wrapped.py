@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, tensors_in
 from layerstack.core.stack import current_stack, seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns, value_in
 from layerstack.functions.opaque import attempt, watch_writes
 from layerstack.functions.protocol import (
-    CALL_HANDLERS,
     CallBelow,
     CallResult,
     Direction,
@@ -28,7 +27,6 @@ from layerstack.functions.protocol import (
     Rules,
     RulesAround,
     lower,
-    own_call_handler,
     process_call,
     raised,
     run_without_layer,
@@ -53,9 +51,6 @@ def through(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     return raised(below, inputs, lambda like, x: like.like(x) if owns(layer, like) else x)
 
 
-CALL_HANDLERS[TransformType.FUNCTIONALIZE] = CALL_HANDLERS[TransformType.CUSTOM] = through
-
-
 def _attempt(
     layer: Interpreter, call: FunctionCall, inputs: Args, needs: Sequence[bool]
 ) -> CallResult | None:
@@ -64,10 +59,9 @@ def _attempt(
 
 
 def _concerns_layers_below(layer: Interpreter, inputs: Args) -> bool:
-    below = current_stack()[:-1]
-    if layer.below.order or private.dual_level() >= 0 or any(map(own_call_handler, below)):
+    if layer.below.order or private.dual_level() >= 0:
         return True
-    if any(each.key is TransformType.VMAP for each in below):
+    if any(each.traits.needs_calls for each in current_stack()[:-1]):
         return True
     with private.no_torch_function():
         return torch.is_grad_enabled() and any(

@@ -257,7 +257,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
     recorder: Recorder = layer.token.state
     if private.are_functorch_transforms_active():
         recorder.spoil("it reads a tensor's memory inside a torch.func transform")

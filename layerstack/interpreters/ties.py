@@ -12,9 +12,9 @@ with its last known values before each use of its source.
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +58,8 @@ class Ties:
     """A layer's `process`, which also keeps its tied copies up to date. See NOTE [Ties]."""
 
     def __init__(self, handlers: Handlers) -> None:
-        self._process, self._reveal = handlers.process, handlers.reveal
+        self._process = handlers.process
+        self._unwrap = handlers.unwrap_for_read or handlers.unwrap
         self._ties: dict[int, Tie] = {}
         self._loans: list[Loan] = []
         self._is_busy = False
@@ -84,9 +85,9 @@ class Ties:
         if self._loans and not self._is_busy:
             self._unwatched(lambda: run_on(layer, lambda: self._settle(layer, used)))
 
-    def reveal(self, layer: Interpreter, tensor: Tensor) -> Tensor:
+    def unwrap_for_read(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         self.settle(layer, (tensor,))
-        return self._reveal(layer, tensor)
+        return self._unwrap(layer, tensor)
 
     def __call__(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self._is_busy:
@@ -140,7 +141,7 @@ class Ties:
         return changed
 
     def _refresh(self, layer: Interpreter, loan: Loan) -> None:
-        loan.known.copy_(loan.copy.copy_(self._reveal(layer, loan.source)))
+        loan.known.copy_(loan.copy.copy_(self._unwrap(layer, loan.source)))
 
     def _settle(self, layer: Interpreter, used: Iterable[Tensor] | None) -> None:
         memories = None if used is None else set(map(memory_of, used))
@@ -161,9 +162,9 @@ class Ties:
                 run_on(layer.below, lambda: self._check_unchanged(layer, other))  # noqa: B023
 
     def _check_unchanged(self, layer: Interpreter, loan: Loan) -> None:
-        if not have_same_values(self._reveal(layer, loan.source), loan.known):
+        if not have_same_values(self._unwrap(layer, loan.source), loan.known):
             raise UnsupportedError(
-                f"{layer.key.value} cannot follow a write to a NumPy array.",
+                f"{layer.name} cannot follow a write to a NumPy array.",
                 "A second array showed the same elements of the tensor, and each is a copy here.",
                 "Take one array from the tensor, and slice that.",
             )
@@ -178,7 +179,7 @@ def ties_of(layer: Interpreter) -> Ties:
     ties = layer.handlers.process
     if not isinstance(ties, Ties):
         ties = Ties(layer.handlers)
-        layer.handlers = dataclasses.replace(layer.handlers, process=ties, reveal=ties.reveal)
+        layer.handlers = replace(layer.handlers, process=ties, unwrap_for_read=ties.unwrap_for_read)
     return ties
 
 

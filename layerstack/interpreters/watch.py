@@ -14,9 +14,7 @@ from typing import Any, TypeVar
 
 from torch.autograd.graph import Node
 
-from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter
-from layerstack.core.mode_stack import swap_mode
 from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.core.stack import current_stack, seat, top
 from layerstack.errors import SourceLine, user_line
@@ -85,8 +83,7 @@ class Watch(threading.local):
             self._is_muted = True
             if top() is None:
                 return fn(argument)
-            with private.no_torch_function():  # A Function's step comes from user code.
-                return swap_mode(None, lambda: layer.saved_keys.handler, lambda: fn(argument))
+            return layer.run_as_handler(fn, argument)  # A Function's step comes from user code.
         finally:
             self._is_muted = False
 
@@ -94,17 +91,15 @@ class Watch(threading.local):
 def run_watched(name: str, watcher: Watcher, fn: Callable[[], T]) -> T:
     """Call `fn` above a layer that tells `watcher` of each step."""
     watch = Watch(watcher, current_autograd_node())
-    plain = Handlers(
-        _send_to_next, _send_to_next, lambda _, tensor: tensor, new_state=lambda: watch
-    )
-    own = dataclasses.replace(watch.reporting(plain), unwatched=None)
+    layer = Interpreter.custom(CustomInterpreterMeta(name), new_state=lambda: watch)
+    layer = layer.with_handlers(process=watch.reporting(layer.handlers).process)
 
     def body(layer: Interpreter) -> T:
         outer = layer.watch
         layer.watch = watch.reporting if outer is None else lambda h: watch.reporting(outer(h))
         return fn()
 
-    return seat(Interpreter.custom(CustomInterpreterMeta(name), own), body)
+    return seat(layer, body)
 
 
 def as_step(op: Any, args: Args, kwargs: Kwargs, run: Callable[[], T]) -> T:
@@ -114,7 +109,3 @@ def as_step(op: Any, args: Args, kwargs: Kwargs, run: Callable[[], T]) -> T:
         if isinstance(watch := layer.token.state, Watch):
             run = functools.partial(watch.step, stack[-1], op, args, kwargs, run)
     return run()
-
-
-def _send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    return layer.below.handlers.process(layer.below, op, args, kwargs)

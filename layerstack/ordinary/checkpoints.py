@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.ops import Args
 from layerstack.core.stack import current_stack, floor_of, run_on, seat, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper
@@ -22,9 +22,8 @@ from layerstack.interpreters.autodiff.saved_tensors import for_level, with_hooks
 from layerstack.ordinary.swapped_modules import running_swaps
 from layerstack.private import Hooks, saved_tensors_hooks
 
-_REPEATABLE = (TransformType.VMAP, TransformType.GRAD, TransformType.JVP)
 # Owns no tensor, so every level keeps what it saves.
-_NOBODY = Token(TransformType.CUSTOM, None)
+_NOBODY = Token("nobody")
 
 
 class Held(NamedTuple):
@@ -37,11 +36,9 @@ def _owner() -> Token | None:
     """Return the level whose saved tensors are recomputed. None is the floor."""
     stack = current_stack()
     # Another layer may keep state that a second run would disturb, or not replay the generators.
-    if any(layer.key not in _REPEATABLE for layer in stack):
+    if not all(layer.traits.repeatable for layer in stack):
         return _NOBODY
-    return next(
-        (each.token for each in reversed(stack) if each.key is not TransformType.VMAP), None
-    )
+    return next((each.token for each in reversed(stack) if not each.traits.has_lanes), None)
 
 
 def region_hooks(hooks: Hooks) -> Hooks:
@@ -96,7 +93,7 @@ def _on_stack(layers: Sequence[Interpreter], owner: Token | None, fn: Callable[[
     wanted = [
         each
         for each in layers[shared:]
-        if each.key is TransformType.VMAP or each.token is owner or each.token.seats
+        if each.traits.has_lanes or each.token is owner or each.token.seats
     ]
     for layer in reversed(wanted):
         fn = functools.partial(_seated, layer, fn)

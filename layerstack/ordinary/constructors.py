@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.modes import REWRITES
+from layerstack.core.modes import Rewrites
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.ordinary.autograd.flags import make_leaf
 
@@ -59,6 +59,8 @@ def _from_data(place: int, name: str, func: Any, *args: Any, **kwargs: Any) -> A
     return make_leaf(build, **kwargs)
 
 
-REWRITES[torch.tensor] = REWRITES[torch.as_tensor] = functools.partial(_from_data, 0, "data")
-REWRITES[torch.asarray] = functools.partial(_from_data, 0, "obj")
-REWRITES[Tensor.new_tensor] = functools.partial(_from_data, 1, "data")
+REWRITES: Rewrites = {
+    **dict.fromkeys((torch.tensor, torch.as_tensor), functools.partial(_from_data, 0, "data")),
+    torch.asarray: functools.partial(_from_data, 0, "obj"),
+    Tensor.new_tensor: functools.partial(_from_data, 1, "data"),
+}

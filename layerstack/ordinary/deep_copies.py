@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.modes import REWRITES
+from layerstack.core.modes import Rewrites
 from layerstack.core.shape_dtype import extent
 from layerstack.core.stack import top
 from layerstack.core.wrapper import Wrapper
@@ -70,4 +70,4 @@ def _move_together(group: list[Copied]) -> None:
         assign_data(copy, view)
 
 
-REWRITES[Tensor.__deepcopy__] = _deep_copy
+REWRITES: Rewrites = {Tensor.__deepcopy__: _deep_copy}

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 
-from layerstack.core.stack import ON_START
 from layerstack.interpreters.vmap.queries import is_mapped
 
 
-def _introduce_mapped_tensors() -> None:
+def introduce_mapped_tensors() -> None:
     module: Any = sys.modules.get("transformers.utils.import_utils")
     original = getattr(module, "is_fake_tensor", None)
     if original is None or hasattr(original, "knows_mapped_tensors"):
@@ -29,6 +28,3 @@ def _introduce_mapped_tensors() -> None:
 
     vars(has_no_value)["knows_mapped_tensors"] = True
     module.is_fake_tensor = has_no_value
-
-
-ON_START.append(_introduce_mapped_tensors)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerstack.core.modes import REWRITES
+from layerstack.core.modes import Rewrites
 from layerstack.core.ops import tensors_in
 from layerstack.interpreters.vmap.queries import is_mapped, is_mapped_number
 from layerstack.ordinary.constructors import assemble
@@ -257,6 +257,9 @@ def _narrow(input: Tensor, dim: int, start: Tensor, length: int) -> Place:
     return _place(input, {dim: start + torch.arange(int(length), device=input.device)}, {})
 
 
-REWRITES[Tensor.__getitem__], REWRITES[Tensor.__setitem__] = _get, _set
-REWRITES[Tensor.select] = REWRITES[torch.select] = _at_mapped_position("index", _select)
-REWRITES[Tensor.narrow] = REWRITES[torch.narrow] = _at_mapped_position("start", _narrow)
+REWRITES: Rewrites = {
+    Tensor.__getitem__: _get,
+    Tensor.__setitem__: _set,
+    **dict.fromkeys((Tensor.select, torch.select), _at_mapped_position("index", _select)),
+    **dict.fromkeys((Tensor.narrow, torch.narrow), _at_mapped_position("start", _narrow)),
+}

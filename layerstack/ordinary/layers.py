@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from layerstack.core.modes import REWRITES
+from layerstack.core.modes import Rewrites
 from layerstack.core.ops import op_of
 from layerstack.core.stack import top
 from layerstack.core.wrapper import is_recorded
@@ -29,10 +29,6 @@ def _unchunked(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **({**kwargs, "options": None} if top() else kwargs))
 
 
-if hasattr(functional, "linear_cross_entropy"):
-    REWRITES[functional.linear_cross_entropy] = _unchunked
-
-
 def _with_statistics(overload: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Differentiate a norm's mean and deviation, which only a direct call of its kernel shows."""
     named = op_of(overload).bind(args, kwargs)
@@ -49,15 +45,17 @@ def _with_statistics(overload: Any, func: Any, *args: Any, **kwargs: Any) -> Any
     return results[0], *(with_value(y.detach(), z.reshape(y.shape).to(y.dtype)) for y, z in pairs)
 
 
-for _name in ("native_layer_norm", "native_group_norm", "native_batch_norm"):
-    _packet = getattr(aten, _name)
-    for _spelling in (getattr(torch, _name), _packet, _packet.default):
-        REWRITES[_spelling] = functools.partial(_with_statistics, _packet.default)
-
-
 # A sparse gradient has no fixed size to batch, so a vmap beneath the layer gets a dense one.
 register(
     lambda op, *args: aten.embedding_dense_backward(*args[:5]),
     aten.embedding_backward,
     when=lambda grad, indices, *options: options[-1] and (is_mapped(grad) or is_mapped(indices)),
 )
+
+REWRITES: Rewrites = {
+    spelling: functools.partial(_with_statistics, getattr(aten, name).default)
+    for name in ("native_layer_norm", "native_group_norm", "native_batch_norm")
+    for spelling in (getattr(torch, name), getattr(aten, name), getattr(aten, name).default)
+}
+if hasattr(functional, "linear_cross_entropy"):
+    REWRITES[functional.linear_cross_entropy] = _unchunked

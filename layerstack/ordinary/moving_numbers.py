@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from layerstack.core.modes import REWRITES, PythonApiMode
+from layerstack.core.modes import PythonApiMode, Rewrites
 from layerstack.core.ops import is_differentiable
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import ArgumentTypeError, is_users
@@ -109,4 +109,4 @@ def _spaced(func: Any, *args: Any, **kwargs: Any) -> Any:
     return points if out is None else out.resize_(points.shape).copy_(points)
 
 
-REWRITES[torch.linspace] = REWRITES[torch.logspace] = _spaced
+REWRITES: Rewrites = {torch.linspace: _spaced, torch.logspace: _spaced}

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from layerstack.core.interpreter import CustomInterpreterMeta
 from layerstack.core.ops import map_tensors
 from layerstack.core.stack import run_on, top
 from layerstack.core.wrapper import read
@@ -23,6 +22,6 @@ def on_plain_memory(native: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     layer = top()
     assert layer is not None
     # A tracer wraps nothing, and must learn that it cannot repeat the call.
-    while layer.level and not (isinstance(layer.meta, CustomInterpreterMeta) and layer.meta.traces):
+    while layer.level and not layer.traits.traces:
         layer = layer.below
     return run_on(layer, lambda: native(*args, **kwargs))

@@ -26,16 +26,17 @@ from torch.autograd import Function, forward_ad
 from torch.autograd.function import FunctionMeta
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.modes import REWRITES, Front
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.stack import ON_START, current_stack, with_grad_modes
+from layerstack.core.stack import current_stack, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.functions.nodes import Node
 from layerstack.functions.protocol import process_call
 from layerstack.functions.user_call import UserCall
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
+from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.watch import as_step
 from layerstack.ordinary.checkpoints import prepare_region, region_hooks
 from layerstack.ordinary.encoder import encode
@@ -118,9 +119,6 @@ def install_in_flex_attention() -> None:
         if not _installed_in_flex and hasattr(module, private.FLEX_DEVICE_CHECK):
             _patch(module, private.FLEX_DEVICE_CHECK, lambda original, *tensors: None)
             _installed_in_flex = True
-
-
-ON_START.extend((install, install_in_dynamo, install_in_flex_attention))
 
 
 def _patch(
@@ -298,8 +296,8 @@ def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:
 def _enter_grad_mode(original: Any, switch: Any) -> None:
     original(switch)
     for layer in current_stack() if torch.is_grad_enabled() else ():
-        if layer.key is TransformType.JVP:
-            layer.token.state.marks_outside = True
+        if layer.traits.uses_forward_ad:
+            autograd_state(layer.token).marks_outside = True
 
 
 # The deprecated `Variable`, which would set `requires_grad` with no call to be seen

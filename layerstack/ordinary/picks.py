@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.modes import REWRITES
+from layerstack.core.modes import Rewrites
 from layerstack.core.stack import top
 from layerstack.interpreters.ties import ties_of
 from layerstack.interpreters.vmap.queries import memory_of
@@ -57,6 +57,5 @@ def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _RESHAPES = (Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten, torch.flatten)
-REWRITES.update(
-    dict.fromkeys((*_RESHAPES, Tensor.contiguous, Tensor.ravel, torch.ravel), _view_or_copy)
-)
+_VIEW_OR_COPY = (*_RESHAPES, Tensor.contiguous, Tensor.ravel, torch.ravel)
+REWRITES: Rewrites = dict.fromkeys(_VIEW_OR_COPY, _view_or_copy)

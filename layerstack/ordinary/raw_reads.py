@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.modes import REWRITES
+from layerstack.core.modes import Rewrites
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import on_floor, run_on, top
 from layerstack.core.wrapper import RAW_READS, RAW_WRITES, is_recorded, raw_read, read
@@ -70,9 +70,13 @@ def _number(func: Any, tensor: Tensor) -> Any:
     return func(tensor)
 
 
-for _name in ("__bool__", "__float__", "__int__", "__index__", "__complex__"):
-    REWRITES[getattr(Tensor, _name)] = _number
-REWRITES[Tensor.__repr__] = _repr
-REWRITES.update({getattr(Tensor, name): _read for name in RAW_READS})
-REWRITES.update({getattr(Tensor, name): _write for name in RAW_WRITES})
-REWRITES[torch.tensor_split] = REWRITES[Tensor.tensor_split] = _split
+REWRITES: Rewrites = {
+    **{
+        getattr(Tensor, f"__{name}__"): _number
+        for name in ("bool", "float", "int", "index", "complex")
+    },
+    **{getattr(Tensor, name): _read for name in RAW_READS},
+    **{getattr(Tensor, name): _write for name in RAW_WRITES},
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split),
+    Tensor.__repr__: _repr,
+}

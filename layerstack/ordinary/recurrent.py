@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import TransformType
-from layerstack.core.modes import REWRITES, with_autocast
+from layerstack.core.modes import Rewrites, with_autocast
 from layerstack.core.ops import Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack
 from layerstack.core.wrapper import Wrapper
@@ -21,14 +20,12 @@ from layerstack.rules.composites import composite
 from layerstack.rules.nn.recurrent import NETWORKS, unroll
 from layerstack.rules.registry import each_op
 
-# These layers wrap even the tensors that torch makes on its way.
-_WRAPPING = (TransformType.GRAD, TransformType.JVP, TransformType.FUNCTIONALIZE)
-
 
 def _run_network(op: Op, *args: Any) -> Any:
     reads_memory = "batch_sizes" in op.parameters or not args[0].is_cpu
     if reads_memory and (
-        any(layer.key in _WRAPPING for layer in current_stack())
+        # These layers wrap even the tensors that torch makes on its way.
+        any(layer.traits.has_graph or layer.traits.defers_writes for layer in current_stack())
         or any(isinstance(x, Wrapper) for x in tensors_in(args))
     ):
         return unroll(op.overload, *args)
@@ -53,5 +50,5 @@ def _autocast_network(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-for _func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
-    REWRITES[_func] = _autocast_network
+_NETWORK_CALLS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+REWRITES: Rewrites = dict.fromkeys(_NETWORK_CALLS, _autocast_network)

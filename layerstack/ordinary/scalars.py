@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.interpreter import Interpreter, RandomnessType, TransformType
+from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.keys import LocalKeys
 from layerstack.core.mode_stack import swap_mode
-from layerstack.core.modes import ON_DIVERGENCE, REWRITES, Front
+from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
-from layerstack.core.stack import current_stack, top
+from layerstack.core.stack import current_stack, run_on, top
 from layerstack.errors import LoopWarning, warn
+from layerstack.interpreters.vmap.layer import meta_of
 from layerstack.interpreters.vmap.queries import is_mapped_number, memory_of
 from layerstack.ordinary.autograd.flags import make_leaf
-from layerstack.ordinary.autograd.levels import below, value_of
+from layerstack.ordinary.autograd.levels import value_of
 from layerstack.ordinary.moving_numbers import constant, unrecorded
 
 aten = torch.ops.aten
@@ -69,7 +70,7 @@ class _Unsuited(BaseException):
     """Running the call several times would not give each lane what it gets in a loop."""
 
 
-def _rescue(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def once_per_value(func: Any, args: Args, kwargs: Kwargs) -> Any:
     numbers = [t for t in tensors_in((args, kwargs)) if is_mapped_number(t)]
     name = getattr(func, "__name__", "")
     if not numbers or name.startswith("__") or name in ("item", "is_nonzero"):
@@ -101,7 +102,7 @@ class _Cases:
     ) -> None:
         self._func, self._args, self._kwargs, self._writes = func, args, kwargs, writes
         self._numbers = {id(t) for t in numbers}
-        modes = [getattr(layer.meta, "randomness", None) for layer in current_stack()]
+        modes = [meta_of(layer).randomness for layer in current_stack() if layer.traits.has_lanes]
         self._may_draw = RandomnessType.SAME not in modes
 
     def run(self, answers: dict[int, Any], lanes: Tensor | None) -> Any:
@@ -174,12 +175,13 @@ def _of_all_lanes(tensor: Tensor) -> list[Any]:
     layer = top()
     if layer is None:
         return tensor.flatten().tolist()
-    if layer.key is TransformType.VMAP:
+    if layer.traits.has_lanes:
         value = value_of(layer, tensor)
-        return below(layer, lambda: _of_all_lanes(value))
-    return below(layer, lambda: _of_all_lanes(layer.handlers.reveal(layer, tensor)))
+        return run_on(layer.below, lambda: _of_all_lanes(value))
+    return run_on(layer.below, lambda: _of_all_lanes(layer.unwrap_for_read(tensor)))
 
 
-REWRITES[torch.full] = REWRITES[torch.full_like] = functools.partial(_full, 1)
-REWRITES[Tensor.new_full] = functools.partial(_full, 2)
-ON_DIVERGENCE.append(_rescue)
+REWRITES: Rewrites = {
+    **dict.fromkeys((torch.full, torch.full_like), functools.partial(_full, 1)),
+    Tensor.new_full: functools.partial(_full, 2),
+}

@@ -13,9 +13,9 @@ from torch.fx import GraphModule
 from typing_extensions import ParamSpec
 
 from layerstack import passes, private
+from layerstack.core.interpreter import install
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.spelling import describe
-from layerstack.core.stack import get_ready
 from layerstack.errors import (
     ArgumentTypeError,
     RetraceWarning,
@@ -50,7 +50,7 @@ class Jitted(Generic[P, R]):
     """A function with its traces."""
 
     def __init__(self, fn: Callable[P, R], backend: Backend) -> None:
-        get_ready()  # So that the first call pays only for its own trace.
+        install()  # So that the first call pays only for its own trace.
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._backend = fn, backend
         self._entries: dict[Hashable, tuple[Compiled, ...]] = {}

@@ -27,10 +27,10 @@ from layerstack import private
 from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.graphs.cache_keys import SCALARS, frozen, is_array
 from layerstack.graphs.tensors import is_plain
-from layerstack.interpreters.custom import Definition
 from layerstack.ordinary.substitution import own_table, same_substitutes
 from layerstack.tracing.bytecode import names_given_to, names_in, names_read
 from layerstack.transforms.custom import Transform
+from layerstack.transforms.custom_layer import Definition
 
 MAX_OBJECTS = 50_000
 MAX_ITEMS = 256

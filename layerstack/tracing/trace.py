@@ -13,16 +13,15 @@ from torch import Generator, Tensor, nn
 from torch.fx import Graph
 
 from layerstack import private
-from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Traits
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine, user_line
-from layerstack.functions.protocol import HandlersWithCalls
 from layerstack.graphs.cache_keys import SCALARS, frozen
 from layerstack.graphs.functions import record_call
 from layerstack.graphs.graph import info, set_line
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.python_api import CallWatch
-from layerstack.graphs.recorder import Recorder, Refusal, process, reveal, send_to_next
+from layerstack.graphs.recorder import Recorder, Refusal, process, send_to_next, unwrap_for_read
 from layerstack.graphs.tensors import Untraceable
 from layerstack.tracing.containers import write_back
 from layerstack.tracing.owners import check_owners
@@ -109,10 +108,17 @@ def trace(
 
 
 def _layer(recorder: Recorder) -> Interpreter:
-    handlers = HandlersWithCalls(
-        process, send_to_next, reveal, new_state=lambda: recorder, process_call=record_call
+    return Interpreter.custom(
+        CustomInterpreterMeta("jit"),
+        process=process,
+        send_to_next=send_to_next,
+        unwrap_for_read=unwrap_for_read,
+        process_call=record_call,
+        is_recording=lambda _: not recorder.spoiled,
+        stop_recording=lambda _, reason: recorder.spoil(reason),
+        traits=Traits(follows_ops=True, needs_calls=True, traces=True),
+        new_state=lambda: recorder,
     )
-    return Interpreter.custom(CustomInterpreterMeta("jit", traces=True), handlers)
 
 
 def _with_aliases(recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:

@@ -134,8 +134,7 @@ def with_axis(
             "Export the part of the program that needs no mesh.",
         )
     for layer in current_stack():  # For the same reason, jit must run this call as plain Python.
-        if spoil := getattr(layer.token.state, "spoil", None):
-            spoil("it maps over a mesh (jit the parts that need none)")
+        layer.handlers.stop_recording(layer, "it maps over a mesh (jit the parts that need none)")
     ranks = ranks_of(mesh.get_group(name if mesh.ndim > 1 else None), mesh.device_type)
     shard = Shard(ranks, size, randomness)
     axis = dataclasses.replace(axis, shard=shard)

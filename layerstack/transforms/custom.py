@@ -13,10 +13,10 @@ from layerstack.core.ops import Op
 from layerstack.core.spelling import describe
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError, ArgumentTypeError
-from layerstack.interpreters.custom import Definition, Handler, Paired, unwrap, wrap
 from layerstack.rules.registry import each_op
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, named_after
+from layerstack.transforms.custom_layer import Definition, Handler, Paired, paired, wrap
 from layerstack.transforms.functionalize import functionalize
 
 H = TypeVar("H", bound=Handler)
@@ -81,7 +81,7 @@ class Transform:
                     options = {name: _with_wrappers(layer, arg) for name, arg in kwargs.items()}
                 # See NOTE [What a handler never sees]. The arguments count as captured.
                 result = functionalize(lambda: func(*inputs, **options))()
-                return trees.map_tensors(lambda t: unwrap(layer.token, t), result)
+                return trees.map_tensors(lambda t: paired(layer.token, t), result)
 
             return definition.run(body)
 
@@ -125,7 +125,7 @@ def _with_wrappers(layer: Interpreter, argument: Any) -> Any:
         if isinstance(leaf, Paired):
             if not isinstance(leaf.value, Tensor):
                 raise ArgumentTypeError(
-                    f"{layer.token.state} cannot use one of its arguments.",
+                    f"{layer.name} cannot use one of its arguments.",
                     f"The value of a Paired is {describe(leaf.value)}.",
                     "Pair each tensor on its own; extend.map_leaves goes through containers.",
                 )

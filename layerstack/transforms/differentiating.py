@@ -10,7 +10,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.stack import seat, with_grad_modes
-from layerstack.interpreters.autodiff.tracked import untrack
+from layerstack.interpreters.autodiff.tracked import autograd_state, untrack
 from layerstack.transforms import trees
 
 T = TypeVar("T")
@@ -27,14 +27,14 @@ def differentiate(
     `arguments` holds the function's tensors that are not differentiated, but may be written.
     """
     meta: Any = layer.meta
-    lifts = layer.token.state
+    state = autograd_state(layer.token)
 
     def run() -> T:
         try:
-            lifts.arguments = {id(t): t for t in _tensors_among(arguments)}
+            state.arguments = {id(t): t for t in _tensors_among(arguments)}
             return with_grad_modes(*modes, lambda: seat(layer, body))
         finally:
-            lifts.clear()
+            state.clear()
 
     if not meta.prev_inference_mode:
         return run()
@@ -61,7 +61,7 @@ def own_copies(vectors: Sequence[Any]) -> list[Any]:
 
 def as_lifted(token: Token, leaf: Any) -> Any:
     """Return the wrapper that holds a result's derivative, if it is an outside tensor."""
-    return token.state.wrappers.get(id(leaf), leaf)
+    return autograd_state(token).wrappers.get(id(leaf), leaf)
 
 
 def released(token: Token, tree: Any) -> Any:

@@ -16,7 +16,7 @@ from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
 from layerstack.interpreters.autodiff.jvp import make_duals, tangent_of
-from layerstack.interpreters.autodiff.tracked import untrack
+from layerstack.interpreters.autodiff.tracked import autograd_state, untrack
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Function,
@@ -57,7 +57,7 @@ def push(
     outer_modes = private.is_fwd_grad_enabled(), torch.is_inference_mode_enabled()
     layer = Interpreter.jvp(*outer_modes, torch.is_grad_enabled())
     token = layer.token
-    token.state.marks_outside = torch.is_grad_enabled()
+    autograd_state(token).marks_outside = torch.is_grad_enabled()
     primals = [_fit_for_a_tangent(p) for p in primals]
 
     def body(layer: Interpreter) -> Pushed:
@@ -134,7 +134,7 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     That function reuses what was computed here, so it suits many directions at one point.
     """
     # Here, to keep the machinery for Functions out of `import layerstack`.
-    from layerstack.functions.transposing import ALWAYS_RECORDING
+    from layerstack.functions.cuts import uncut_handlers
 
     tape = RecordedForward("linearize", func, primals, has_aux=False)
     slots = [i for i, leaf in enumerate(tape.outputs) if is_differentiable(leaf)]
@@ -150,7 +150,9 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     def pull(*cotangents: Tensor) -> list[Tensor]:
         return tape.pull(spread(cotangents), retain_graph=True, create_graph=True)
 
-    transpose = RecordedForward("linearize", pull, ones, has_aux=False, handlers=ALWAYS_RECORDING)
+    transpose = RecordedForward(
+        "linearize", pull, ones, has_aux=False, handlers=uncut_handlers(is_transposed=True)
+    )
     transpose.watch_for_writes()
 
     @private.uncompiled

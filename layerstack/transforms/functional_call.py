@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from layerstack import private
+from layerstack.core.interpreter import install
 from layerstack.core.spelling import describe
-from layerstack.core.stack import get_ready
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
 from layerstack.ordinary.substitution import ABSENT, Substitution, current_view, has_setter
 
@@ -36,7 +36,7 @@ def functional_call(
     as before afterwards, whatever happens.
     """
     _check_replaceable(module, torch.jit.ScriptModule | nn.DataParallel)
-    get_ready()
+    install()
     given = _merged(parameter_and_buffer_dicts)
     args = () if args is None else args if isinstance(args, tuple) else (args,)
     modules = dict(module.named_modules(remove_duplicate=False))

@@ -7,7 +7,7 @@ from typing import Any
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import seat
-from layerstack.interpreters.functionalize.layer import reveal
+from layerstack.interpreters.functionalize.layer import functionalize_state, unwrap
 from layerstack.interpreters.ties import settle_loans
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, check_choice, named_after
@@ -24,7 +24,7 @@ def functionalize(func: Function, *, remove: str = "mutations") -> Function:
     @named_after(func)
     def pure(*args: Any, **kwargs: Any) -> Any:
         layer = Interpreter.functionalize(add_back_views=remove == "mutations")
-        arguments = layer.token.state
+        arguments = functionalize_state(layer)
 
         def body(layer: Interpreter) -> Any:
             with private.no_torch_function():
@@ -33,7 +33,7 @@ def functionalize(func: Function, *, remove: str = "mutations") -> Function:
                 )
             result = func(*inputs, **options)
             settle_loans(layer)
-            result = trees.map_tensors(lambda t: reveal(layer, t), result)
+            result = trees.map_tensors(lambda t: unwrap(layer, t), result)
             arguments.write_back(layer)
             return result
 

@@ -18,7 +18,7 @@ from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.axes import Axis, named_layer
 from layerstack.interpreters.vmap.batched_tensor import batch
-from layerstack.interpreters.vmap.layer import check_handled_errors, lanes_of
+from layerstack.interpreters.vmap.layer import check_handled_errors, lanes_of, vmap_state
 from layerstack.interpreters.vmap.reruns import Rerun, Rewinds, Split
 from layerstack.interpreters.vmap.writes_once import WritesOnce
 from layerstack.rules.batched import Batched, lanes_first
@@ -100,7 +100,7 @@ class VmapCall:
         rerun, is_group = None, group is not None
         if self.may_split or self.chunk_size is not None:
             mapped = [x.value for x in inputs if isinstance(x, Batched)]
-            rerun = layer.token.state.rerun = Rerun(
+            rerun = vmap_state(layer).rerun = Rerun(
                 self.rewinds, mapped, self.may_split, is_group, self.once
             )
 
@@ -120,7 +120,7 @@ class VmapCall:
             if rerun is None or rerun.outcomes is None or not isinstance(error, Split | Exception):
                 raise
         finally:
-            layer.token.state.failures.clear()  # Their tracebacks refer to the layer.
+            vmap_state(layer).failures.clear()  # Their tracebacks refer to the layer.
             if rerun is not None:
                 rerun.finish()
         if rerun is None or (outcomes := rerun.outcomes) is None:

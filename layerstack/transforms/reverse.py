@@ -15,7 +15,7 @@ from layerstack.core.spelling import describe
 from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff import grad as grad_layer  # noqa: F401  # Enters its handlers.
-from layerstack.interpreters.autodiff.tracked import track, untrack
+from layerstack.interpreters.autodiff.tracked import autograd_state, track, untrack
 from layerstack.ordinary.autograd.engine import Pass, run_engine
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
@@ -58,7 +58,7 @@ class RecordedForward:
                 self._inputs = [track(primal, token) for primal in self.primals]
                 for variable in self._inputs:
                     variable.requires_grad = True
-            token.state.variables = self._inputs
+            autograd_state(token).variables = self._inputs
             result = func(*trees.unflatten(self.primal_structure, self._inputs))
             output, aux = split_aux(who, result, has_aux)
             leaves, self.output_structure = trees.flatten(output)
@@ -71,7 +71,7 @@ class RecordedForward:
                     for i, y in enumerate(leaves)
                     if owns(layer, y) and (y.grad_fn is not None or y.requires_grad)
                 }
-            self._captured = list(token.state.wrappers.values())
+            self._captured = list(autograd_state(token).wrappers.values())
             self.outputs = [untrack(token, leaf) for leaf in leaves]
             self.aux = released(token, aux)
 

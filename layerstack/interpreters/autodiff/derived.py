@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost, is_recorded
@@ -43,7 +43,7 @@ def _may_move(layer: Interpreter, x: torch.Tensor) -> bool:
 
 def _keeps_strides(layer: Interpreter) -> bool:
     """Tell whether a kernel is sure to get its operands laid out as `layer` sees them."""
-    while layer.key in (TransformType.GRAD, TransformType.JVP, TransformType.VMAP):
+    while layer.traits.repeatable:
         layer = layer.below
     return not layer.level and not private.is_making_fx()
 
@@ -65,7 +65,7 @@ def floor_records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
     if not any(innermost(x).requires_grad for x in tensors_in((args, kwargs))):
         return False
     while layer.level:
-        if not getattr(layer.meta, "prev_grad_mode", True):
+        if not layer.outer_grad_modes[0]:
             return False
         layer = layer.below
     return torch.is_grad_enabled()

@@ -10,9 +10,8 @@ import torch
 from torch.autograd import forward_ad
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import Interpreter, install
 from layerstack.core.ops import Args, Kwargs, tensors_in
-from layerstack.core.stack import get_ready
 from layerstack.core.wrapper import innermost
 from layerstack.errors import TransformError
 
@@ -27,7 +26,7 @@ def with_dual_level(fn: Callable[[], T]) -> T:
     """Call `fn` while a level is open."""
     global _is_ours
     user = object()
-    get_ready()  # From here on, a thread that leaves the level goes through `exit_when_unused`.
+    install()  # From here on, a thread that leaves the level goes through `exit_when_unused`.
     try:
         with _lock:
             _users.add(user)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from layerstack import private
-from layerstack.core import keys
-from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.wrapper import is_recorded
@@ -19,11 +18,9 @@ from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.grad_mode import with_outer_grad_mode
 from layerstack.interpreters.autodiff.jvp import unpack
 from layerstack.interpreters.autodiff.tracked import (
-    AutogradState,
     TrackedTensor,
     lift,
     record,
-    reveal,
     send_down,
 )
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
@@ -56,9 +53,6 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if meta.prev_grad_mode:
         return send_down(layer, op, args, kwargs)
     return with_outer_grad_mode(layer, send_down, layer, op, args, kwargs)
-
-
-HANDLERS[TransformType.GRAD] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, AutogradState)
 
 
 def _check_sparse_constructor(gradient: Tensor) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.wrapper import Wrapper
 
 T = TypeVar("T")
@@ -49,14 +49,10 @@ def with_outer_grad_mode(layer: Interpreter, fn: Callable[..., T], /, *args: Any
         private.set_grad_enabled(True)
 
 
-def is_forward_mode(layer: Interpreter) -> bool:
-    return layer.key is TransformType.JVP or getattr(layer.meta, "differentiates", False)
-
-
 def may_have_tangent(tensor: Tensor) -> bool:
     """Tell whether a running forward-mode layer has wrapped this tensor, at any depth."""
     while isinstance(tensor, Wrapper):
-        if any(map(is_forward_mode, tuple(tensor.token.seats))):
+        if any(layer.traits.forward_mode for layer in tuple(tensor.token.seats)):
             return True
         tensor = tensor.value
     return False

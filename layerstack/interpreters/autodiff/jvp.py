@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from layerstack import private
-from layerstack.core import keys
-from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
-from layerstack.core.modes import swap_to_own_keys, under, with_own_keys
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import run_with_own_keys, under, with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import owns
@@ -25,11 +24,9 @@ from layerstack.interpreters.autodiff.forward_ops import (
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
 from layerstack.interpreters.autodiff.late_leaves import allow_writes
 from layerstack.interpreters.autodiff.tracked import (
-    AutogradState,
     TrackedTensor,
     lift,
     record,
-    reveal,
     send_down,
     track,
     untrack,
@@ -92,9 +89,6 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return with_grad_modes(is_grad_enabled(), False, lambda: send(layer, op, args, kwargs))
 
 
-HANDLERS[TransformType.JVP] = Handlers(process, send_to_next, reveal, keys.AUTOGRAD, AutogradState)
-
-
 def make_duals(
     layer: Interpreter, primals: Sequence[Tensor], tangents: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -105,13 +99,13 @@ def make_duals(
         pairs = zip(primals, tangents, strict=True)
         return [private.make_dual(track(p, token), track(t, token), level) for p, t in pairs]
 
-    return swap_to_own_keys(layer, send_to_next, pair)
+    return run_with_own_keys(layer, pair)
 
 
 def tangent_of(layer: Interpreter, wrapper: Tensor) -> Tensor | None:
     """From user code with `layer` on top, return a wrapper's tangent as the layer below sees it."""
-    tangent = swap_to_own_keys(
-        layer, send_to_next, lambda: private.unpack_dual(wrapper, private.dual_level())[1]
+    tangent = run_with_own_keys(
+        layer, lambda: private.unpack_dual(wrapper, private.dual_level())[1]
     )
     return (
         None if tangent is None or type(tangent) is ZeroTangent else untrack(layer.token, tangent)

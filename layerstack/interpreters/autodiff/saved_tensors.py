@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Token, TransformType
+from layerstack.core.interpreter import Token
 from layerstack.core.keys import AUTOGRAD
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Back
@@ -137,7 +137,7 @@ def _is_differentiated(plain: Tensor) -> bool:
 
 
 def _is_traced() -> bool:
-    return any(layer.key is TransformType.CUSTOM for layer in current_stack())
+    return any(layer.traits.follows_ops for layer in current_stack())
 
 
 def rewrapper(wrapper: Wrapper) -> Callable[[Tensor], Tensor]:

@@ -26,8 +26,6 @@ from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
 from layerstack.private import base_of, saved_tensors_hooks
 
 _DETACH = torch.ops.aten.detach.default
-# Other ways to record an op from outside aten. Each may return NotImplemented.
-CUSTOM_OPS: list[OpHandler] = []
 
 
 class TrackedTensor(Wrapper):
@@ -78,17 +76,22 @@ class AutogradState:
         self.overwritten = set()
 
 
+def autograd_state(token: Token) -> AutogradState:
+    assert isinstance(token.state, AutogradState)
+    return token.state
+
+
 def lift(token: Token, tensor: Tensor) -> TrackedTensor:
     if isinstance(tensor, TrackedTensor) and tensor.token is token:
         return tensor
-    lifts = token.state
-    wrapper: TrackedTensor | None = lifts.wrappers.get(id(tensor))
+    state = token.state
+    wrapper: TrackedTensor | None = state.wrappers.get(id(tensor))
     if wrapper is None:
-        if lifts.overwritten and private.storage_id(innermost(tensor)) in lifts.overwritten:
+        if state.overwritten and private.storage_id(innermost(tensor)) in state.overwritten:
             raise _overlap_error(token)
-        wrapper = track(tensor, token, captured=id(tensor) not in lifts.arguments)
-        lifts.wrappers[id(tensor)] = wrapper
-    is_unmarked = lifts.marks_outside and tensor.requires_grad and not wrapper.requires_grad
+        wrapper = track(tensor, token, captured=id(tensor) not in state.arguments)
+        state.wrappers[id(tensor)] = wrapper
+    is_unmarked = state.marks_outside and tensor.requires_grad and not wrapper.requires_grad
     if is_unmarked and not _is_tracked(tensor):
         wrapper.requires_grad = True
     return wrapper
@@ -105,10 +108,6 @@ def untrack(token: Token, tensor: Tensor) -> Tensor:
     if isinstance(tensor, TrackedTensor) and tensor.token is token:
         return tensor.value
     return tensor
-
-
-def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
-    return untrack(layer.token, tensor)
 
 
 def record(
@@ -135,9 +134,9 @@ def record(
         lifted, options = map_tensors(lambda t: lift(token, t), (args, kwargs))
     back = layer.handlers.send_to_next
     if not op.is_builtin:
-        for handler in CUSTOM_OPS:
-            if (results := handler(layer, op, lifted, options)) is not NotImplemented:
-                return op.hand_back(args, kwargs, results)
+        handler = layer.handlers.process_custom_op
+        if handler and (results := handler(layer, op, lifted, options)) is not NotImplemented:
+            return op.hand_back(args, kwargs, results)
         back = _under_current_modes(back, op)
     if op.writes:
         _check_writes(layer, op, lifted, options, is_differentiated)
@@ -213,44 +212,44 @@ def _check_writes(
         check_write(op, target, is_constant)
         if op.updates_statistics or op.is_inplace_view:
             continue
-        lifts = layer.token.state
-        if not target.captured and not _is_argument(lifts, target):
+        state = layer.token.state
+        if not target.captured and not _is_argument(state, target):
             continue
         sources = [t for t in tensors_in((args, kwargs)) if t is not target]
         is_tracked = torch.is_grad_enabled() and any(is_differentiated(layer, t) for t in sources)
         if is_tracked and target.captured:
             raise CapturedWriteError(
-                f"{layer.key.value} cannot run {op} here.",
+                f"{layer.name} cannot run {op} here.",
                 f"It writes a differentiated value into a tensor of shape {tuple(target.shape)} "
                 "from outside the function, where the derivative would be lost.",
                 "Write a detached value, make the tensor inside the function, or pass it as an "
                 "argument.",
             )
-        _note_write_to_aliases(lifts, target, is_tracked)
+        _note_write_to_aliases(state, target, is_tracked)
 
 
-def _is_argument(lifts: AutogradState, tensor: TrackedTensor) -> bool:
+def _is_argument(state: AutogradState, tensor: TrackedTensor) -> bool:
     """Whether this is an argument that is not differentiated, or a view of one."""
     base = base_of(tensor)
-    return id(untrack(tensor.token, tensor if base is None else base)) in lifts.arguments
+    return id(untrack(tensor.token, tensor if base is None else base)) in state.arguments
 
 
-def _note_write_to_aliases(lifts: AutogradState, target: TrackedTensor, is_tracked: bool) -> None:
+def _note_write_to_aliases(state: AutogradState, target: TrackedTensor, is_tracked: bool) -> None:
     """Outside tensors that share memory have separate wrappers; autograd must see each change."""
     storage, base = private.storage_id(innermost(target)), base_of(target)
-    for other in (*lifts.variables, *lifts.wrappers.values()):
+    for other in (*state.variables, *state.wrappers.values()):
         is_separate = other is not target and other is not base
         if is_separate and private.storage_id(innermost(other)) == storage:
             if is_tracked:
                 raise _overlap_error(target.token)
             torch.autograd.graph.increment_version(other)
     if is_tracked:
-        lifts.overwritten.add(storage)
+        state.overwritten.add(storage)
 
 
 def _overlap_error(token: Token) -> CapturedWriteError:
     return CapturedWriteError(
-        f"{token.key.value} cannot follow a write into an argument.",
+        f"{token.name} cannot follow a write into an argument.",
         "A differentiated value is written into it, and another tensor from outside the function "
         "shares its memory. That one would have the value but not its derivative.",
         "Take the second view inside the function, or pass a clone.",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
-from layerstack.core.modes import swap_to_own_keys, under
+from layerstack.core.modes import run_with_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.shape_dtype import extent
 from layerstack.core.stack import with_grad_modes
@@ -131,7 +131,7 @@ def natively(layer: Interpreter, fn: Callable[[], T]) -> T:
     before = private.reapplies_views()
     try:
         private.set_reapply_views(meta.add_back_views)
-        return swap_to_own_keys(layer, _send_values, fn)
+        return run_with_own_keys(layer, fn, _send_values)
     finally:
         private.set_reapply_views(before)
 

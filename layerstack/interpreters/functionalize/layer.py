@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core import keys
-from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, TransformType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_of, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
@@ -117,7 +116,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    values, options = map_tensors(lambda t: reveal(layer, t), (args, kwargs))
+    values, options = map_tensors(lambda t: unwrap(layer, t), (args, kwargs))
     results = layer.below.handlers.process(layer.below, op, values, options)
     if op.is_view or any(op.returned_parameters):
         return results
@@ -126,7 +125,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return map_tensors(lambda value: _wrap_new(layer, value, next(layouts, None)), results)
 
 
-def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+def unwrap(layer: Interpreter, tensor: Tensor) -> Tensor:
     if type(tensor) is FunctionalTensor and tensor.detached and tensor.detached.lost_derivative:
         raise UnsupportedError(
             "functionalize cannot use this tensor here.",
@@ -137,21 +136,21 @@ def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
     return value_in(layer.token, tensor)
 
 
-def _reveal_memory(layer: Interpreter, tensor: Tensor) -> Tensor:
+def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
     for memory in _arguments_reached_from_outside(layer, (tensor,), {}):
         _write_back(layer, memory)
-    return reveal(layer, tensor)
+    return unwrap(layer, tensor)
 
 
-def _lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
+def lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
     """A write replaces a value, so the value's own memory would not show it."""
     is_array = "storage" not in method
     return ties_of(layer).lend(layer, tensor, value) if is_array and owns(layer, tensor) else value
 
 
-HANDLERS[TransformType.FUNCTIONALIZE] = Handlers(
-    process, send_to_next, _reveal_memory, keys.FUNCTIONALIZE, FunctionalizeState, lend=_lend
-)
+def functionalize_state(layer: Interpreter) -> FunctionalizeState:
+    assert isinstance(layer.token.state, FunctionalizeState)
+    return layer.token.state
 
 
 def _has_overlap(op: Op, args: Args, kwargs: Kwargs) -> bool:
@@ -179,7 +178,7 @@ def _call_natively(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> An
         if tensor is args[0]:  # It may be viewed or written, even if it has lost a derivative.
             value_in(layer.token, tensor)
         else:
-            reveal(layer, tensor)
+            unwrap(layer, tensor)
         return tensor.native if owns(layer, tensor) else tensor
 
     natives, options = map_tensors(native, (args, kwargs))
@@ -241,7 +240,7 @@ def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
         target.become(_wrap_new(layer, value, Layout.of(target)))
         return cast(Tensor, target)
     if (source := arguments.source_of(target)) is not None:
-        rest = map_tensors(lambda t: reveal(layer, t), args[1:])
+        rest = map_tensors(lambda t: unwrap(layer, t), args[1:])
         arguments.repeats.append(functools.partial(op.call, source, *rest, **kwargs))
     return reshape_keeping_views(layer, op, args, kwargs, process)
 

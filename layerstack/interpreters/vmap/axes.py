@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.interpreter import Interpreter, RandomnessType, Token, TransformType
+from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.errors import UnsupportedError
@@ -45,8 +45,8 @@ def named_layer(axis: Axis, size: int, randomness: RandomnessType) -> Interprete
     plain = Interpreter.vmap(size, randomness)
     state = NamedState()
     state.axis = axis
-    handlers = dataclasses.replace(plain.handlers, process=process)
-    return Interpreter(plain.key, plain.meta, Token(TransformType.VMAP, state), handlers)
+    plain.token.state = state
+    return plain.with_handlers(process=process)
 
 
 def axis_of(layer: Interpreter) -> Axis | None:

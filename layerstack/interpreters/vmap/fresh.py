@@ -111,7 +111,7 @@ def _with_history_of(like: Tensor, layer: Interpreter, view: BatchedTensor) -> B
     def leaf() -> Tensor:
         return view.value.detach().requires_grad_(requires_grad)
 
-    return view.like(under(layer.below, run_on, layer.below, leaf))
+    return view.like(run_on(layer.below, leaf))
 
 
 class FreshTensors:

@@ -11,11 +11,8 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import (
-    HANDLERS,
-    Handlers,
     Interpreter,
     RandomnessType,
-    TransformType,
     VmapInterpreterMeta,
 )
 from layerstack.core.modes import REWRITES, under
@@ -68,7 +65,7 @@ class VmapState:
 
     def __init__(self) -> None:
         self.fresh = FreshTensors()
-        self.looped: set[Op] = set()
+        self.looped: set[Op | str] = set()
         # Set if the function runs more than once, on chunks or groups of the lanes.
         self.rerun: Rerun | None = None
         # The ops that raised for all lanes what a loop may raise for only some.
@@ -85,7 +82,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
                 result = below.handlers.process(below, op, values, kwargs)
                 if result.is_contiguous():
                     return batch(Batched(result), layer.token)
-                if not _may_be_scrambled(Batched(result), _unwrap(layer, op, args, kwargs)[0]):
+                if not _may_be_scrambled(Batched(result), _operands_of(layer, op, args, kwargs)[0]):
                     return _wrap_new(layer, Batched(result))
         if op.is_inplace_view:
             return _reshape(layer, op, args, kwargs)
@@ -119,7 +116,7 @@ def note_shared_writes(layer: Interpreter, writer: object, targets: Sequence[Ten
             under(layer.below, rerun.once.note, writer, target)
 
 
-def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
+def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
     lanes = run_on(layer, lambda: lanes_of(layer, tensor))
     if not isinstance(lanes, Batched):
         return lanes
@@ -131,7 +128,7 @@ def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
         raise
 
 
-def _lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
+def lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
     """Lend a copy of a tensor whose lanes have, or may yet get, memory of their own."""
     is_lanes = value is not tensor
     if is_lanes or ("storage" not in method and tensor in layer.token.state.fresh):
@@ -139,8 +136,10 @@ def _lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Ten
     return value
 
 
-# Sending an op on is all that this layer does with it: the rule is what unwraps and wraps.
-HANDLERS[TransformType.VMAP] = Handlers(process, process, reveal, new_state=VmapState, lend=_lend)
+def vmap_state(layer: Interpreter) -> VmapState:
+    state = layer.token.state
+    assert isinstance(state, VmapState)
+    return state
 
 
 def meta_of(layer: Interpreter) -> VmapInterpreterMeta:
@@ -181,7 +180,9 @@ def _aligned_values(layer: Interpreter, args: Args) -> list[Any] | None:
     return None if rank < shared_rank or (mixed and rank == 0) else values
 
 
-def _unwrap(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, bool]:
+def _operands_of(
+    layer: Interpreter, op: Op, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs, bool]:
     """Return the arguments as a rule takes them, and whether any is batched."""
     token = layer.token
     fresh = token.state.fresh
@@ -203,7 +204,7 @@ def _unwrap(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> tuple[Arg
 
 def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Try each way of batching the op, until one takes the call."""
-    operands, options, batched = _unwrap(layer, op, args, kwargs)
+    operands, options, batched = _operands_of(layer, op, args, kwargs)
     draws = op.is_random or plan[0].kind == "random rule"
     if not batched and (not draws or _draws_nothing(op, args)):
         if op.is_composite:
@@ -223,7 +224,7 @@ def _follow(layer: Interpreter, plan: tuple[Entry, ...], op: Op, args: Args, kwa
             if not differs and kind != "random rule":
                 return _run_shared(layer, op, args, kwargs)
         if op.writes and differs and _prepare_writes(layer, op, args, kwargs):
-            operands, options, batched = _unwrap(layer, op, args, kwargs)
+            operands, options, batched = _operands_of(layer, op, args, kwargs)
         if kind == "rule":
             if not batched:
                 continue
@@ -297,7 +298,7 @@ def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
         return reshape_keeping_views(layer, op, args, kwargs, process)
     if op.name == "set_" and not any(map(is_recorded, tensors_in(args))):
         assign = functools.partial(REWRITES[Tensor.set_], Tensor.set_, *args, **kwargs)
-        under(layer, run_on, layer, assign)  # As for a wrapper, whose method is ours.
+        run_on(layer, assign)  # As for a wrapper, whose method is ours.
         return target
     # A shared tensor can take the shape of a batched one, which is all that `resize_as_` reads.
     if op.name == "resize_as_":
@@ -312,7 +313,7 @@ def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
         fresh.set_stand_in(target, lanes)
     elif is_fresh and is_view and op.functional:
         fresh.note_reshape(op.functional, args, kwargs, _alias_below(layer, target))
-    elif _unwrap(layer, op, args, kwargs)[2]:
+    elif _operands_of(layer, op, args, kwargs)[2]:
         raise _shared_write_error(layer, op, target)
     elif op.name == "set_":
         source = args[1] if len(args) == 2 and isinstance(args[1], Tensor) else None
@@ -406,7 +407,7 @@ def _note_error(
         failures = layer.token.state.failures
         # A composite op fails because one of its parts did, which has been noted.
         if error is None or not failures or failures[-1].error is not error:
-            operands, options, batched = _unwrap(layer, op, args, kwargs)
+            operands, options, batched = _operands_of(layer, op, args, kwargs)
             if batched:
                 failures.append(Failure.of(error, op, operands, options))
 

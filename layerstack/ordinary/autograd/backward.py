@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
-from layerstack.core.modes import REWRITES
-from layerstack.core.stack import on_floor
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import Rewrites
+from layerstack.core.stack import on_floor, run_on
 from layerstack.core.wrapper import innermost
 from layerstack.errors import SharedWriteError
+from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.vmap.lane_hooks import has_hook_on_sum, only_lane, with_chosen_lane
+from layerstack.interpreters.vmap.layer import vmap_state
 from layerstack.ordinary.autograd.engine import Pass, run_engine
 from layerstack.ordinary.autograd.flags import holds_state
 from layerstack.ordinary.autograd.gradients import (
@@ -27,11 +29,8 @@ from layerstack.ordinary.autograd.gradients import (
     skips_layer,
 )
 from layerstack.ordinary.autograd.levels import (
-    below,
     handling_layer,
-    has_graph,
     leaves_under,
-    with_rewrites,
     wrapper_of,
 )
 
@@ -47,13 +46,13 @@ def _backward(func: Any, tensors: Any, **options: Any) -> None:
 
 
 def _backward_method(func: Any, tensor: Tensor, *, gradient: Any, **options: Any) -> None:
-    with_rewrites(lambda: torch.autograd.backward(tensor, gradient, **options))
+    run_on(handling_layer(), lambda: torch.autograd.backward(tensor, gradient, **options))
 
 
 def accumulate(task: Pass) -> None:
     """Add gradients to the `.grad` of the inputs, or if there are none, of all leaves."""
     layer = handling_layer()
-    is_own_graph = layer is not None and has_graph(layer) and not skips_layer(layer, task)
+    is_own_graph = layer is not None and layer.traits.has_graph and not skips_layer(layer, task)
     if task.in_turn and (layer is None or is_own_graph):
         _lane_after_lane(task)
     elif layer is None:  # By the public name, which other function modes listen for.
@@ -61,11 +60,11 @@ def accumulate(task: Pass) -> None:
         torch.autograd.backward(outputs, seeds, retain_graph, create_graph, inputs=inputs or None)
     elif is_own_graph:
         _on_own_graph(layer, task)
-    elif layer.key is TransformType.VMAP:
+    elif layer.traits.has_lanes:
         _for_each_lane(layer, task)
     else:
         lowered = on_values(layer, task)
-        below(layer, lambda: accumulate(lowered))
+        run_on(layer.below, lambda: accumulate(lowered))
 
 
 def _on_own_graph(layer: Interpreter, task: Pass) -> None:
@@ -73,7 +72,7 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> None:
     pairs = zip(task.inputs, here.inputs, strict=True)
     outside = [given for given, leaf in pairs if given is not leaf and not holds_state(leaf)]
     with private.no_torch_function():
-        wrappers = list(layer.token.state.wrappers.values())
+        wrappers = list(autograd_state(layer.token).wrappers.values())
         leaves = [leaf for leaf in wrappers if leaf.requires_grad and not holds_state(leaf)]
     run_engine(here._replace(inputs=[*here.inputs, *leaves]) if outside else here, accumulate=True)
     with private.no_torch_function():
@@ -87,17 +86,17 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> None:
             leaf.grad, vars(leaf)["lost_graph"] = None, task.create_graph
     if reached:
         lowered = on_values(layer, onward)
-        below(layer, lambda: accumulate(lowered))
+        run_on(layer.below, lambda: accumulate(lowered))
 
 
 def _for_each_lane(layer: Interpreter, task: Pass) -> None:
     """Shared leaves get the sum over the lanes, as in a loop, unless the function made them."""
-    fresh, lowered = layer.token.state.fresh, on_lanes(layer, task)
+    fresh, lowered = vmap_state(layer).fresh, on_lanes(layer, task)
     leaves = task.inputs or list(leaves_under(lowered.outputs))
     shared = [t for t in leaves if wrapper_of(layer, t) is None]
     local = [t for t in shared if fresh.is_local(t)]
     fresh.summed_leaves.update({id(t): t for t in shared if not fresh.is_local(t)})
-    if (rerun := layer.token.state.rerun) is not None:
+    if (rerun := vmap_state(layer).rerun) is not None:
         plain = [innermost(t) for t in lowered.outputs]
         with private.no_torch_function():
             on_floor(lambda: rerun.note_backward(leaves_under(plain)))
@@ -105,9 +104,9 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> None:
     is_hooked = any(has_hook_on_sum(layer.token, t) for t in shared if not fresh.is_local(t))
     if is_hooked or task.in_turn:
         lowered = lowered._replace(in_turn=(layer.token if is_hooked else None, *task.in_turn))
-    below(layer, lambda: accumulate(lowered))
+    run_on(layer.below, lambda: accumulate(lowered))
     for leaf, grad in zip(local, grads, strict=True):
-        with_rewrites(lambda: setattr(leaf, "grad", grad))  # noqa: B023
+        run_on(handling_layer(), lambda: setattr(leaf, "grad", grad))  # noqa: B023
 
 
 def _lane_after_lane(task: Pass) -> None:
@@ -141,4 +140,4 @@ def _lane_after_lane(task: Pass) -> None:
             )
 
 
-REWRITES[torch.autograd.backward], REWRITES[Tensor.backward] = _backward, _backward_method
+REWRITES: Rewrites = {torch.autograd.backward: _backward, Tensor.backward: _backward_method}

@@ -9,17 +9,17 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
-from layerstack.core.modes import REWRITES
-from layerstack.core.stack import on_floor, top, with_grad_modes
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import Rewrites
+from layerstack.core.stack import on_floor, run_on, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper, data_of, is_recorded, owns, without_dead_wrappers
 from layerstack.errors import SharedWriteError
+from layerstack.interpreters.functionalize.layer import functionalize_state
 from layerstack.interpreters.ties import ties_of
-from layerstack.interpreters.vmap.layer import check_runs_once
+from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
+from layerstack.interpreters.vmap.layer import check_runs_once, vmap_state
 from layerstack.ordinary.autograd.levels import (
-    below,
     handling_layer,
-    has_graph,
     lay_out_like,
     lifted,
     value_of,
@@ -40,22 +40,22 @@ def assign_data(tensor: Tensor, data: Tensor) -> None:
     if layer is None:
         _DATA.__set__(without_dead_wrappers(tensor), without_dead_wrappers(data))
         return
-    if layer.key is TransformType.VMAP:
+    if layer.traits.has_lanes:
         _assign_under_vmap(layer, tensor, data)
         return
     wrapper, value = wrapper_of(layer, tensor), value_of(layer, data)
     if wrapper is not None:
         _become(wrapper, _with_data(layer, wrapper.value, value))
     else:
-        below(layer, lambda: assign_data(tensor, value))
-        if has_graph(layer) and (leaf := lifted(layer, tensor)) is not None:
+        run_on(layer.below, lambda: assign_data(tensor, value))
+        if layer.traits.has_graph and (leaf := lifted(layer, tensor)) is not None:
             _become(leaf, tensor)
-    if layer.key is TransformType.FUNCTIONALIZE and not is_lazy(tensor):
+    if layer.traits.defers_writes and not is_lazy(tensor):
         _tie_under_functionalize(layer, tensor, data)
 
 
 def _assign_under_vmap(layer: Interpreter, tensor: Tensor, data: Tensor) -> None:
-    fresh = layer.token.state.fresh
+    fresh = vmap_state(layer).fresh
     # If either has lanes, both need them, so that a write to one can reach the other.
     if wrapper_of(layer, tensor) is not None and data in fresh:
         wrapper_of(layer, data, separate=True)
@@ -72,20 +72,23 @@ def _assign_under_vmap(layer: Interpreter, tensor: Tensor, data: Tensor) -> None
             check_runs_once(layer, "an assignment to .data")
         before = tensor
         if tensor in fresh and not is_lazy(tensor):
-            before = below(layer, lambda: with_grad_modes(True, True, lambda: aten.alias(tensor)))
+            before = run_on(
+                layer.below, lambda: with_grad_modes(True, True, lambda: aten.alias(tensor))
+            )
         fresh.note_new_data(tensor, before, data)
-        below(layer, lambda: assign_data(tensor, data))
+        run_on(layer.below, lambda: assign_data(tensor, data))
         return
     value = _with_data(layer, wrapper.value, lay_out_like(layer, wrapper, data))
     if wrapper is tensor:
         _become(wrapper, value)
         return
     with private.no_torch_function():
+        assert isinstance(wrapper, BatchedTensor)
         fresh.set_stand_in(tensor, stand_in := wrapper.like(value))
         outline = stand_in.shape, stand_in.dtype
         is_reshaped = outline != (tensor.shape, tensor.dtype)
     if is_reshaped:  # The tensor itself still answers for its shape.
-        below(layer, lambda: assign_data(tensor, value.new_empty(outline[0])))
+        run_on(layer.below, lambda: assign_data(tensor, value.new_empty(outline[0])))
 
 
 def _tie_under_functionalize(layer: Interpreter, tensor: Tensor, data: Tensor) -> None:
@@ -93,7 +96,7 @@ def _tie_under_functionalize(layer: Interpreter, tensor: Tensor, data: Tensor) -
     holder = tensor if owns(layer, tensor) else data
     if not owns(layer, holder):
         return
-    arguments = layer.token.state
+    arguments = functionalize_state(layer)
     if (source := arguments.source_of(tensor)) is not None:
         value = value_of(layer, data)
         arguments.repeats.append(lambda: assign_data(source, value.detach().clone()))
@@ -107,12 +110,12 @@ def _with_data(layer: Interpreter, old: Tensor, data: Tensor) -> Tensor:
 
     def new_value() -> Tensor:
         # A clone keeps the history and spares the caller's tensor, but a leaf must stay itself.
-        is_leaf = not has_graph(layer) and old.requires_grad and old.is_leaf
+        is_leaf = not layer.traits.has_graph and old.requires_grad and old.is_leaf
         value = old if is_leaf else with_grad_modes(True, True, old.clone)
         assign_data(value, data)
         return value
 
-    return below(layer, new_value)
+    return run_on(layer.below, new_value)
 
 
 def _become(wrapper: Wrapper, value: Tensor) -> None:
@@ -143,6 +146,8 @@ def _set_storage(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     return tensor
 
 
-REWRITES[Tensor.set_] = _set_storage
-REWRITES[_DATA.__get__] = _read_data
-REWRITES[_DATA.__set__] = lambda func, tensor, data: assign_data(tensor, data)
+REWRITES: Rewrites = {
+    Tensor.set_: _set_storage,
+    _DATA.__get__: _read_data,
+    _DATA.__set__: lambda func, tensor, data: assign_data(tensor, data),
+}

@@ -10,14 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import TransformType
-from layerstack.core.modes import REWRITES
-from layerstack.core.stack import current_stack
+from layerstack.core.modes import Rewrites
+from layerstack.core.stack import current_stack, run_on
 from layerstack.errors import UnsupportedError
 from layerstack.ordinary.autograd.levels import (
-    below,
     handling_layer,
-    has_graph,
     refuse_payloads,
     value_of,
     wrapper_of,
@@ -26,21 +23,21 @@ from layerstack.ordinary.autograd.levels import (
 
 def _unpack_dual(func: Any, tensor: Tensor, level: int) -> Any:
     layer = handling_layer()
-    if layer is None or layer.key is TransformType.JVP:
+    if layer is None or layer.traits.uses_forward_ad:
         return func(tensor, level)
     refuse_payloads(layer, "unpack_dual", [tensor])
     wrapper, value = wrapper_of(layer, tensor), value_of(layer, tensor)
-    if has_graph(layer):
+    if layer.traits.has_graph:
         primal, tangent = func(tensor, level)
         # Any tangent further down would be a jvp's, which is none of the function's business.
-        if tangent is not None or any(each.key is TransformType.JVP for each in current_stack()):
+        if tangent is not None or any(each.traits.uses_forward_ad for each in current_stack()):
             return primal, tangent
-    pair = below(layer, lambda: _unpack_dual(func, value, level))
+    pair = run_on(layer.below, lambda: _unpack_dual(func, value, level))
     if wrapper is None:
         return pair
-    if has_graph(layer) and pair[1] is None:
+    if layer.traits.has_graph and pair[1] is None:
         return primal, None
-    if has_graph(layer):
+    if layer.traits.has_graph:
         raise UnsupportedError(
             "grad cannot unpack this dual tensor.",
             "Its tangent comes from outside the function, so grad has not recorded it.",
@@ -50,4 +47,4 @@ def _unpack_dual(func: Any, tensor: Tensor, level: int) -> Any:
         return tuple(None if part is None else wrapper.like(part) for part in pair)
 
 
-REWRITES[private.unpack_dual] = _unpack_dual
+REWRITES: Rewrites = {private.unpack_dual: _unpack_dual}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, Token, TransformType
+from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.stack import on_floor, seat, top
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_grad_mode_ignored
 from layerstack.interpreters.vmap.batched_tensor import batch
@@ -48,7 +48,7 @@ class Pass(NamedTuple):
 
 def run_engine(task: Pass, accumulate: bool = False) -> Gradients:
     layer = top()
-    if layer is not None and layer.key is TransformType.JVP and not task.create_graph:
+    if layer is not None and layer.traits.uses_forward_ad and not task.create_graph:
         # See NOTE [Grad mode and tangents].
         return with_grad_mode_ignored(keeps_tangents(), lambda: _run(task, accumulate))
     return _run(task, accumulate)

@@ -12,21 +12,19 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
-from layerstack.core.modes import REWRITES
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import Rewrites
 from layerstack.core.ops import tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, is_recorded, owns, value_in, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
-from layerstack.interpreters.autodiff.grad_mode import is_forward_mode
 from layerstack.interpreters.autodiff.jvp import carries_tangent
 from layerstack.interpreters.autodiff.late_leaves import make_late_leaf
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
 from layerstack.interpreters.vmap.fresh import is_promoted
+from layerstack.interpreters.vmap.layer import vmap_state
 from layerstack.ordinary.autograd.levels import (
-    below,
     handling_layer,
-    has_graph,
     lay_out_like,
     lifted,
     value_of,
@@ -57,9 +55,9 @@ def _read(func: Any, tensor: Tensor) -> Any:
     """Read a flag in the nearest graph that records the tensor."""
     layer = handling_layer()
     while layer is not None and layer.level:
-        if has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
+        if layer.traits.has_graph and (holder := state_holder(layer, tensor)) is not None:
             return func(holder)
-        if is_promoted(tensor) and layer.key is TransformType.VMAP:
+        if is_promoted(tensor) and layer.traits.has_lanes:
             return run_on(layer, lambda: _read_stand_in(func, tensor))  # noqa: B023
         if isinstance(tensor, Wrapper) and tensor.token is layer.token:
             if "is_function_input" in vars(tensor):  # It speaks for the layers above.
@@ -77,35 +75,35 @@ def _has_tangent(tensor: Tensor) -> bool:
     """Tell whether any layer carries a tangent for a tensor. See NOTE [Asking makes it true]."""
     layer, is_nearest_graph = handling_layer(), True
     while layer is not None and layer.order:
-        if layer.key is TransformType.JVP:
+        if layer.traits.uses_forward_ad:
             wrapper: Any = tensor if owns(layer, tensor) else lifted(layer, tensor)
             if wrapper is not None and carries_tangent(layer, wrapper):
                 if is_nearest_graph:  # The one that plain autograd would use.
                     make_late_leaf(wrapper)
                 return True
-        elif is_forward_mode(layer) and owns(layer, tensor):
+        elif layer.traits.forward_mode and owns(layer, tensor):
             return True
-        if layer.key is TransformType.VMAP and is_promoted(tensor):
+        if layer.traits.has_lanes and is_promoted(tensor):
             tensor = run_on(layer, functools.partial(value_of, layer, tensor))
         else:
             tensor = value_in(layer.token, tensor)
-        layer, is_nearest_graph = layer.below, is_nearest_graph and not has_graph(layer)
+        layer, is_nearest_graph = layer.below, is_nearest_graph and not layer.traits.has_graph
     return False
 
 
 def _read_stand_in(func: Any, tensor: Tensor) -> Any:
     layer: Any = handling_layer()
     value = value_of(layer, tensor)
-    return below(layer, lambda: func(value))
+    return run_on(layer.below, lambda: func(value))
 
 
 def _require_grad(func: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor:
     layer = handling_layer()
-    if layer is None or (has_graph(layer) and owns(layer, tensor)):
+    if layer is None or (layer.traits.has_graph and owns(layer, tensor)):
         tensor.requires_grad_(requires_grad)
         if type(tensor) is TrackedTensor:  # From here on it is a leaf like any other.
             tensor.is_late_leaf = tensor.has_unrecorded_uses = False
-    elif has_graph(layer):
+    elif layer.traits.has_graph:
         _require_grad_of_outside(layer, without_dead_wrappers(tensor), requires_grad)
     else:
         _require_grad_of_value(layer, tensor, requires_grad)
@@ -120,25 +118,27 @@ def _require_grad_of_outside(layer: Interpreter, tensor: Tensor, flag: bool) -> 
         freezes = not flag and tensor.requires_grad
     if freezes or (flag and vars(wrapper).get("was_frozen")):
         vars(wrapper)["was_frozen"] = True
-        below(layer, lambda: tensor.requires_grad_(flag))
+        run_on(layer.below, lambda: tensor.requires_grad_(flag))
 
 
 def _require_grad_of_value(layer: Interpreter, tensor: Tensor, flag: bool) -> None:
     # A tensor that is recorded already may have been used, and must stay where it is in the graph.
     wrapper = wrapper_of(layer, tensor, separate=flag and not is_recorded(tensor))
     value = value_of(layer, tensor)
-    if wrapper is not None and layer.key is TransformType.VMAP:
-        if flag and not below(layer, lambda: _read(_NATIVE.requires_grad.__get__, value)):
+    if wrapper is not None and layer.traits.has_lanes:
+        if flag and not run_on(layer.below, lambda: _read(_NATIVE.requires_grad.__get__, value)):
             # The value may be the caller's whole batch, which a loop would leave alone.
             shared = value
-            value = below(layer, lambda: with_grad_modes(True, True, lambda: aten.alias(shared)))
+            value = run_on(
+                layer.below, lambda: with_grad_modes(True, True, lambda: aten.alias(shared))
+            )
             with private.no_torch_function():
                 wrapper.become(wrapper.like(value))
         if wrapper is not tensor:  # A layer that starts later asks the promoted tensor itself.
             with private.no_torch_function():
                 if tensor.is_leaf:
                     tensor.requires_grad_(flag)
-    below(layer, lambda: value.requires_grad_(flag))
+    run_on(layer.below, lambda: value.requires_grad_(flag))
 
 
 def _assign_requires_grad(func: Any, tensor: Tensor, flag: bool) -> None:
@@ -159,25 +159,25 @@ def _read_grad(func: Any, tensor: Tensor) -> Any:
     layer = handling_layer()
     if layer is None:
         return func(tensor)
-    if has_graph(layer):
+    if layer.traits.has_graph:
         holder = state_holder(layer, tensor)
         if holder is not None or (owns(layer, tensor) and func(tensor) is not None):
             return func(tensor if holder is None else holder)
         if getattr(lifted(layer, tensor), "lost_graph", False):
             raise UnsupportedError(
-                f"{layer.key.value} cannot read this .grad.",
+                f"{layer.name} cannot read this .grad.",
                 "backward(create_graph=True) left it on a tensor from outside the function, where "
                 "it cannot be differentiated.",
                 "Use torch.autograd.grad(loss, tensors, create_graph=True).",
             )
     wrapper, value = wrapper_of(layer, tensor), value_of(layer, tensor)
-    grad = below(layer, lambda: value.grad)
+    grad = run_on(layer.below, lambda: value.grad)
     if grad is None or isinstance(grad, SumOverLanes):
         return grad
-    if wrapper is not None and layer.key is not TransformType.CUSTOM:
+    if wrapper is not None and not layer.traits.follows_ops:
         with private.no_torch_function():
             return wrapper.like(grad)
-    if layer.key is TransformType.VMAP and id(tensor) in layer.token.state.fresh.summed_leaves:
+    if layer.traits.has_lanes and id(tensor) in vmap_state(layer).fresh.summed_leaves:
         return SumOverLanes.of(grad)
     return grad
 
@@ -187,7 +187,7 @@ def _assign_grad(func: Any, tensor: Tensor, grad: Tensor | None) -> None:
     if layer is None:
         func(tensor, grad)
         return
-    if has_graph(layer) and (owns(layer, tensor) or holds_state(lifted(layer, tensor))):
+    if layer.traits.has_graph and (owns(layer, tensor) or holds_state(lifted(layer, tensor))):
         with private.no_torch_function():
             func(lift(layer.token, tensor), None if grad is None else lift(layer.token, grad))
         return
@@ -197,9 +197,7 @@ def _assign_grad(func: Any, tensor: Tensor, grad: Tensor | None) -> None:
         grad = lay_out_like(
             layer, wrapper, grad.clone() if wrapper_of(layer, grad) is None else grad
         )
-    elif (
-        grad is not None and layer.key is TransformType.VMAP and wrapper_of(layer, grad) is not None
-    ):
+    elif grad is not None and layer.traits.has_lanes and wrapper_of(layer, grad) is not None:
         raise SharedWriteError(
             "vmap cannot assign this .grad.",
             "The tensor is shared by all examples, but the gradient differs between them.",
@@ -207,7 +205,7 @@ def _assign_grad(func: Any, tensor: Tensor, grad: Tensor | None) -> None:
         )
     elif grad is not None:
         grad = value_of(layer, grad)
-    below(layer, lambda: setattr(value, "grad", grad))
+    run_on(layer.below, lambda: setattr(value, "grad", grad))
 
 
 class SumOverLanes(Tensor):
@@ -254,21 +252,15 @@ class SumOverLanes(Tensor):
     tolist = numpy = __array__ = data_ptr = _refuse
 
 
-for _name in ("empty", "zeros", "ones", "rand", "randn", "randint"):
-    REWRITES[getattr(torch, _name)] = REWRITES[getattr(torch, f"{_name}_like")] = make_leaf
-REWRITES.update(dict.fromkeys((torch.arange, torch.eye), make_leaf))
-REWRITES.update(dict.fromkeys((torch.normal, torch.randperm), make_leaf))
-REWRITES.update(dict.fromkeys((Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones), make_leaf))
-REWRITES.update(
-    {
-        **{
-            getattr(_NATIVE, name).__get__: _read
-            for name in ("is_leaf", "retains_grad", "output_nr")
-        },
-        _NATIVE.requires_grad.__get__: _read_requires_grad,
-        _NATIVE.requires_grad.__set__: _assign_requires_grad,
-        _NATIVE.grad.__get__: _read_grad,
-        _NATIVE.grad.__set__: _assign_grad,
-        Tensor.requires_grad_: _require_grad,
-    }
-)
+_FACTORIES = ("empty", "zeros", "ones", "rand", "randn", "randint")
+REWRITES: Rewrites = {
+    **{getattr(torch, name + like): make_leaf for name in _FACTORIES for like in ("", "_like")},
+    **dict.fromkeys((torch.arange, torch.eye, torch.normal, torch.randperm), make_leaf),
+    **dict.fromkeys((Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones), make_leaf),
+    **{getattr(_NATIVE, name).__get__: _read for name in ("is_leaf", "retains_grad", "output_nr")},
+    _NATIVE.requires_grad.__get__: _read_requires_grad,
+    _NATIVE.requires_grad.__set__: _assign_requires_grad,
+    _NATIVE.grad.__get__: _read_grad,
+    _NATIVE.grad.__set__: _assign_grad,
+    Tensor.requires_grad_: _require_grad,
+}

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, Token, TransformType
-from layerstack.core.modes import REWRITES
-from layerstack.core.stack import with_grad_modes
+from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.modes import Rewrites
+from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.late_leaves import check_recorded
-from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, lift
 from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.layer import vmap_state
 from layerstack.ordinary.autograd.engine import Gradients, LaneRows, Pass, run_engine
 from layerstack.ordinary.autograd.flags import holds_state
 from layerstack.ordinary.autograd.hooks import is_guarded
 from layerstack.ordinary.autograd.levels import (
-    below,
     handling_layer,
-    has_graph,
     leaves_under,
     refuse_payloads,
     value_of,
     with_lanes_at,
-    with_rewrites,
     wrapper_of,
 )
 from layerstack.rules.batched import Batched
@@ -59,7 +58,8 @@ def _grad(
                 "Set allow_unused=True if this is the desired behavior.",
             )
         if grad is None and materialize_grads:
-            grad = with_rewrites(lambda: torch.zeros_like(wanted, requires_grad=create_graph))  # noqa: B023
+            zeros = functools.partial(torch.zeros_like, wanted, requires_grad=create_graph)
+            grad = run_on(handling_layer(), zeros)
         results.append(grad)
     return tuple(results)
 
@@ -89,7 +89,9 @@ def new_pass(
 
     ends = [[without_dead_wrappers(t) for t in each] for each in (outputs, inputs)]
     retain = create if retain is None else retain
-    return Pass(ends[0], with_rewrites(checked_seeds), ends[1], retain, create, int(has_rows))
+    return Pass(
+        ends[0], run_on(handling_layer(), checked_seeds), ends[1], retain, create, int(has_rows)
+    )
 
 
 def gradients(task: Pass) -> Gradients:
@@ -97,9 +99,9 @@ def gradients(task: Pass) -> Gradients:
     layer = handling_layer()
     if layer is None:
         return run_engine(task)
-    if has_graph(layer) and not skips_layer(layer, task):
+    if layer.traits.has_graph and not skips_layer(layer, task):
         return _on_own_graph(layer, task)
-    if layer.key is TransformType.VMAP:
+    if layer.traits.has_lanes:
         return _for_each_lane(layer, task)
     return _below(layer, task)
 
@@ -112,7 +114,7 @@ def on_values(layer: Interpreter, task: Pass) -> Pass:
 
 def _below(layer: Interpreter, task: Pass) -> Gradients:
     lowered = on_values(layer, task)
-    return below(layer, lambda: gradients(lowered))
+    return run_on(layer.below, lambda: gradients(lowered))
 
 
 # Under a Grad or Jvp layer
@@ -120,7 +122,7 @@ def _below(layer: Interpreter, task: Pass) -> Gradients:
 
 def skips_layer(layer: Interpreter, task: Pass) -> bool:
     """Whether a pass concerns only the layers below a Grad layer, which has recorded none of it."""
-    if layer.key is not TransformType.GRAD:
+    if not layer.traits.reverse_mode:
         return False
     with private.no_torch_function():
         outputs, inputs = ([lift(layer.token, t) for t in ts] for ts in (task.outputs, task.inputs))
@@ -134,7 +136,7 @@ def on_lifted(layer: Interpreter, task: Pass) -> Pass:
         outputs, inputs = ([lift(layer.token, t) for t in ts] for ts in (task.outputs, task.inputs))
         if not all(end.requires_grad for end in (*outputs, *inputs)):
             raise UnsupportedError(
-                f"Plain autograd under {layer.key.value} cannot reach one of these tensors.",
+                f"Plain autograd under {layer.name} cannot reach one of these tensors.",
                 "It requires grad only for an enclosing transform, so nothing was recorded here.",
                 "Call requires_grad_() on it inside the function, or use layerstack.grad.",
             )
@@ -149,7 +151,7 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> Gradients:
     if not outside:
         return run_engine(here)
     # An outside input may also be reached through other outside tensors.
-    wrappers = layer.token.state.wrappers
+    wrappers = autograd_state(layer.token).wrappers
     with private.no_torch_function():
         leaves = {
             id(leaf): leaf
@@ -173,21 +175,21 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> Gradients:
 def _continued(layer: Interpreter, task: Pass) -> Gradients:
     """Carry this layer's gradients on through a graph from outside it."""
     ends = (*task.outputs, *task.inputs)
-    if below(layer, lambda: all(t.is_leaf for t in task.outputs)):
+    if run_on(layer.below, lambda: all(t.is_leaf for t in task.outputs)):
         return _as_they_are(task)
     if layer.level == 1 and not any(isinstance(t, Wrapper) for t in ends):
         return run_engine(task)
-    if layer.key is TransformType.GRAD and not task.create_graph:
+    if layer.traits.reverse_mode and not task.create_graph:
         return _below(layer, task)
     # The layers below would drop this one's derivatives, so only ask them if a path exists.
-    is_inner = below(layer, lambda: [not t.is_leaf for t in task.outputs])
+    is_inner = run_on(layer.below, lambda: [not t.is_leaf for t in task.outputs])
     for i, wanted in enumerate(task.inputs):
         others = [k for k, t in enumerate(task.outputs) if is_inner[k] and t is not wanted]
         outputs, seeds = ([each[k] for k in others] for each in task[:2])
         probe = Pass(outputs, seeds, [wanted], True, False, task.row_dims, task.lane_rows)
         if others and _below(layer, probe)[0] is not None:
             raise UnsupportedError(
-                f"torch.autograd.grad under {layer.key.value} cannot follow this graph.",
+                f"torch.autograd.grad under {layer.name} cannot follow this graph.",
                 f"The output depends on input {i} through work done before the transform began.",
                 "Do that work inside the function, or use layerstack.grad.",
             )
@@ -210,7 +212,9 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> Gradients:
         # The lanes pull different seeds through one graph, which has no lanes of its own.
         seeds = [with_lanes_at(layer, seed, 0) for seed in task.seeds]
         lowered = on_values(layer, task)._replace(seeds=seeds, row_dims=rows + 1)
-        return _batched(token, below(layer, lambda: gradients(lowered)), [0] * len(task.inputs))
+        return _batched(
+            token, run_on(layer.below, lambda: gradients(lowered)), [0] * len(task.inputs)
+        )
     lowered = on_lanes(layer, task)
     wrappers: list[Any] = [wrapper_of(layer, t) for t in task.inputs]
     shared = [t for t, wrapper in zip(lowered.inputs, wrappers, strict=True) if wrapper is None]
@@ -228,7 +232,7 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> Gradients:
         return [next(of_shared if wrapper is None else of_own) for wrapper in wrappers]
 
     dims = [0 if wrapper is None else rows + wrapper.lanes.dim for wrapper in wrappers]
-    return _batched(token, below(layer, run), dims)
+    return _batched(token, run_on(layer.below, run), dims)
 
 
 def on_lanes(layer: Interpreter, task: Pass) -> Pass:
@@ -237,7 +241,7 @@ def on_lanes(layer: Interpreter, task: Pass) -> Pass:
     outputs = with_grad_modes(*modes, lambda: [with_lanes_at(layer, t, 0) for t in task.outputs])
     seeds = [with_lanes_at(layer, seed, task.row_dims) for seed in task.seeds]
     # Another run of the function may pass through the part of the graph that came before this one.
-    retain = task.retain_graph or layer.token.state.rerun is not None
+    retain = task.retain_graph or vmap_state(layer).rerun is not None
     return on_values(layer, task)._replace(outputs=outputs, seeds=seeds, retain_graph=retain)
 
 
@@ -270,4 +274,4 @@ def _batched(token: Any, grads: Gradients, dims: list[int]) -> Gradients:
         return [None if g is None else batch(Batched(g, dim), token) for g, dim in pairs]
 
 
-REWRITES[torch.autograd.grad] = _grad
+REWRITES: Rewrites = {torch.autograd.grad: _grad}

@@ -12,22 +12,19 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, TransformType
-from layerstack.core.modes import REWRITES
-from layerstack.core.stack import current_stack, seat, with_grad_modes
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import Rewrites
+from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, is_recorded, owns
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.tracked import lift
 from layerstack.interpreters.vmap.lane_hooks import Hook, LaneHook, chosen_lane, only_lane, vmaps_of
 from layerstack.ordinary.autograd.flags import holds_state, state_holder
 from layerstack.ordinary.autograd.levels import (
-    below,
     handling_layer,
-    has_graph,
     lay_out_like,
     lifted,
     value_of,
-    with_rewrites,
     wrapper_of,
 )
 
@@ -52,7 +49,7 @@ class Handles:
 def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
     if handling_layer() is None:
         return func(tensor, hook)
-    if not with_rewrites(lambda: tensor.requires_grad):
+    if not run_on(handling_layer(), lambda: tensor.requires_grad):
         raise TransformError(
             "Autograd cannot register a hook on a tensor that doesn't require gradient.",
             "No backward pass would ever call it.",
@@ -65,33 +62,39 @@ def _register(tensor: Tensor, hook: Hook) -> list[Any]:
     layer = handling_layer()
     if layer is None:
         return [tensor.register_hook(hook)] if tensor.requires_grad else []
-    if not has_graph(layer) and layer.token in vmaps_of(hook):
+    if not layer.traits.has_graph and layer.token in vmaps_of(hook):
         value = value_of(layer, tensor)
-        return below(layer, lambda: _register(value, hook))
-    if not has_graph(layer):
+        return run_on(layer.below, lambda: _register(value, hook))
+    if not layer.traits.has_graph:
         wrapper = _with_own_gradient(layer, tensor, "register_hook")
         value = value_of(layer, tensor)
-        return below(layer, lambda: _register(value, _reseating(layer, wrapper, hook)))
+        return run_on(layer.below, lambda: _register(value, _reseating(layer, wrapper, hook)))
     if not owns(layer, tensor) and not holds_state(lifted(layer, tensor)):
-        return below(layer, lambda: _register(tensor, hook))
+        return run_on(layer.below, lambda: _register(tensor, hook))
     wrapper = lift(layer.token, tensor)
     handles = _on_graph(wrapper, hook)
     with private.no_torch_function():
         is_input = wrapper.requires_grad and wrapper.is_leaf
     # The value of an input is the caller's own tensor, which would keep the hook for good.
-    return handles if is_input else handles + below(layer, lambda: _register(wrapper.value, hook))
+    return (
+        handles
+        if is_input
+        else handles + run_on(layer.below, lambda: _register(wrapper.value, hook))
+    )
 
 
 def _on_graph(tensor: Tensor, hook: Hook) -> list[Any]:
     with private.no_torch_function():
         if not tensor.requires_grad:
             return []
-        rewritten = LaneHook(lambda grad: with_rewrites(lambda: hook(grad)), vmaps_of(hook))
+        rewritten = LaneHook(
+            lambda grad: run_on(handling_layer(), lambda: hook(grad)), vmaps_of(hook)
+        )
         return [tensor.register_hook(rewritten)]
 
 
 def _reseating(layer: Interpreter, wrapper: Wrapper | None, hook: Hook) -> Hook:
-    if wrapper is None or layer.key is TransformType.CUSTOM:
+    if wrapper is None or layer.traits.follows_ops:
         return hook
     # The hook will live on the wrapper's value, and so may refer only to a copy without history.
     blank = wrapper.value.detach()
@@ -124,11 +127,11 @@ def _retain_grad(func: Any, tensor: Tensor) -> None:
     layer = handling_layer()
     if layer is None:
         func(tensor)
-    elif has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
+    elif layer.traits.has_graph and (holder := state_holder(layer, tensor)) is not None:
         func(holder)
     else:
         _with_own_gradient(layer, tensor, "retain_grad")
-        below(layer, value_of(layer, tensor).retain_grad)
+        run_on(layer.below, value_of(layer, tensor).retain_grad)
 
 
 def _with_own_gradient(layer: Interpreter, tensor: Tensor, call: str) -> Wrapper | None:
@@ -162,7 +165,7 @@ def _with_own_gradient(layer: Interpreter, tensor: Tensor, call: str) -> Wrapper
 
     # These two only compare tensors, so no layer need be seated for them.
     everywhere = frozenset(each.token for each in current_stack())
-    below(layer, guard)
+    run_on(layer.below, guard)
     vars(tensor)["guarded_for"] = layer.token
     return stand_in
 
@@ -217,28 +220,30 @@ def _grad_fn(func: Any, tensor: Tensor) -> Any:
     layer = handling_layer()
     if layer is None:
         return func(tensor)
-    if has_graph(layer) and (holder := state_holder(layer, tensor)) is not None:
+    if layer.traits.has_graph and (holder := state_holder(layer, tensor)) is not None:
         return func(holder)
     value = value_of(layer, tensor)
-    node = below(layer, lambda: value.grad_fn)
-    is_batched = layer.key is TransformType.VMAP and value is not tensor
+    node = run_on(layer.below, lambda: value.grad_fn)
+    is_batched = layer.traits.has_lanes and value is not tensor
     return BatchedNode(node) if is_batched and node is not None else node
 
 
 def _register_accumulate_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
     layer = handling_layer()
-    if layer is not None and not has_graph(layer):
+    if layer is not None and not layer.traits.has_graph:
         if wrapper_of(layer, tensor, separate=True) is not None:
             raise UnsupportedError(
-                f"{layer.key.value} cannot run register_post_accumulate_grad_hook on its tensors.",
+                f"{layer.name} cannot run register_post_accumulate_grad_hook on its tensors.",
                 "The hook would be handed the leaf of the layer below.",
                 "Use register_hook, or read .grad after backward().",
             )
-        return below(layer, lambda: tensor.register_post_accumulate_grad_hook(hook))
+        return run_on(layer.below, lambda: tensor.register_post_accumulate_grad_hook(hook))
     return func(tensor, hook)
 
 
-REWRITES[private.native_tensor.grad_fn.__get__] = _grad_fn
-REWRITES[Tensor.retain_grad] = _retain_grad
-REWRITES[Tensor.register_hook] = _register_hook
-REWRITES[Tensor.register_post_accumulate_grad_hook] = _register_accumulate_hook
+REWRITES: Rewrites = {
+    private.native_tensor.grad_fn.__get__: _grad_fn,
+    Tensor.retain_grad: _retain_grad,
+    Tensor.register_hook: _register_hook,
+    Tensor.register_post_accumulate_grad_hook: _register_accumulate_hook,
+}

@@ -5,23 +5,19 @@ All of it is called from user code, with `layer` on top.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, TransformType
-from layerstack.core.keys import LocalKeys
-from layerstack.core.mode_stack import swap_mode
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import run_on, top
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.autodiff.tracked import TrackedTensor
-from layerstack.interpreters.vmap.layer import meta_of
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state
+from layerstack.interpreters.vmap.layer import meta_of, vmap_state
 from layerstack.rules.batched import Batched
-
-T = TypeVar("T")
 
 
 def handling_layer() -> Interpreter | None:
@@ -33,28 +29,22 @@ def handling_layer() -> Interpreter | None:
     layer = top()
     if layer is None or private.are_functorch_transforms_active():
         return None
-    meta = layer.meta
-    looks_on = isinstance(meta, CustomInterpreterMeta) and not meta.differentiates
+    looks_on = layer.traits.follows_ops and not layer.traits.differentiates
     return None if looks_on and layer.level == 1 else layer
 
 
 def refuse_payloads(layer: Interpreter, what: str, tensors: Sequence[Tensor]) -> None:
-    if layer.key is TransformType.CUSTOM and any(owns(layer, t) for t in tensors):
+    if layer.traits.follows_ops and any(owns(layer, t) for t in tensors):
         raise UnsupportedError(
-            f"{getattr(layer.meta, 'name', None)} cannot run {what}.",
+            f"{layer.name} cannot run {what}.",
             "Plain autograd would work on the values alone, and drop what the transform carries.",
             "Use layerstack.grad, vjp or jvp.",
         )
 
 
-def has_graph(layer: Interpreter) -> bool:
-    return layer.key is TransformType.GRAD or layer.key is TransformType.JVP
-
-
 def lifted(layer: Interpreter, tensor: Tensor) -> TrackedTensor | None:
     """Return the wrapper that a Grad or Jvp layer has made for an outside tensor."""
-    wrapper: TrackedTensor | None = layer.token.state.wrappers.get(id(tensor))
-    return wrapper
+    return autograd_state(layer.token).wrappers.get(id(tensor))
 
 
 def wrapper_of(layer: Interpreter, tensor: Tensor, separate: bool = False) -> Wrapper | None:
@@ -63,12 +53,12 @@ def wrapper_of(layer: Interpreter, tensor: Tensor, separate: bool = False) -> Wr
     With `separate`, a tensor that a vmap's function made gets one, since it is to hold state.
     """
     tensor = without_dead_wrappers(tensor)
-    if layer.key is TransformType.VMAP and not owns(layer, tensor):
-        fresh, shared = layer.token.state.fresh, tensor
+    if layer.traits.has_lanes and not owns(layer, tensor):
+        fresh, shared = vmap_state(layer).fresh, tensor
         if separate and fresh.is_local(shared):
-            tensor = _as_handler(lambda: fresh.separate(layer, shared, meta_of(layer).batch_size))
+            tensor = layer.run_as_handler(fresh.separate, layer, shared, meta_of(layer).batch_size)
         elif fresh.any_promoted and shared in fresh:
-            tensor = _as_handler(lambda: fresh.current(layer, shared))
+            tensor = layer.run_as_handler(fresh.current, layer, shared)
     return tensor if isinstance(tensor, Wrapper) and tensor.token is layer.token else None
 
 
@@ -79,7 +69,7 @@ def value_of(layer: Interpreter, tensor: Tensor) -> Tensor:
 
 def lay_out_like(layer: Interpreter, wrapper: Wrapper, tensor: Tensor) -> Tensor:
     """Unwrap a gradient so that it fits the value of `wrapper`."""
-    if layer.key is not TransformType.VMAP:
+    if not layer.traits.has_lanes:
         return value_of(layer, tensor)
     return with_lanes_at(layer, tensor, getattr(wrapper, "lanes").dim)  # noqa: B009
 
@@ -91,19 +81,9 @@ def with_lanes_at(layer: Interpreter, tensor: Tensor, dim: int) -> Tensor:
         return value_of(layer, wrapper)
     if wrapper is not None:
         lanes: Batched = wrapper.lanes
-        return below(layer, lambda: lanes.at(dim))
+        return run_on(layer.below, lambda: lanes.at(dim))
     size = meta_of(layer).batch_size
-    return below(layer, lambda: tensor.expand(size, *tensor.shape).movedim(0, dim))
-
-
-def below(layer: Interpreter, fn: Callable[[], T]) -> T:
-    return run_on(layer.below, fn)
-
-
-def with_rewrites(fn: Callable[[], T]) -> T:
-    """Run `fn` with torch's Python calls rewritten, which they are not in a backward pass."""
-    layer = handling_layer()
-    return fn() if layer is None else run_on(layer, fn)
+    return run_on(layer.below, lambda: tensor.expand(size, *tensor.shape).movedim(0, dim))
 
 
 def leaves_under(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -127,8 +107,3 @@ def _carrier(tensor: Tensor) -> Tensor:
     while isinstance(tensor, Wrapper) and not isinstance(tensor, TrackedTensor):
         tensor = tensor.value
     return tensor
-
-
-def _as_handler(fn: Callable[[], T]) -> T:
-    with private.no_torch_function():
-        return swap_mode(None, LocalKeys.current, fn)

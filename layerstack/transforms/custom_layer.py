@@ -18,16 +18,15 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import CustomInterpreterMeta, Handlers, Interpreter, Token
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token, Traits
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.stack import run_on, seat, with_grad_modes
-from layerstack.core.wrapper import Wrapper, mirror, value_in, wrap_views
+from layerstack.core.wrapper import Wrapper, mirror, unwrap, value_in, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.functions.protocol import (
     CallResult,
     FunctionCall,
-    HandlersWithCalls,
     Lowered,
     process_call,
     run_without_layer,
@@ -66,10 +65,6 @@ class PairedTensor(Wrapper):
     def like(self, value: Tensor) -> PairedTensor:
         return wrap(self.token, Paired(value, self.payload))
 
-    def describe(self) -> str:
-        name: str = self.token.state
-        return name
-
 
 def wrap(token: Token, pair: Paired) -> PairedTensor:
     wrapper = mirror(PairedTensor, token, pair.value)
@@ -77,25 +72,16 @@ def wrap(token: Token, pair: Paired) -> PairedTensor:
     return wrapper
 
 
-def unwrap(token: Token, tensor: Tensor) -> Paired | Tensor:
+def paired(token: Token, tensor: Tensor) -> Paired | Tensor:
     if type(tensor) is PairedTensor and tensor.token is token:
         return Paired(tensor.value, tensor.payload)
     return tensor
 
 
-def reveal(layer: Interpreter, tensor: Tensor) -> Tensor:
-    return value_in(layer.token, tensor)
-
-
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    values, options = map_tensors(lambda t: reveal(layer, t), (args, kwargs))
+    values, options = map_tensors(lambda t: unwrap(layer, t), (args, kwargs))
     below = layer.below
     return with_outer_grad_mode(layer, below.handlers.process, below, op, values, options)
-
-
-def as_user_code(layer: Interpreter, fn: Handler, /, *args: Any, **kwargs: Any) -> Any:
-    """Like `under`, but calls that make no op, such as `tolist`, reach the layers too."""
-    return under(layer, run_on, layer, lambda: fn(*args, **kwargs))
 
 
 @dataclass(eq=False)
@@ -111,13 +97,16 @@ class Definition:
 
     def run(self, body: Callable[[Interpreter], Any]) -> Any:
         """Seat a new layer around `body`. See NOTE [Grad mode and tangents]."""
-        kind: Callable[..., Handlers] = Handlers
-        meta = CustomInterpreterMeta(self.name, self.differentiates)
-        if self._carries_derivatives:
-            kind = functools.partial(HandlersWithCalls, process_call=self.process_call)
-            meta = replace(meta, prev_grad_mode=torch.is_grad_enabled())
-        handlers = kind(self.process, send_to_next, reveal, new_state=lambda: self.name)
-        layer = Interpreter.custom(meta, handlers)
+        carries = self._carries_derivatives
+        meta = CustomInterpreterMeta(self.name, torch.is_grad_enabled() or not carries)
+        traits = Traits(follows_ops=True, forward_mode=self.differentiates, needs_calls=carries)
+        layer = Interpreter.custom(
+            meta,
+            process=self.process,
+            send_to_next=send_to_next,
+            process_call=self.process_call if carries else through,
+            traits=traits,
+        )
         if meta.prev_grad_mode:
             return seat(layer, body)
         return with_grad_modes(True, private.is_fwd_grad_enabled(), lambda: seat(layer, body))
@@ -132,7 +121,7 @@ class Definition:
         if self._carries_derivatives and not keeps_tangents() and not op.is_inplace_view:
             result = send_to_next(layer, op, args, kwargs)
             return op.hand_back(args, kwargs, result) if op.writes else result
-        operands, options = map_tensors(lambda t: unwrap(layer.token, t), (args, kwargs))
+        operands, options = map_tensors(lambda t: paired(layer.token, t), (args, kwargs))
         if self._is_concerned(op, (operands, options)):
             if self._takes_derivation(layer, op, args, kwargs):
                 return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
@@ -143,7 +132,8 @@ class Definition:
                     result = self._decompose(layer, handler, (op.overload, *args), kwargs)
                 else:
                     call = functools.partial(handler, op.overload, *operands, **options)
-                    result = with_outer_grad_mode(layer, as_user_code, layer.below, call)
+                    # Not `under`: calls that make no op, such as `tolist`, must reach the layers.
+                    result = with_outer_grad_mode(layer, run_on, layer.below, call)
                     result = self._wrap(layer, op, args, kwargs, result)
                 if result is not NotImplemented:
                     return op.hand_back(args, kwargs, result) if op.writes else result
@@ -156,7 +146,7 @@ class Definition:
         token, outcomes = layer.token, []
         if not keeps_tangents():
             inputs = [value_in(token, x) for x in inputs]
-        operands = [unwrap(token, x) if isinstance(x, Tensor) else x for x in inputs]
+        operands = [paired(token, x) if isinstance(x, Tensor) else x for x in inputs]
         if not any(isinstance(x, Paired) for x in operands):
             return with_outer_grad_mode(layer, through, layer, call, inputs)
         lowered = Lowered(call, seeing_values(token), functools.partial(value_in, token))
@@ -184,7 +174,7 @@ class Definition:
 
         def body(pure: Interpreter) -> Any:
             with private.no_torch_function():
-                return map_tensors(lambda t: functionalize.reveal(pure, t), fn(*args, **kwargs))
+                return map_tensors(lambda t: functionalize.unwrap(pure, t), fn(*args, **kwargs))
 
         if not self.has_payloads:
             return under(layer, fn, *args, **kwargs)
@@ -246,7 +236,7 @@ class Definition:
     def _check_writes(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
         """Only a write to a tensor from outside gets past the Functionalize layer."""
         targets = op.written(args, kwargs)
-        if op.updates_statistics and all(reveal(layer, t) is t for t in targets):
+        if op.updates_statistics and all(unwrap(layer, t) is t for t in targets):
             return
         raise self._refused_write(op)
 
