@@ -17,7 +17,13 @@ from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedErro
 from layerstack.exporting import destination, manifest
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.compiling import compile_into
-from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
+from layerstack.exporting.eager import (
+    EagerRun,
+    UndoMode,
+    depends_on_layout,
+    difference,
+    run_eagerly,
+)
 from layerstack.exporting.loading import load
 from layerstack.exporting.program import program_of, record
 from layerstack.exporting.repeats import run_until_steady
@@ -78,6 +84,7 @@ def _program(call: ExportedCall, shapes: Any) -> tuple[EagerRun, Metadata, Any, 
     # Eager goes first, so that what the function caches on its first call is real.
     eager, op_count = run_until_steady(call)
     saved = Metadata(call.forms, eager.form, [call.paths[i] for i in eager.written])
+    saved = saved._replace(needs_contiguous=depends_on_layout(call, eager))
     slots = Surroundings([call.fn]).slots
 
     def store_real_tensors() -> str | None:

@@ -8,16 +8,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from layerstack import private
 from layerstack.core.generators import default_generators
+from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, is_differentiable, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
+from layerstack.errors import UnsupportedError
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.own_draws import OwnDraws
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.tensors import is_plain
 from layerstack.inspecting import tree_specs
+
+_SET_DATA = private.native_tensor.data.__set__
 
 
 class EagerRun(NamedTuple):
@@ -94,6 +100,26 @@ class UndoMode(private.LeanDispatchMode):
             leaf.grad = grad
 
 
+class _KeepingMemory(TorchFunctionMode):
+    """Stops `weight.data = new` before it happens. It is no op, so no file could repeat it."""
+
+    def __init__(self, made: weakref.WeakSet[Any]) -> None:
+        self._made = made
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func == _SET_DATA and not is_lazy(args[0]) and is_plain(args[0]):
+            old, new = args
+            if old.untyped_storage() not in self._made and not old.is_set_to(new):
+                raise UnsupportedError(
+                    "export cannot save an assignment to the .data of a captured tensor.",
+                    "A program's weights keep their memory.",
+                    "Write the values in place, as in weight.data.copy_(new).",
+                )
+        return func(*args, **(kwargs or {}))
+
+
 def run_eagerly(fn: Callable[[list[Tensor]], Any], inputs: list[Tensor], by: UndoMode) -> EagerRun:
     versions = [private.version_of(x) for x in inputs]
 
@@ -103,13 +129,33 @@ def run_eagerly(fn: Callable[[list[Tensor]], Any], inputs: list[Tensor], by: Und
     by.note_made(inputs)
     try:
         with by:
-            result = fn(inputs)
+            result = with_function_mode(_KeepingMemory(by.made), lambda: fn(inputs))
         form = tree_specs.form_of(result, tree_specs.OUTPUT)
         written = [i for i, x in enumerate(inputs) if private.version_of(x) != versions[i]]
         outputs = tree_specs.tensors_of(form, result, tree_specs.OUTPUT)
         return EagerRun(form, kept(outputs), kept(inputs), written, by.draws, by.written)
     finally:
         by.restore()
+
+
+def depends_on_layout(call: ExportedCall, eager: EagerRun) -> bool:
+    """Tell whether strided inputs give other results, as after a write to `x.contiguous()`."""
+
+    def scattered(x: Tensor) -> Tensor:
+        return x.new_empty(*x.shape[::-1], 2)[..., 0].permute([*reversed(range(x.ndim))]).copy_(x)
+
+    mode = UndoMode()
+    try:
+        other = run_eagerly(call, [scattered(x) for x in call.copies()], mode)
+    except RuntimeError:  # Such as a `view` that does not exist. There is no other result, then.
+        return False
+    finally:
+        mode.draws.take_back()
+    if (other.form, other.written) != (eager.form, eager.written):
+        return True
+    # Random numbers fill memory in order, so they move with the layout.
+    results = [*other.outputs, *other.inputs]
+    return not other.draws.has_drawn and difference(call, eager, results) is not None
 
 
 def difference(call: ExportedCall, eager: EagerRun, found: Sequence[Tensor]) -> str | None:

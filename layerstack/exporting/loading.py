@@ -110,6 +110,9 @@ class Loaded:
             wanted = f"{port.dtype} on {port.device.partition(':')[0]}"
             if found != wanted or x.layout is not torch.strided:
                 raise tree_specs.mismatch(port.name, f"It is {found}, not dense {wanted}.")
+            if self._saved.needs_contiguous and not x.is_contiguous():
+                cause = "It is not contiguous, and the function's results depend on its layout."
+                raise tree_specs.mismatch(port.name, cause)
             problem = sizes.misfit(port.shape, x.shape, self._ranges, known)
             if problem is not None:
                 raise tree_specs.mismatch(

@@ -46,6 +46,10 @@ class OwnDraws:
                     self._drawn.add(course)
 
     @property
+    def has_drawn(self) -> bool:
+        return bool(self._drawn)
+
+    @property
     def can_repeat(self) -> bool:
         """Whether the run got the numbers that follow from its generators' first states."""
         return not any(course.is_disturbed for course in self._drawn)

@@ -7,12 +7,14 @@ the ops, such as a count of warm-up steps or a draw that is rarely acted on, is 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import pickle
 import random
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +35,9 @@ _AS_A_TENSOR = (
     "Keep state in a tensor that is written in place, as in self.last.copy_(x), or pass it in and "
     "return it. Draw random numbers with torch, or pass them in."
 )
+_DRAWS = "It draws from Python's or NumPy's generator, which a file cannot."
+_SYSTEM_DRAWS = (random.SystemRandom.random.__code__, random.SystemRandom.getrandbits.__code__)
+_SEED = random.Random.seed.__code__
 
 
 class _Step(NamedTuple):
@@ -71,13 +76,13 @@ def run_until_steady(call: ExportedCall) -> Repeated:
         outcome = run_eagerly(call, call.copies(), first)
         for _ in range(MAX_RUNS - 1):
             around, previous, log = Surroundings([call.fn]), log, _Log(start.generators)
-            python_draws = _watch_python_draws(around)
+            python_draws, entropy = _watch_python_draws(around), _Entropy()
             try:
-                latest = run_eagerly(call, call.copies(), log)
+                latest = entropy.watch(functools.partial(run_eagerly, call, call.copies(), log))
             finally:
                 log.draws.take_back()
             problem = _change(previous, log) or _carried(around, log) or python_draws()
-            problem = problem or _jump(log) or _accumulated(call, log, latest)
+            problem = problem or entropy.problem or _jump(log) or _accumulated(call, log, latest)
             if problem is None:
                 return Repeated(outcome if first.draws.can_repeat else latest, len(log.steps))
     finally:
@@ -149,12 +154,26 @@ def _watch_python_draws(around: Surroundings) -> Callable[[], _Problem | None]:
         return [pickle.dumps(read()) for read in reads]
 
     before = states()
-    problem = (
-        "It draws from Python's or NumPy's generator, which a file cannot.",
-        _AS_A_TENSOR,
-        None,
-    )
-    return lambda: None if states() == before else problem
+    return lambda: None if states() == before else (_DRAWS, _AS_A_TENSOR, None)
+
+
+class _Entropy:
+    """Notices a generator that the call seeds from the system, as `default_rng()` does."""
+
+    problem: _Problem | None = None
+
+    def watch(self, run: Callable[[], EagerRun]) -> EagerRun:
+        debugger = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            return run()
+        finally:
+            sys.settrace(debugger)
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
+        code = frame.f_code
+        if code in _SYSTEM_DRAWS or (code is _SEED and frame.f_locals["a"] is None):
+            self.problem = _DRAWS, _AS_A_TENSOR, None
 
 
 def _accumulated(call: ExportedCall, log: _Log, outcome: EagerRun) -> _Problem | None:

@@ -21,6 +21,8 @@ class Metadata(NamedTuple):
     # The paths of the inputs that the program writes.
     written: list[str]
     format_version: int = FORMAT_VERSION
+    # Whether the function gives other results when its inputs are laid out otherwise.
+    needs_contiguous: bool = False
 
     def to_json(self) -> str:
         return json.dumps(dict(zip(self._fields, self, strict=True)))
@@ -36,7 +38,8 @@ def read(archive: Archive) -> Metadata | None:
             f"has metadata of format {printable(version)[:20]}, and this layerstack reads up to "
             f"{FORMAT_VERSION}: upgrade it"
         )
-    return Metadata(dict(saved["inputs"]), saved["output"], list(saved["written"]), version)
+    parts = dict(saved["inputs"]), saved["output"], list(saved["written"])
+    return Metadata(*parts, version, bool(saved.get("needs_contiguous")))
 
 
 def least_sizes(archive: Archive) -> dict[str, int]:

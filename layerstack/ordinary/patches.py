@@ -72,10 +72,10 @@ def install() -> None:
                 _patch(mode, "__enter__", _enter_beneath)
                 _patch(mode, "__exit__", _exit_beneath)
             _patch(torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, _attach_module_hook)
-            _patch(*DYNAMO_ENTRY, _run_construct, lambda: getattr(_constructs, "are_own", False))
+            _patch(*DYNAMO_ENTRY, _run_construct, _is_exporting)
             _patch(type(torch.autograd.Variable), "__call__", _make_variable)
             _patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
-            _patch(torch.nn.TransformerEncoder, "forward", encode)
+            _patch(torch.nn.TransformerEncoder, "forward", encode, _is_exporting)
             _patch(torch.nn.Module, "__setattr__", assign, is_substituting)
             reentrant = torch.utils.checkpoint.CheckpointFunction
             _patch(reentrant, "forward", _run_reentrant, is_substituting)
@@ -283,6 +283,10 @@ def own_constructs() -> Iterator[None]:
         yield
     finally:
         _constructs.are_own = before
+
+
+def _is_exporting() -> bool:
+    return getattr(_constructs, "are_own", False)
 
 
 def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:

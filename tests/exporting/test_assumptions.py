@@ -297,3 +297,52 @@ def test_torchs_constructs_need_no_transform_around_them(exported):
 
     loaded = exported(fn, torch.ones(3), shapes=[{0: Dim("n")}])
     assert_close(loaded(torch.tensor([-1.0, -3])), torch.tensor([0.25, 1]))
+
+
+@pytest.mark.parametrize("generator", [np.random.default_rng, random.Random, random.SystemRandom])
+def test_a_rare_draw_from_a_new_generator_is_refused(generator, exported):
+    with pytest.raises(TransformError, match="NumPy's generator"):
+        exported(lambda x: x * 2 if generator().random() < 1e-9 else x + 0, torch.ones(2))
+
+
+def test_a_new_generator_with_a_seed_is_a_constant(exported):
+    loaded = exported(lambda x: x * np.random.default_rng(0).random(), torch.ones(2))
+    assert_close(loaded(torch.ones(2)), torch.full((2,), np.random.default_rng(0).random()))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, vmap, grad])
+def test_assigning_the_data_of_a_weight_is_refused_and_leaves_it_alone(wrap, exported):
+    last = torch.zeros(2)
+
+    def f(x):
+        y = (x + last).sum()
+        last.data = last + 1
+        return y
+
+    with pytest.raises(UnsupportedError, match="copy_"):
+        exported(wrap(f), torch.ones(3, 2))
+    assert last.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x * 2])
+def test_a_program_that_depends_on_its_inputs_layout_refuses_another(source, exported):
+    def f(x):
+        y = source(x)
+        y.contiguous().add_(1)
+        return y * 1
+
+    loaded = exported(f, torch.zeros(2, 2))
+    assert_close(loaded(torch.zeros(2, 2)), torch.ones(2, 2))
+    with pytest.raises(ArgumentError, match="not contiguous"):
+        loaded(torch.zeros(2, 2).T)
+
+
+def test_an_encoder_keeps_the_zeros_at_its_padded_positions(exported):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+    encoder.eval().requires_grad_(False)
+    x, padded = torch.randn(2, 3, 4), torch.tensor([[False] * 3, [False, False, True]])
+
+    def f(x, padded):
+        return encoder(x, src_key_padding_mask=padded)
+
+    assert_close(exported(f, x, padded)(x, padded), f(x, padded))
