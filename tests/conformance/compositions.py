@@ -215,13 +215,27 @@ def functionalize(program, rng, remove="mutations"):
 without_views = partial(functionalize, remove="mutations_and_views")
 
 
+class NotReplayed(AssertionError):
+    """The results came from the function itself, so they say nothing about the trace."""
+
+
 def jit(program, rng):
     """Trace on other values, then replay."""
 
     def fn(lib, *args):
-        jitted = lib.jit(partial(program.fn, lib))
+        runs = []
+
+        def counted(*args):
+            runs.append(None)
+            return program.fn(lib, *args)
+
+        jitted = lib.jit(counted)
         jitted(*(values[1].clone() for values in program.draws))
-        return tuple(jitted(*args))
+        for _ in range(2):  # If the op reads values, these need a trace of their own.
+            before, results = len(runs), tuple(jitted(*args))
+            if len(runs) == before or lib is not layerstack:
+                return results
+        raise NotReplayed("jit ran the function on every call")
 
     return replace(program, fn=fn)
 

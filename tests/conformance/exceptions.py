@@ -19,6 +19,14 @@ REFUSED = {
     "nn.functional.conv_transpose3d": (_FLOOR, RuntimeError),
 }
 
+# These may run as plain Python under jit.
+NOT_REPLAYED = {
+    "to_sparse",  # A graph holds only dense tensors.
+    # For a sample that draws nothing, jit cannot tell an unchanged generator from a reseeded one.
+    "nn.functional.rrelu",
+    "nn.functional.alpha_dropout",
+}
+
 LOOPED = {
     "to_sparse",  # The number of stored elements differs between lanes.
     # Called directly, CUDA's attention kernels may take ragged batches, which do not fold.

@@ -6,7 +6,8 @@ These variables change that:
     CONFORMANCE_OPS      "all", or a regular expression for the operators' names
     CONFORMANCE_CHECKS   a regular expression for the checks' names
     CONFORMANCE_SAMPLES  samples for each operator and check (1)
-    CONFORMANCE_SEED     picks the slice, the samples, their values and the batch dims (0)
+    CONFORMANCE_SEED     picks the samples, their values and the batch dims (0)
+    CONFORMANCE_SLICE    any text, which picks the slice; CI gives the commit
 """
 
 import functools
@@ -20,6 +21,7 @@ import torch
 
 import layerstack
 from tests.conformance.compositions import (
+    NotReplayed,
     autocast,
     composed,
     differenced,
@@ -44,7 +46,7 @@ from tests.conformance.database import (
     samples_of,
     tensors_in,
 )
-from tests.conformance.exceptions import LOOPED, NO_ORACLE, REFUSED
+from tests.conformance.exceptions import LOOPED, NO_ORACLE, NOT_REPLAYED, REFUSED
 
 SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
 SAMPLES = int(os.environ.get("CONFORMANCE_SAMPLES", "1"))
@@ -109,7 +111,9 @@ def chosen_checks():
     checks = [each for each in CHECKS if re.search(os.environ.get("CONFORMANCE_CHECKS", ""), each)]
     if pattern is not None:
         return {name: checks for name in OPERATORS if pattern == "all" or re.search(pattern, name)}
-    in_slice = random.Random(SEED).sample(sorted(OPERATORS), SLICE)
+    in_slice = random.Random(os.environ.get("CONFORMANCE_SLICE", "")).sample(
+        sorted(OPERATORS), SLICE
+    )
     quick = [each for each in checks if each in LOW_PRECISION]
     return {name: checks if name in in_slice else quick for name in OPERATORS}
 
@@ -157,6 +161,8 @@ def fault(name, check, run):
         warnings.simplefilter("ignore" if name in LOOPED else "error", layerstack.LoopWarning)
         try:
             run()
+        except NotReplayed as error:
+            return None if name in NOT_REPLAYED else str(error)
         except Exception as error:
             checks, allowed = REFUSED.get(name, ("", ()))
             if not (re.search(checks, check) and isinstance(error, allowed)):
