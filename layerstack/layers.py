@@ -116,6 +116,5 @@ def install() -> None:
         # Last and in one step, so that no other thread starts before all is ready.
         rows = TORCH, VMAP, GRAD, JVP, FUNCTIONALIZE, CUSTOM
         HANDLERS.update(dict(zip(TransformType, rows, strict=True)))
-    patches.install_in_dynamo()
-    patches.install_in_flex_attention()
+    patches.install_late()
     hugging_face.introduce_mapped_tensors()

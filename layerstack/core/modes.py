@@ -122,6 +122,18 @@ class Back(_HandingMode):
     """Sees each op after the layer's own keys have."""
 
 
+def user_front() -> Front | None:
+    """Return our mode, if user code is running and no torch.func transform handles it first."""
+    found = find_mode()
+    if (
+        found is None
+        or not isinstance(found[1], Front)
+        or private.are_functorch_transforms_active()
+    ):
+        return None
+    return found[1]
+
+
 def under(layer: Interpreter, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """From inside a handler, run torch code as `layer` and those below it see it."""
     if not layer.level:

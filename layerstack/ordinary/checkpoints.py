@@ -14,11 +14,14 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.mode_stack import find_mode
+from layerstack.core.modes import user_front
 from layerstack.core.ops import Args
 from layerstack.core.stack import current_stack, floor_of, run_on, seat, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.grad_mode import with_grad_mode_ignored
 from layerstack.interpreters.autodiff.saved_tensors import for_level, with_hooks, without_lanes
+from layerstack.ordinary.substitution import current_view, with_view
 from layerstack.ordinary.swapped_modules import running_swaps
 from layerstack.private import Hooks, saved_tensors_hooks
 
@@ -101,3 +104,46 @@ def _on_stack(layers: Sequence[Interpreter], owner: Token | None, fn: Callable[[
         fn()
     else:
         run_on(current[shared - 1] if shared else floor_of(innermost), fn)
+
+
+# What takes the place of torch's own methods. See `patches`.
+
+
+def save_inputs(original: Any, frame: Any, *args: Any) -> None:
+    if user_front() is None:
+        frame.recompute_fn, saved = with_view(current_view(), frame.recompute_fn), list(args)
+    else:
+        frame.recompute_fn, saved = prepare_region(frame.recompute_fn, args)
+    original(frame, *saved)
+
+
+def run_reentrant(original: Any, ctx: Any, function: Any, *args: Any) -> Any:
+    again = with_view(current_view(), function)
+    result = original(ctx, function, *args)
+    ctx.run_function = again
+    return result
+
+
+def make_region_hooks(original: Any, hooks: Any, frame: Any) -> None:
+    original(hooks, frame)
+    hooks.pack_hook, hooks.unpack_hook = region_hooks((hooks.pack_hook, hooks.unpack_hook))
+
+
+def enter_beneath(original: Any, mode: Any) -> Any:
+    """A selective checkpoint caches results, and must do so below every level's autograd."""
+    return _beneath_ours(lambda: original(mode))
+
+
+def exit_beneath(original: Any, mode: Any, *error: Any) -> Any:
+    return _beneath_ours(lambda: original(mode, *error))
+
+
+def _beneath_ours(fn: Callable[[], Any]) -> Any:
+    found = find_mode()
+    assert found is not None
+    lifted = [private.pop_mode(None) for _ in range(private.mode_count() - found[0])]
+    try:
+        return fn()
+    finally:
+        for mode in reversed(lifted):
+            private.push_mode(mode)

@@ -1,5 +1,6 @@
 """The changes made to torch. If a release moves what they rely on, these say which."""
 
+import importlib
 import subprocess
 import sys
 
@@ -144,3 +145,14 @@ def test_a_function_compiled_as_one_graph_runs_inside_a_transform():
     )
     assert_close(vmap(grad(compiled))(xs), xs.cos())
     assert_close(compiled(xs), xs.sin().sum())
+
+
+def test_every_patch_finds_what_it_wraps_and_wraps_it_once():
+    late = [p._replace(owner=importlib.import_module(p.owner)) for p in patches.LATE_PATCHES]
+    for _ in range(2):
+        patches.install()
+        patches.install_late()
+    for owner, name, *_ in (*patches.torch_patches(), *late):
+        both = getattr(owner, name), getattr(owner, name).__wrapped__
+        files = [getattr(getattr(f, "__code__", None), "co_filename", "") for f in both]
+        assert [file == patches.__file__ for file in files] == [True, False], name

@@ -1,0 +1,154 @@
+"""Catching `Function.apply`, and the backward hooks of modules, which are Functions too.
+
+NOTE [The shell of a call]
+`Function.apply` is native code, and libraries bind it to names early, so it cannot be replaced.
+It does read two attributes of the class: first the type of its ctx, then `forward`. Under a
+transform it is given an empty ctx, and a `forward` that sends the call down the stack. The results
+have their graphs by then, so the native code that follows must leave them as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import user_front
+from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.core.stack import with_grad_modes
+from layerstack.core.wrapper import is_recorded, without_dead_wrappers
+from layerstack.functions.nodes import Node
+from layerstack.functions.protocol import process_call
+from layerstack.functions.user_call import UserCall
+from layerstack.interpreters.watch import as_step
+from layerstack.private import (
+    CONTEXT_CLASS,
+    base_of,
+)
+
+_starting = threading.local()
+_class_attribute = type.__getattribute__
+
+
+class _Shell(Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return (None,) * ctx.output_count
+
+
+_ShellContext = getattr(_Shell, CONTEXT_CLASS)
+
+
+def function_attribute(cls: Any, name: str) -> Any:
+    value = _class_attribute(cls, name)
+    if name == "forward":
+        shell = vars(_starting).pop("shell", None)
+        return functools.partial(_forward, cls, *shell) if shell and user_front() else value
+    if name == CONTEXT_CLASS:
+        _starting.shell = None  # An interrupt may have left one.
+        return _new_shell if user_front() and not issubclass(cls, Node) else value
+    if name == "setup_context" and user_front() and value is not _class_attribute(Function, name):
+        return functools.partial(_setup_context, value)
+    return value
+
+
+def _new_shell() -> Any:
+    ctx = _ShellContext()
+    _starting.shell = ctx, (torch.is_grad_enabled(), private.is_fwd_grad_enabled())
+    return ctx
+
+
+def _setup_context(setup_context: Any, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if type(ctx) is _ShellContext else setup_context(ctx, *args, **kwargs)
+
+
+def _forward(cls: Any, ctx: Any, modes: tuple[bool, bool], /, *args: Any, **kwargs: Any) -> Any:
+    args = args[1:] if args and args[0] is ctx else args
+    result = with_grad_modes(*modes, lambda: _apply(cls, args, kwargs))
+    outputs = result if isinstance(result, tuple) else (result,)
+    tensors = [y for y in outputs if isinstance(y, Tensor)]
+    ctx.output_count = len(outputs)
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*tensors)
+    with private.no_torch_function():
+        given = {id(x) for x in args}
+        _spare([y for y in tensors if id(y) in given or (y.requires_grad and base_of(y) is None)])
+    return result
+
+
+def _apply(cls: Any, args: Args, kwargs: Kwargs) -> Any:
+    if cls is torch.utils.checkpoint.CheckpointFunction:
+        # Its backward starts another backward pass, which no transform could follow.
+        function, preserve_rng_state, *inputs = args
+        return torch.utils.checkpoint.checkpoint(
+            function, *inputs, use_reentrant=False, preserve_rng_state=preserve_rng_state
+        )
+    setup_context = _class_attribute(cls, "setup_context")
+    if setup_context is _class_attribute(Function, "setup_context"):
+        setup_context = None
+    inputs = [without_dead_wrappers(x) if isinstance(x, Tensor) else x for x in args]
+
+    def run() -> Any:
+        outcome = process_call(UserCall(cls, cls.__name__, setup_context, kwargs), inputs)
+        return outcome.outputs[0] if outcome.is_single else tuple(outcome.outputs)
+
+    return as_step(cls, inputs, kwargs, run)
+
+
+def _spare(outputs: list[Tensor]) -> None:
+    """Ignore the one op with which native code is about to detach or replace each of these."""
+    front = user_front()
+    if not outputs or front is None:
+        return
+    handler = front.handler
+
+    def sparing(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.name not in ("detach", "detach_", "view_as") or args[0] is not outputs[0]:
+            front.handler = handler
+            return (handler or layer.handlers.process)(layer, op, args, kwargs)
+        if len(outputs) == 1:
+            front.handler = handler
+        return outputs.pop(0)
+
+    front.handler = sparing
+
+
+# Backward hooks of modules. Torch hangs them on the node of one level, if it sees requires_grad.
+
+
+class BackwardHookFunction(Function):
+    @staticmethod
+    def forward(ctx: Any, hook: Any, *tensors: Tensor) -> Any:
+        ctx.hook = hook
+        ctx.set_materialize_grads(False)
+        needs = zip(tensors, ctx.needs_input_grad[1:], strict=True)
+        ctx.mark_non_differentiable(*(x for x, need in needs if not need))
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, *(ctx.hook(grads, grads) or grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[1:]
+
+
+def attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> Any:
+    indices = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
+    if not torch.is_grad_enabled() or not any(is_recorded(args[i]) for i in indices):
+        return args, None
+    hooks: list[Any] = []
+    register(SimpleNamespace(register_hook=hooks.append))
+    function: Any = BackwardHookFunction
+    hooked = function.apply(hooks[0], *(args[i] for i in indices))
+    replaced = dict(zip(indices, hooked, strict=True))
+    results = [replaced.get(i, arg) for i, arg in enumerate(args)]
+    return tuple(results) if type(args) is tuple else type(args)(*results), indices
