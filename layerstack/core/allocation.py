@@ -35,7 +35,7 @@ def large_result(shape_of: Callable[[], Sequence[int]], *operands: Tensor) -> Te
     like = operands[0]
     if private.mode_count() or any(type(x) is not Tensor or not x.is_cpu for x in operands):
         return None
-    shape = shape_of()  # Only now, since under a tracer that could be an op or a guard.
+    shape = shape_of()  # Read last: under a tracer that could add an op or a guard.
     size = math.prod(shape) * like.itemsize
     if size < 2 * _HUGE_PAGE or _madvise() is None or _is_observed(operands):
         return None
@@ -47,6 +47,6 @@ def large_result(shape_of: Callable[[], Sequence[int]], *operands: Tensor) -> Te
 
 
 def _is_observed(operands: Sequence[Tensor]) -> bool:
-    """Ops with `out=` have no derivatives."""
+    """Whether autograd follows the op. It then cannot take `out=`, which has no derivative."""
     recorded = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     return recorded or private.dual_level() >= 0 or private.are_functorch_transforms_active()

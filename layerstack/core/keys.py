@@ -29,7 +29,7 @@ AUTOGRAD = _keys(
 FUNCTIONALIZE = _keys("Functionalize")
 AUTOCAST = _keys(*(name for name in dir(DispatchKey) if name.startswith("Autocast")))
 _MODES = _keys("Python", "PythonTLSSnapshot")
-# `torch.export` records under the last of these, and must see only what reaches the floor.
+# `torch.export` records under PreDispatch, and must see only what reaches the floor.
 _BENEATH = AUTOGRAD | FUNCTIONALIZE | _keys("PreDispatch")
 # The other autograd keys come with the tensors; these act only if the thread includes them.
 _NEED_INCLUDING = _keys("ADInplaceOrView", "Functionalize")

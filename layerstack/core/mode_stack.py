@@ -77,7 +77,7 @@ def with_function_mode(mode: TorchFunctionMode, fn: Callable[[], T]) -> T:
 
 
 def _drop_function_mode(mode: object) -> None:
-    """Not a plain pop, since `torch.set_default_device` puts its own mode under the others."""
+    """Remove `mode` by identity: `torch.set_default_device` inserts a mode under the others."""
     for index in range(private.function_mode_count() - 1, -1, -1):
         if private.function_mode_at(index) is mode:
             while private.function_mode_count() > index:

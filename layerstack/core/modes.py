@@ -44,7 +44,7 @@ _NO_KWARGS: Kwargs = {}
 class _HandingMode(LayerMode):
     """Hands each op to `handler`, or else to the `process` that the layer has at that moment."""
 
-    supports_higher_order_operators = True  # So that the refusal is ours.
+    supports_higher_order_operators = True  # They then reach us, and get a clear error.
 
     def __init__(self, layer: Interpreter, handler: OpHandler | None = None) -> None:
         self.layer, self.handler = layer, handler
@@ -65,7 +65,7 @@ class _HandingMode(LayerMode):
             value: Any = getattr(args[0], "value", args[0])
             return value.layout
         if func is _LAZY_ZEROS and not self._keeps_lazy_zeros():
-            func = aten.zeros.default  # The lazy kind has no memory, and could end up as a result.
+            func = aten.zeros.default  # Lazy zeros have no memory, and must not be a result.
         if func is _CONJ and type(args[0]) is complex:
             # The backward of `x * 1j` takes a view of the number, and the layers expect a tensor.
             func, args = aten.scalar_tensor.default, (args[0].conjugate(),)

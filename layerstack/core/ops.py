@@ -118,7 +118,7 @@ class Op:
         return bool(named.get("dropout_p", named.get("dropout")) == 0)
 
     def shape_depends_on_values(self, args: Args) -> bool:
-        if self.name == "index":  # It is tagged so for the sake of masks.
+        if self.name == "index":  # Torch tags it dynamic, but only a mask makes it so.
             return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
         return Tag.dynamic_output_shape in self.overload.tags
 

@@ -74,7 +74,7 @@ def seat(layer: Interpreter, body: Callable[[Interpreter], T]) -> T:
             layer.token.seats.discard(seated)
             if refusals is not None:
                 refusals += (e for e in own if e.refused_by is not layer.token)
-            own.clear()  # Their tracebacks refer to this frame.
+            own.clear()  # The tracebacks refer to this frame, which would be a cycle.
         finally:
             NOTED.refusals = refusals
             torch.set_autocast_cache_enabled(caches_casts)

@@ -26,7 +26,7 @@ from layerstack.rules.plans import plan_for
 from layerstack.transforms.arguments import Function, named_after
 
 After = Callable[[Any], None]
-# Their results hold stale memory, or depend on where in its memory a lane lies.
+# Ops that cannot be compared: they give uninitialised memory, or depend on a lane's address.
 _UNCOMPARABLE = ("empty", "as_strided", "_reshape_alias", "_ctc_loss", "_embedding_bag")
 
 
@@ -46,7 +46,7 @@ def check(fn: Function) -> Function:
 
 
 def _check_step(step: Step) -> After | None:
-    if getattr(step.op, "namespace", None) == collective_ops.NAMESPACE:  # No lane can run it alone.
+    if getattr(step.op, "namespace", None) == collective_ops.NAMESPACE:  # It needs all lanes.
         return None
     if _has_custom_derivative(step):
         check_derivatives(step)

@@ -97,7 +97,7 @@ def _check_operand(
     weights = [random_like(y) * y.requires_grad for y in results]
     if not any(y.requires_grad for y in results) or not all(map(torch.equal, results, outputs(x))):
         x.requires_grad_(False)
-        return  # It has no derivative, or is random.
+        return  # Nothing to check: no derivative, or random.
     direction = random_like(x) * _scale_of(x.detach())
     slopes = list(_claimed_slopes(outputs, x, results, weights, direction, is_required))
     x.requires_grad_(False)

@@ -84,7 +84,7 @@ class _Recorder:
 def _note_loop(step: Step, call: Call) -> None:
     if not step.layer.traits.has_lanes or not private.is_overload(step.op):
         return
-    # The layer knows which ops it has ever looped; the count tells if this call was one of them.
+    # Vmap notes only which ops it has ever looped. A child for each lane shows that this call was.
     runs = [i for i, child in enumerate(call.children) if child.op == call.op]
     size = meta_of(step.layer).batch_size
     if op_of(step.op) in vmap_state(step.layer).looped and len(runs) == max(size, 1):

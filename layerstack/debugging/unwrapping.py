@@ -68,7 +68,7 @@ def physical_layout(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         if isinstance(tensor, BatchedTensor):
             new = tensor.lanes.dim
             dims = (new, *(dim + (dim >= new) for dim in dims))
-        if isinstance(tensor, FunctionalTensor):  # Its `value` would catch up with writes.
+        if isinstance(tensor, FunctionalTensor):  # Reading `value` would run pending ops.
             tensor = private.from_functional(tensor.native)
         else:
             tensor = tensor.value

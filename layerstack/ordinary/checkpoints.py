@@ -25,7 +25,7 @@ from layerstack.ordinary.substitution import current_view, with_view
 from layerstack.ordinary.swapped_modules import running_swaps
 from layerstack.private import Hooks, saved_tensors_hooks
 
-# Owns no tensor, so every level keeps what it saves.
+# An owner that matches no level. With it, nothing is recomputed.
 _NOBODY = Token("nobody")
 
 

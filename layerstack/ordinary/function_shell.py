@@ -52,7 +52,7 @@ def function_attribute(cls: Any, name: str) -> Any:
         shell = vars(_starting).pop("shell", None)
         return functools.partial(_forward, cls, *shell) if shell and user_front() else value
     if name == CONTEXT_CLASS:
-        _starting.shell = None  # An interrupt may have left one.
+        _starting.shell = None  # Drop a shell that an interrupted call left.
         return _new_shell if user_front() and not issubclass(cls, Node) else value
     if name == "setup_context" and user_front() and value is not _class_attribute(Function, name):
         return functools.partial(_setup_context, value)
@@ -85,7 +85,7 @@ def _forward(cls: Any, ctx: Any, modes: tuple[bool, bool], /, *args: Any, **kwar
 
 def _apply(cls: Any, args: Args, kwargs: Kwargs) -> Any:
     if cls is torch.utils.checkpoint.CheckpointFunction:
-        # Its backward starts another backward pass, which no transform could follow.
+        # A reentrant checkpoint starts a second backward pass, which no transform could follow.
         function, preserve_rng_state, *inputs = args
         return torch.utils.checkpoint.checkpoint(
             function, *inputs, use_reentrant=False, preserve_rng_state=preserve_rng_state
@@ -103,7 +103,7 @@ def _apply(cls: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _spare(outputs: list[Tensor]) -> None:
-    """Ignore the one op with which native code is about to detach or replace each of these."""
+    """Keep the outputs' graphs: skip the op with which `Function.apply` will detach each."""
     front = user_front()
     if not outputs or front is None:
         return

@@ -149,7 +149,7 @@ class Substitution:
 
     def _use(self, redirect: _Redirect) -> None:
         if self not in redirect.users:
-            self._redirects.append(redirect)  # First, so that an interrupt cannot hide it.
+            self._redirects.append(redirect)  # First, so that it is undone after an interrupt.
             redirect.users.add(self)
             if len(redirect.users) == 1:
                 redirect.put_up()

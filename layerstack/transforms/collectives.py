@@ -133,7 +133,7 @@ def with_axis(
             "would keep the first answer for ever.",
             "Export the part of the program that needs no mesh.",
         )
-    for layer in current_stack():  # For the same reason, jit must run this call as plain Python.
+    for layer in current_stack():  # A jit trace would keep that answer too.
         layer.handlers.stop_recording(layer, "it maps over a mesh (jit the parts that need none)")
     ranks = ranks_of(mesh.get_group(name if mesh.ndim > 1 else None), mesh.device_type)
     shard = Shard(ranks, size, randomness)

@@ -126,7 +126,7 @@ def _holds_tensor(tree: Any, depth: int) -> bool:
 
 
 def _close_record(record: Record, children: list[Any]) -> Any:
-    """None of the class's own code runs: its `__init__` has had its turn."""
+    """Rebuild a record without calling `__init__`, which has already run on the original."""
     builtins = (OrderedDict, dict, list, SimpleNamespace, object)
     base: Any = next(each for each in builtins if issubclass(record.cls, each))
     instance = base.__new__(record.cls)
