@@ -96,7 +96,7 @@ CUSTOM = Handlers(
     send_to_next=_pass_on,
     unwrap=unwrap,
     process_call=wrapped.through,
-    process_construct=floor_constructs.at_custom,
+    process_construct=floor_constructs.refuse,
     traits=Traits(follows_ops=True),
 )
 

@@ -1,7 +1,7 @@
 """The constructs as units that each layer handles, so that a trace can hold them whole.
 
 NOTE [A construct goes down the stack]
-Its functions are staged as tapes, and what they captured joins its operands. Each layer then
+Its functions are staged as graphs, and what they captured joins its operands. Each layer then
 rewrites the construct in terms of the layer below: a vmap of a loop is a loop of vmaps, the
 gradient of a `cond` a `cond` of gradients. Those rules are ordinary programs, which stage new
 constructs through the three functions here. At the bottom, jit records one node and export one of
@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ from torch import Tensor
 from layerstack import private
 from layerstack.control import eager
 from layerstack.control.signatures import Flat, Leaves
-from layerstack.control.staging import Stager, Unstageable, stager_for
-from layerstack.control.tapes import Tape, dense
+from layerstack.control.staging import Stager, Unstageable
+from layerstack.control.tapes import Body, dense
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import top
@@ -31,32 +31,49 @@ from layerstack.errors import warn
 Tensors = Sequence[Tensor]
 
 
-class _Bindable:
-    __slots__ = ()
+@dataclass(frozen=True, eq=False)
+class _Construct:
+    """What a layer may use of any construct. Calling one is the same as `bind`."""
 
-    def bind(self: Any, operands: Tensors) -> Leaves:
-        """For a layer that only passes the construct on, and cannot import this module."""
+    bodies: tuple[Body, ...]
+    outlines: list[ShapeDtype]
+    name: ClassVar[str]
+
+    @property
+    def __name__(self) -> str:  # A node is named after its target.
+        return self.name
+
+    @property
+    def tapes(self) -> tuple[Body, ...]:
+        return self.bodies
+
+    @property
+    def draws(self) -> bool:
+        return any(body.draws for body in self.bodies)
+
+    @property
+    def is_foreign(self) -> bool:
+        return any(body.is_foreign for body in self.bodies)
+
+    def __call__(self: Any, *operands: Tensor) -> Leaves:
         return bind(self, operands)
 
+    def bind(self, operands: Tensors) -> Leaves:
+        return self(*operands)
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Cond(_Bindable):
+
+class Cond(_Construct):
     """Its operands are the predicate, then the inputs of both branches."""
 
-    tapes: tuple[Tape, Tape]
-    outlines: list[ShapeDtype]
     name = "cond"
 
     def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
         return eager.cond(operands[0], functions[0], functions[1], list(operands[1:]))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class While(_Bindable):
+class While(_Construct):
     """Its operands are the inputs of the test and of the body: the carry, then the constants."""
 
-    tapes: tuple[Tape, Tape]
-    outlines: list[ShapeDtype]
     name = "while_loop"
 
     def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
@@ -68,12 +85,10 @@ class While(_Bindable):
         )
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Scan(_Bindable):
+@dataclass(frozen=True, eq=False)
+class Scan(_Construct):
     """Its operands are the carry, at least one sequence, and the constants."""
 
-    tapes: tuple[Tape]
-    outlines: list[ShapeDtype]
     carries: int
     sequences: int
     name = "scan"
@@ -100,24 +115,24 @@ def split(values: Sequence[Any], count: int) -> tuple[Leaves, Leaves]:
 
 
 def is_random(construct: Construct) -> bool:
-    return any(tape.draws for tape in construct.tapes)
+    return construct.draws
 
 
 def cond(pred: Tensor, true_fn: Flat, false_fn: Flat) -> Leaves:
     """The branches take no arguments."""
     stager = Stager()
-    tapes = stager.stage(true_fn, ()), stager.stage(false_fn, ())
-    _check_alike(tapes[0].outlines, tapes[1].outlines)
-    return bind(Cond(tapes, tapes[0].outlines), [pred, *stager.operands])
+    bodies = stager.stage(true_fn, 0), stager.stage(false_fn, 0)
+    _check_alike(bodies[0].outlines, bodies[1].outlines)
+    return bind(Cond(bodies, bodies[0].outlines), [pred, *stager.operands])
 
 
 def while_loop(
     test: Callable[..., Tensor], body: Flat, carry: Tensors, numbers: Collection[int] = ()
 ) -> Leaves:
-    stager, fakes = stager_for(carry, numbers)
-    tapes = stager.stage(lambda *state: [test(*state)], fakes), stager.stage(body, fakes)
-    _check_alike(tapes[1].outlines, [ShapeDtype.of(x) for x in carry])
-    return bind(While(tapes, tapes[1].outlines), stager.operands)
+    stager, count = Stager(carry, numbers), len(carry)
+    bodies = stager.stage(lambda *state: [test(*state)], count), stager.stage(body, count)
+    _check_alike(bodies[1].outlines, [ShapeDtype.of(x) for x in carry])
+    return bind(While(bodies, bodies[1].outlines), stager.operands)
 
 
 def scan(
@@ -130,13 +145,14 @@ def scan(
         state, ys = step(*split(inputs, len(carry)))
         return [*state, *ys]
 
-    stager, fakes = stager_for(carry, numbers)
-    fakes += [stager.add_input(x, ShapeDtype.of(x)._replace(shape=x.shape[1:])) for x in xs]
-    tape = stager.stage(body, fakes)
-    last, ys = split(tape.outlines, len(carry))
+    stager = Stager(carry, numbers)
+    for x in xs:
+        stager.add_input(x, ShapeDtype.of(x)._replace(shape=x.shape[1:]))
+    staged = stager.stage(body, len(carry) + len(xs))
+    last, ys = split(staged.outlines, len(carry))
     _check_alike(last, [ShapeDtype.of(x) for x in carry])
     stacked = [y._replace(shape=torch.Size([xs[0].shape[0], *y.shape])) for y in ys]
-    construct = Scan((tape,), [*last, *stacked], len(carry), len(xs))
+    construct = Scan((staged,), [*last, *stacked], len(carry), len(xs))
     return split(bind(construct, stager.operands), len(carry))
 
 
@@ -154,7 +170,7 @@ def bind(construct: Construct, operands: Tensors) -> Leaves:
         return list(layer.handlers.process_construct(layer, construct, [*map(dense, operands)]))
     except Unstageable as refusal:
         report(construct.name, refusal)
-    return construct.run(construct.tapes, operands)
+    return construct.run(construct.bodies, operands)
 
 
 def report(name: str, refusal: Unstageable) -> None:

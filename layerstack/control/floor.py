@@ -1,9 +1,7 @@
-"""A staged construct at the layers that wrap nothing that it cares about, and at the bottom."""
+"""A staged construct at a Functionalize layer, at a layer with no rule, and at the floor."""
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,23 +11,21 @@ from torch import Tensor
 from layerstack import private
 from layerstack.control import constructs
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
-from layerstack.control.signatures import Flat, Leaves
-from layerstack.control.staging import Stager, Unstageable
-from layerstack.control.tapes import Tape
+from layerstack.control.signatures import Leaves
+from layerstack.control.staging import Unstageable
+from layerstack.control.tapes import Body
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import owns
-from layerstack.errors import user_line
-from layerstack.graphs.graph import add_call
-from layerstack.graphs.recorder import Recorder
 from layerstack.interpreters.functionalize import layer as functionalize
 from layerstack.interpreters.functionalize.functional_tensor import make_functional
-from layerstack.tracing.jit import jit
 from layerstack.transforms.arguments import is_differentiable
+
+_AUTOGRAD = private.DispatchKey.AutogradFunctionality
 
 
 def is_traced() -> bool:
-    """Whether something is recording that should get a construct whole, or no path is known."""
+    """Whether a construct must be staged: something is recording, or tensors have no values."""
     is_recorded = any(layer.handlers.is_recording(layer) for layer in current_stack())
     return is_recorded or private.is_making_fx() or private.is_faking()
 
@@ -44,76 +40,28 @@ def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors
         return run_on(layer.below, lambda: [make_functional(y, layer.token) for y in results])
 
 
-def at_custom(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
-    state, draws = layer.token.state, constructs.is_random(construct)
-    if isinstance(state, Stager):
-        step = functools.partial(constructs.bind, construct)
-        return state.add_block(layer, step, [operands], construct.outlines, draws)
-    if not isinstance(state, Recorder) or state.spoiled:
-        raise Unstageable(f"{layer.name} must see each of its ops")
-    if draws:  # A tape does not notice a generator being seeded or put back.
-        raise Unstageable("it draws random numbers")
-    target = Replayed(construct)
-
-    def record(results: Tensors) -> None:
-        nodes = [state.tensors.operand(x) for x in operands]
-        state.bind(add_call(state.graph, target, nodes, None, user_line()), results, [])
-
-    with private.no_torch_function():
-        try:
-            results = run_on(layer.below, lambda: target.run(construct.tapes, operands))
-        except Exception:
-            state.spoil(f"it catches an error of {construct.name}")
-            raise
-    state.attempt(record, results)
-    _spoil_on_backward(state, results)
-    return list(results)
-
-
-def _spoil_on_backward(recorder: Recorder, results: Tensors) -> None:
-    """A backward pass of plain autograd would be recorded for this call's path alone."""
-    reference = weakref.ref(recorder)
-
-    def spoil(grads: Any) -> None:
-        if (alive := reference()) is not None:
-            alive.spoil("plain autograd goes back through control flow (layerstack.grad may)")
-
-    with private.no_torch_function():
-        for node in filter(None, (y.grad_fn for y in results)):
-            node.register_prehook(spoil)
+def refuse(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
+    raise Unstageable(f"{layer.name} must see each of its ops")
 
 
 def at_floor(floor: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     if private.is_making_fx() or private.is_faking():
         return _as_higher_order_op(construct, operands)
-    return construct.run(construct.tapes, operands)
-
-
-class Replayed:
-    """The target of a construct's node in a jit graph. Each path is traced when first taken."""
-
-    def __init__(self, construct: Construct) -> None:
-        self.construct, self.__name__ = construct, construct.name
-        self._functions = [jit(tape) for tape in construct.tapes]
-
-    def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
-        if private.is_making_fx() or private.is_faking() or current_stack():
-            return tuple(constructs.bind(self.construct, operands))
-        return self.run(self._functions, operands)
-
-    def run(self, functions: Sequence[Flat], operands: Tensors) -> tuple[Tensor, ...]:
-        results = _apart(self.construct.run(functions, operands), operands)
-        tracked = next((x for x in operands if x.requires_grad), None)
-        if tracked is None or not torch.is_grad_enabled():
-            return tuple(results)
-        # The trace holds for every path, so whether a result requires grad must not depend on it.
-        return tuple(
-            _linked(y, tracked) if is_differentiable(y) and not y.requires_grad else y
-            for y in results
-        )
+    is_on = torch.is_grad_enabled() and not private.is_key_excluded(_AUTOGRAD)
+    tracked = next((x for x in operands if is_on and x.requires_grad), None)
+    has_duals = private.dual_level() >= 0
+    functions = [b if has_duals else b.on_floor(tracked is not None) for b in construct.bodies]
+    results = _apart(construct.run(functions, operands), operands)
+    if tracked is None:
+        return results
+    # A trace holds for every path, so whether a result requires grad must not depend on the path.
+    return [
+        _linked(y, tracked) if is_differentiable(y) and not y.requires_grad else y for y in results
+    ]
 
 
 def _linked(result: Tensor, tracked: Tensor) -> Tensor:
+    """Make a result require grad, by subtracting an empty sum of a tensor that does."""
     return result - tracked.unsqueeze(0)[:0].real.sum().to(result.device, result.dtype)
 
 
@@ -131,15 +79,18 @@ def _apart(tensors: Tensors, others: Tensors = ()) -> Leaves:
 def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
     """Torch's ops want no aliasing at all, and the same strides on every path."""
 
-    def function(tape: Tape) -> Any:
-        return lambda *inputs: tuple(_copies(tape(*inputs)))
+    def function(body: Body) -> Any:
+        return lambda *inputs: tuple(_copies(body(*inputs)))
 
     operands = _apart(operands)
     if isinstance(construct, Cond):
-        branches = map(function, construct.tapes)
+        branches = map(function, construct.bodies)
         return list(private.cond_op(operands[0], *branches, tuple(operands[1:])))
     if isinstance(construct, While):
-        (test, body), (carry, constants) = construct.tapes, split(operands, len(construct.outlines))
+        (test, body), (carry, constants) = (
+            construct.bodies,
+            split(operands, len(construct.outlines)),
+        )
         if not private.is_making_fx():  # Fake tensors look the same after any number of turns.
             return _copies(body(*operands))
         functions = lambda *inputs: test(*inputs)[0].clone(), function(body)
@@ -158,7 +109,7 @@ def _as_scan_op(construct: Scan, operands: Tensors) -> Leaves:
 
     def step(*inputs: Any) -> tuple[Tensor, ...]:
         unused, rest = split(inputs, len(spare))
-        return tuple(_copies([*unused, *construct.tapes[0](*rest[: len(operands)])]))
+        return tuple(_copies([*unused, *construct.bodies[0](*rest[: len(operands)])]))
 
     results = private.scan_op(step, spare + _copies(carry), xs, (*constants, *sizes.values()))
     return list(results)[len(spare) :]

@@ -63,7 +63,7 @@ def lift_operands(
         lifted = [lift(layer.token, x) for x in operands]
         needs = frozenset(i for i, x in enumerate(lifted) if records and x.requires_grad)
     varying = _varying(construct, needs)
-    if varying and constructs.is_random(construct):
+    if varying and construct.draws:
         raise Unstageable("its backward pass would draw other random numbers")
     return lifted, needs, varying
 
@@ -89,7 +89,7 @@ def attach(
 
 def _active(construct: While | Scan, needs: frozenset[int]) -> set[int]:
     """Return the inputs of a loop's body that may depend on what is differentiated."""
-    body = construct.tapes[-1]
+    body = construct.bodies[-1]
     return spread(lambda found: body.reached_from(found, "derivative"), needs, _carries(construct))
 
 
@@ -101,10 +101,10 @@ def _varying(construct: Construct, needs: frozenset[int]) -> set[int]:
     """Return the outputs that may."""
     if isinstance(construct, Cond):
         inputs = [i - 1 for i in needs]
-        return {i for tape in construct.tapes for i in tape.reached_from(inputs, "derivative")}
+        return {i for body in construct.bodies for i in body.reached_from(inputs, "derivative")}
     active = _active(construct, needs)
     carried = {i for i in active if i < _carries(construct)}
-    return carried | construct.tapes[-1].reached_from(active, "derivative")
+    return carried | construct.bodies[-1].reached_from(active, "derivative")
 
 
 def _with_residuals(construct: Construct, operands: Tensors) -> Leaves:
@@ -115,12 +115,12 @@ def _with_residuals(construct: Construct, operands: Tensors) -> Leaves:
         carry, xs, constants = construct.parts(operands)
 
         def step(state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
-            after, ys = split(construct.tapes[0](*state, *slices, *constants), len(carry))
+            after, ys = split(construct.bodies[0](*state, *slices, *constants), len(carry))
             return after, ys + state
 
         last, ys = constructs.scan(step, carry, xs)
         return last + ys
-    (test, body), (carry, constants) = construct.tapes, split(operands, len(construct.outlines))
+    (test, body), (carry, constants) = construct.bodies, split(operands, len(construct.outlines))
     return constructs.while_loop(
         lambda *state: test(*state[:-1], *constants)[0],
         lambda *state: [*body(*state[:-1], *constants), state[-1] + 1],
@@ -162,8 +162,8 @@ class Backward:
 def _as_python(construct: Construct, operands: Tensors) -> Leaves:
     """Give what `_with_residuals` gives that has a derivative, by Python control flow."""
     if not isinstance(construct, Scan):
-        return construct.run(construct.tapes, operands)
-    (body,), count = construct.tapes, construct.carries
+        return construct.run(construct.bodies, operands)
+    (body,), count = construct.bodies, construct.carries
     return construct.run([lambda *inputs: [*body(*inputs), *inputs[:count]]], operands)
 
 
@@ -175,14 +175,16 @@ def _pull(fn: Any, values: Tensors, inputs: Sequence[int], cotangents: Cotangent
     def restricted(*variables: Tensor) -> Leaves:
         return picked(fn(*replaced(values, inputs, variables)), cotangents)
 
-    tape = reverse.RecordedForward("grad", restricted, tuple(picked(values, inputs)), has_aux=False)
-    return tape.pull(list(cotangents.values()), False, torch.is_grad_enabled())
+    forward = reverse.RecordedForward(
+        "grad", restricted, tuple(picked(values, inputs)), has_aux=False
+    )
+    return forward.pull(list(cotangents.values()), False, torch.is_grad_enabled())
 
 
 def _cond(
     construct: Cond, operands: Tensors, needs: frozenset[int], cotangents: Cotangents
 ) -> Cotangents:
-    (pred, *values), (if_true, if_false) = operands, construct.tapes
+    (pred, *values), (if_true, if_false) = operands, construct.bodies
     inputs = sorted(
         {i - 1 for i in needs} & (if_true.reaching(cotangents) | if_false.reaching(cotangents))
     )
@@ -199,7 +201,7 @@ def _involved(construct: While | Scan, needs: frozenset[int], cotangents: Cotang
 
     Zeros pulled back through the others would turn into NaN wherever a slope is infinite.
     """
-    body, count, outputs = construct.tapes[-1], _carries(construct), len(construct.outlines)
+    body, count, outputs = construct.bodies[-1], _carries(construct), len(construct.outlines)
     ys = [i for i in cotangents if count <= i < outputs]
     seeded = [i % outputs if i >= outputs else i for i in cotangents if i not in ys]
     live = spread(lambda found: body.reaching([*found, *ys]), seeded, count)
@@ -213,7 +215,7 @@ def _while(
     needs: frozenset[int],
     cotangents: Cotangents,
 ) -> Cotangents:
-    body, count = construct.tapes[1], len(construct.outlines)
+    body, count = construct.bodies[1], len(construct.outlines)
     carry, constants = split(operands, count)
     inputs = _involved(construct, needs, cotangents)
     carried = [i for i in inputs if i < count]
@@ -255,7 +257,7 @@ def _scan(
     needs: frozenset[int],
     cotangents: Cotangents,
 ) -> Cotangents:
-    (body,), count, width = construct.tapes, construct.carries, construct.sequences
+    (body,), count, width = construct.bodies, construct.carries, construct.sequences
     _, xs, constants = construct.parts(operands)
     inputs = _involved(construct, needs, cotangents)
     carried, fixed = [i for i in inputs if i < count], [i for i in inputs if i >= count + width]

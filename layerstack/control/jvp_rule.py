@@ -15,7 +15,7 @@ from layerstack import private
 from layerstack.control import constructs, grad_rule
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
-from layerstack.control.tapes import Tape, picked, replaced, spread
+from layerstack.control.tapes import Body, picked, replaced, spread
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import run_on, with_grad_modes
@@ -62,11 +62,11 @@ def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leave
 
 
 def _push(
-    tape: Tape, values: Tensors, inputs: Sequence[int], tangents: Tensors, outputs: Sequence[int]
+    body: Body, values: Tensors, inputs: Sequence[int], tangents: Tensors, outputs: Sequence[int]
 ) -> tuple[Leaves, Leaves]:
-    """Run a tape, and return its results with the tangents of `outputs`."""
+    """Run a body, and return its results with the tangents of `outputs`."""
     results, slopes = jvp(
-        lambda *moving: tape(*replaced(values, inputs, moving)),
+        lambda *moving: body(*replaced(values, inputs, moving)),
         tuple(picked(values, inputs)),
         tuple(tangents),
     )
@@ -76,20 +76,20 @@ def _push(
 def _cond(construct: Cond, operands: Tensors, tangents: Tangents) -> tuple[Leaves, Tangents]:
     inputs = [i - 1 for i in tangents]
     outputs = sorted(
-        {i for tape in construct.tapes for i in tape.reached_from(inputs, "derivative")}
+        {i for body in construct.bodies for i in body.reached_from(inputs, "derivative")}
     )
 
-    def pushed(tape: Tape) -> Leaves:
-        results, slopes = _push(tape, operands[1:], inputs, list(tangents.values()), outputs)
+    def pushed(body: Body) -> Leaves:
+        results, slopes = _push(body, operands[1:], inputs, list(tangents.values()), outputs)
         return results + slopes
 
-    if_true, if_false = construct.tapes
+    if_true, if_false = construct.bodies
     both = constructs.cond(operands[0], lambda: pushed(if_true), lambda: pushed(if_false))
     results, slopes = split(both, len(construct.outlines))
     return results, dict(zip(outputs, slopes, strict=True))
 
 
-def _moving(body: Tape, count: int, operands: Tensors, tangents: Tangents) -> Tangents:
+def _moving(body: Body, count: int, operands: Tensors, tangents: Tangents) -> Tangents:
     """Give a zero tangent to each carry that may get one in a later turn."""
     inputs = spread(lambda found: body.reached_from(found, "derivative"), tangents, count)
     return {
@@ -98,7 +98,7 @@ def _moving(body: Tape, count: int, operands: Tensors, tangents: Tangents) -> Ta
 
 
 def _while(construct: While, operands: Tensors, tangents: Tangents) -> tuple[Leaves, Tangents]:
-    (test, body), count = construct.tapes, len(construct.outlines)
+    (test, body), count = construct.bodies, len(construct.outlines)
     moving = _moving(body, count, operands, tangents)
     outputs = [i for i in moving if i < count]
     carry, constants = split(operands, count)
@@ -116,7 +116,7 @@ def _while(construct: While, operands: Tensors, tangents: Tangents) -> tuple[Lea
 
 
 def _scan(construct: Scan, operands: Tensors, tangents: Tangents) -> tuple[Leaves, Tangents]:
-    (body,), count, width = construct.tapes, construct.carries, construct.sequences
+    (body,), count, width = construct.bodies, construct.carries, construct.sequences
     moving = _moving(body, count, operands, tangents)
     outputs = sorted(body.reached_from(moving, "derivative") | {i for i in moving if i < count})
     carry, xs, constants = construct.parts(operands)

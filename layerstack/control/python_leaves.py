@@ -1,4 +1,7 @@
-"""Staging the user's functions, whose leaves need not all be tensors. These mirror `eager`."""
+"""Preparing `cond`, `while_loop` and `scan` for staging, with the signatures of `eager`.
+
+Carried numbers become 0-d tensors, and branches must return equal Python values.
+"""
 
 from __future__ import annotations
 

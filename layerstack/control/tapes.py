@@ -1,39 +1,36 @@
-"""A function as a list of steps that can be run again, on any stack, with nothing captured."""
+"""A branch or a loop's body as a graph that captures nothing, and what its results depend on."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
-from layerstack import private
+from layerstack import passes, private
 from layerstack.core import keys
-from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.stack import with_grad_modes
+from layerstack.graphs.evaluate import evaluate
+from layerstack.graphs.graph import (
+    Memory,
+    draws,
+    info,
+    is_foreign,
+    is_tensor,
+    op_in,
+    outputs_of,
+    results_of,
+    written_by,
+)
+from layerstack.tracing.compiled import in_plain_state
+from layerstack.tracing.replay import Program
 
+aten = torch.ops.aten
 # Stands among a result's sources for the random numbers that went into it.
 DRAWS = -1
-
-
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """Stands for a tensor in the arguments of a step."""
-
-    number: int
-
-
-class Step(NamedTuple):
-    fn: Callable[..., Any]
-    args: Args
-    kwargs: Kwargs
-    # Where each tensor among the results goes. None for one that the tape already has.
-    slots: list[Slot | None]
-    # Whether reverse and forward AD were on.
-    modes: tuple[bool, bool]
 
 
 class Sources(NamedTuple):
@@ -43,24 +40,29 @@ class Sources(NamedTuple):
     derivative: frozenset[int] = frozenset()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Tape:
-    inputs: list[Slot]
-    steps: list[Step]
-    outputs: list[Slot]
-    outlines: list[ShapeDtype]
-    sources: list[Sources]
-    draws: bool
+class Body:
+    """A staged function. Calling it evaluates its graph, under whatever layers are seated."""
+
+    def __init__(self, graph: Graph, sources: Sequence[Sources]) -> None:
+        self.graph, self.sources = graph, sources
+        metas = map(info, outputs_of(graph))
+        self.outlines = [ShapeDtype(torch.Size(y.shape), y.dtype, y.device) for y in metas]
+        self.draws = any(map(draws, graph.nodes))
+        self.is_foreign = any(map(is_foreign, graph.nodes))
+        self._uses_no_grad = any(not n.meta.get("grad_modes", [True])[0] for n in graph.nodes)
+        self._compiled: dict[bool, Callable[..., list[Tensor]]] = {}
+        _swap_views_for_reshapes(graph)
 
     def __call__(self, *args: Tensor) -> list[Tensor]:
-        values = {slot: dense(x) for slot, x in zip(self.inputs, args, strict=True)}
-        now = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
-        included, excluded = keys.LocalKeys.current()
-        with private.force_keys(included, excluded | keys.AUTOCAST):  # Its casts are on the tape.
-            for step in self.steps:
-                results = zip(step.slots, tensors_in(_run(step, values, now)), strict=True)
-                values.update((slot, y) for slot, y in results if slot is not None)
-        return [values[slot] for slot in self.outputs]
+        return evaluate(self.graph, [dense(x) for x in args])
+
+    def on_floor(self, is_tracked: bool) -> Callable[..., list[Tensor]]:
+        """Return the fastest way to call this where no layer, tracer or forward AD is following."""
+        if self.is_foreign or (is_tracked and self._uses_no_grad):
+            return self
+        if is_tracked not in self._compiled:
+            self._compiled[is_tracked] = in_plain_state(lambda: _compile(self.graph, is_tracked))
+        return self._compiled[is_tracked]
 
     def reached_from(self, inputs: Iterable[int], by: str) -> set[int]:
         """Return the outputs whose "value" or "derivative" may depend on these inputs."""
@@ -72,16 +74,68 @@ class Tape:
         return {i for output in outputs for i in self.sources[output].derivative}
 
 
-def _run(step: Step, values: dict[Slot, Tensor], now: tuple[bool, bool]) -> Any:
-    args, kwargs = map_leaves(Slot, values.__getitem__, (step.args, step.kwargs))
-    modes = now[0] and step.modes[0], now[1] and step.modes[1]
-    if modes == now:
-        return step.fn(*args, **kwargs)
-    return with_grad_modes(*modes, lambda: step.fn(*args, **kwargs))
+Tape = Body
+
+
+def _compile(staged: Graph, is_tracked: bool) -> Callable[..., list[Tensor]]:
+    """Run jit's passes on a copy of a graph. With `is_tracked`, any input may require grad."""
+    graph = Graph()
+    graph.output(graph.graph_copy(staged, {}))
+    tracked = set(graph.find_nodes(op="placeholder") if is_tracked else ())
+    count, memory = len(graph.find_nodes(op="placeholder")), Memory(graph)
+    for node in graph.nodes:
+        if node.target is aten.reshape.default:  # The passes want primitive ops.
+            node.target = aten.view.default
+        # Written memory may get a history through any of its views.
+        is_reached = any(n in tracked or not memory.is_stable(n) for n in node.all_input_nodes)
+        if is_tracked and is_reached and node.target is not aten.detach.default:
+            tracked.add(node)
+    for node in filter(is_tensor, tracked):
+        node.meta["info"] = info(node)._replace(requires_grad=info(node).is_differentiable)
+    passes.simplify(graph, is_tracked)
+    _swap_views_for_reshapes(graph)
+    passes.tune_for_replay(graph, is_tracked)
+    program = Program(graph)
+
+    def replay(*args: Tensor) -> list[Tensor]:
+        with private.exclude_keys(keys.AUTOCAST):  # Its casts are in the graph.
+            return list(program.run(*map(dense, args[:count])))
+
+    return replay
+
+
+def _swap_views_for_reshapes(graph: Graph) -> None:
+    """A kernel's strides may not be its fake's. Where nothing is written, a copy does as well."""
+    memory = Memory(graph)
+    for node in graph.nodes:
+        is_view = node.target is aten.view.default or node.target is aten._unsafe_view.default
+        if is_view and memory.is_stable(node):
+            node.target = aten.reshape.default
+
+
+def find_sources(graph: Graph) -> dict[Node, Sources]:
+    """Work out the sources of each tensor of a graph, as they are once it has run."""
+    memory, by_root = Memory(graph), dict[Node, Sources]()
+
+    def note(tensor: Node, value: frozenset[int], derivative: frozenset[int]) -> None:
+        kept = derivative if info(tensor).is_differentiable else frozenset()
+        by_root[memory.root(tensor)] = Sources(value, kept)
+
+    for i, node in enumerate(graph.find_nodes(op="placeholder")):
+        note(node, frozenset([i]), frozenset([i]))
+    for node in graph.nodes:
+        op = op_in(node)
+        if node.op == "call_function" and node.target is not getitem and not (op and op.is_view):
+            known = [by_root[memory.root(source)] for source in node.all_input_nodes]
+            value = frozenset([DRAWS] if draws(node) else []).union(*(s.value for s in known))
+            derivative = frozenset[int]().union(*(s.derivative for s in known))
+            for tensor in (*results_of(node), *written_by(node)):
+                note(tensor, value, derivative)
+    return {node: by_root[memory.root(node)] for node in graph.nodes if is_tensor(node)}
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """Every tensor that enters a tape is laid out alike, so that its views hold for all of them."""
+    """Lay a tensor out as a body's fake inputs were, since the views in its graph rely on that."""
     return (tensor.resolve_conj() if tensor.dtype.is_complex else tensor).contiguous()
 
 

@@ -33,14 +33,14 @@ from layerstack.functions.protocol import (
 )
 from layerstack.graphs.cache_keys import frozen
 from layerstack.graphs.graph import add_call
-from layerstack.graphs.recorder import Recorder
+from layerstack.graphs.guarded import GuardedRecorder
 from layerstack.graphs.tensors import Untraceable
 
 T = TypeVar("T")
 
 
 def record_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
-    recorder: Recorder = layer.token.state
+    recorder: GuardedRecorder = layer.token.state
     body = _Body(recorder, inputs)
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(inputs))
     if is_tracked:
@@ -80,10 +80,10 @@ class _Recorded(Lowered):
 class _Body:
     """One run of a `forward`, and the state of the recording before it."""
 
-    def __init__(self, recorder: Recorder, inputs: Args) -> None:
+    def __init__(self, recorder: GuardedRecorder, inputs: Args) -> None:
         self._recorder = recorder
         self._operands = recorder.attempt(self._prepare, inputs)
-        self._start = next(iter(reversed(recorder.graph.nodes)), None)
+        self._start = recorder.last_node()
         self._guards = len(recorder.outcomes)
         self._states = {stream: stream.current for stream in recorder.streams}
         # Whether it did anything that the recorded ops leave out.
@@ -127,12 +127,9 @@ class _Body:
         recorder, graph, line = self._recorder, self._recorder.graph, user_line()
         if private.is_any_autocast_enabled():
             raise Untraceable(f"{call.name} must be called again, and runs under autocast")
-        for node in reversed(graph.nodes):
-            if node is self._start:
-                break
-            if node.op != "placeholder":
-                node.meta["erased"] = True
-                graph.erase_node(node)
+        for node in recorder.nodes_after(self._start):
+            node.meta["erased"] = True
+            graph.erase_node(node)
         del recorder.outcomes[self._guards :]
         for index in outcome.dirty.values():
             recorder.written.update(dict.fromkeys(recorder.tensors.inputs_sharing(inputs[index])))
@@ -140,7 +137,7 @@ class _Body:
         operands = [*self._operands, *recorder.written]
         repeat = _repeater(recorder, call, inputs, outcome)
         node = add_call(graph, repeat, operands, None, line)
-        node.meta["writes"] = True
+        node.meta.update(writes=True, foreign=True)
         for stream, state in self._states.items():
             stream.places = {s: n for s, n in stream.places.items() if "erased" not in n.meta}
             stream.current = state
@@ -160,7 +157,7 @@ def _results(outcome: CallResult, label: int) -> list[Any]:
 
 
 def _repeater(
-    recorder: Recorder, call: FunctionCall, inputs: Args, first: CallResult
+    recorder: GuardedRecorder, call: FunctionCall, inputs: Args, first: CallResult
 ) -> Callable[..., Any]:
     """Return a function that makes the call on other tensors. Its first result is to be guarded."""
     template = [Tensor if isinstance(x, Tensor) else x for x in inputs]

@@ -7,9 +7,15 @@ A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or
 - A `get_attr` node is a constant, held in `meta["constant"]`. Nothing writes it.
 - A call's target is a primitive `OpOverload`, `operator.getitem` on one with several results, or a
   Python function, which always counts as an effect.
-- Each node that is a tensor has an `TensorMeta` in `meta["info"]`. Later `view` calls rely on its
-  strides, so a pass keeps them (`passes.rewriting.replace` sees to that).
-- Grad mode is on throughout: what ran under `no_grad` takes its operands through `detach`.
+- Each node that is a strided tensor has a `TensorMeta` in `meta["info"]`. Later `view` calls rely
+  on its strides, so a pass keeps them (`passes.rewriting.Sweep.replace` sees to that).
+- Sizes, in a `TensorMeta` or among a call's arguments, may be torch's symbolic numbers. Their
+  symbols are those of the placeholders, and of the tensors that `guards.shape_of` is called on.
+
+A graph that is to run under other layers has two more entries, which only `evaluate` reads:
+`meta["grad_modes"]` tells whether reverse and forward AD were on, and `meta["whole"]` is the
+`WholeCall` that an op is a part of. In a graph of `jit`, grad mode is on throughout, and what ran
+under `no_grad` takes its operands through `detach`.
 """
 
 from __future__ import annotations
@@ -18,7 +24,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -28,7 +34,7 @@ from layerstack import private
 from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, map_leaves, op_of
 from layerstack.errors import SourceLine
 
-aten = torch.ops.aten
+SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class TensorMeta(NamedTuple):
@@ -46,13 +52,17 @@ class TensorMeta(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> TensorMeta:
-        geometry = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        geometry = tuple(tensor.shape), tensor.stride(), cast(int, tensor.storage_offset())
         lazy = tensor.is_conj() or tensor.is_neg()
         return TensorMeta(*geometry, tensor.dtype, tensor.device, tensor.requires_grad, lazy)
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -70,6 +80,17 @@ class TensorMeta(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _steps(shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(step for size, step in zip(shape, stride, strict=True) if size > 1)
+
+
+class WholeCall(NamedTuple):
+    """A call of a composite op. Layers get it in place of its parts, as they may have a rule."""
+
+    target: Any
+    args: Any
+    kwargs: Any
+    parts: list[Node]
+    # The node, after the call, of each tensor among its arguments and then its results.
+    tensors: list[Node]
 
 
 def info(node: Node) -> TensorMeta:
@@ -135,6 +156,17 @@ def has_effect(node: Node) -> bool:
     if op.is_random:
         return op.draws(node.args, node.kwargs)
     return not op.is_builtin or not (op.returns or op.writes)
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether a call runs code that is not torch's, and that may use autograd inside."""
+    op = op_in(node)
+    return bool(node.meta.get("foreign")) if op is None else not op.is_builtin
+
+
+def draws(node: Node) -> bool:
+    op = op_in(node)
+    return bool(node.meta.get("draws")) if op is None else op.draws(node.args, node.kwargs)
 
 
 def alias_source(node: Node) -> Node | None:
@@ -239,10 +271,9 @@ class Builder:
         device = "meta" if op.is_view else None
         values, options = map_leaves(Node, lambda n: info(n).example(device), (args, kwargs))
         result = TensorMeta.of(op.call(*values, **options))
-        tracked = result.dtype.is_floating_point or result.dtype.is_complex
         result = result._replace(
             device=info(inputs[0]).device if op.is_view else result.device,
-            requires_grad=tracked and any(info(n).requires_grad for n in inputs),
+            requires_grad=result.is_differentiable and any(info(n).requires_grad for n in inputs),
             lazy=op.is_view and info(inputs[0]).lazy,
         )
         return self.known(result, overload, *args, **kwargs)

@@ -15,7 +15,7 @@ from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.graphs import guards
-from layerstack.graphs.recorder import Recorder
+from layerstack.graphs.guarded import GuardedRecorder
 
 T = TypeVar("T")
 Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
@@ -24,7 +24,7 @@ Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
 class CallWatch(TorchFunctionMode):
     """Sits under the stack's own function mode for as long as one recording lasts."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: GuardedRecorder) -> None:
         self.recorder = recorder
         self.ran_backward = self.printed = False
 
@@ -36,7 +36,7 @@ class CallWatch(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if private.are_functorch_transforms_active():  # Its tensors are not those that ops get.
             if handler not in (_set_requires_grad, _prints):
-                self.recorder.spoil(f"it calls {func.__name__} inside a torch.func transform")
+                self.recorder.refuse(f"it calls {func.__name__} inside a torch.func transform")
             return func(*args, **(kwargs or {}))
         return handler(self, func, args, kwargs or {})
 
@@ -52,13 +52,13 @@ def _leaves_torch(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> An
     return func(*args, **kwargs)
 
 
-def _spoiling(reason: str, on_any_tensor: bool = True) -> Handler:
+def _refusing(reason: str, on_any_tensor: bool = True) -> Handler:
     """Handle a call that reads or changes state which hangs on its first argument."""
 
     def handler(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
         tensor = args[0]
         if not isinstance(tensor, Wrapper) and (on_any_tensor or watch.is_outside(tensor)):
-            watch.recorder.spoil(reason)
+            watch.recorder.refuse(reason)
         return func(watch.recorder.original(tensor), *args[1:], **kwargs)
 
     return handler
@@ -83,7 +83,7 @@ def _set_requires_grad(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) 
     before = original.requires_grad
     result = func(original, *args[1:], **kwargs)
     if original.requires_grad != before and watch.is_outside(tensor):
-        watch.recorder.spoil("it sets requires_grad on an argument or a captured tensor")
+        watch.recorder.refuse("it sets requires_grad on an argument or a captured tensor")
     if original is not tensor and original.requires_grad and not before:
         private.relink_view(tensor)
     return None if result is None else tensor
@@ -113,9 +113,9 @@ _HANDLERS: dict[Any, Handler] = {
         (_prints, (Tensor.__repr__, Tensor.__format__)),
         (_backward, (Tensor.backward, torch.autograd.backward)),
         (_set_requires_grad, (Tensor.requires_grad_, _accessors("requires_grad")[1])),
-        (_spoiling("it uses the .grad of a tensor from outside", False), _accessors("grad")),
-        (_spoiling("it assigns a tensor's .data"), _accessors("data")[1:]),
-        (_spoiling("it hangs a hook on a tensor"), _HOOKS),
+        (_refusing("it uses the .grad of a tensor from outside", False), _accessors("grad")),
+        (_refusing("it assigns a tensor's .data"), _accessors("data")[1:]),
+        (_refusing("it hangs a hook on a tensor"), _HOOKS),
         (_reads_sizes, (torch.ctc_loss, functional.ctc_loss)),
         (_reads_sizes, (*_PACKED, private.python_binding("_pad_packed_sequence"))),
     )

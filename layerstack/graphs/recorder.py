@@ -1,265 +1,86 @@
-"""The layer at the bottom of the stack that writes down each op as it runs.
+"""The recorder, which writes calls down as a graph. See NOTE [The graph].
 
-It wraps nothing: real tensors flow through, and a weak table tells the node of each. What a graph
-could not repeat *spoils* the recording. The function then runs on unrecorded, and its results are
-still right.
+It is told of each call and of what that returned, and takes real and fake tensors alike. Three
+things tell it: the layer of `jit` (`guarded`), the layer that stages the functions of a `cond` or a
+loop (`control.staging`), and the mode of `export` (`exporting.symbolic`).
 """
 
 from __future__ import annotations
 
 import operator
-import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter
-from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, tensors_in
-from layerstack.errors import SourceLine, user_line
-from layerstack.graphs import guards
-from layerstack.graphs.draws import Stream, Streams
-from layerstack.graphs.graph import TensorMeta, add_call, add_constant
-from layerstack.graphs.tensors import TensorTable, Untraceable, check_plain
-from layerstack.rules.nn.recurrent import dropout_of
-from layerstack.rules.nn.unrolled import CELLS
-
-aten = torch.ops.aten
-# Decomposed, these would guard on a number where Python sees only a truth.
-_KEPT_WHOLE = (op_of(aten.is_nonzero.default), op_of(aten.allclose.default))
-# What these return is fixed by the key of the trace.
-_READ_METADATA = ("is_same_size", "_has_same_storage_numel")
-_UNREPEATABLE = {
-    "_make_dual": "it uses torch.autograd.forward_ad (layerstack.jvp can be recorded)",
-    "set_": "it points a tensor at other memory with set_",
-}
-
-
-class Refusal(NamedTuple):
-    """Why a call left no trace."""
-
-    reason: str
-    line: SourceLine | None
-
-
-@dataclass
-class Facts:
-    """What is known only once a recording has ended, and which its nodes may then consult."""
-
-    differentiates: bool = False
-    # Whether a Function called native code of its own.
-    calls_extension: bool = False
+from layerstack.core.ops import Args, Kwargs, map_tensors, op_of, tensors_in
+from layerstack.errors import user_line
+from layerstack.graphs.graph import add_call, line_of, set_line
+from layerstack.graphs.tensors import TensorTable
 
 
 class Recorder:
-    """One recording: the graph so far, and what a replay must know besides."""
+    """One recording: the graph so far, and the node of each tensor."""
 
-    def __init__(self, generators: Iterable[Generator], arrays: Iterable[Any]) -> None:
-        """Both existed before the call, and a change to one of the NumPy arrays is noticed."""
-        self._arrays = [range(a.ctypes.data, a.ctypes.data + a.nbytes) for a in arrays]
+    def __init__(self) -> None:
         self.graph = Graph()
         self.tensors = TensorTable(self.graph)
-        self.streams = Streams(generators)
-        self.spoiled: Refusal | None = None
-        # What each guard saw, and where.
-        self.outcomes: list[tuple[str, SourceLine | None]] = []
-        # The placeholders that were written, and the streams that were drawn from, in order.
-        self.written: dict[Node, None] = {}
-        self.drawn: dict[Stream, None] = {}
-        # How many of each came before the last guard.
-        self.undone = (0, 0)
-        # If set, it is given each input before that is written.
-        self.undo: guards.Undo | None = None
-        # The arguments, by the ids of the aliases that the function got for them.
-        self.originals: dict[int, Tensor] = {}
-        self.facts = Facts()
-        # The autograd nodes of Functions, which hold tensors that the user has not stored.
-        self.function_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Set while the running code can be called again, and so may leave PyTorch.
-        self.on_leaving: Callable[[], None] | None = None
 
-    def spoil(self, reason: str) -> None:
-        self.spoiled = self.spoiled or Refusal(reason, user_line())
+    def record(self, target: Callable[..., Any], args: Args, kwargs: Kwargs, result: Any) -> Node:
+        """Add a call that has run."""
+        node = self.add(target, args, kwargs)
+        self.bind(node, result, list(tensors_in((args, kwargs))))
+        return node
 
-    def leave(self, reason: str) -> None:
-        """Note that tensors go to or come from code outside PyTorch."""
-        if self.on_leaving is None:
-            self.spoil(reason)
-        else:
-            self.on_leaving()
-
-    def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
-        """Take a step of the recording, unless that is spoiled or the step spoils it."""
-        if self.spoiled:
-            return None
-        try:
-            with private.no_torch_function(), private.no_dispatch():
-                return step(*args)
-        except Untraceable as reason:
-            self.spoil(str(reason))
-            return None
-
-    def original(self, leaf: Any) -> Any:
-        return self.originals.get(id(leaf), leaf)
-
-    def guard(self, node: Node, outcome: Any) -> None:
-        """Hold the trace to the Python value that a node has now."""
-        line = node.meta["line"]
-        add_call(self.graph, guards.guard, (node, outcome, len(self.outcomes)), None, line)
-        self.outcomes.append((repr(outcome), line))
-        self.undone = len(self.written), len(self.drawn)
-
-    def guard_on(self, reader: Callable[[Tensor], Any], tensor: Tensor) -> None:
-        node = add_call(self.graph, reader, (self.tensors.node_of(tensor),), None, user_line())
-        self.guard(node, reader(tensor))
-
-    def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[Node, list[Stream]]:
-        """Add the node for a call that is about to run, and list what it may draw from."""
-        if op.name in _UNREPEATABLE or "c10d" in op.namespace:
-            raise Untraceable(_UNREPEATABLE.get(op.name, f"it talks to other processes with {op}"))
-        line, target = user_line(), op.overload
-        if op.name == "lift_fresh" and self.tensors.lookup(args[0]) is None:
-            return self._add_literal(args[0], line), []
-        streams = self._streams_of(op, args, kwargs)
-        self.catch_up(streams)
+    def add(self, target: Any, args: Args, kwargs: Kwargs) -> Node:
+        """Add a call. `bind` then says what it returned."""
+        if private.is_overload(target) and (op := op_of(target)).is_inplace_view:
+            # A node keeps its shape, so `x.t_()` is written down as `x = x.t()`.
+            target = op.functional.overload if op.functional and op.functional.is_view else target
         values, options = map_tensors(self.tensors.operand, (args, kwargs))
-        if op.is_inplace_view:
-            if self.tensors.is_outside(args[0]):
-                raise Untraceable(
-                    f"it reshapes an argument or a captured tensor in place with {op}"
-                )
-            if op.functional is not None and op.functional.is_view:
-                target = op.functional.overload
-        if op.writes and target is op.overload:
-            for tensor in op.written(args, kwargs):
-                self.note_write(tensor)
-        node = add_call(self.graph, target, values, options, line)
+        node = add_call(self.graph, target, values, options, user_line())
         node.meta["derivative"] = private.in_backward() or private.dual_level() >= 0
-        self.facts.differentiates |= node.meta["derivative"]
-        return node, streams
-
-    def after_op(
-        self, op: Op, args: Args, kwargs: Kwargs, node: Node, streams: list[Stream], result: Any
-    ) -> None:
-        for stream in streams:
-            if stream.note_draw(node):
-                self.drawn[stream] = None
-        is_literal = op.name == "lift_fresh" and node.target is not op.overload
-        self.bind(node, result, [] if is_literal else list(tensors_in((args, kwargs))))
-        if op.is_inplace_view and result.requires_grad and not torch.is_grad_enabled():
-            raise Untraceable(f"it runs {op} under no_grad on a tensor that requires grad")
-        if not op.is_builtin or op.shape_depends_on_values(args):
-            for tensor in tensors_in(result):
-                self.guard_on(guards.shape_of, tensor)
-        if op.name == "_pack_padded_sequence":  # Later kernels read the batch sizes directly.
-            self.guard_on(guards.values_of, result[1])
+        return node
 
     def bind(self, node: Node, result: Any, operands: list[Tensor]) -> None:
-        """Note what a call returned."""
+        """Note what a call returned, and which of its operands share memory with that."""
         if isinstance(result, Tensor):
-            self._bind_tensor(node, result, operands)
+            self.tensors.check(result)
+            shared = (i for i, x in enumerate(operands) if _share_memory(x, result))
+            if (position := next(shared, None)) is not None:
+                node.meta["aliases"] = position
+            self.tensors.note_result(result, node)
         elif isinstance(result, list | tuple):
             for i, item in enumerate(result):
                 if item is not None:
-                    part = add_call(
-                        self.graph, operator.getitem, (node, i), None, node.meta["line"]
-                    )
+                    part = add_call(self.graph, operator.getitem, (node, i), None, line_of(node))
                     self.bind(part, item, operands)
-        elif isinstance(result, int | float | complex):
-            self.guard(node, result)
         elif result is not None:
-            raise Untraceable(f"an op returns a {type(result).__name__}")
+            self.bind_python_value(node, result)
 
-    def _bind_tensor(self, node: Node, result: Tensor, operands: list[Tensor]) -> None:
-        check_plain(result)
-        described = TensorMeta.of(result)
-        memory = result.untyped_storage()
-        for position, operand in enumerate(operands):
-            if operand.untyped_storage() is memory:
-                node.meta["aliases"] = position
-                break
-        if described.requires_grad and not torch.is_grad_enabled():
-            node.meta["info"] = described._replace(requires_grad=False)
-            if self.tensors.lookup(result) is not None:
-                return  # It was written, but keeps its history and so its node.
-        node.meta.setdefault("info", described)
-        self.tensors.note_result(result, node, "aliases" not in node.meta)
+    def bind_python_value(self, node: Node, value: Any) -> None:
+        """On fake tensors such a value follows from their shapes, so it needs no check."""
 
-    def _add_literal(self, tensor: Tensor, line: SourceLine | None) -> Node:
-        """Record a `torch.tensor(...)`. Each call gets a copy, which it may write or return."""
-        check_plain(tensor)
-        is_watched = any(tensor.data_ptr() in span for span in self._arrays)
-        if not is_watched and not tensor.untyped_storage().resizable():
-            self.leave("it makes a tensor on a NumPy array's memory")
-        constant = add_constant(self.graph, tensor.clone(), line)
-        return add_call(self.graph, aten.clone.default, (constant,), None, line)
+    def finish(self, results: Iterable[Tensor]) -> Graph:
+        outputs = tuple(map(self.tensors.node_of, results))
+        set_line(self.graph.output(outputs), user_line())
+        return self.graph
 
-    def note_write(self, tensor: Tensor) -> None:
-        inputs = self.tensors.inputs_sharing(tensor)
-        self.written.update(dict.fromkeys(inputs))
-        if inputs and self.undo is not None:
-            self.undo.save(tensor.detach())
+    def last_node(self) -> Node | None:
+        return next(iter(reversed(self.graph.nodes)), None)
 
-    def _streams_of(self, op: Op, args: Args, kwargs: Kwargs) -> list[Stream]:
-        if not op.is_builtin:
-            return list(self.streams)
-        if not op.draws(args, kwargs):
-            return []
-        named = op.bind(args, kwargs)
-        device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
-        stream = self.streams.of(named.get("generator"), torch.device(device))
-        if stream is None:
-            raise Untraceable("it draws from a generator that it may have made itself")
-        return [stream]
-
-    def catch_up(self, streams: Iterable[Stream]) -> None:
-        if not all(stream.catch_up(self.graph) for stream in streams):
-            raise Untraceable("it seeds a generator")
+    def nodes_after(self, start: Node | None) -> Iterator[Node]:
+        """Yield what was added since `last_node` gave `start`, latest first, but no placeholder."""
+        for node in reversed(self.graph.nodes):
+            if node is start or node.op == "placeholder":
+                return
+            yield node
 
 
-def _is_for_cudnn(op: Op, args: Args) -> bool:
-    """On its way there, a recurrent network finds the buffer of its weights by their addresses.
-
-    With dropout it is still opened, and so refused: cuDNN's draws could not be taken back.
-    """
-    return op.name in CELLS and args[0].is_cuda and not dropout_of(op.bind(args, {}))
-
-
-def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    # Only primitive ops tell the truth about what they alias, write and draw.
-    if op.is_composite and op not in _KEPT_WHOLE and not _is_for_cudnn(op, args):
-        return under(layer, op.run_composite, *args, **kwargs)
-    return send_to_next(layer, op, args, kwargs)
-
-
-def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    recorder: Recorder = layer.token.state
-    below = layer.below
-    if op.namespace == "profiler" or op.name in _READ_METADATA:
-        return below.handlers.process(below, op, args, kwargs)
-    if op.name == "_efficientzerotensor":  # It has no memory.
-        op = op_of(aten.zeros.default)
-    noted = recorder.attempt(recorder.before_op, op, args, kwargs)
-    try:
-        result = below.handlers.process(below, op, args, kwargs)
-    except Exception:
-        recorder.spoil(f"it catches an error of {op}")
-        raise
-    if op.is_inplace_view and id(args[0]) in recorder.originals:
-        below.handlers.process(below, op, (recorder.original(args[0]), *args[1:]), kwargs)
-    if noted is not None:
-        recorder.attempt(recorder.after_op, op, args, kwargs, *noted, result)
-    return result
-
-
-def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
-    recorder: Recorder = layer.token.state
-    if private.are_functorch_transforms_active():
-        recorder.spoil("it reads a tensor's memory inside a torch.func transform")
-    recorder.attempt(recorder.guard_on, guards.values_of, tensor)
-    return tensor
+def _share_memory(x: Tensor, y: Tensor) -> bool:
+    if x.layout is torch.strided and y.layout is torch.strided:
+        return x.untyped_storage() is y.untyped_storage()
+    return x is y

@@ -1,4 +1,4 @@
-"""Which node of the graph each real tensor stands for. No tensor is kept alive."""
+"""Which node of the graph each tensor stands for. No tensor is kept alive."""
 
 from __future__ import annotations
 
@@ -29,32 +29,35 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def check_plain(tensor: Tensor) -> None:
-    if not is_plain(tensor):
-        raise Untraceable("it uses a sparse, nested or quantized tensor, or a tensor subclass")
-
-
 def set_requires_grad(tensor: Tensor) -> Tensor:
     return tensor.requires_grad_()
 
 
 class TensorTable:
+    """Knows tensors by identity, and leaves autograd out. That is all that fake tensors need."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         # The placeholders, with the tensor that each stood for.
         self.inputs: dict[Node, weakref.ref[Tensor]] = {}
-        # By the tensor's id. Each of its nodes follows the one before, as it is written.
+        # By the tensor's id. It gets one more node each time that it is written.
         self.known: dict[int, tuple[weakref.ref[Tensor], list[Node]]] = {}
         self._inputs_by_memory: dict[int, list[Node]] = {}
-        self._made: weakref.WeakKeyDictionary[Any, dict[object, Node]] = weakref.WeakKeyDictionary()
+
+    def check(self, tensor: Tensor) -> None:
+        """Raise for a kind of tensor that the table cannot follow."""
+
+    def describe(self, tensor: Tensor, node: Node) -> None:
+        if tensor.layout is torch.strided:
+            node.meta["info"] = TensorMeta.of(tensor)._replace(requires_grad=False)
 
     def add_input(self, tensor: Tensor, name: str) -> Node:
-        check_plain(tensor)
+        self.check(tensor)
         graph, last = self._graph, next(reversed(self.inputs), None)
         with graph.inserting_after(last) if last else graph.inserting_before(None):
             node = graph.placeholder(name)
         node.target = node.name
-        node.meta["info"] = TensorMeta.of(tensor)
+        self.describe(tensor, node)
         set_line(node, user_line())
         self.inputs[node] = weakref.ref(tensor)
         self._inputs_by_memory.setdefault(private.storage_id(tensor), []).append(node)
@@ -63,12 +66,6 @@ class TensorTable:
     def inputs_sharing(self, tensor: Tensor) -> list[Node]:
         """List the placeholders whose memory this tensor is in."""
         return self._inputs_by_memory.get(private.storage_id(tensor), [])
-
-    def is_outside(self, tensor: Tensor) -> bool:
-        """Whether a tensor is itself an argument, or is captured."""
-        if self.lookup(tensor) is None:
-            return not is_plain(tensor) or tensor.untyped_storage() not in self._made
-        return self.known[id(tensor)][1][0].op == "placeholder"
 
     def lookup(self, tensor: Tensor) -> Node | None:
         entry = self.known.get(id(tensor))
@@ -86,8 +83,47 @@ class TensorTable:
             self.known[id(tensor)][1].append(node)
         return node
 
-    def note_result(self, tensor: Tensor, node: Node, is_new_memory: bool) -> None:
+    def note_result(self, tensor: Tensor, node: Node) -> None:
+        self.describe(tensor, node)
         self.assign(tensor, node)
+
+    def node_of(self, tensor: Tensor) -> Node:
+        return self.lookup(tensor) or self.add_input(tensor, "captured")
+
+    def operand(self, tensor: Tensor) -> Node:
+        """Return the node that a call is to get for a tensor."""
+        return self.node_of(tensor)
+
+
+class AutogradTable(TensorTable):
+    """Also follows what autograd does to real tensors with no op, which a replay must repeat."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        # For each storage that a recorded op has made, its views by their geometry.
+        self._made: weakref.WeakKeyDictionary[Any, dict[object, Node]] = weakref.WeakKeyDictionary()
+
+    def check(self, tensor: Tensor) -> None:
+        if not is_plain(tensor):
+            raise Untraceable("it uses a sparse, nested or quantized tensor, or a tensor subclass")
+
+    def describe(self, tensor: Tensor, node: Node) -> None:
+        node.meta["info"] = TensorMeta.of(tensor)
+
+    def is_outside(self, tensor: Tensor) -> bool:
+        """Whether a tensor is itself an argument, or is captured."""
+        if self.lookup(tensor) is None:
+            return not is_plain(tensor) or tensor.untyped_storage() not in self._made
+        return self.known[id(tensor)][1][0].op == "placeholder"
+
+    def note_result(self, tensor: Tensor, node: Node) -> None:
+        self.describe(tensor, node)
+        if tensor.requires_grad and not torch.is_grad_enabled():
+            node.meta["info"] = info(node)._replace(requires_grad=False)
+            if self.lookup(tensor) is not None:
+                return  # It was written, but keeps its history and so its node.
+        self.assign(tensor, node)
+        is_new_memory = "aliases" not in node.meta
         memory = tensor.untyped_storage()
         aliases = self._made.setdefault(memory, {}) if is_new_memory else self._made.get(memory)
         if aliases is not None:
@@ -106,13 +142,12 @@ class TensorTable:
         return node
 
     def operand(self, tensor: Tensor) -> Node:
-        """Return the node as an op must get it in the present grad mode."""
         node = self.node_of(tensor)
         return node if torch.is_grad_enabled() else self._detached(node)
 
     def _meet(self, tensor: Tensor) -> Node:
         """Find the node for a tensor that no op has returned."""
-        check_plain(tensor)
+        self.check(tensor)
         aliases = self._made.get(tensor.untyped_storage())
         if aliases is None:
             return self.add_input(tensor, "captured")
@@ -130,7 +165,7 @@ class TensorTable:
         is_set = tensor.is_leaf
         target: Any = set_requires_grad if is_set else aten.alias.default
         node = add_call(self._graph, target, (node,), None, user_line())
-        node.meta.update(info=TensorMeta.of(tensor), aliases=0, writes=is_set)
+        node.meta.update(info=TensorMeta.of(tensor), aliases=0, writes=is_set, foreign=is_set)
         return node
 
     def _detached(self, node: Node) -> Node:

@@ -14,4 +14,5 @@ def forget_autograd(graph: Graph) -> None:
         if is_tensor(node) and info(node).requires_grad:
             node.meta["info"] = info(node)._replace(requires_grad=False)
         if node.target is set_requires_grad:
-            node.target, node.meta["writes"] = torch.ops.aten.alias.default, False
+            node.target = torch.ops.aten.alias.default
+            node.meta.update(writes=False, foreign=False)

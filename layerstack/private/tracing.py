@@ -52,6 +52,29 @@ def expression_of(size: Any) -> object:
     return size if isinstance(size, int) else size.node.expr
 
 
+def with_sizes(number: Any, sizes: dict[Any, Any]) -> Any:
+    """Work a symbolic number out again, given the values of some of its subexpressions.
+
+    The values may be symbolic too, and no guard is added. If they do not settle it, it stays.
+    """
+    import sympy  # type: ignore[import-untyped]
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    expression = number.node.expr
+    if not expression.free_symbols:
+        return number.node.pytype(expression)
+    if expression in sizes:
+        return sizes[expression]
+    if not expression.free_symbols <= sizes.keys():
+        names = {e: sympy.Dummy(integer=True) for e in sizes if not e.is_Atom}
+        expression = expression.xreplace(names)
+        sizes = {names.get(e, e): value for e, value in sizes.items()}
+        if not expression.free_symbols <= sizes.keys():
+            return number
+    return sympy_interp(PythonReferenceAnalysis, sizes, expression)
+
+
 def is_recording_pre_dispatch() -> bool:
     """Whether `torch.export` is recording above autograd."""
     return _pre_dispatch_mode(_PROXY_MODE) is not None

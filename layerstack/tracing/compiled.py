@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from layerstack import passes, private
 from layerstack.core import keys
 from layerstack.core.stack import with_grad_modes
 from layerstack.graphs.cache_keys import pattern
-from layerstack.graphs.graph import Memory, TensorMeta, info, op_in, outputs_of
+from layerstack.graphs.graph import Memory, TensorMeta, info, is_foreign, op_in, outputs_of
 from layerstack.graphs.guards import GuardFailed, Undo
 from layerstack.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
@@ -57,8 +57,8 @@ class Compiled:
         self._offsets = _inputs_read_by_offset(graph)
         self._excluded = keys.AUTOCAST
         # Foreign code may use autograd inside, so it can only be asked to keep grad mode off.
-        is_foreign = any(map(_is_foreign, graph.nodes))
-        if not trace.differentiable and not is_foreign:
+        has_foreign = any(map(is_foreign, graph.nodes))
+        if not trace.differentiable and not has_foreign:
             self._excluded |= keys.AUTOGRAD
             if trace.writes or _returns_view_of_input(graph):
                 self._excluded -= _VIEW_TRACKING
@@ -67,7 +67,7 @@ class Compiled:
         self._result = _result_builder(trace)
         self._grad_mode = trace.differentiable
         self._changes_modes = (
-            is_foreign or trace.differentiable
+            has_foreign or trace.differentiable
         ) and torch.is_grad_enabled() != trace.differentiable
         trace.graph = Graph()  # The program has all that it needs.
 
@@ -136,11 +136,6 @@ class Compiled:
 def _program(graph: Graph, trace: Trace, lower: Lowering) -> Program:
     lower(graph, trace.differentiable)
     return Program(graph)
-
-
-def _is_foreign(node: Node) -> bool:
-    op = op_in(node)
-    return bool(node.meta.get("writes")) if op is None else not op.is_builtin
 
 
 def _overlap(inputs: Sequence[Tensor]) -> object:

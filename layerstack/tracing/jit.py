@@ -25,8 +25,8 @@ from layerstack.errors import (
     warn,
 )
 from layerstack.graphs import cache_keys
+from layerstack.graphs.guarded import Refusal
 from layerstack.graphs.guards import GuardFailed
-from layerstack.graphs.recorder import Refusal
 from layerstack.graphs.tensors import is_plain
 from layerstack.tracing import inductor
 from layerstack.tracing.compiled import Compiled, Lowering, in_plain_state

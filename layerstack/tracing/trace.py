@@ -15,13 +15,14 @@ from torch.fx import Graph
 from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Traits
 from layerstack.core.stack import seat, with_grad_modes
-from layerstack.errors import SourceLine, user_line
+from layerstack.errors import SourceLine
+from layerstack.graphs import guarded
 from layerstack.graphs.cache_keys import SCALARS, frozen
 from layerstack.graphs.functions import record_call
-from layerstack.graphs.graph import info, set_line
+from layerstack.graphs.graph import info, outputs_of
+from layerstack.graphs.guarded import GuardedRecorder, Refusal
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.python_api import CallWatch
-from layerstack.graphs.recorder import Recorder, Refusal, process, send_to_next, unwrap_for_read
 from layerstack.graphs.tensors import Untraceable
 from layerstack.tracing.containers import write_back
 from layerstack.tracing.owners import check_owners
@@ -69,14 +70,14 @@ def trace(
     """
     leaves, structure = trees.flatten((args, kwargs))
     found = Surroundings([fn, *leaves, structure])
-    recorder = Recorder(found.generators, [array for array, _ in found.arrays])
+    recorder = GuardedRecorder(found.generators, [array for array, _ in found.arrays])
     watch = CallWatch(recorder)
     if undo:
         with_history = [t for t in leaves if isinstance(t, Tensor) and not t.is_leaf]
         recorder.undo = Undo(with_history, [stream.generator for stream in recorder.streams])
     if any(isinstance(leaf, Tensor) and id(leaf) in found.keys for leaf in leaves):
-        recorder.spoil("a dict or a set that it uses is keyed by one of its tensor arguments")
-    given = list(leaves) if recorder.spoiled else _with_aliases(recorder, leaves)
+        recorder.refuse("a dict or a set that it uses is keyed by one of its tensor arguments")
+    given = list(leaves) if recorder.refusal else _with_aliases(recorder, leaves)
 
     def run(layer: Interpreter) -> tuple[list[Any], trees.Structure]:
         copies = trees.unflatten(structure, given)
@@ -84,7 +85,7 @@ def trace(
         result = fn(*copies[0], **copies[1])
         if frozen(trees.flatten(copies)) != before:
             write_back((args, kwargs), copies, recorder.original)
-            recorder.spoil("it changes a container that it was given")
+            recorder.refuse("it changes a container that it was given")
         recorder.attempt(recorder.catch_up, recorder.streams)
         return trees.flatten(result)
 
@@ -104,24 +105,25 @@ def trace(
         held = results, given, *(node.tensors for node in recorder.function_nodes)
         recorder.attempt(check_owners, recorder.tensors, recording.captured, *held)
     result = trees.unflatten(shape, map(recorder.original, results))
-    return result, recorder.spoiled or recording
+    return result, recorder.refusal or recording
 
 
-def _layer(recorder: Recorder) -> Interpreter:
+def _layer(recorder: GuardedRecorder) -> Interpreter:
     return Interpreter.custom(
         CustomInterpreterMeta("jit"),
-        process=process,
-        send_to_next=send_to_next,
-        unwrap_for_read=unwrap_for_read,
+        process=guarded.process,
+        send_to_next=guarded.send_to_next,
+        unwrap_for_read=guarded.unwrap_for_read,
         process_call=record_call,
-        is_recording=lambda _: not recorder.spoiled,
-        stop_recording=lambda _, reason: recorder.spoil(reason),
+        process_construct=guarded.process_construct,
+        is_recording=lambda _: not recorder.refusal,
+        stop_recording=lambda _, reason: recorder.refuse(reason),
         traits=Traits(follows_ops=True, needs_calls=True, traces=True),
         new_state=lambda: recorder,
     )
 
 
-def _with_aliases(recorder: Recorder, leaves: Sequence[Any]) -> list[Any]:
+def _with_aliases(recorder: GuardedRecorder, leaves: Sequence[Any]) -> list[Any]:
     """Put an alias for each argument, or one that is also captured would pass for an argument."""
     aliases: dict[int, Tensor] = {}
 
@@ -157,16 +159,15 @@ def _noting_modules(found: Surroundings, fn: Callable[[], T]) -> T:
 
 
 def _finish(
-    recorder: Recorder,
+    recorder: GuardedRecorder,
     found: Surroundings,
     arguments: Sequence[Any],
     results: Sequence[Any],
     structure: trees.Structure,
 ) -> Trace:
     tensors = recorder.tensors
-    outputs = [tensors.node_of(leaf) for leaf in results if isinstance(leaf, Tensor)]
-    set_line(recorder.graph.output(tuple(outputs)), user_line())
-    check_all_written(recorder.graph)
+    check_all_written(recorder.finish(leaf for leaf in results if isinstance(leaf, Tensor)))
+    outputs = outputs_of(recorder.graph)
     captured = list(tensors.inputs.values())[sum(isinstance(a, Tensor) for a in arguments) :]
     positions = {node: i for i, node in enumerate(tensors.inputs)}
     written = [recorder.original(tensors.inputs[node]()) for node in recorder.written]
@@ -188,7 +189,7 @@ def _finish(
 def _check_python_effects(
     watch: CallWatch, found: Surroundings, arguments: Sequence[Any], results: Sequence[Any]
 ) -> None:
-    """Spoil a recording whose function did something in Python that its tensors depend on."""
+    """Refuse a recording whose function did something in Python that its tensors depend on."""
     if watch.ran_backward and any(info(n).requires_grad for n in watch.recorder.tensors.inputs):
         raise Untraceable(
             "it calls backward(), which adds to .grad (layerstack.grad can be recorded)"

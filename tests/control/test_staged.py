@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import layerstack
 from layerstack import cond, grad, jit, jvp, vmap, while_loop
 from layerstack.control import api
+from layerstack.graphs.recorder import Recorder
 from tests.control import programs
 from tests.control.programs import Python, expected, inputs, ours
 
@@ -224,3 +225,45 @@ def test_the_modes_of_the_call_hold_in_a_branch(mode):
     with torch.autocast(xs.device.type) if mode == "autocast" else torch.inference_mode():
         for batch in (xs, -xs):
             assert_close(jitted(batch), torch.stack([f(Python, x) for x in batch]))
+
+
+def test_each_function_is_recorded_once(monkeypatch):
+    finish, graphs = Recorder.finish, []
+    monkeypatch.setattr(Recorder, "finish", lambda *a: graphs.append(finish(*a)) or graphs[-1])
+    jitted, x = jit(lambda x: cond(x[0] > 0, torch.sin, torch.cos, (x,))), torch.ones(2)
+    assert_close([jitted(x), jitted(x), jitted(-x)], [x.sin(), x.sin(), x.cos()])
+    assert len(graphs) == 3  # The two branches, and the function around them.
+
+
+def test_a_function_in_a_branch_may_return_a_view_of_its_input():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+    def branch(x):
+        shifted = x + 1
+        same = Same.apply(shifted)
+        return shifted.exp() + same
+
+    jitted, x = Counted(lambda x: cond(x[0] > 0, branch, torch.neg, (x,))), torch.ones(2)
+    assert_close([jitted.run(-x), jitted.run(x), jitted.run(2 * x)], [x, branch(x), branch(2 * x)])
+    assert len(jitted.calls) == 1
+
+
+def test_plain_backward_through_a_replayed_loop_keeps_detach_and_writes():
+    def f(c, w, xs):
+        def step(carry, x):
+            both = torch.zeros(2, 3, dtype=x.dtype)
+            both[0] = carry * w
+            both[1] = (carry + x).detach() * w
+            return both.sum(0).tanh().view(3), carry.sum()
+
+        return c.scan(step, xs[0], xs)[1].sum()
+
+    (w, xs), jitted = inputs(), Counted(lambda w, xs: f(layerstack, w, xs))
+    w.requires_grad_()
+    for batch in other_paths(xs)[:2]:
+        found, wanted = jitted.run(w, batch), f(Python, w, batch)
+        assert_close(torch.autograd.grad(found, w), torch.autograd.grad(wanted, w))
+    assert len(jitted.calls) == 1

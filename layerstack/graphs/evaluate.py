@@ -1,0 +1,86 @@
+"""Running a graph node by node, as ordinary torch code that any stack or tracer can see."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from layerstack import private
+from layerstack.core import keys
+from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
+from layerstack.core.stack import with_grad_modes
+from layerstack.graphs import guards
+from layerstack.graphs.graph import SYMBOLIC, info, is_tensor, outputs_of
+
+
+def evaluate(graph: Graph, args: Sequence[Tensor]) -> list[Tensor]:
+    """Run a graph. Arguments beyond its placeholders are ignored."""
+    return Evaluation(args).run(graph)
+
+
+class Evaluation:
+    """One run of a graph, which may still be growing."""
+
+    def __init__(self, args: Sequence[Tensor]) -> None:
+        self.values: dict[Node, Any] = {}
+        self._args, self._args_used = args, 0
+        # What each symbolic size of the recording is in this run, by its expression.
+        self._sizes: dict[object, Any] = {}
+
+    def run(self, graph: Graph) -> list[Tensor]:
+        self.advance(graph)
+        return [self.values[node] for node in outputs_of(graph)]
+
+    def advance(self, graph: Graph) -> None:
+        """Run the nodes that have not run yet."""
+        values, modes = self.values, (torch.is_grad_enabled(), private.is_fwd_grad_enabled())
+        with private.exclude_keys(keys.AUTOCAST):  # Its casts are in the graph.
+            for node in graph.nodes:
+                if node in values:
+                    continue
+                if node.op == "call_function":
+                    self._run_call(node, modes)
+                elif node.op == "placeholder":
+                    values[node] = self._args[self._args_used]
+                    self._args_used += 1
+                    self._note_sizes(node)
+                elif node.op == "get_attr":
+                    values[node] = node.meta["constant"]
+
+    def call(self, node: Node, target: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Make one call. A subclass may do more."""
+        return target(*args, **kwargs)
+
+    def _run_call(self, node: Node, modes: tuple[bool, bool]) -> None:
+        whole = node.meta.get("whole")
+        source = whole or node
+        args = map_arg(source.args, self.values.__getitem__)
+        kwargs = map_arg(source.kwargs, self.values.__getitem__) if source.kwargs else {}
+        if self._sizes:
+            args, kwargs = map_leaves(SYMBOLIC, self._number, (args, kwargs))
+        reverse, forward = node.meta.get("grad_modes", modes)
+        if (wanted := (reverse and modes[0], forward and modes[1])) == modes:
+            result = self.call(node, source.target, args, kwargs)
+        else:
+            result = with_grad_modes(*wanted, lambda: self.call(node, source.target, args, kwargs))
+        if whole is None:
+            self.values[node] = result
+        else:
+            for each, tensor in zip(whole.tensors, tensors_in((args, kwargs, result)), strict=True):
+                self.values.setdefault(each, tensor)
+            for part in whole.parts:
+                self.values.setdefault(part, None)
+        if node.target is guards.shape_of:
+            self._note_sizes(node.all_input_nodes[0])
+
+    def _note_sizes(self, node: Node) -> None:
+        for dim, size in enumerate(info(node).shape if is_tensor(node) else ()):
+            if isinstance(size, torch.SymInt):
+                self._sizes.setdefault(private.expression_of(size), self.values[node].shape[dim])
+
+    def _number(self, symbolic: Any) -> Any:
+        return private.with_sizes(symbolic, self._sizes)

@@ -1,0 +1,265 @@
+"""Recording real tensors for `jit`, as a layer at the bottom of the stack.
+
+The layer wraps nothing. Each value that Python reads gets a guard in the graph. On meeting what a
+graph could not repeat, the recording is *refused*: the function runs on unrecorded, and its results
+are still right.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Generator, Tensor
+from torch.fx import Node
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.stack import run_on
+from layerstack.errors import SourceLine, user_line
+from layerstack.graphs import guards
+from layerstack.graphs.draws import Stream, Streams
+from layerstack.graphs.graph import add_call, add_constant
+from layerstack.graphs.recorder import Recorder
+from layerstack.graphs.tensors import AutogradTable, Untraceable
+from layerstack.rules.nn.recurrent import dropout_of
+from layerstack.rules.nn.unrolled import CELLS
+
+aten = torch.ops.aten
+# Decomposed, these would guard on a number where Python sees only a truth.
+_KEPT_WHOLE = (op_of(aten.is_nonzero.default), op_of(aten.allclose.default))
+# What these return is fixed by the key of the trace.
+_READ_METADATA = ("is_same_size", "_has_same_storage_numel")
+_UNREPEATABLE = {
+    "_make_dual": "it uses torch.autograd.forward_ad (layerstack.jvp can be recorded)",
+    "set_": "it points a tensor at other memory with set_",
+}
+
+
+class Refusal(NamedTuple):
+    """Why a call left no trace."""
+
+    reason: str
+    line: SourceLine | None
+
+
+@dataclass
+class Facts:
+    """What is known only once a recording has ended, and which its nodes may then consult."""
+
+    differentiates: bool = False
+    # Whether a Function called native code of its own.
+    calls_extension: bool = False
+
+
+class GuardedRecorder(Recorder):
+    """A recorder that also notes what a replay must check, and what it may have to undo."""
+
+    tensors: AutogradTable
+
+    def __init__(self, generators: Iterable[Generator], arrays: Iterable[Any]) -> None:
+        """It is given the generators and NumPy arrays that existed before the call."""
+        super().__init__()
+        self.tensors = AutogradTable(self.graph)
+        self._arrays = [range(a.ctypes.data, a.ctypes.data + a.nbytes) for a in arrays]
+        self.streams = Streams(generators)
+        self.refusal: Refusal | None = None
+        # What each guard saw, and where.
+        self.outcomes: list[tuple[str, SourceLine | None]] = []
+        # The placeholders that were written, and the streams that were drawn from, in order.
+        self.written: dict[Node, None] = {}
+        self.drawn: dict[Stream, None] = {}
+        # How many of each came before the last guard.
+        self.undone = (0, 0)
+        # If set, it is given each input before that is written.
+        self.undo: guards.Undo | None = None
+        # The arguments, by the ids of the aliases that the function got for them.
+        self.originals: dict[int, Tensor] = {}
+        self.facts = Facts()
+        # The autograd nodes of Functions, which hold tensors that the user has not stored.
+        self.function_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Set while the running code can be called again, and so may leave PyTorch.
+        self.on_leaving: Callable[[], None] | None = None
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or Refusal(reason, user_line())
+
+    def leave(self, reason: str) -> None:
+        """Note that tensors go to or come from code outside PyTorch."""
+        if self.on_leaving is None:
+            self.refuse(reason)
+        else:
+            self.on_leaving()
+
+    def attempt(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Take a step of the recording, unless that was refused. The step may refuse it."""
+        if self.refusal:
+            return None
+        try:
+            with private.no_torch_function(), private.no_dispatch():
+                return step(*args)
+        except Untraceable as reason:
+            self.refuse(str(reason))
+            return None
+
+    def original(self, leaf: Any) -> Any:
+        return self.originals.get(id(leaf), leaf)
+
+    def guard(self, node: Node, outcome: Any) -> None:
+        """Hold the trace to the Python value that a node has now."""
+        line = node.meta["line"]
+        add_call(self.graph, guards.guard, (node, outcome, len(self.outcomes)), None, line)
+        self.outcomes.append((repr(outcome), line))
+        self.undone = len(self.written), len(self.drawn)
+
+    def guard_on(self, reader: Callable[[Tensor], Any], tensor: Tensor) -> None:
+        node = add_call(self.graph, reader, (self.tensors.node_of(tensor),), None, user_line())
+        self.guard(node, reader(tensor))
+
+    def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[Node, list[Stream]]:
+        """Add the node for a call that is about to run, and list what it may draw from."""
+        if op.name in _UNREPEATABLE or "c10d" in op.namespace:
+            raise Untraceable(_UNREPEATABLE.get(op.name, f"it talks to other processes with {op}"))
+        if op.name == "lift_fresh" and self.tensors.lookup(args[0]) is None:
+            return self._add_literal(args[0], user_line()), []
+        streams = self._streams_of(op, args, kwargs)
+        self.catch_up(streams)
+        if op.is_inplace_view and self.tensors.is_outside(args[0]):
+            raise Untraceable(f"it reshapes an argument or a captured tensor in place with {op}")
+        node = self.add(op.overload, args, kwargs)
+        if op.writes and node.target is op.overload:
+            for tensor in op.written(args, kwargs):
+                self.note_write(tensor)
+        self.facts.differentiates |= node.meta["derivative"]
+        return node, streams
+
+    def after_op(
+        self, op: Op, args: Args, kwargs: Kwargs, node: Node, streams: list[Stream], result: Any
+    ) -> None:
+        for stream in streams:
+            if stream.note_draw(node):
+                self.drawn[stream] = None
+        is_literal = op.name == "lift_fresh" and node.target is not op.overload
+        self.bind(node, result, [] if is_literal else list(tensors_in((args, kwargs))))
+        if op.is_inplace_view and result.requires_grad and not torch.is_grad_enabled():
+            raise Untraceable(f"it runs {op} under no_grad on a tensor that requires grad")
+        if not op.is_builtin or op.shape_depends_on_values(args):
+            for tensor in tensors_in(result):
+                self.guard_on(guards.shape_of, tensor)
+        if op.name == "_pack_padded_sequence":  # Later kernels read the batch sizes directly.
+            self.guard_on(guards.values_of, result[1])
+
+    def bind_python_value(self, node: Node, value: Any) -> None:
+        if not isinstance(value, int | float | complex):
+            raise Untraceable(f"an op returns a {type(value).__name__}")
+        self.guard(node, value)
+
+    def _add_literal(self, tensor: Tensor, line: SourceLine | None) -> Node:
+        """Record a `torch.tensor(...)`. Each call gets a copy, which it may write or return."""
+        self.tensors.check(tensor)
+        is_watched = any(tensor.data_ptr() in span for span in self._arrays)
+        if not is_watched and not tensor.untyped_storage().resizable():
+            self.leave("it makes a tensor on a NumPy array's memory")
+        constant = add_constant(self.graph, tensor.clone(), line)
+        return add_call(self.graph, aten.clone.default, (constant,), None, line)
+
+    def note_write(self, tensor: Tensor) -> None:
+        inputs = self.tensors.inputs_sharing(tensor)
+        self.written.update(dict.fromkeys(inputs))
+        if inputs and self.undo is not None:
+            self.undo.save(tensor.detach())
+
+    def _streams_of(self, op: Op, args: Args, kwargs: Kwargs) -> list[Stream]:
+        if not op.is_builtin:
+            return list(self.streams)
+        if not op.draws(args, kwargs):
+            return []
+        named = op.bind(args, kwargs)
+        device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
+        stream = self.streams.of(named.get("generator"), torch.device(device))
+        if stream is None:
+            raise Untraceable("it draws from a generator that it may have made itself")
+        return [stream]
+
+    def catch_up(self, streams: Iterable[Stream]) -> None:
+        if not all(stream.catch_up(self.graph) for stream in streams):
+            raise Untraceable("it seeds a generator")
+
+
+def _is_for_cudnn(op: Op, args: Args) -> bool:
+    """Whether this is a recurrent network on CUDA, which must be recorded whole.
+
+    Its composite kernel compares the addresses of the weights, which a graph cannot repeat. One
+    with dropout is decomposed all the same, and so refused: cuDNN's draws cannot be taken back.
+    """
+    return op.name in CELLS and args[0].is_cuda and not dropout_of(op.bind(args, {}))
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    # Only primitive ops tell the truth about what they alias, write and draw.
+    if op.is_composite and op not in _KEPT_WHOLE and not _is_for_cudnn(op, args):
+        return under(layer, op.run_composite, *args, **kwargs)
+    return send_to_next(layer, op, args, kwargs)
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    recorder: GuardedRecorder = layer.token.state
+    below = layer.below
+    if op.namespace == "profiler" or op.name in _READ_METADATA:
+        return below.handlers.process(below, op, args, kwargs)
+    if op.name == "_efficientzerotensor":  # It has no memory.
+        op = op_of(aten.zeros.default)
+    noted = recorder.attempt(recorder.before_op, op, args, kwargs)
+    try:
+        result = below.handlers.process(below, op, args, kwargs)
+    except Exception:
+        recorder.refuse(f"it catches an error of {op}")
+        raise
+    if op.is_inplace_view and id(args[0]) in recorder.originals:
+        below.handlers.process(below, op, (recorder.original(args[0]), *args[1:]), kwargs)
+    if noted is not None:
+        recorder.attempt(recorder.after_op, op, args, kwargs, *noted, result)
+    return result
+
+
+def process_construct(layer: Interpreter, construct: Any, operands: Args) -> Any:
+    """Record a `cond` or a loop as one node. See NOTE [A construct goes down the stack]."""
+    recorder: GuardedRecorder = layer.token.state
+    # Staging does not notice a generator being seeded or put back, so each draw must be seen here.
+    if recorder.refusal or construct.draws:
+        return construct.run(construct.bodies, operands)
+    with private.no_torch_function():
+        try:
+            results = run_on(layer.below, lambda: construct(*operands))
+        except Exception:
+            recorder.refuse(f"it catches an error of {construct.name}")
+            raise
+        _refuse_on_backward(recorder, results)
+    if node := recorder.attempt(recorder.record, construct, operands, {}, results):
+        node.meta["foreign"] = construct.is_foreign
+    return results
+
+
+def _refuse_on_backward(recorder: GuardedRecorder, results: Iterable[Tensor]) -> None:
+    """A backward pass of plain autograd would be recorded for this call's path alone."""
+    reference = weakref.ref(recorder)
+
+    def refuse(grads: Any) -> None:
+        if (alive := reference()) is not None:
+            alive.refuse("plain autograd goes back through control flow (layerstack.grad may)")
+
+    for node in filter(None, (y.grad_fn for y in results)):
+        node.register_prehook(refuse)
+
+
+def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
+    recorder: GuardedRecorder = layer.token.state
+    if private.are_functorch_transforms_active():
+        recorder.refuse("it reads a tensor's memory inside a torch.func transform")
+    recorder.attempt(recorder.guard_on, guards.values_of, tensor)
+    return tensor
