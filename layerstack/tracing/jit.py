@@ -169,6 +169,18 @@ class Jitted(Generic[P, R]):
         self._traces += 1
         self._refusals.pop(key, None)
 
+    def _drop(self, entry: Compiled, error: Exception, line: SourceLine | None) -> None:
+        """Forget a trace that raised where the function does not, since it may do so every time."""
+        table = self._entries.items()
+        self._entries = {k: tuple(e for e in entries if e is not entry) for k, entries in table}
+        self._latest = None
+        summary, place = str(error).partition("\n")[0], f"\n{line}" if line else ""
+        warn(
+            f"jit dropped a trace of {self._name} and ran the function itself, which succeeded. "
+            f"The replay raised {type(error).__name__}: {summary}{place}",
+            RetraceWarning,
+        )
+
     def _why_not_latest(self, key: Any, tensors: list[Tensor]) -> str | None:
         if self._latest is None:
             return None
@@ -189,14 +201,17 @@ class Jitted(Generic[P, R]):
             warn(message, RetraceWarning)
 
     def _recover(self, entry: Compiled, error: Exception, args: Any, kwargs: Any) -> R:
-        """Deal with an op that failed in a replay. The function itself may have a handler."""
+        """Deal with an op that failed in a replay. The function itself may catch the error."""
         line = entry.program.line_at(error.__traceback__)
         if not entry.has_effects:
             try:
-                return self._fn(*args, **kwargs)
+                result = self._fn(*args, **kwargs)
             except Exception as again:
                 if type(again) is not type(error) or self._backend == "inductor":
                     error, line = again, _line_in(again.__traceback__) or line
+            else:
+                self._drop(entry, error, line)
+                return result
         if line is not None and len(error.args) == 1 and isinstance(error.args[0], str):
             error.args = (f"{error.args[0]}\n\n{line}",)
         raise error

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import pickle
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -186,6 +187,7 @@ def test_an_error_in_a_replay_names_the_line(writes):
     assert log == 2 * writes
 
 
+@pytest.mark.filterwarnings("ignore:jit dropped a trace")
 @pytest.mark.parametrize("signs", [(1, -1, 1), (-1, 1, -1)])
 def test_the_functions_own_handler_catches_errors(signs):
     def f(x):
@@ -197,6 +199,25 @@ def test_the_functions_own_handler_catches_errors(signs):
     fast = jit(f)
     for sign in signs:
         assert_close(fast(4.0 * sign * torch.eye(2)), f(4.0 * sign * torch.eye(2)))
+
+
+def test_a_replay_that_fails_where_the_function_does_not_is_reported(monkeypatch):
+    def broken(x):
+        raise RuntimeError("a fault of the back end")
+
+    def wave(x):
+        return x.sin()
+
+    fast, x = jit(wave), rand(3)
+    with monkeypatch.context() as patch:
+        patch.setattr("layerstack.tracing.replay.binding_for", lambda *_: broken)
+        fast(x)
+    named = r"(?s)dropped a trace of .*wave.*a fault of the back end.*return x.sin\(\)"
+    with pytest.warns(layerstack.RetraceWarning, match=named):
+        assert_close(fast(x), x.sin())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_close([fast(x), fast(-x)], [x.sin(), -x.sin()])
 
 
 def test_an_error_while_tracing_leaves_nothing_behind():
