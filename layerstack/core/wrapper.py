@@ -144,7 +144,7 @@ def _changes_behaviour(cls: type, name: str) -> bool:
 
 def _read_method(name: str) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return raw_read(name, self, *args, **kwargs)
+        return REWRITES[getattr(Tensor, name)](getattr(Tensor, name), self, *args, **kwargs)
 
     return method
 
@@ -324,11 +324,11 @@ def formatted(tensor: Tensor, spec: str) -> str:
         return format(repr(tensor), spec)
     try:
         return format(tensor.detach().item(), spec)
-    except DivergenceError:
-        # A float is formatted to be shown, and torch formats only for its error messages. But a
-        # whole number may become a key, by which each example would look up something else.
-        if tensor.is_floating_point() or tensor.is_complex() or not is_called_by_user():
+    except DivergenceError as error:
+        if not is_called_by_user():  # Torch formats a tensor only for an error message.
             return repr(tensor)
+        # The text may become a key or a file name, so it cannot stand for several values.
+        error.args = (f'{error} To print all the examples, write f"{{x!r}}" or print(x).',)
         raise
 
 

@@ -25,7 +25,7 @@ from layerstack.core.interpreter import Handlers, Interpreter, OpHandler
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.reshaping import reshape_in_place
-from layerstack.core.stack import run_on
+from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import data_of, innermost, room_of
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.vmap.queries import memory_of
@@ -63,6 +63,8 @@ class Ties:
         self._ties: dict[int, Tie] = {}
         self._loans: list[Loan] = []
         self._is_busy = False
+        # The tensor from which Python took each storage, if that is not the tensor's own memory.
+        self.storages: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()
 
     def tie(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None = None) -> None:
         key, owner = id(copy), weakref.ref(self)
@@ -181,6 +183,14 @@ def ties_of(layer: Interpreter) -> Ties:
         ties = Ties(layer.handlers)
         layer.handlers = replace(layer.handlers, process=ties, unwrap_for_read=ties.unwrap_for_read)
     return ties
+
+
+def tensor_behind(storage: object) -> Tensor | None:
+    """Return the transform's tensor from which Python took a storage, if there is one."""
+    for layer in reversed(current_stack()):
+        if isinstance(ties := layer.handlers.process, Ties) and storage in ties.storages:
+            return ties.storages[storage]
+    return None
 
 
 def settle_loans(layer: Interpreter) -> None:

@@ -14,17 +14,22 @@ from layerstack import private
 from layerstack.core.modes import Rewrites
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import on_floor, run_on, top
-from layerstack.core.wrapper import RAW_READS, RAW_WRITES, is_recorded, raw_read, read
+from layerstack.core.wrapper import RAW_READS, RAW_WRITES, Wrapper, is_recorded, raw_read, read
 from layerstack.errors import TransformError
+from layerstack.interpreters.ties import ties_of
 from layerstack.interpreters.vmap.queries import is_mapped
 
 _POINTS = "tensor_indices_or_sections"
 
 
 def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return (
-        raw_read(func.__name__, tensor, *args, **kwargs) if top() else func(tensor, *args, **kwargs)
-    )
+    layer, is_wrapper = top(), isinstance(tensor, Wrapper)
+    if layer is None and not is_wrapper:
+        return func(tensor, *args, **kwargs)
+    result = raw_read(func.__name__, tensor, *args, **kwargs)
+    if layer is not None and "storage" in func.__name__ and (is_wrapper or is_mapped(tensor)):
+        ties_of(layer).storages[private.untyped(result)] = tensor  # For `set_` to find.
+    return result
 
 
 def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,6 +73,12 @@ def storage_id(tensor: Tensor) -> int:
     if tensor.layout is not torch.strided:
         return id(tensor)
     return int(tensor.untyped_storage()._cdata)
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    """Take the dtype off a storage, without the warning that typed ones are deprecated."""
+    plain: torch.UntypedStorage = getattr(storage, "_untyped_storage", storage)
+    return plain
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

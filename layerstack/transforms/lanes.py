@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
-from layerstack.core.stack import seat
+from layerstack.core.stack import run_on, seat
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import DivergenceError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
@@ -19,6 +19,7 @@ from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.axes import Axis, named_layer
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.layer import check_handled_errors, lanes_of, vmap_state
+from layerstack.interpreters.vmap.queries import memory_of
 from layerstack.interpreters.vmap.reruns import Rerun, Rewinds, Split
 from layerstack.interpreters.vmap.writes_once import WritesOnce
 from layerstack.rules.batched import Batched, lanes_first
@@ -63,7 +64,8 @@ class VmapCall:
     def run_chunks(self, chunk: Callable[[int, int], Sequence[Any]], size: int) -> Results:
         """Map over inputs that `chunk(start, count)` makes as they are needed."""
         if self.chunk_size is None:
-            return self._run_whole(chunk(0, size), size)
+            leaves, structure = self._run_whole(chunk(0, size), size)
+            return with_own_memory(leaves), structure
         starts = range(0, size or 1, self.chunk_size)
         counts = [min(self.chunk_size, size - start) for start in starts]
         self.once, parts = WritesOnce() if len(starts) > 1 else None, []
@@ -110,6 +112,8 @@ class VmapCall:
             leaves, structure = trees.flatten(self.fn(wrapped))
             settle_loans(layer)
             check_handled_errors(layer)
+            if rerun is not None:
+                run_on(layer.below, rerun.check_loans)
             leaves = [lanes_of(layer, x) if isinstance(x, Tensor) else x for x in leaves]
             return [originals.get(id(x), x) for x in leaves] if originals else leaves, structure
 
@@ -136,6 +140,19 @@ class VmapCall:
         partial = "chunk_size" if self.chunk_size else 'divergence="split"' if group else None
         axis = replace(self.axis, start=start, group=group, partial=partial)
         return named_layer(axis, size, self.randomness)
+
+
+def with_own_memory(results: Sequence[Any], inputs: Sequence[Any] = ()) -> list[Any]:
+    """Copy each mapped result that shares memory with an input or a result, as stacking would."""
+    taken = {memory_of(x.value) for x in inputs if type(x) is Batched}
+
+    def separate(x: Batched) -> Batched:
+        if (memory := memory_of(x.value)) in taken:
+            return Batched(x.value.clone(), x.dim)
+        taken.add(memory)
+        return x
+
+    return [separate(x) if type(x) is Batched else x for x in results]
 
 
 def _own_node(x: Batched) -> Batched:

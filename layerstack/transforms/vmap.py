@@ -23,7 +23,7 @@ from layerstack.transforms.arguments import (
     named_after,
 )
 from layerstack.transforms.collectives import check_axis, with_axis
-from layerstack.transforms.lanes import SharedByRun, VmapCall
+from layerstack.transforms.lanes import SharedByRun, VmapCall, with_own_memory
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -68,7 +68,8 @@ def vmap(
 
         def run(axis: Axis | None) -> Any:
             call = VmapCall(on_leaves, mode, chunk_size, divergence == "split", axis)
-            return _place_results(out_dims, *call.run(inputs, size), size)
+            leaves, structure = call.run(inputs, size)
+            return _place_results(out_dims, with_own_memory(leaves, inputs), structure, size)
 
         if axis_name is None and mesh is None:
             return run(None)
@@ -164,7 +165,11 @@ def _place_results(
                     f"Stacked, that result has {rank} dims.",
                     f"Pass a dim from {-rank} to {rank - 1}.",
                 )
-            leaf = as_stacked(lanes.at(dim % rank))
+            stacked = lanes.at(dim % rank)
+            if lanes is leaf:
+                leaf = as_stacked(stacked)
+            else:  # Even with one example, a write to it must not reach the shared tensor.
+                leaf = stacked.clone(memory_format=torch.contiguous_format)
         placed.append(leaf)
     return trees.unflatten(structure, placed)
 

@@ -15,6 +15,7 @@ from tests.oracles import loop, plain_grad
 NESTINGS = {
     "vmap": lambda f, xs: vmap(f)(xs),
     "in_dims": lambda f, xs: vmap(f, 1)(xs.t().contiguous()),
+    "nested_chunks": lambda f, xs: vmap(vmap(f, chunk_size=1))(xs.view(2, 2, -1)).flatten(0, 1),
     "vmap_vmap": lambda f, xs: vmap(vmap(f))(xs.view(2, 2, -1)).flatten(0, 1),
     "functionalize": lambda f, xs: loop(functionalize(f), xs),
     "vmap_functionalize": lambda f, xs: vmap(functionalize(f))(xs),
@@ -252,3 +253,91 @@ def test_each_element_of_a_result_has_its_own_memory(compute):
 def test_numpy_cannot_read_a_differentiated_tensor(transform, read):
     with pytest.raises(ls.TransformError, match="requires grad"):
         transform(lambda x: x.sum() * float(read(x).sum()))(torch.ones(2, 3))
+
+
+def total_squared(a, b):
+    return (a + b).square().sum()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda xs, w: vmap(grad(total_squared, (0, 1)))(xs, xs + 1),
+        lambda xs, w: vmap(lambda x: (y := x * 2, y[1:], y), out_dims=(0, 0, 1))(xs),
+        lambda xs, w: vmap(lambda x: (x, x[1:], w))(xs),
+        lambda xs, w: vmap(lambda x: [(x * 2).unfold(0, 2, 1)])(xs),
+        lambda xs, w: functionalize(vmap(lambda x: (x, y := x * 2, y)))(xs),
+        lambda xs, w: vmap(vmap(lambda x: (x, y := x * 2, y)))(xs),
+        lambda xs, w: jacrev(torch.add, (0, 1))(w, w + 1),
+        lambda xs, w: jacfwd(lambda x: (y := x * 2, y))(w),
+    ],
+)
+def test_a_write_to_one_result_reaches_no_other_and_no_argument(compute, size):
+    xs, w = torch.randn(size, 3), torch.randn(3)
+    results = compute(xs, w)
+    want = [xs.clone(), w.clone(), *(result + 1 for result in results)]
+    for result in results:
+        for part in result.unbind(-1):
+            part.add_(1)
+    assert_close([xs, w, *results], want)
+
+
+@nestings
+@pytest.mark.parametrize("where", [(), (1, (2,)), (0, (2,), (2,))])
+@pytest.mark.parametrize("take", [lambda a: a, lambda a: a[1:]], ids=["base", "view"])
+def test_writes_pass_both_ways_through_a_storage(run, take, where):
+    def f(x):
+        torch.zeros(3).add_(x)  # From here on, a vmap looks for stand-ins.
+        a = torch.arange(3.0)
+        b = torch.empty(0).set_(take(a).untyped_storage(), *where)
+        a += x
+        seen = b * 1
+        b.mul_(x[0])
+        return torch.cat([a, b, seen])
+
+    xs = torch.randn(4, 3)
+    assert_close(run(f, xs.clone()), loop(f, xs))
+
+
+def test_the_storage_of_a_transform_s_tensor_keeps_its_dtype():
+    with pytest.raises(ls.UnsupportedError, match=r"view\(dtype\)"):
+        functionalize(lambda x: torch.empty(0).int().set_(x.untyped_storage()))(torch.ones(2))
+
+
+def test_a_storage_from_outside_takes_no_mapped_values():
+    outside = torch.zeros(3)
+    storage = torch.zeros(3).untyped_storage()
+    for alias in (lambda: copy.copy(outside), lambda: torch.empty(0).set_(storage)):
+        with pytest.raises(ls.SharedWriteError):
+            vmap(lambda x: alias().add_(x))(torch.ones(2, 3))  # noqa: B023
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 3])
+def test_chunks_write_once_through_the_array_of_an_outside_tensor(chunk_size):
+    count, read = torch.zeros(1), [torch.ones(1)]
+
+    def f(x):
+        if read:  # Only the first chunk reads this one, which is no disagreement.
+            read.pop().numpy()
+        count.numpy()[:] += 1
+        return x * count.mul_(2)[0]
+
+    assert vmap(f, chunk_size=chunk_size)(torch.ones(4)).tolist() == [2.0] * 4
+    assert count.item() == 2
+
+
+@pytest.mark.parametrize("is_before", [False, True])
+def test_groups_do_not_repeat_a_write_through_an_array(is_before):
+    count = torch.zeros(1)
+
+    def f(x, step):
+        count.numpy()[:] += step * is_before
+        y = x if x > 0 else -x
+        count.numpy()[:] += step * (not is_before)
+        return y
+
+    mapped, xs = vmap(f, (0, None), divergence="split"), torch.tensor([1.0, -2.0])
+    assert_close(mapped(xs, 0), xs.abs())
+    with pytest.raises(ls.DivergenceError, match="numpy writes"):
+        mapped(xs, 1)

@@ -225,7 +225,8 @@ def test_reads_on_which_the_examples_agree(x):
 def test_printing_and_copying(x):
     y = torch.zeros(4, dtype=F64)
     y += x
-    print(x, y, [x.sum()], f"{x} {y} {x.sum():.3f} {y[0]:.1e} {x.argmax()!r}", file=io.StringIO())
+    same = y[0].abs() * 0
+    print(x, y, [x.sum()], f"{x} {y} {x.sum()!r} {same:.1e} {x.argmax()!r}", file=io.StringIO())
     twin = copy.deepcopy({"a": x.detach(), "b": y.detach()})
     twin["a"] += 1
     return x * twin["a"] * twin["b"] * 0 + copy.copy(y.detach()) * 0 + y

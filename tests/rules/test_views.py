@@ -97,7 +97,8 @@ def test_vmap_equals_the_loop(function, makers):
     expand=(lambda x: x.expand(1, 3), (1, 3)),
 )
 def test_common_views_send_on_one_op(function, makers):
-    assert len(ops_sent(function, makers, 4)) == 1
+    # Returned, a view of an argument would be copied.
+    assert len(ops_sent(lambda x: function(x).ndim, makers, 4)) == 1
 
 
 @cases(

@@ -60,7 +60,7 @@ def test_edge_forms_of_results(chunk_size):
 
 def test_an_argument_is_aliased():
     xs = rand(3, 2)
-    assert vmap(lambda x: x)(xs) is xs
+    assert vmap(lambda x: debug_unwrap(x) is xs)(xs)
     doubled = xs * 2
     vmap(lambda x: x.mul_(2), chunk_size=2)(xs)
     assert_close(xs, doubled)
@@ -207,3 +207,15 @@ def test_a_result_is_laid_out_as_in_a_loop_wherever_the_lanes_lie(name, size, di
     )
     want = loop(f, xs.movedim(dim, 0))
     assert_close((vmap(f, dim)(xs), vmap(f)(xs.movedim(dim, 0))), (want, want))
+
+
+@pytest.mark.parametrize("spell", [lambda x: f"{x}", lambda x: f"{x:.1f}", "{}".format])
+def test_a_number_is_formatted_only_if_the_examples_agree(spell):
+    def f(x):
+        return x * {"1.0": 10, "2.0": 20}.get(spell(x), 0)
+
+    xs = torch.tensor([1.0, 2.0])
+    with pytest.raises(layerstack.DivergenceError, match="!r"):
+        vmap(f)(xs)
+    assert vmap(f, divergence="split")(xs).tolist() == [10, 40]
+    assert vmap(f)(torch.ones(2)).tolist() == [10, 10]

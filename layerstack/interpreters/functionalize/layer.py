@@ -227,9 +227,9 @@ def _window(
         _replace(layer, memory, value)
     start = source.storage_offset() if offset is None else offset
     start += value.storage_offset() - plain.offset
-    return natively(
-        layer, lambda: op.call(base.detach() if source.detached else base, size, stride, start)
-    )
+    # Torch can write through `as_strided` only if it is the first view of a chain.
+    window = natively(layer, lambda: op.call(base, size, stride, start))
+    return natively(layer, window.detach) if source.detached else window
 
 
 def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:

@@ -85,9 +85,20 @@ def as_stacked(value: Tensor) -> Tensor:
     """Copy a result whose elements share memory, so that a write to one row reaches no other."""
     if value.layout is not torch.strided:
         return value
-    steps = zip(value.shape, value.stride(), strict=True)
-    is_expanded = any(type(step) is int and step == 0 and n != 1 for n, step in steps)
-    return value.clone(memory_format=torch.contiguous_format) if is_expanded else value
+    return value.clone(memory_format=torch.contiguous_format) if _may_overlap(value) else value
+
+
+def _may_overlap(value: Tensor) -> bool:
+    """Whether one dim steps into the stretch of another, as after `expand` or `unfold`."""
+    dims = list(zip(value.stride(), value.shape, strict=True))
+    if any(type(n) is not int for dim in dims for n in dim):  # Comparing would add guards.
+        return any(type(step) is int and step == 0 and n != 1 for step, n in dims)
+    reach = 0
+    for step, n in sorted(dims):
+        if n > 1 and step <= reach:
+            return True
+        reach += (n - 1) * step
+    return False
 
 
 def is_interleaved(lanes: Batched) -> bool:

@@ -130,9 +130,11 @@ def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
 
 def lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
     """Lend a copy of a tensor whose lanes have, or may yet get, memory of their own."""
-    is_lanes = value is not tensor
-    if is_lanes or ("storage" not in method and tensor in layer.token.state.fresh):
+    state, is_lanes = vmap_state(layer), value is not tensor
+    if is_lanes or ("storage" not in method and tensor in state.fresh):
         return ties_of(layer).lend(layer, tensor, value)
+    if (rerun := state.rerun) and not state.fresh.made_memory_of(tensor):
+        run_on(layer.below, lambda: rerun.note_loan(method, tensor))
     return value
 
 
@@ -149,11 +151,11 @@ def meta_of(layer: Interpreter) -> VmapInterpreterMeta:
 
 def lanes_of(layer: Interpreter, tensor: Tensor) -> Batched | Tensor:
     """From user code with `layer` on top, unwrap a tensor if it differs between lanes."""
-    fresh = layer.token.state.fresh
+    fresh, current = layer.token.state.fresh, tensor
     if fresh.any_promoted and tensor in fresh:
-        tensor = aten.alias.default(tensor)  # Any op finds the stand-in.
-    if type(tensor) is BatchedTensor and tensor.token is layer.token:
-        return tensor.lanes
+        current = aten.alias.default(tensor)  # Any op finds the stand-in.
+    if type(current) is BatchedTensor and current.token is layer.token:
+        return current.lanes
     return tensor
 
 
@@ -391,8 +393,9 @@ def _claim(layer: Interpreter, error: DivergenceError) -> None:
     """If it was this layer's lanes that disagreed, let its vmap split them."""
     outcomes, error.outcomes = error.outcomes, None
     error.refused_by = error.refused_by or layer.token
-    if outcomes is not None and layer.token.state.rerun:
-        layer.token.state.rerun.split(outcomes, error)
+    if outcomes is not None and (rerun := layer.token.state.rerun):
+        run_on(layer.below, rerun.check_loans)
+        rerun.split(outcomes, error)
 
 
 def _note_error(

@@ -15,7 +15,7 @@ from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import innermost
 from layerstack.errors import DivergenceError, UnsupportedError
-from layerstack.interpreters.vmap.writes_once import WritesOnce
+from layerstack.interpreters.vmap.writes_once import Write, WritesOnce
 
 # Each generator that a run drew from, and how to put it back where that run found it.
 Rewinds = dict[object, tuple[torch.Generator | torch.device, Callable[[], Any]]]
@@ -50,6 +50,7 @@ class Rerun:
         # What each lane got, once they have disagreed. The run is dropped then, however it ends.
         self.outcomes: Tensor | None = None
         self._old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._loans: list[Write] = []
 
     def note_draw(self, randomness: RandomnessType, op: Op, args: Args, kwargs: Kwargs) -> None:
         if randomness is RandomnessType.DIFFERENT:
@@ -92,6 +93,20 @@ class Rerun:
     def note_writes(self, writer: object, outside_targets: Sequence[Tensor]) -> None:
         if outside_targets:
             self._note_effect(writer)
+
+    def note_loan(self, method: str, tensor: Tensor) -> None:
+        """Under the layer below, note that Python gets an outside tensor's memory."""
+        writer = f"code that calls {method}"
+        if self.once is not None:
+            self.once.note(writer, tensor, is_loan=True)
+        if self._may_split:
+            self._loans.append(Write.of(writer, tensor, is_loan=True))
+
+    def check_loans(self) -> None:
+        """Under the layer below, look for writes to that memory, of which no op tells."""
+        for loan in self._loans:
+            if loan.has_happened():
+                self._note_effect(loan.writer)
 
     def _note_effect(self, writer: object) -> None:
         self._effect = f"{writer} writes an argument or a captured tensor"

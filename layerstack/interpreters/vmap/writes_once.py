@@ -17,6 +17,7 @@ from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import data_of, is_recorded
 from layerstack.errors import SharedWriteError
 from layerstack.interpreters.functionalize.functional_tensor import storage_of
+from layerstack.interpreters.ties import have_same_values
 
 
 class Write(NamedTuple):
@@ -24,6 +25,17 @@ class Write(NamedTuple):
     target: Tensor
     before: Tensor
     grad_mode: bool
+    # Python was given the memory, and may only have read it.
+    is_loan: bool = False
+
+    @staticmethod
+    def of(writer: object, target: Tensor, is_loan: bool = False) -> Write:
+        """Keep the values of a tensor that is about to be written."""
+        return Write(writer, target, target.clone(), torch.is_grad_enabled(), is_loan)
+
+    def has_happened(self) -> bool:
+        is_certain = not self.is_loan
+        return is_certain or not (self.target.is_meta or have_same_values(self.target, self.before))
 
 
 class WritesOnce:
@@ -34,15 +46,17 @@ class WritesOnce:
         # What the first chunk wrote, and the values that it left there.
         self._first: dict[Hashable, tuple[Write, Tensor]] | None = None
 
-    def note(self, writer: object, target: Tensor) -> None:
-        """Keep the values of a tensor that is about to be written."""
+    def note(self, writer: object, target: Tensor, is_loan: bool = False) -> None:
         with private.no_torch_function():
             place = storage_of(target), target.storage_offset(), target.shape, target.stride()
         if place not in self._writes:
-            self._writes[place] = Write(writer, target, target.clone(), torch.is_grad_enabled())
+            self._writes[place] = Write.of(writer, target, is_loan)
+        elif not is_loan:
+            self._writes[place] = self._writes[place]._replace(is_loan=False)
 
     def end_chunk(self, is_last: bool) -> None:
-        writes, self._writes = self._writes, {}
+        writes = {at: write for at, write in self._writes.items() if write.has_happened()}
+        self._writes = {}
         if self._first is None:
             self._first = {at: (w, w.target.detach().clone()) for at, w in writes.items()}
         else:

@@ -12,10 +12,17 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import on_floor, run_on, top, with_grad_modes
-from layerstack.core.wrapper import Wrapper, data_of, is_recorded, owns, without_dead_wrappers
-from layerstack.errors import SharedWriteError
+from layerstack.core.wrapper import (
+    Wrapper,
+    data_of,
+    is_recorded,
+    owns,
+    room_of,
+    without_dead_wrappers,
+)
+from layerstack.errors import SharedWriteError, UnsupportedError
 from layerstack.interpreters.functionalize.layer import functionalize_state
-from layerstack.interpreters.ties import ties_of
+from layerstack.interpreters.ties import tensor_behind, ties_of
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.interpreters.vmap.layer import check_runs_once, vmap_state
 from layerstack.ordinary.autograd.levels import (
@@ -123,7 +130,10 @@ def _become(wrapper: Wrapper, value: Tensor) -> None:
         wrapper.become(wrapper.like(value))
 
 
-def _window(source: Tensor, storage_offset: int, size: Any, stride: Any = None) -> Tensor:
+def _window(
+    source: Tensor, storage_offset: int = 0, size: Any = None, stride: Any = None
+) -> Tensor:
+    size = source.shape if size is None else size
     stride = stride or torch.empty(size, device="meta").stride()
     return source.as_strided(size, stride, source.storage_offset() + storage_offset)
 
@@ -132,18 +142,34 @@ def _set_storage(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """`set_` points a tensor at other memory, as assigning `.data` does. Unpickling uses it."""
     if handling_layer() is None:
         return func(tensor, *args, **kwargs)
-    source = args[0] if args else kwargs.get("source")
-    if isinstance(source, Tensor):
-        if torch.is_grad_enabled() and (is_recorded(tensor) or is_recorded(source)):
-            return func(tensor, *args, **kwargs)  # Only the op has a derivative.
-        if len(args) + len(kwargs) > 1:
-            source = _window(*args, **kwargs)
-        assign_data(tensor, source)
-        return tensor
-    options: Any = {"dtype": tensor.dtype, "device": tensor.device}
-    plain = on_floor(lambda: func(torch.empty(0, **options), *args, **kwargs))
-    assign_data(tensor, plain)
+    source, where = (args[0], args[1:]) if args else (kwargs.pop("source", None), ())
+    if source is None:
+        source = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    elif not isinstance(source, Tensor):
+        source = _tensor_on(source, tensor, *where, **kwargs)
+    elif torch.is_grad_enabled() and (is_recorded(tensor) or is_recorded(source)):
+        return func(tensor, source, *where, **kwargs)  # Only the op has a derivative.
+    elif where or kwargs:
+        source = _window(source, *where, **kwargs)
+    assign_data(tensor, source)
     return tensor
+
+
+def _tensor_on(storage: Any, like: Tensor, *where: Any, **options: Any) -> Tensor:
+    """Make a tensor that shows a storage: a view, if the storage stands for a layer's memory."""
+    dtype, device, owner = like.dtype, like.device, tensor_behind(private.untyped(storage))
+    if owner is None:
+        return on_floor(
+            lambda: torch.empty(0, dtype=dtype, device=device).set_(storage, *where, **options)
+        )
+    if owner.dtype is not dtype:
+        raise UnsupportedError(
+            "A transform cannot run set_ with this storage.",
+            f"It stands for the memory of a {owner.dtype} tensor, and the target is {dtype}.",
+            "Take the alias from that tensor, with view(dtype).",
+        )
+    size = int(owner.storage_offset()) + room_of(owner)
+    return _window(data_of(owner).as_strided([size], [1], 0), *where, **options)
 
 
 REWRITES: Rewrites = {
