@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import base_of
 
+T = TypeVar("T")
+_SHOWN: ContextVar[Args] = ContextVar("differentiated call tensors", default=())
 _SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 _NOT_COMPUTED = (
     int,
@@ -41,6 +44,20 @@ class Context(FunctionCtx):
     output_grad_dtypes: Any = None
     needs_input_grad: tuple[Any, ...]
     saved_tensors: tuple[Any, ...]
+
+
+def showing_as_differentiated(tensors: Args, fn: Callable[[], T]) -> T:
+    """Run a `backward` in which these tensors say that they require grad, as in plain autograd.
+
+    It gets values without the wrapper that has the flag, and may skip a gradient if it hears False.
+    """
+    context = copy_context()
+    context.run(_SHOWN.set, tensors)
+    return context.run(fn)
+
+
+def is_shown_as_differentiated(tensor: Tensor) -> bool:
+    return any(tensor is x for x in _SHOWN.get())
 
 
 class TensorRef(NamedTuple):

@@ -1,11 +1,12 @@
 """Running a `backward` or `jvp` so that the levels below can differentiate it.
 
 NOTE [Cuts]
-A backward may *cut* a tensor from its history, by `detach`, `.data`, `no_grad` or a backward pass
-of its own. That says how to compute the gradient, and not that the gradient is constant, so the
-levels below must not heed it. The code is stopped at its first cut, and run again under two Grad
-layers. The upper one gives it the autograd that it expects. The lower one heeds no cut, and so
-shows those below every op. What leaves PyTorch as a number or as memory cannot be followed.
+A backward may *cut* a tensor from its history: by `detach`, by reading or assigning `.data`, by
+switching autograd off, or by a backward pass of its own. That says how to compute the gradient, and
+not that the gradient is constant, so the levels below must not heed it. The code is stopped at its
+first cut, and run again under two Grad layers. The upper one gives it the autograd that it expects.
+The lower one heeds no cut, and so shows those below every op. What leaves PyTorch as a number or as
+memory cannot be followed.
 """
 
 from __future__ import annotations
@@ -13,15 +14,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from layerstack import private
-from layerstack.core.interpreter import Handlers, Interpreter, Token, TransformType, handlers_for
-from layerstack.core.mode_stack import with_function_mode
+from layerstack.core.interpreter import Handlers, Interpreter, TransformType, handlers_for
+from layerstack.core.keys import LocalKeys
 from layerstack.core.modes import under
 from layerstack.core.ops import (
     Args,
@@ -33,13 +33,13 @@ from layerstack.core.ops import (
     op_of,
     tensors_in,
 )
-from layerstack.core.stack import current_stack, floor_of, on_floor, with_grad_modes
+from layerstack.core.stack import current_stack, floor_of, on_floor, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper, owns, value_in
 from layerstack.errors import UnsupportedError
 from layerstack.functions.nodes import at_level
+from layerstack.functions.observing import NUMBER_READS, Observer, observer_of
 from layerstack.functions.opaque import (
     LEAVES_TORCH,
-    Opaque,
     Rule,
     attempt,
     is_transformed,
@@ -47,19 +47,15 @@ from layerstack.functions.opaque import (
     sealed,
     watch_writes,
 )
-from layerstack.functions.protocol import (
-    CallResult,
-    FunctionCall,
-    unwrapping,
-)
+from layerstack.functions.protocol import CallResult, FunctionCall
 from layerstack.interpreters.autodiff import grad
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.jvp import tangent_of
 from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.autodiff.transposition import Variables, under_grad
 
+T = TypeVar("T")
 _ALIAS = op_of(torch.ops.aten.alias.default)
-_READS = ("item", "_local_scalar_dense")
 _AS_NUMBER = "It computes with a Python number that it read from a differentiated tensor."
 _AFTER_WRITE = "It writes one of its tensors, and then detaches, reads or works under no_grad."
 
@@ -68,6 +64,10 @@ _AFTER_WRITE = "It writes one of its tensors, and then detaches, reads or works 
 
 
 def _recording(fn: Callable[[], Any]) -> Any:
+    if torch.is_inference_mode_enabled():
+        keys = LocalKeys.current()
+        with private.inference_mode(False), private.force_keys(*keys):  # It turns both modes on.
+            return fn()
     return with_grad_modes(True, private.is_fwd_grad_enabled(), fn)
 
 
@@ -152,7 +152,7 @@ class UncutRun:
                 args, kwargs, _process(layer, op, *_spared(layer, op, args, kwargs))
             )
         result = _process(layer, op, args, kwargs)
-        if op.name in _READS and is_differentiated(value_in(layer.token, args[0]), layer):
+        if op.name in NUMBER_READS and is_differentiated(value_in(layer.token, args[0]), layer):
             self._has_read = True
             if self._nudges:
                 step = max(1e-6, 4 * torch.finfo(args[0].dtype).eps)
@@ -219,62 +219,76 @@ def will_be_differentiated(operands: Args) -> bool:
     return torch.is_grad_enabled() and any(map(is_differentiated, tensors_in(operands)))
 
 
-class _CutWatch(TorchFunctionMode):
+class _CutWatch(Observer):
     """Stops code at its first cut, unless it has written its operands and cannot start again."""
 
     def __init__(self, operands: Args) -> None:
-        self.token, self.has_cut = Token("nobody"), False
-        # The backward of a Function that the code calls passes through `check` too, but later.
-        self.is_running = True
+        self.has_cut = self.has_stopped = False
         self._written = watch_writes(operands)
         self._modes = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        # The ops of such a pass may run beneath the layer that calls `check`.
-        is_pass = func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-        if is_pass and not (kwargs or {}).get("create_graph"):
-            self._cut()
-        return func(*args, **(kwargs or {}))
-
-    def check(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
-        if not self.is_running:
-            return
+    def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
+        if self._modes[1] and not private.is_fwd_grad_enabled():  # As in inference mode.
+            self._cut()  # Whatever the operands are, since their tangents cannot be seen now.
         is_off = self._modes[0] and not torch.is_grad_enabled()
-        is_cut = is_off or op.name in ("detach", "detach_", *_READS)
-        operands = tensors_in((args, kwargs)) if is_cut and not self.has_cut else ()
-        if any(is_differentiated(x, layer) for x in operands):
+        if is_off or (op is not None and op.name in ("detach", "detach_", "set_", *NUMBER_READS)):
+            handling = None if op is None else layer
+            if any(is_differentiated(x, handling) for x in tensors_in(operands)):
+                self._cut()
+        return run(operands)
+
+    def before_pass(self, outputs: Any, creates_graph: bool) -> None:
+        # Forward AD is off in the forward of another Function, which has its own derivative.
+        if not creates_graph and self._modes[1] == private.is_fwd_grad_enabled():
+            self._cut()
+
+    def before_assignment(self, tensor: Tensor, data: Tensor) -> None:
+        if is_differentiated(tensor) or is_differentiated(data):
             self._cut()
 
     def _cut(self) -> None:
-        if self._modes[1] != private.is_fwd_grad_enabled():
-            return  # The forward of another Function is running, which has its own derivative.
         self.has_cut = True
         if not self._written():
-            raise Opaque(self.token)
+            self.has_stopped = True
+            raise _Stop
+
+
+class _Stop(BaseException):
+    """Unwinds from a cut. No `except Exception` of the user's stops it."""
+
+
+def would_lose_derivative(*tensors: Tensor) -> bool:
+    """Tell whether a cut of these tensors would count, as it does outside a Function's methods."""
+    if any(x.traits.ignores_cuts or observer_of(x) for x in current_stack()):
+        return False
+    return torch.is_grad_enabled() and any(map(is_differentiated, tensors))
+
+
+def before_assignment(tensor: Tensor, data: Tensor) -> None:
+    """Called at each layer that `tensor.data = data` reaches, which is a cut but not an op."""
+    if (layer := top()) is None:
+        return
+    if (observer := observer_of(layer)) is not None:
+        observer.before_assignment(tensor, data)
+    elif layer.traits.ignores_cuts and (owns(layer, tensor) or is_differentiated(data)):
+        raise UnsupportedError(
+            "This assignment to .data cannot be differentiated.",
+            "It gives a differentiated value to a tensor that it has not made itself.",
+            "Use the new value directly.",
+        )
 
 
 def run_rule(name: str, rule: Rule, tensors: Args, seeds: Args) -> list[Any]:
     """Run a derivative rule. Its results have their true derivatives, or raise when asked for."""
     if not will_be_differentiated((tensors, seeds)):
         return run_or_seal(name, rule, tensors, seeds)
-    watch = _CutWatch((tensors, seeds))
-
-    def watched(tensors: Args, seeds: Args) -> list[Any]:
-        try:
-            return with_function_mode(watch, lambda: rule(tensors, seeds))
-        finally:
-            watch.is_running = False
-
-    def first_try() -> list[Any] | None:
-        return attempt(name, lambda: watched(tensors, seeds), (tensors, seeds), None, _is_hidden)
-
+    watch, run = _CutWatch((tensors, seeds)), functools.partial(rule, tensors, seeds)
     try:
-        results = unwrapping(lambda x: x, first_try, check=watch.check)
-    except Opaque as opaque:
-        if opaque.token is not watch.token:
+        results = watch.observe(lambda: attempt(name, run, (tensors, seeds), None, _is_hidden))
+    except (_Stop, Exception):  # Native code, such as TorchScript, turns the stop into an error.
+        if not watch.has_stopped:
             raise
+    if watch.has_stopped:
         return _without_cuts(name, rule, tensors, seeds)
     if results is None:
         return sealed(name, LEAVES_TORCH, rule, tensors, seeds)

@@ -68,11 +68,12 @@ class Origin:
             unknown = sum(x.sum().real for x in tensors if is_differentiable(x)) * math.nan
             outputs = [_unknown(y, unknown) if type(y) is ShapeDtype else y for y in self.outputs]
             call = replace(call, given=(outputs[0] if self.is_single else tuple(outputs),))
-        ctx, shown, result = call.run_methods(inputs, self.attributes["needs_input_grad"].container)
+        needs = self.attributes["needs_input_grad"].container
+        ctx, result = call.run_methods(shown := call.shown(inputs, needs), needs)
         found: dict[int, Any] = {}
         for name, marked in self.attributes.items():
             found.update(_matched(marked, getattr(ctx, name, None)))
-        given = _given(call, shown) | {id(x) for x in (*found.values(), *tensors_in(result))}
+        given = given_to(call, shown) | {id(x) for x in (*found.values(), *tensors_in(result))}
         loose = list(loose_values(list(vars(ctx).values()), given)) if self.has_loose_values else []
         return [found.get(i) for i in positions], loose
 
@@ -99,6 +100,7 @@ def origin_of(
     attributes: Kwargs,
     tensors: CallTensors,
     varying: list[int],
+    loose: Args,
     has_written: bool,
 ) -> Origin | None:
     """Describe a call that has just run, if its ctx has more than inputs and outputs."""
@@ -108,7 +110,6 @@ def origin_of(
     constants = [i for i, y in made if is_differentiable(y) and (i not in varying or i in ignored)]
     used = {end.position for end in leaves_in(TensorRef, list(attributes.values()))}
     positions = sorted(used & {len(inputs) + i for i in constants})
-    loose = loose_values(list(attributes.values()), _given(call, inputs))
     # `forward` computes on values, so a tracked tensor is one that it closed over.
     is_loose = any(not isinstance(x, TrackedTensor) for x in loose)
     if not positions and not is_loose:
@@ -125,7 +126,7 @@ def origin_of(
     )
 
 
-def _given(call: UserCall, inputs: Args) -> set[int]:
+def given_to(call: UserCall, inputs: Args) -> set[int]:
     """Return the ids of the arguments, and of the literals in the code that fills the ctx."""
     code = getattr(call.setup_context or call.function.forward, "__code__", None)
     return set(map(id, (*inputs, *call.keywords.values(), *(code.co_consts if code else ()))))

@@ -98,6 +98,10 @@ class FunctionCall:
         """Return this call with `forward` replaced by what its vmap rule has computed."""
         raise NotImplementedError
 
+    def differentiated_twice(self) -> FunctionCall:
+        """Return this call, prepared for one level to differentiate another's derivative."""
+        return self
+
 
 def process_call(call: FunctionCall, inputs: Args) -> CallResult:
     """From user code, interpret a call at every level of the current stack."""
@@ -204,6 +208,9 @@ class CallBelow(FunctionCall):
     def giving(self, result: Any) -> FunctionCall:
         return replace(self, inner=self.inner.giving(result))
 
+    def differentiated_twice(self) -> FunctionCall:
+        return replace(self, inner=self.inner.differentiated_twice())
+
 
 @dataclass(frozen=True)
 class Lowered(CallBelow):
@@ -216,7 +223,8 @@ class Lowered(CallBelow):
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         either = [a or b for a, b in zip(needs, self.needs or needs, strict=True)]
-        above: CallResult = self.around(lambda: self.inner.forward(inputs, either))
+        inner = self.inner.differentiated_twice() if any(needs) and any(self.needs) else self.inner
+        above: CallResult = self.around(lambda: inner.forward(inputs, either))
         rules = RulesAround(above.rules, self.around, self.unwrap)
         outputs, kept = unwrapped(self.unwrap, above.outputs), unwrapped(self.unwrap, above.kept)
         return lower(above, outputs=outputs, kept=kept, rules=rules)

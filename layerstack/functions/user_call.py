@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -14,11 +16,20 @@ from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError
-from layerstack.functions.context import CallTensors, Context, TensorRef, filled, fingerprint
+from layerstack.functions.context import (
+    CallTensors,
+    Context,
+    TensorRef,
+    filled,
+    fingerprint,
+    loose_values,
+    showing_as_differentiated,
+)
 from layerstack.functions.cuts import run_rule, will_be_differentiated
 from layerstack.functions.opaque import sealed
-from layerstack.functions.origins import Origin, origin_of
+from layerstack.functions.origins import Origin, given_to, origin_of
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, backward_of
+from layerstack.functions.strays import Dependents, with_strays_followed
 from layerstack.functions.transposing import LinearStandIn, is_being_transposed, transpose
 from layerstack.private import is_once_differentiable
 
@@ -44,7 +55,9 @@ class UserRules:
     outputs: tuple[ShapeDtype | None, ...]
     differentiable: frozenset[int]
     # Set if the ctx has values that may depend on the inputs. See NOTE [Intermediates].
-    origin: Origin | None = None
+    origin: Origin | None
+    # Set if two levels differentiate the call. See NOTE [Strays].
+    dependents: Dependents | None
 
     def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         if direction == "backward" and is_being_transposed():
@@ -70,15 +83,17 @@ class UserRules:
         rule = self._backward if direction == "backward" else self._transposed
         if not by_jvp and is_once_differentiable(backward_of(self.function)):
             return sealed(f"{self.name}.backward", _ONCE, rule, tensors, seeds)
-        one = None
-        if self.origin is not None and will_be_differentiated((tensors, seeds)):
-            tensors, one = self.origin.restored(tensors)
-        if by_jvp:
-            results = run_rule(f"{self.name}.jvp", self._jvp, tensors, seeds)
-        elif direction == "backward":
-            results = run_rule(f"{self.name}.backward", rule, tensors, seeds)
+        method = f"{self.name}.{'jvp' if by_jvp else 'backward'}"
+        rule = self._jvp if by_jvp else rule
+        # A transposition follows the cuts of the backward by itself.
+        first = functools.partial(run_rule, method, rule) if by_jvp or direction != "jvp" else rule
+        if not (self.origin or self.dependents) or not will_be_differentiated((tensors, seeds)):
+            return first(tensors, seeds)
+        tensors, one = self.origin.restored(tensors) if self.origin else (tensors, None)
+        if self.dependents is None:
+            results = first(tensors, seeds)
         else:
-            results = rule(tensors, seeds)
+            results = with_strays_followed(self.name, self.dependents, first, rule, tensors, seeds)
         return results if one is None else map_tensors(lambda y: y * one.to(y), results)
 
     def fingerprint(self) -> Hashable:
@@ -95,7 +110,10 @@ class UserRules:
         grads = _dense(cotangents, self.outputs) if ctx.materialize_grads else list(cotangents)
         given = [grads] if getattr(self.function, "boxed_grads_call", False) else grads
         needs = ctx.needs_input_grad
-        result = backward_of(self.function)(ctx, *given)
+        flags = [*needs, *(i in self.differentiable for i in range(len(self.outputs)))]
+        result = showing_as_differentiated(
+            list(compress(tensors, flags)), lambda: backward_of(self.function)(ctx, *given)
+        )
         results = self._checked("backward", result, len(self.inputs))
         for i, (grad, like) in enumerate(zip(results, self.inputs, strict=True)):
             if grad is not None and (like is None or not isinstance(grad, Tensor)):
@@ -153,18 +171,28 @@ class UserCall(FunctionCall):
     keywords: Kwargs
     # What a vmap rule has computed in place of `forward`, in a tuple.
     given: tuple[Any, ...] = ()
+    is_differentiated_twice: bool = False
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
-        ctx, shown, result = self.run_methods(inputs, needs)
+        shown, dependents = self.shown(inputs, needs), None
+        if self.is_differentiated_twice:
+            dependents = Dependents()
+            dependents.add([x for x, need in zip(shown, needs, strict=True) if need])
+            ctx, result = dependents.observe(lambda: self.run_methods(shown, needs))
+        else:
+            ctx, result = self.run_methods(shown, needs)
         with private.no_torch_function():
-            return self._outcome(ctx, inputs, shown, result)
+            return self._outcome(ctx, inputs, shown, result, dependents)
 
-    def run_methods(self, inputs: Args, needs: Sequence[bool]) -> tuple[Context, Args, Any]:
-        """Return the filled ctx, the inputs as the methods saw them, and the result."""
+    def shown(self, inputs: Args, needs: Sequence[bool]) -> Args:
+        """Return the inputs as the user's methods are to see them."""
+        pairs = zip(inputs, needs, strict=True)
+        return tuple(_requiring_grad(x) if need and not self.given else x for x, need in pairs)
+
+    def run_methods(self, shown: Args, needs: Sequence[bool]) -> tuple[Context, Any]:
+        """Return the filled ctx and the result."""
         ctx = Context()
         ctx.needs_input_grad = tuple(needs)
-        pairs = zip(inputs, needs, strict=True)
-        shown = tuple(_requiring_grad(x) if need and not self.given else x for x, need in pairs)
         if self.given:
             result = self.given[0]
         elif self.setup_context is None:
@@ -173,7 +201,7 @@ class UserCall(FunctionCall):
             result = self.function.forward(*shown, **self.keywords)
         if self.setup_context is not None:
             self.setup_context(ctx, shown, result)
-        return ctx, shown, result
+        return ctx, result
 
     def has_derivative(self) -> bool:
         has_backward = backward_of(self.function) is not Function.backward
@@ -195,7 +223,12 @@ class UserCall(FunctionCall):
     def giving(self, result: Any) -> FunctionCall:
         return replace(self, given=(result,))
 
-    def _outcome(self, ctx: Context, inputs: Args, shown: Args, result: Any) -> CallResult:
+    def differentiated_twice(self) -> FunctionCall:
+        return replace(self, is_differentiated_twice=True)
+
+    def _outcome(
+        self, ctx: Context, inputs: Args, shown: Args, result: Any, dependents: Dependents | None
+    ) -> CallResult:
         outputs = list(result) if isinstance(result, tuple) else [result]
         as_input = {id(x): i for i, x in enumerate(shown) if isinstance(x, Tensor)}
         as_output = {id(y): i for i, y in enumerate(outputs) if isinstance(y, Tensor)}
@@ -226,7 +259,12 @@ class UserCall(FunctionCall):
         attributes = {name: tensors.mark(name, value) for name, value in vars(ctx).items()}
         origin = None
         if any(ctx.needs_input_grad):
-            origin = origin_of(self, inputs, result, attributes, tensors, varying, bool(dirty))
+            loose = list(loose_values(list(attributes.values()), given_to(self, inputs)))
+            origin = origin_of(
+                self, inputs, result, attributes, tensors, varying, loose, bool(dirty)
+            )
+            if dependents is not None:
+                dependents.finish(positions, [*outputs, *tensors.kept], loose)
         saved = tensors.used.pop("to_save", set())
         tensors.used.pop("saved_for_forward", None)
         held = set[int]().union(*tensors.used.values())
@@ -235,10 +273,14 @@ class UserCall(FunctionCall):
             held |= {i for i, need in enumerate(ctx.needs_input_grad) if need}
         elif origin is not None:
             held |= {i for i, x in enumerate(inputs) if isinstance(x, Tensor)}
+        elif dependents is not None:
+            held |= {i for i, need in enumerate(ctx.needs_input_grad) if need} - {*dirty.values()}
 
         is_single = not isinstance(result, tuple)
         likes = _shape_dtypes(inputs), _shape_dtypes(outputs)
-        rules = UserRules(self.function, self.name, attributes, *likes, frozenset(varying), origin)
+        rules = UserRules(
+            self.function, self.name, attributes, *likes, frozenset(varying), origin, dependents
+        )
         outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
         for i in handed_on & {position - first_output for position in saved | held}:
             outputs[i] = outputs[i].detach()  # Autograd would save the input in its place.

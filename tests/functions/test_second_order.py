@@ -1,6 +1,7 @@
 """A second derivative through a backward is the true one, or raises. It is never silently wrong."""
 
 import math
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -90,6 +91,83 @@ attach = function(
     lambda ctx, g: (g * ctx.saved_tensors[0], None),
 )
 
+
+def assigned(value):
+    result = torch.zeros_like(value)
+    result.data = value
+    return result
+
+
+def assigned_over_gradient(g, x):
+    result = g.clone()
+    result.data = result.data * x.cos()
+    return result
+
+
+def assigned_to_buffer(g, x):
+    buffer = OUTSIDE.buffer
+    buffer.data = x.cos()
+    return g * buffer
+
+
+def in_inference_mode(g, x):
+    with torch.inference_mode():
+        slope = x.cos()
+    return g * slope.clone()
+
+
+def by_function_under_no_grad(g, x):
+    with torch.no_grad():
+        slope = RIGHT["detach"](x + math.pi / 2)
+    return g * slope
+
+
+def scripted(g, x):
+    return g * x.detach().cos()
+
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    scripted = torch.jit.script(scripted)
+
+OUTSIDE = SimpleNamespace(buffer=torch.zeros(3, dtype=torch.float64))
+
+
+def through(store, backward):
+    """A sine whose `forward` calls `store(box, x)`, on an object that the ctx never sees."""
+
+    def sine(x):
+        box = SimpleNamespace(tensor=torch.zeros(x.shape, dtype=x.dtype, device=x.device))
+        return function(lambda ctx, x: (store(box, x), x.sin())[1], lambda _, g: backward(g, box))(
+            x
+        )
+
+    return sine
+
+
+def with_argument(make, store, read):
+    def forward(ctx, x, space):
+        store(space, x.cos())
+        ctx.space = space
+        return x.sin()
+
+    sine = function(forward, lambda ctx, g: (g * read(ctx.space), None))
+    return lambda x: sine(x, make(x))
+
+
+def recomputed(g, x):
+    """As a checkpoint written by hand does it."""
+    leaf = x.detach()
+    leaf.requires_grad = x.requires_grad
+    with torch.enable_grad():
+        return torch.autograd.grad(leaf.sin(), leaf, g)[0] if leaf.requires_grad else None
+
+
+def of_operator(g, operator):
+    """As linear_operator does it, which asks its tensors whether to differentiate them."""
+    return adjoint(g, operator.x) if operator.x.requires_grad else None
+
+
 # Each computes a sine.
 RIGHT = {
     "saved slope": saving(torch.cos, torch.mul),
@@ -111,6 +189,17 @@ RIGHT = {
     "detach": from_input(lambda g, x: g.detach() * x.detach().cos()),
     "data": from_input(lambda g, x: g * x.data.cos()),
     "no_grad": from_input(torch.no_grad()(lambda g, x: g * x.cos())),
+    "data assigned": from_input(assigned_over_gradient),
+    "data assigned unread": from_input(lambda g, x: assigned(g * x.cos())),
+    "data assigned in forward": saving(lambda x: assigned(x.cos()), torch.mul),
+    "set_": from_input(lambda g, x: torch.empty_like(g).set_(g * x.cos())),
+    "inference_mode": from_input(in_inference_mode),
+    "Function under no_grad": from_input(by_function_under_no_grad),
+    "scripted detach": from_input(scripted),
+    "input in an object": holding(lambda x: SimpleNamespace(x=x), lambda g, o: g * o.x.cos()),
+    "input that is asked for its flag": holding(lambda x: SimpleNamespace(x=x), of_operator),
+    "input beside the ctx": through(lambda b, x: setattr(b, "x", x), lambda g, b: g * b.x.cos()),
+    "saved input that is asked for its flag": from_input(recomputed),
     "adjoint": from_input(adjoint),
     "autograd on the saved input": from_input(of_saved_input),
     "transform in backward": from_input(lambda g, x: g * grad(lambda x: x.sin().sum())(x.detach())),
@@ -125,6 +214,18 @@ REFUSED = {
     "slope in an object": holding(lambda x: SimpleNamespace(s=x.cos()), lambda g, o: g * o.s),
     "slope in a closure": holding(
         lambda x: (lambda s: lambda g: g * s)(x.cos()), lambda g, f: f(g)
+    ),
+    "slope beside the ctx": through(lambda b, x: setattr(b, "s", x.cos()), lambda g, b: g * b.s),
+    "view beside the ctx": through(lambda b, x: setattr(b, "x", x[:]), lambda g, b: g * b.x.cos()),
+    "graph beside the ctx": through(
+        lambda b, x: setattr(b, "graph", own_graph(x)),
+        lambda g, b: torch.autograd.grad(*b.graph, g, retain_graph=True)[0],
+    ),
+    "slope in a dict argument": with_argument(
+        lambda x: {}, lambda d, s: d.update(s=s), lambda d: d["s"]
+    ),
+    "slope in a workspace": with_argument(
+        lambda x: torch.empty_like(x.detach()), torch.Tensor.copy_, lambda w: w
     ),
     "slope as numbers": holding(
         lambda x: tuple(math.cos(v.item()) for v in x), lambda g, held: g * g.new_tensor(held)
@@ -170,6 +271,36 @@ def test_first_derivative_with_parameters_that_require_grad(name, nesting):
     w, xs = rand(3), rand(2, 3)
     expected = oracle(program(lambda x: (x * weight).sin()))(w, xs)
     assert_close(ours(program(lambda x: f(x * weight)))(w, xs), expected)
+
+
+@pytest.mark.parametrize("nesting", SECOND)
+def test_what_forward_leaves_elsewhere_does_no_harm_if_constant_or_unused(nesting):
+    def store(box, x):
+        box.mean, box.mask = x.mean(), (x > -9).to(x.dtype)
+        box.x = x
+
+    check(nesting, program(through(store, lambda g, b: g * b.mask * b.x.cos())), program(torch.sin))
+
+
+@pytest.mark.parametrize("nesting", ["grad(grad)", "backward(grad)", "jvp(grad)", "vmap(hessian)"])
+def test_slope_that_forward_assigns_to_an_outside_tensor(nesting):
+    f = through(lambda b, x: setattr(b.tensor, "data", x.cos()), lambda g, b: g * b.tensor)
+    check("vmap(grad)", program(f), program(torch.sin))
+    with pytest.raises(UnsupportedError, match="differentiate twice"):
+        run(nesting, program(f))
+
+
+def test_value_assigned_to_an_outside_tensor_in_backward():
+    f, x = from_input(assigned_to_buffer), rand(3)
+    assert_close(jacfwd(f)(x), x.cos().diag())
+    with pytest.raises(UnsupportedError, match="differentiate twice"):
+        hessian(lambda x: f(x).sum())(x)
+
+
+@pytest.mark.parametrize("transform", [jacfwd, jacrev])
+def test_set_outside_a_function_is_refused(transform):
+    with pytest.raises(UnsupportedError, match="set_"):
+        transform(lambda x: torch.empty_like(x).set_(x.sin()))(rand(3))
 
 
 def test_first_derivative_runs_forward_once():

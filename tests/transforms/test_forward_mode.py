@@ -40,6 +40,19 @@ def test_a_hook_that_writes_its_gradient_spares_the_callers_cotangent():
     assert_close((pull(u)[0], pull(u)[0]), (2 * x.cos(), 2 * x.cos()))
 
 
+def test_forward_mode_runs_no_gradient_hook_and_gives_the_true_derivative():
+    def f(x):
+        y = x.sin()
+        assert x.grad_fn is None
+        y.grad_fn.register_prehook(lambda grads: (grads[0] * 3,))
+        y[1:].grad_fn.register_hook(lambda *_: None)
+        y.register_hook(lambda g: g * 2)
+        return y.mul_(2)
+
+    x = rand(3)
+    assert_close(ls.jacfwd(f)(x), 2 * x.cos().diag())
+
+
 def test_jvp_keeps_a_level_that_another_thread_leaves():
     opened, may_close = threading.Event(), threading.Event()
 

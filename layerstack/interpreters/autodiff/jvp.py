@@ -99,7 +99,10 @@ def make_duals(
         pairs = zip(primals, tangents, strict=True)
         return [private.make_dual(track(p, token), track(t, token), level) for p, t in pairs]
 
-    return run_with_own_keys(layer, pair)
+    duals = run_with_own_keys(layer, pair)
+    for dual in duals:
+        vars(dual)["is_primal"] = True
+    return duals
 
 
 def tangent_of(layer: Interpreter, wrapper: Tensor) -> Tensor | None:

@@ -31,6 +31,14 @@ def make_late_leaf(wrapper: TrackedTensor) -> None:
             wrapper.has_unrecorded_uses = wrapper.is_used
 
 
+def give_node(layer: Interpreter, wrapper: TrackedTensor) -> None:
+    """From user code, give a tensor that was computed from the primals a `grad_fn` to show."""
+    if not wrapper.is_primal:
+        make_late_leaf(wrapper)
+        if wrapper.is_late_leaf:
+            layer.run_as_handler(_ensure_node, layer, wrapper)
+
+
 def allow_writes(layer: Interpreter, targets: Sequence[Tensor]) -> None:
     """From inside a handler, give each late leaf a node, since autograd lets no leaf be written."""
     for target in targets:
@@ -40,8 +48,7 @@ def allow_writes(layer: Interpreter, targets: Sequence[Tensor]) -> None:
         for wrapper in (base, target):
             if getattr(wrapper, "is_late_leaf", False):
                 wrapper.is_late_leaf = False
-                if _current_node(layer, wrapper) is None:
-                    _copy_from_new_leaf(layer, wrapper)
+                _ensure_node(layer, wrapper)
         if base is not None and base.requires_grad:
             _current_node(layer, target)
 
@@ -51,8 +58,10 @@ def _current_node(layer: Interpreter, wrapper: Tensor) -> Any:
     return with_own_keys(layer, layer.handlers.send_to_next, getattr, (wrapper, "grad_fn"), {})
 
 
-def _copy_from_new_leaf(layer: Interpreter, wrapper: TrackedTensor) -> None:
-    """Only autograd sees the copy. The value and the tangent stay as they are."""
+def _ensure_node(layer: Interpreter, wrapper: TrackedTensor) -> None:
+    """Make a leaf the copy of a new one. Only autograd sees that: its value and tangent stay."""
+    if _current_node(layer, wrapper) is not None:
+        return
     source = wrapper.shallow_copy()
     source.requires_grad, wrapper.requires_grad = True, False
 

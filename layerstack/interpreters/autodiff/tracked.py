@@ -37,6 +37,8 @@ class TrackedTensor(Wrapper):
     # For a Jvp layer: whether an op has taken it, whether it requires grad only because it was
     # asked, and whether an op had taken it by then. See NOTE [Asking makes it true].
     is_used = is_late_leaf = has_unrecorded_uses = False
+    # Whether it is an input of a Jvp layer's function.
+    is_primal = False
 
     def like(self, value: Tensor) -> TrackedTensor:
         return track(value, self.token, self.captured)

@@ -12,15 +12,9 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import on_floor, run_on, top, with_grad_modes
-from layerstack.core.wrapper import (
-    Wrapper,
-    data_of,
-    is_recorded,
-    owns,
-    room_of,
-    without_dead_wrappers,
-)
+from layerstack.core.wrapper import Wrapper, data_of, owns, room_of, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
+from layerstack.functions.cuts import before_assignment, would_lose_derivative
 from layerstack.interpreters.functionalize.layer import functionalize_state
 from layerstack.interpreters.ties import tensor_behind, ties_of
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
@@ -43,9 +37,10 @@ def _read_data(func: Any, tensor: Tensor) -> Any:
 
 def assign_data(tensor: Tensor, data: Tensor) -> None:
     """From user code, do `tensor.data = data`."""
-    layer = handling_layer()
+    layer, tensor = handling_layer(), without_dead_wrappers(tensor)
+    before_assignment(tensor, data)
     if layer is None:
-        _DATA.__set__(without_dead_wrappers(tensor), without_dead_wrappers(data))
+        _DATA.__set__(tensor, without_dead_wrappers(data))
         return
     if layer.traits.has_lanes:
         _assign_under_vmap(layer, tensor, data)
@@ -116,6 +111,8 @@ def _with_data(layer: Interpreter, old: Tensor, data: Tensor) -> Tensor:
     """Return a value of the layer below that has the history of `old` and the memory of `data`."""
 
     def new_value() -> Tensor:
+        if layer.below.traits.ignores_cuts:  # There the history is that of the data.
+            return data[...]
         # A clone keeps the history and spares the caller's tensor, but a leaf must stay itself.
         is_leaf = not layer.traits.has_graph and old.requires_grad and old.is_leaf
         value = old if is_leaf else with_grad_modes(True, True, old.clone)
@@ -147,8 +144,8 @@ def _set_storage(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         source = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     elif not isinstance(source, Tensor):
         source = _tensor_on(source, tensor, *where, **kwargs)
-    elif torch.is_grad_enabled() and (is_recorded(tensor) or is_recorded(source)):
-        return func(tensor, source, *where, **kwargs)  # Only the op has a derivative.
+    elif would_lose_derivative(tensor, source):
+        return func(tensor, source, *where, **kwargs)  # As an op, which is refused.
     elif where or kwargs:
         source = _window(source, *where, **kwargs)
     assign_data(tensor, source)

@@ -18,6 +18,7 @@ from layerstack.core.ops import tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, is_recorded, owns, value_in, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
+from layerstack.functions.context import is_shown_as_differentiated
 from layerstack.interpreters.autodiff.jvp import carries_tangent
 from layerstack.interpreters.autodiff.late_leaves import make_late_leaf
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
@@ -57,7 +58,11 @@ def _read(func: Any, tensor: Tensor) -> Any:
     while layer is not None and layer.level:
         if layer.traits.has_graph and (holder := state_holder(layer, tensor)) is not None:
             return func(holder)
+        if layer.below.traits.ignores_cuts:  # From there down, a detached tensor has a history.
+            break
         if is_promoted(tensor) and layer.traits.has_lanes:
+            if "is_function_input" in vars(tensor):  # Its stand-in does not have its flag.
+                break
             return run_on(layer, lambda: _read_stand_in(func, tensor))  # noqa: B023
         if isinstance(tensor, Wrapper) and tensor.token is layer.token:
             if "is_function_input" in vars(tensor):  # It speaks for the layers above.
@@ -68,13 +73,13 @@ def _read(func: Any, tensor: Tensor) -> Any:
 
 
 def _read_requires_grad(func: Any, tensor: Tensor) -> bool:
-    return _has_tangent(tensor) or bool(_read(func, tensor))
+    return _has_tangent(tensor) or bool(_read(func, tensor)) or is_shown_as_differentiated(tensor)
 
 
 def _has_tangent(tensor: Tensor) -> bool:
     """Tell whether any layer carries a tangent for a tensor. See NOTE [Asking makes it true]."""
     layer, is_nearest_graph = handling_layer(), True
-    while layer is not None and layer.order:
+    while layer is not None and layer.order and not layer.traits.ignores_cuts:
         if layer.traits.uses_forward_ad:
             wrapper: Any = tensor if owns(layer, tensor) else lifted(layer, tensor)
             if wrapper is not None and carries_tangent(layer, wrapper):

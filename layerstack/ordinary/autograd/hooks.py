@@ -17,6 +17,8 @@ from layerstack.core.modes import Rewrites
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, is_recorded, owns
 from layerstack.errors import TransformError, UnsupportedError
+from layerstack.interpreters.autodiff.jvp import carries_tangent
+from layerstack.interpreters.autodiff.late_leaves import give_node
 from layerstack.interpreters.autodiff.tracked import lift
 from layerstack.interpreters.vmap.lane_hooks import Hook, LaneHook, chosen_lane, only_lane, vmaps_of
 from layerstack.ordinary.autograd.flags import holds_state, state_holder
@@ -220,6 +222,8 @@ def _grad_fn(func: Any, tensor: Tensor) -> Any:
     layer = handling_layer()
     if layer is None:
         return func(tensor)
+    if layer.traits.uses_forward_ad and owns(layer, tensor) and carries_tangent(layer, tensor):
+        give_node(layer, lift(layer.token, tensor))
     if layer.traits.has_graph and (holder := state_holder(layer, tensor)) is not None:
         return func(holder)
     value = value_of(layer, tensor)

@@ -1,0 +1,157 @@
+"""Tensors of `forward` that reach `backward` by some other way than as a value on the ctx.
+
+NOTE [Strays]
+A tensor on the ctx is replaced by the one that each level has for it. One that travels in an
+object, a module, a global or a workspace argument is a *stray*: it arrives as `forward` saw it,
+with no derivative, so a second derivative would take it for a constant. The ways to travel are too
+many to search. So when two levels differentiate a call, `forward` is observed, to learn which
+tensors depend on the inputs, and so is `backward`, to learn whether it uses one of them.
+
+The first derivative is left as it is. For the second, `backward` runs again with each stray
+replaced by the call tensor that it is. If it is none, that derivative is refused.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import Args, Op, is_differentiable, map_tensors, tensors_in
+from layerstack.core.wrapper import innermost
+from layerstack.errors import UnsupportedError
+from layerstack.functions.intermediates import Intermediates
+from layerstack.functions.observing import NUMBER_READS, Observer
+from layerstack.functions.opaque import Rule
+from layerstack.functions.protocol import CallResult
+
+T = TypeVar("T")
+# A kernel may fill these without any op to show it.
+_BLANKS = ("empty", "empty_strided", "zeros")
+
+
+class Dependents(Observer):
+    """Finds the tensors of a `forward` that may depend on its differentiated inputs."""
+
+    def __init__(self) -> None:
+        self._tensors = weakref.WeakValueDictionary[int, Tensor]()
+        # The storages that hold such values, since a write reaches tensors that no op returns.
+        self._storages = weakref.WeakSet[object]()
+        # Once Python has read one, it may have put the values into any tensor.
+        self._was_read = False
+        self.positions: dict[int, int] = {}
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._tensors or _storage(tensor) in self._storages
+
+    def add(self, tensors: Any) -> None:
+        self._tensors.update({id(x): x for x in tensors_in(tensors) if is_differentiable(x)})
+
+    def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
+        results, given = run(operands), list(tensors_in(operands))
+        depends = any(x in self for x in given)
+        self._was_read |= depends and op is not None and op.name in NUMBER_READS
+        if depends or self._was_read or (op is not None and op.name in _BLANKS):
+            outputs = results.outputs if isinstance(results, CallResult) else results
+            made = [y for y in tensors_in(outputs) if not any(y is x for x in given)]
+            written = op.written(*operands) if op is not None and op.writes else []
+            self.add(made)
+            new = _storages(made) - _storages(given)
+            self._storages.update(new | _storages(written))
+        return results
+
+    def before_read(self, tensor: Tensor) -> None:
+        self._was_read |= tensor in self
+
+    def before_assignment(self, tensor: Tensor, data: Tensor) -> None:
+        if data in self:
+            self._storages.update(_storages([tensor]))
+            self.add(tensor)
+
+    def finish(self, positions: dict[int, int], results: Args, handled: Args) -> None:
+        """Note the call tensors' positions, by id. NOTE [Intermediates] deals with `handled`."""
+        self.positions = {key: i for key, i in positions.items() if key in self._tensors}
+        # `backward` takes views of its own tensors, which must not count as strays.
+        self._storages -= _storages([*results, *handled])
+        for tensor in tensors_in(handled):
+            if id(tensor) not in positions:
+                self._tensors.pop(id(tensor), None)
+
+    def position_of(self, tensor: Tensor) -> int | None:
+        return self.positions.get(id(tensor)) if id(tensor) in self._tensors else None
+
+
+def _storage(tensor: Tensor) -> object | None:
+    with private.no_torch_function():
+        plain = innermost(tensor)
+        return plain.untyped_storage() if private.has_storage(plain) else None
+
+
+def _storages(leaves: Args) -> set[object]:
+    return {_storage(x) for x in leaves if is_differentiable(x)} - {None}
+
+
+class _Uses(Observer):
+    """Notes whether a rule uses a stray. With `replaces`, it gets the call tensor instead."""
+
+    def __init__(self, dependents: Dependents, tensors: Args, seeds: Args, replaces: bool) -> None:
+        self._dependents, self._tensors, self._replaces = dependents, tensors, replaces
+        self._given = {id(x) for x in (*tensors, *seeds)}
+        self.has_stray = self.has_lost_one = False
+
+    def _checked(self, tensor: Tensor) -> Tensor:
+        position = self._dependents.position_of(tensor)
+        if tensor not in self._dependents or (id(tensor) in self._given and position is not None):
+            return tensor
+        own = None if position is None else self._tensors[position]
+        self.has_stray, self.has_lost_one = True, self.has_lost_one or own is None
+        return own if self._replaces and own is not None else tensor
+
+    def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
+        return run(map_tensors(self._checked, operands))
+
+    def before_pass(self, outputs: Any, creates_graph: bool) -> None:
+        if any(y in self._dependents and id(y) not in self._given for y in tensors_in(outputs)):
+            self.has_stray = self.has_lost_one = True  # `forward` recorded that graph.
+
+    def before_read(self, tensor: Tensor) -> None:
+        if tensor in self._dependents:
+            self.has_stray = self.has_lost_one = True
+
+    def before_assignment(self, tensor: Tensor, data: Tensor) -> None:
+        self.before_read(data)
+
+
+def with_strays_followed(
+    name: str, dependents: Dependents, first: Rule, again: Rule, tensors: Args, seeds: Args
+) -> list[Any]:
+    """Return `first(tensors, seeds)`. If that used a stray, differentiate `again` in its place."""
+    uses = _Uses(dependents, tensors, seeds, replaces=False)
+    results = uses.observe(lambda: first(tensors, seeds))
+    slots = [i for i, y in enumerate(results) if is_differentiable(y)]
+    if not uses.has_stray or not slots:
+        return results
+    is_lost, count = uses.has_lost_one, len(tensors)
+
+    def repeat(operands: Args) -> tuple[list[Any], list[Any]]:
+        if is_lost:
+            raise UnsupportedError(
+                f"{name} cannot be differentiated again, which is needed to differentiate twice.",
+                "Its derivative uses a tensor that forward computed and did not leave on the ctx, "
+                "but in an argument, an object or a global.",
+                "Pass that tensor to ctx.save_for_backward, or compute it in backward.",
+            )
+        own = operands[:count], operands[count:]
+        repeated = _Uses(dependents, *own, replaces=True).observe(lambda: again(*own))
+        return [repeated[i] for i in slots], []
+
+    operands = [x if isinstance(x, Tensor) else None for x in (*tensors, *seeds)]
+    call = Intermediates(name, [repeat], len(operands), has_written=False)
+    attached = dict(
+        zip(slots, call.attached(operands, [results[i] for i in slots])[0], strict=True)
+    )
+    return [attached.get(i, y) for i, y in enumerate(results)]
