@@ -1,10 +1,12 @@
 """The package as a whole: what it exports, what it imports, and what importing it does."""
 
 import ast
+import graphlib
 import inspect
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -83,6 +85,23 @@ def test_imports_run_one_way():
     ]
     # The extras are written as a user would write them, against the package's public names.
     assert [pair for pair in backward if not pair[0].startswith("extras")] == []
+
+
+def test_imports_run_one_way_inside_each_folder():
+    """Among the files and subfolders of one folder, none imports itself by way of the others."""
+    modules = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts) for path in SOURCES}
+    needs = defaultdict(set)
+    for path in SOURCES:
+        own = path.relative_to(ROOT.parent).with_suffix("").parts
+        for name in imports_of(path):
+            target = (name if name in modules else name.rpartition(".")[0]).split(".")
+            depth = next(
+                (i for i, (a, b) in enumerate(zip(own, target, strict=False)) if a != b), 0
+            )
+            if depth > 1:
+                needs[own[: depth + 1]].add(tuple(target[: depth + 1]))
+    assert len(needs) > 100
+    graphlib.TopologicalSorter(needs).prepare()  # It raises with the cycle.
 
 
 def test_nothing_outside_a_layer_tests_its_tag_or_guesses_at_its_state():

@@ -14,7 +14,6 @@ sees it.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -23,6 +22,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import AliasTable
 from layerstack.core.interpreter import (
     CustomInterpreterMeta,
     Interpreter,
@@ -32,14 +32,13 @@ from layerstack.core.interpreter import (
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
-from layerstack.core.wrapper import Wrapper
+from layerstack.core.wrapper import Wrapper, memory_of
 from layerstack.errors import UnsupportedError
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
 from layerstack.interpreters.vmap.axes import axis_of
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
 from layerstack.interpreters.vmap.layer import lanes_of, vmap_state
-from layerstack.interpreters.vmap.queries import memory_of
 from layerstack.rules.batched import Batched
 
 T = TypeVar("T")
@@ -63,7 +62,7 @@ class Fork:
         for tensor in (self.mask, donated):  # Made beneath any enclosing branch, but part of it.
             for layer in self.layers:
                 if isinstance(layer.token.state, Branch):
-                    layer.token.state.note(tensor, may_write=False)
+                    layer.token.state.inside.note(tensor, False)
         return torch.where(self.mask.to(x.device), x, donated)
 
     def _concerns(self, x: Tensor) -> bool:
@@ -151,19 +150,16 @@ class Branch:
     def __init__(self, who: str, mask: Tensor, forks: list[Fork], all_take_it: bool) -> None:
         self.who, self.mask, self.forks, self.all_take_it = who, mask, forks, all_take_it
         self.stand_ins: dict[Hashable, tuple[Tensor, Tensor]] = {}
-        # How each view of an outside tensor was made, and the tensors whose ids that relies on.
-        self.views: dict[int, tuple[Hashable, Tensor, Tensor]] = {}
-        self._inside: dict[int, tuple[weakref.ref[Tensor], bool]] = {}
-
-    def note(self, tensor: Tensor, may_write: bool) -> None:
-        self._inside[id(tensor)] = weakref.ref(tensor), may_write
+        # How each view of an outside tensor was made, and its source, whose id that relies on.
+        self.views = AliasTable[tuple[Hashable, Tensor]]()
+        # The tensors that were made under the layer, and whether each may be written.
+        self.inside = AliasTable[bool]()
 
     def is_inside(self, tensor: Tensor) -> bool:
-        entry = self._inside.get(id(tensor))
-        return entry is not None and entry[0]() is tensor
+        return id(tensor) in self.inside
 
     def may_write(self, tensor: Tensor) -> bool:
-        return self.is_inside(tensor) and self._inside[id(tensor)][1]
+        return self.inside.get(id(tensor), False)
 
     def needs_stand_in(self, tensor: Tensor) -> bool:
         return not self.all_take_it and not self.is_inside(tensor)
@@ -219,7 +215,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         may_write = not op.is_view or branch.may_write(args[0])
         for result in tensors_in(results):
             if not branch.is_inside(result):
-                branch.note(result, may_write)
+                branch.inside.note(result, may_write)
     return results
 
 
@@ -230,7 +226,8 @@ def _view_outside(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any
     if op.name != "detach" and not any(True for _ in tensors_in((args[1:], kwargs))):
         recipe = branch.key_of(base), op, repr((args[1:], kwargs)), torch.is_grad_enabled()
         for i, view in enumerate(tensors_in(views)):
-            branch.views.setdefault(id(view), ((recipe, i), view, base))
+            if id(view) not in branch.views:
+                branch.views.note(view, ((recipe, i), base))
     return views
 
 
@@ -253,7 +250,7 @@ def _write_outside(
     branch.stand_ins.clear()  # Any of them may stand for an alias of what was written.
     for result in tensors_in(results):
         if all(result is not x for x in targets):
-            branch.note(result, may_write=True)
+            branch.inside.note(result, True)
     return results
 
 
@@ -271,7 +268,7 @@ def _pass_call_on(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallR
     borrowed = {memory_of(x) for x in (*outside, *(s for _, s in branch.stand_ins.values()))}
     for result in tensors_in((outcome.outputs, outcome.kept)):
         if not branch.is_inside(result):
-            branch.note(result, may_write=memory_of(result) not in borrowed)
+            branch.inside.note(result, memory_of(result) not in borrowed)
     return outcome
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from layerstack import private
+from layerstack.core.aliases import NO_NOTES, Notes, is_promoted, notes_of
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import (
@@ -50,12 +51,11 @@ class Wrapper(Tensor):
     __slots__ = ("token", "value")
     token: Token
     value: Tensor
-    # Whether, once its layer has left, it can go on as its value.
+    # Whether it acts as its value after its transform has ended. If not, any use raises.
     outlives_layer: ClassVar[bool] = True
     # Whether a write to it is a write to its value.
     writes_value: ClassVar[bool] = True
-    # The seats of a vmap that has given each lane its own copy of it. See NOTE [Promotion].
-    vmap_seats: set[Interpreter] | None = None
+    layerstack_notes: Notes = NO_NOTES
 
     def like(self, value: Tensor) -> Self:
         """Wrap another value of the same shape in the same way."""
@@ -72,15 +72,24 @@ class Wrapper(Tensor):
         """Count the elements that its storage has from its first one on."""
         return room_of(self.value)
 
+    def memory_id(self) -> int:
+        return memory_of(self.value)
+
     def become(self, other: Self) -> None:
         """Take over the value and the shape of another wrapper."""
         private.copy_metadata(self, other)
         self.value = other.value
 
     @property
+    def vmap_seats(self) -> bool:
+        return is_promoted(self)
+
+    @property
     def __torch_function__(self) -> Any:
-        # Torch looks this up on the instance, so only escaped wrappers pay for a hook.
-        if self.vmap_seats is not None and not self.vmap_seats:
+        # Torch reads this for every operand. A live wrapper needs no hook; one whose transform has
+        # ended is unwrapped or refused.
+        stand_in = self.layerstack_notes.stand_in
+        if stand_in is not None and not stand_in.token.seats:
             return refuse_promoted
         if self.token.seats:
             return DISABLED_TORCH_FUNCTION
@@ -90,7 +99,7 @@ class Wrapper(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        """Check that no live wrapper reaches the floor: only unclaimed ones get here."""
+        """Reached only if no layer unwrapped the tensor: it is used outside its transform."""
         if func is torch.ops.prim.layout.default:
             return args[0].value.layout
         args, kwargs = map_leaves(Wrapper, lambda t: _last_value(func, t), (args, kwargs or {}))
@@ -104,7 +113,7 @@ class Wrapper(Tensor):
 
     @property
     def data(self) -> Tensor:
-        # Torch's own takes the path of a shallow copy, which detaches from this level only.
+        # Torch's `.data` would detach from this layer only, and not from those below.
         return data_of(self)
 
     @data.setter
@@ -223,6 +232,19 @@ def innermost(tensor: Tensor) -> Tensor:
     while isinstance(tensor, Wrapper):
         tensor = tensor.value
     return tensor
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Return a number that two tensors share exactly when a write to one may reach the other.
+
+    It changes when a vmap promotes the tensor, so compare only numbers that were taken together.
+    """
+    if (stand_in := notes_of(tensor).stand_in) is not None and stand_in.token.seats:
+        tensor = stand_in
+    if isinstance(tensor, Wrapper):
+        return tensor.memory_id()
+    with private.no_torch_function():
+        return private.storage_id(tensor)
 
 
 def room_of(tensor: Tensor) -> int:

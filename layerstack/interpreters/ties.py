@@ -12,7 +12,6 @@ with its last known values before each use of its source.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,22 +20,21 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import AliasTable, annotate, notes_of
 from layerstack.core.interpreter import Handlers, Interpreter, OpHandler
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import current_stack, run_on
-from layerstack.core.wrapper import data_of, innermost, room_of
+from layerstack.core.wrapper import data_of, innermost, memory_of, room_of
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.vmap.queries import memory_of
 
 aten = torch.ops.aten
 
 
 class Tie(NamedTuple):
-    """`copy` stands for the view `source[indices]`, for as long as it or a view of it is held."""
+    """A copy stands for the view `source[indices]`, while it or a view of it is held."""
 
-    copy: weakref.ref[Tensor]
     source: Tensor
     # None if the view is all of `source`, in any shape.
     indices: Sequence[Tensor] | None
@@ -60,20 +58,14 @@ class Ties:
     def __init__(self, handlers: Handlers) -> None:
         self._process = handlers.process
         self._unwrap = handlers.unwrap_for_read or handlers.unwrap
-        self._ties: dict[int, Tie] = {}
+        self._ties = AliasTable[Tie]()
         self._loans: list[Loan] = []
         self._is_busy = False
         # The tensor from which Python took each storage, if that is not the tensor's own memory.
-        self.storages: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()
+        self.storages = AliasTable[Tensor]()
 
     def tie(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None = None) -> None:
-        key, owner = id(copy), weakref.ref(self)
-
-        def forget(_: object) -> None:
-            if (alive := owner()) is not None:
-                alive._ties.pop(key, None)
-
-        self._ties[key] = Tie(weakref.ref(copy, forget), source, indices)
+        self._ties.note(copy, Tie(source, indices))
 
     def lend(self, layer: Interpreter, source: Tensor, value: Tensor) -> Tensor:
         """From user code, make a copy of `value`, whose memory is to act as that of `source`."""
@@ -98,9 +90,9 @@ class Ties:
             under(layer, self.settle, layer, tensors_in((args, kwargs)))
         results = self._process(layer, op, args, kwargs)
         if op.is_view and not op.is_composite and self._ties:
-            copy = args[0] if id(args[0]) in self._ties else getattr(args[0], "tied_copy", None)
-            for view in tensors_in(results) if copy is not None else ():
-                vars(view)["tied_copy"] = copy  # A write through the view will need it.
+            copies = (args[0],) if id(args[0]) in self._ties else notes_of(args[0]).tied_copies
+            for view in tensors_in(results) if copies else ():
+                annotate(view).tied_copies = copies  # A write through the view will need them.
         if op.writes and not op.is_inplace_view and (self._ties or self._loans):
             written = op.written(args, kwargs)
             with private.no_torch_function():
@@ -123,18 +115,17 @@ class Ties:
 
     def _spread(self, written: Sequence[Tensor]) -> set[int]:
         """Repeat a write across the ties. Return all the memory that has changed."""
-        live = [(tie.copy(), tie.source, tie.indices) for tie in list(self._ties.values())]
         changed = {memory_of(tensor) for tensor in written}
         others = []
-        for copy, source, indices in reversed(live):  # A copy is younger than its source.
-            if copy is not None and memory_of(copy) in changed:
-                if indices is None:
-                    source.copy_(copy.reshape(source.shape))
-                else:
-                    aten.index_put_.default(source, indices, copy)
-                changed.add(memory_of(source))
-            elif copy is not None:
+        for copy, (source, indices) in reversed(self._ties.pairs()):  # Copies before their sources.
+            if memory_of(copy) not in changed:
                 others.append((copy, source, indices))
+                continue
+            if indices is None:
+                source.copy_(copy.reshape(source.shape))
+            else:
+                aten.index_put_.default(source, indices, copy)
+            changed.add(memory_of(source))
         for copy, source, indices in reversed(others):
             if memory_of(source) in changed:
                 whole = indices is None
@@ -188,8 +179,8 @@ def ties_of(layer: Interpreter) -> Ties:
 def tensor_behind(storage: object) -> Tensor | None:
     """Return the transform's tensor from which Python took a storage, if there is one."""
     for layer in reversed(current_stack()):
-        if isinstance(ties := layer.handlers.process, Ties) and storage in ties.storages:
-            return ties.storages[storage]
+        if isinstance(ties := layer.handlers.process, Ties) and id(storage) in ties.storages:
+            return ties.storages[id(storage)]
     return None
 
 
@@ -213,6 +204,6 @@ def reshape_keeping_views(
     old = start() if room else None
     reshape_in_place(layer, op, args, kwargs, run)
     if old is not None and target.numel() > room:
-        vars(target).setdefault("outgrown", []).append(old)
+        annotate(target).tied_copies += (old,)
         ties_of(layer).tie(old, start())
     return target

@@ -10,9 +10,8 @@ from layerstack import private
 from layerstack.core.modes import Rewrites
 from layerstack.core.shape_dtype import extent
 from layerstack.core.stack import top
-from layerstack.core.wrapper import Wrapper
+from layerstack.core.wrapper import Wrapper, memory_of
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.vmap.queries import memory_of
 from layerstack.ordinary.autograd.data import assign_data
 
 

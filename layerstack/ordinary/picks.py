@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import annotate, notes_of
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import top
+from layerstack.core.wrapper import memory_of
 from layerstack.interpreters.ties import ties_of
-from layerstack.interpreters.vmap.queries import memory_of
 
 aten = torch.ops.aten
 
@@ -34,13 +35,13 @@ def _tied(copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None) -> Ten
 
 def with_view_strides(picked: Tensor, strides: Sequence[int]) -> Tensor:
     """Note the strides that a real view would have, on which `reshape` and its kin decide."""
-    vars(picked)["view_strides"] = strides
+    annotate(picked).view_strides = strides
     return picked
 
 
 def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Have a write to the result reach the source just if it would from a loop's view."""
-    strides = getattr(args[0], "view_strides", None) if args else None
+    strides = notes_of(args[0]).view_strides if args else None
     if strides is None:
         return func(*args, **kwargs)
     x, result = args[0], func(*args, **kwargs)
@@ -50,7 +51,7 @@ def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
     with private.no_torch_function(), private.no_dispatch():
         view = torch.empty_strided(shape, strides, device="meta")
         made = view.reshape(wanted) if func in _RESHAPES else func(view, *args[1:], **kwargs)
-        is_view, strides = private.storage_id(made) == private.storage_id(view), made.stride()
+        is_view, strides = memory_of(made) == memory_of(view), made.stride()
     if memory_of(result) == memory_of(x):
         return with_view_strides(result, strides) if is_view else result.clone()
     return with_view_strides(_tied(result, x, None), strides) if is_view else result

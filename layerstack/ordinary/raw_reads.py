@@ -28,7 +28,7 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return func(tensor, *args, **kwargs)
     result = raw_read(func.__name__, tensor, *args, **kwargs)
     if layer is not None and "storage" in func.__name__ and (is_wrapper or is_mapped(tensor)):
-        ties_of(layer).storages[private.untyped(result)] = tensor  # For `set_` to find.
+        ties_of(layer).storages.note(private.untyped(result), tensor)  # For `set_` to find.
     return result
 
 

@@ -19,9 +19,10 @@ from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, run_on, top
+from layerstack.core.wrapper import memory_of
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters.vmap.layer import meta_of
-from layerstack.interpreters.vmap.queries import is_mapped_number, memory_of
+from layerstack.interpreters.vmap.queries import is_mapped_number
 from layerstack.ordinary.autograd.flags import make_leaf
 from layerstack.ordinary.autograd.levels import value_of
 from layerstack.ordinary.moving_numbers import constant, unrecorded

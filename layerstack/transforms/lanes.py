@@ -12,14 +12,13 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import run_on, seat
-from layerstack.core.wrapper import is_recorded
+from layerstack.core.wrapper import is_recorded, memory_of
 from layerstack.errors import DivergenceError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.axes import Axis, named_layer
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.layer import check_handled_errors, lanes_of, vmap_state
-from layerstack.interpreters.vmap.queries import memory_of
 from layerstack.interpreters.vmap.reruns import Rerun, Rewinds, Split
 from layerstack.interpreters.vmap.writes_once import WritesOnce
 from layerstack.rules.batched import Batched, lanes_first

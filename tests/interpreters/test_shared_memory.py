@@ -341,3 +341,18 @@ def test_groups_do_not_repeat_a_write_through_an_array(is_before):
     assert_close(mapped(xs, 0), xs.abs())
     with pytest.raises(ls.DivergenceError, match="numpy writes"):
         mapped(xs, 1)
+
+
+def test_a_tensor_is_known_again_after_an_outer_vmap_has_promoted_it():
+    def through_argument_and_capture(x):
+        total = torch.zeros(3)
+        return functionalize(lambda a: (total.add_(x), a.mul_(2), total[1:] * 1)[2])(total)
+
+    def in_chunks(x):
+        total = torch.zeros(3)
+        vmap(lambda y: y * total.add_(x), chunk_size=1)(torch.ones(2))
+        return total
+
+    xs = torch.randn(2, 3)
+    assert_close(vmap(through_argument_and_capture)(xs), 2 * xs[:, 1:])
+    assert_close(vmap(in_chunks)(xs), xs)

@@ -12,38 +12,40 @@ from typing import Any
 
 from torch import Tensor
 
+from layerstack.core.aliases import Notes, annotate
 from layerstack.core.ops import Op, tensors_in
 from layerstack.errors import UnsupportedError
 from layerstack.private import base_of
 
 
 def note_views(source: Tensor, views: Any) -> None:
-    noted = _notes(source).setdefault("views", [])
-    noted += map(weakref.ref, (views,) if isinstance(views, Tensor) else tensors_in(views))
+    notes = _notes(source)
+    notes.views = notes.views or []
+    notes.views += map(weakref.ref, (views,) if isinstance(views, Tensor) else tensors_in(views))
 
 
 def note_untied(source: Tensor, view: Tensor) -> None:
     """Note that two tensors share memory, though their tangents do not."""
     for one, other in ((source, view), (view, source)):
-        _notes(one).setdefault("untied", []).append(weakref.ref(_base_or_self(other)))
+        _notes(one).untied += (weakref.ref(_base_or_self(other)),)
 
 
 def check_write(op: Op, target: Tensor, is_constant: bool) -> None:
     if op.name == "detach_":  # Tagged as a reshape, though it changes neither shape nor values.
         return
     notes, is_view = _notes(target), base_of(target) is not None
-    if not op.is_inplace_view and any(other() is not None for other in notes.get("untied", ())):
+    if not op.is_inplace_view and any(other() is not None for other in notes.untied):
         raise UnsupportedError(
             f"jvp cannot run {op} here.",
             "An autograd.Function returned a view of its input, and both are in use. Writing one "
             "would leave the tangent of the other out of date.",
             "Write a clone, or have the Function return one.",
         )
-    affected = notes.get("reshaped_views", [])
+    affected = notes.reshaped_views
     if op.is_inplace_view and not is_view:
-        affected = notes.get("views", [])
+        affected = notes.views or ()
         if is_constant:  # Autograd has nothing to connect, until a write.
-            notes["reshaped_views"] = list(affected)
+            notes.reshaped_views = list(affected)
             return
     for reference in affected:
         view = reference()
@@ -56,11 +58,11 @@ def check_write(op: Op, target: Tensor, is_constant: bool) -> None:
                 "Reshape out of place: y = y.t() or y = y.unsqueeze(0), for y.t_() and the like.",
             )
     if op.is_inplace_view and is_view:
-        notes["reshaped_views"] = [*affected, weakref.ref(target)]
+        notes.reshaped_views = [*affected, weakref.ref(target)]
 
 
-def _notes(tensor: Tensor) -> dict[str, Any]:
-    return vars(_base_or_self(tensor))
+def _notes(tensor: Tensor) -> Notes:
+    return annotate(_base_or_self(tensor))
 
 
 def _base_or_self(tensor: Tensor) -> Tensor:

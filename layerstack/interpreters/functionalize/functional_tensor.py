@@ -15,7 +15,7 @@ from layerstack.core.modes import run_with_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.shape_dtype import extent
 from layerstack.core.stack import with_grad_modes
-from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
+from layerstack.core.wrapper import Wrapper, memory_of, mirror, new_wrapper
 from layerstack.interpreters.functionalize.layouts import Layout
 from layerstack.rules.derivatives.strided import copied, differentiable_form
 from layerstack.rules.registry import with_defaults
@@ -88,6 +88,10 @@ class FunctionalTensor(Wrapper):
             return self.numel()
         return max(0, base.offset + extent(base.shape, base.strides) - int(self.storage_offset()))
 
+    def memory_id(self) -> int:
+        """Each write gives it a new value, so only this layer knows which tensors are aliases."""
+        return id(self.memory)
+
     def become(self, other: FunctionalTensor) -> None:
         private.copy_metadata(self, other)
         self.native, self.memory = other.native, other.memory
@@ -115,14 +119,7 @@ def wrap_native(
     return wrapper
 
 
-def storage_of(tensor: Tensor) -> int:
-    """Identify a tensor's memory. Beneath a Functionalize layer, only that layer knows it."""
-    while isinstance(tensor, Wrapper) and not isinstance(tensor, FunctionalTensor):
-        tensor = tensor.value
-    if isinstance(tensor, FunctionalTensor):
-        return id(tensor.memory)
-    with private.no_torch_function():
-        return private.storage_id(tensor)
+storage_of = memory_of
 
 
 def natively(layer: Interpreter, fn: Callable[[], T]) -> T:

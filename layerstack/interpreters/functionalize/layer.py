@@ -21,6 +21,7 @@ from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import (
     is_recorded,
+    memory_of,
     owns,
     value_in,
     wrap_views,
@@ -33,11 +34,11 @@ from layerstack.interpreters.functionalize.functional_tensor import (
     Memory,
     make_functional,
     natively,
-    storage_of,
     wrap_native,
 )
 from layerstack.interpreters.functionalize.layouts import Layout, plain_layouts
 from layerstack.interpreters.ties import reshape_keeping_views, ties_of
+from layerstack.interpreters.vmap.queries import is_mapped
 from layerstack.rules.derivatives.strided import copied
 from layerstack.rules.plans import plan_for
 
@@ -50,7 +51,7 @@ class FunctionalizeState:
     """The function's wrapped arguments, by the memory that they have in the caller."""
 
     def __init__(self) -> None:
-        self.by_storage: dict[int, Memory] = {}
+        self.by_memory: dict[int, Memory] = {}
         self.wrappers: dict[int, FunctionalTensor] = {}
         # For each of those, the caller's tensor and the memory that it came with.
         self.sources: dict[int, tuple[Tensor, Memory]] = {}
@@ -59,10 +60,10 @@ class FunctionalizeState:
 
     def wrap(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         """Wrap an argument. One that shares memory with an earlier one counts as captured."""
-        storage = storage_of(tensor)
-        if tensor.layout is torch.strided and storage not in self.by_storage:
+        key = memory_of(tensor)
+        if tensor.layout is torch.strided and key not in self.by_memory:
             wrapper = self.wrappers[id(tensor)] = make_functional(tensor, layer.token, True)
-            self.by_storage[storage] = wrapper.memory
+            self.by_memory[key] = wrapper.memory
             self.sources[id(wrapper)] = tensor, wrapper.memory
         return self.wrappers.get(id(tensor), tensor)
 
@@ -71,8 +72,15 @@ class FunctionalizeState:
         found = self.sources.get(id(tensor))
         return None if found is None else found[0]
 
+    def arguments_behind(self, outside: list[Tensor]) -> list[Memory]:
+        """List the arguments whose memory these tensors from outside show too."""
+        keys = set(map(memory_of, outside))
+        if any(map(is_mapped, outside)):  # A vmap may have promoted an argument since the start.
+            return [memory for source, memory in self.sources.values() if memory_of(source) in keys]
+        return [self.by_memory[key] for key in keys if key in self.by_memory]
+
     def write_back(self, layer: Interpreter) -> None:
-        for memory in self.by_storage.values():
+        for memory in self.by_memory.values():
             _write_back(layer, memory)
         for repeat in self.repeats:
             run_on(layer.below, repeat)
@@ -83,7 +91,7 @@ class FunctionalizeState:
 
     def clear(self) -> None:
         """Let go of the wrappers, which refer back to the layer."""
-        self.by_storage, self.wrappers, self.sources, self.repeats = {}, {}, {}, []
+        self.by_memory, self.wrappers, self.sources, self.repeats = {}, {}, {}, []
 
 
 def _fill(source: Tensor, value: Tensor) -> None:
@@ -155,8 +163,8 @@ def functionalize_state(layer: Interpreter) -> FunctionalizeState:
 
 def _has_overlap(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Whether one entry of a call on lists may write what another one uses."""
-    uses = Counter(storage_of(t) for t in tensors_in((args, kwargs)))
-    return any(uses[storage_of(t)] > 1 for t in op.written(args, kwargs))
+    uses = Counter(memory_of(t) for t in tensors_in((args, kwargs)))
+    return any(uses[memory_of(t)] > 1 for t in op.written(args, kwargs))
 
 
 def _wrap_new(layer: Interpreter, value: Tensor, layout: Layout | None = None) -> Tensor:
@@ -351,9 +359,8 @@ def _may_be_saved(args: Args) -> bool:
 
 
 def _arguments_reached_from_outside(layer: Interpreter, args: Args, kwargs: Kwargs) -> list[Memory]:
-    by_storage = layer.token.state.by_storage
-    storages = {storage_of(t) for t in tensors_in((args, kwargs)) if not owns(layer, t)}
-    return [by_storage[storage] for storage in storages if storage in by_storage]
+    outside = [t for t in tensors_in((args, kwargs)) if not owns(layer, t)]
+    return functionalize_state(layer).arguments_behind(outside) if outside else []
 
 
 def _write_back(layer: Interpreter, memory: Memory) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.aliases import is_promoted
 from layerstack.core.interpreter import (
     Interpreter,
     RandomnessType,
@@ -46,7 +47,7 @@ from layerstack.interpreters.vmap.batched_tensor import (
     with_separate_lanes,
 )
 from layerstack.interpreters.vmap.failures import CHECKS, Failure, may_depend_on_values
-from layerstack.interpreters.vmap.fresh import FreshTensors, is_promoted
+from layerstack.interpreters.vmap.fresh import FreshTensors
 from layerstack.interpreters.vmap.reruns import Rerun
 from layerstack.rules.batched import Batched, BatchInfo, agreed
 from layerstack.rules.loop import loop_over
@@ -61,10 +62,12 @@ _RESIZE = op_of(aten.resize_.default)
 class VmapState:
     """What one vmap remembers between ops."""
 
-    __slots__ = ("failures", "fresh", "looped", "rerun")
+    __slots__ = ("failures", "fresh", "looped", "rerun", "summed_leaves")
 
     def __init__(self) -> None:
         self.fresh = FreshTensors()
+        # The outside leaves into whose `.grad` a backward pass has summed the lanes.
+        self.summed_leaves: dict[int, Tensor] = {}
         self.looped: set[Op | str] = set()
         # Set if the function runs more than once, on chunks or groups of the lanes.
         self.rerun: Rerun | None = None
@@ -345,7 +348,7 @@ def _prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> b
     written = op.written(args, kwargs)
     for tensor in written:
         is_fresh = tensor in state.fresh
-        if is_fresh and (owner := state.fresh.other_owner(tensor)):
+        if is_fresh and (owner := state.fresh.base_of(tensor).other_owner):
             raise _shared_write_error(layer, op, tensor, owner)
         target = state.fresh.current(layer, tensor)
         if type(target) is BatchedTensor and target.token is layer.token:

@@ -1,4 +1,4 @@
-"""Telling, from user code, which tensors stand for more than one value, and which share memory."""
+"""Telling, from user code, which tensors stand for more than one value."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import is_promoted
 from layerstack.core.wrapper import Wrapper
-from layerstack.interpreters.functionalize.functional_tensor import FunctionalTensor, storage_of
-from layerstack.interpreters.vmap.fresh import is_promoted
 
 
 def is_mapped(x: Any) -> bool:
@@ -29,20 +28,3 @@ def is_mapped_number(x: Any) -> bool:
         return False
     with private.no_torch_function():
         return x.ndim == 0
-
-
-def memory_of(tensor: Tensor) -> int:
-    """Return a number that two tensors share exactly when they are views of one another."""
-    with private.no_torch_function():
-        core = _core_of(tensor)
-        if is_promoted(core):  # Any op finds the stand-in.
-            core = _core_of(tensor.detach())
-        return storage_of(core)
-
-
-def _core_of(tensor: Tensor) -> Tensor:
-    while isinstance(tensor, Wrapper) and not isinstance(tensor, FunctionalTensor):
-        if is_promoted(tensor):
-            break
-        tensor = tensor.value
-    return tensor

@@ -13,7 +13,7 @@ from layerstack import private
 from layerstack.core.generators import default_generator, default_generators
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
-from layerstack.core.wrapper import innermost
+from layerstack.core.wrapper import memory_of
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.vmap.writes_once import Write, WritesOnce
 
@@ -77,8 +77,8 @@ class Rerun:
         """Pick the tensors that share memory with a mapped argument."""
         if not self._may_split:
             return []
-        storages = {private.storage_id(innermost(t)) for t in self._arguments}
-        return [t for t in tensors if private.storage_id(innermost(t)) in storages]
+        memories = set(map(memory_of, self._arguments))
+        return [t for t in tensors if memory_of(t) in memories]
 
     def note_change(self, change: object) -> None:
         """Note that an outside tensor gets another shape or other memory."""

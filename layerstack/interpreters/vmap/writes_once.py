@@ -14,9 +14,8 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.stack import with_grad_modes
-from layerstack.core.wrapper import data_of, is_recorded
+from layerstack.core.wrapper import data_of, is_recorded, memory_of
 from layerstack.errors import SharedWriteError
-from layerstack.interpreters.functionalize.functional_tensor import storage_of
 from layerstack.interpreters.ties import have_same_values
 
 
@@ -44,39 +43,36 @@ class WritesOnce:
     def __init__(self) -> None:
         self._writes: dict[Hashable, Write] = {}
         # What the first chunk wrote, and the values that it left there.
-        self._first: dict[Hashable, tuple[Write, Tensor]] | None = None
+        self._first: list[tuple[Write, Tensor]] | None = None
 
     def note(self, writer: object, target: Tensor, is_loan: bool = False) -> None:
-        with private.no_torch_function():
-            place = storage_of(target), target.storage_offset(), target.shape, target.stride()
+        place = _place_of(target)
         if place not in self._writes:
             self._writes[place] = Write.of(writer, target, is_loan)
         elif not is_loan:
             self._writes[place] = self._writes[place]._replace(is_loan=False)
 
     def end_chunk(self, is_last: bool) -> None:
-        writes = {at: write for at, write in self._writes.items() if write.has_happened()}
-        self._writes = {}
+        writes, self._writes = [w for w in self._writes.values() if w.has_happened()], {}
         if self._first is None:
-            self._first = {at: (w, w.target.detach().clone()) for at, w in writes.items()}
+            self._first = [(write, write.target.detach().clone()) for write in writes]
         else:
             self._check_like_first(self._first, writes)
-        for write in () if is_last else reversed(writes.values()):
+        for write in () if is_last else reversed(writes):
             _take_back(write)
 
     @staticmethod
-    def _check_like_first(
-        first: dict[Hashable, tuple[Write, Tensor]], writes: dict[Hashable, Write]
-    ) -> None:
-        unlike = [write for at, write in writes.items() if at not in first]
+    def _check_like_first(first: list[tuple[Write, Tensor]], writes: list[Write]) -> None:
+        then, now = {_place_of(w.target) for w, _ in first}, {_place_of(w.target) for w in writes}
+        unlike = [write for write in writes if _place_of(write.target) not in then]
         unlike += [
             write
-            for at, (write, values) in first.items()
-            if at not in writes or not _are_close(write.target.detach(), values)
+            for write, values in first
+            if _place_of(write.target) not in now or not _are_close(write.target.detach(), values)
         ]
         if not unlike:
             return
-        for write, values in first.values():  # The function may count on its first run's work.
+        for write, values in first:  # The function may count on its first run's work.
             data_of(write.target).copy_(values)
         raise SharedWriteError(
             f"vmap cannot run {unlike[0].writer} in chunks.",
@@ -85,6 +81,11 @@ class WritesOnce:
             "Return the value instead. If the write sets something up, call the function once "
             "beforehand.",
         )
+
+
+def _place_of(tensor: Tensor) -> Hashable:
+    with private.no_torch_function():
+        return memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _take_back(write: Write) -> None:

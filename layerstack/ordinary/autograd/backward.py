@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import annotate
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import on_floor, run_on
@@ -83,7 +84,7 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> None:
             inputs=outside,
         )
         for leaf in reached:
-            leaf.grad, vars(leaf)["lost_graph"] = None, task.create_graph
+            leaf.grad, annotate(leaf).lost_graph = None, task.create_graph
     if reached:
         lowered = on_values(layer, onward)
         run_on(layer.below, lambda: accumulate(lowered))
@@ -95,7 +96,7 @@ def _for_each_lane(layer: Interpreter, task: Pass) -> None:
     leaves = task.inputs or list(leaves_under(lowered.outputs))
     shared = [t for t in leaves if wrapper_of(layer, t) is None]
     local = [t for t in shared if fresh.is_local(t)]
-    fresh.summed_leaves.update({id(t): t for t in shared if not fresh.is_local(t)})
+    vmap_state(layer).summed_leaves.update({id(t): t for t in shared if not fresh.is_local(t)})
     if (rerun := vmap_state(layer).rerun) is not None:
         plain = [innermost(t) for t in lowered.outputs]
         with private.no_torch_function():

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from layerstack import private
+from layerstack.core.aliases import annotate
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import on_floor, run_on, top, with_grad_modes
@@ -103,7 +104,7 @@ def _tie_under_functionalize(layer: Interpreter, tensor: Tensor, data: Tensor) -
         value = value_of(layer, data)
         arguments.repeats.append(lambda: assign_data(source, value.detach().clone()))
     own, other = holder.detach(), (data if holder is tensor else tensor).detach()
-    vars(holder)["tied_data"] = own  # The tie lasts as long as this does.
+    annotate(holder).tied_copies = (own,)
     ties_of(layer).tie(own, other)
 
 

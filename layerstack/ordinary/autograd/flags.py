@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import annotate, is_promoted, notes_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.ops import tensors_in
@@ -22,7 +23,6 @@ from layerstack.functions.context import is_shown_as_differentiated
 from layerstack.interpreters.autodiff.jvp import carries_tangent
 from layerstack.interpreters.autodiff.late_leaves import make_late_leaf
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
-from layerstack.interpreters.vmap.fresh import is_promoted
 from layerstack.interpreters.vmap.layer import vmap_state
 from layerstack.ordinary.autograd.levels import (
     handling_layer,
@@ -37,7 +37,10 @@ _NATIVE: Any = private.native_tensor
 
 
 def holds_state(wrapper: TrackedTensor | None) -> bool:
-    """Whether a lifted wrapper, and not its source, is what the user's tensor is to autograd."""
+    """Whether a captured tensor came to require grad, or was written, inside the transform.
+
+    Its `.grad` and hooks then live on this wrapper.
+    """
     if wrapper is None:
         return False
     with private.no_torch_function():
@@ -121,8 +124,8 @@ def _require_grad_of_outside(layer: Interpreter, tensor: Tensor, flag: bool) -> 
         wrapper = lift(layer.token, tensor)
         wrapper.requires_grad_(flag)
         freezes = not flag and tensor.requires_grad
-    if freezes or (flag and vars(wrapper).get("was_frozen")):
-        vars(wrapper)["was_frozen"] = True
+    if freezes or (flag and notes_of(wrapper).was_frozen):
+        annotate(wrapper).was_frozen = True
         run_on(layer.below, lambda: tensor.requires_grad_(flag))
 
 
@@ -168,7 +171,7 @@ def _read_grad(func: Any, tensor: Tensor) -> Any:
         holder = state_holder(layer, tensor)
         if holder is not None or (owns(layer, tensor) and func(tensor) is not None):
             return func(tensor if holder is None else holder)
-        if getattr(lifted(layer, tensor), "lost_graph", False):
+        if notes_of(lifted(layer, tensor)).lost_graph:
             raise UnsupportedError(
                 f"{layer.name} cannot read this .grad.",
                 "backward(create_graph=True) left it on a tensor from outside the function, where "
@@ -182,7 +185,7 @@ def _read_grad(func: Any, tensor: Tensor) -> Any:
     if wrapper is not None and not layer.traits.follows_ops:
         with private.no_torch_function():
             return wrapper.like(grad)
-    if layer.traits.has_lanes and id(tensor) in vmap_state(layer).fresh.summed_leaves:
+    if layer.traits.has_lanes and id(tensor) in vmap_state(layer).summed_leaves:
         return SumOverLanes.of(grad)
     return grad
 
