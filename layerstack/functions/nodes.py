@@ -280,7 +280,7 @@ def _pull_back(token: Token | None, rules: Rules, tensors: Args, cotangents: Arg
             layer, lambda: with_grad_modes(*modes, lambda: seeing_values(token)(on_values))
         )
     except RuntimeError as error:
-        if "require grad" not in str(error):
+        if not private.TorchMessage.NOT_RECORDED.is_in(error):
             raise
         # It runs autograd on its saved tensors, which require grad only at this level.
         return run_on(layer.with_meta(replace(meta, records=True)).on(layer.below), in_place)

@@ -24,7 +24,7 @@ from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
 from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
-from layerstack.private import NO_POINTER
+from layerstack.private import TorchMessage
 
 T = TypeVar("T")
 Rule = Callable[[Args, Args], list[Any]]
@@ -66,7 +66,7 @@ def attempt(
         if opaque.token is not token:
             raise
     except RuntimeError as error:
-        if not isinstance(error, DivergenceError) and NO_POINTER not in str(error):
+        if not isinstance(error, DivergenceError) and not TorchMessage.NO_POINTER.is_in(error):
             raise
     if written():
         raise UnsupportedError(

@@ -76,7 +76,7 @@ def _on_copies(backward: Rule, tensors: Args, seeds: Args) -> list[Any]:
     try:
         return backward(*map_tensors(torch.clone, (list(tensors), list(seeds))))
     except RuntimeError as error:
-        if "require grad" not in str(error):
+        if not private.TorchMessage.NOT_RECORDED.is_in(error):
             raise
     tensors, seeds = map_tensors(torch.clone, (list(tensors), list(seeds)))
 

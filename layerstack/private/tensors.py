@@ -19,9 +19,8 @@ has_storage: Callable[[Tensor], bool] = find("_C._has_storage")
 set_conj = find("_C._set_conj")
 set_neg = find("_C._set_neg")
 _data = find("_C.TensorBase.data")
-# Makes native code that asks for a tensor's memory raise an error with these words.
+# Makes native code that asks for a tensor's memory raise `TorchMessage.NO_POINTER`.
 forbid_pointer = find("_C._set_throw_on_mutable_data_ptr")
-NO_POINTER = "Cannot access data pointer"
 native_tensor = find("_C.TensorBase")
 # Methods that take the addresses of tensors. Those of a storage make such tensors themselves.
 _STORAGE_METHODS = "copy_", "fill_", "__getitem__", "__setitem__", "_write_file", "_set_from_file"

@@ -36,6 +36,7 @@ from layerstack.interpreters.autodiff.zero_tangents import (
     ZeroTangent,
     send_with_zeros,
 )
+from layerstack.private import TorchMessage
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 
 aten = torch.ops.aten
@@ -64,7 +65,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     try:
         return record(layer, op, args, kwargs, has_tangent)
     except NotImplementedError as error:
-        if isinstance(error, LayerstackError) or "forward AD" not in str(error):
+        if isinstance(error, LayerstackError) or not TorchMessage.NO_FORWARD_FORMULA.is_in(error):
             raise
         if not op.is_builtin or not op.is_pure or op.is_random:  # It has run, and cannot again.
             raise _no_derivative(op, error) from error
@@ -191,7 +192,7 @@ def _by_transposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) ->
     try:
         results, tangents = under(layer, push_forward, call, *zip(*moving.values(), strict=True))
     except RuntimeError as error:
-        if isinstance(error, LayerstackError) or "derivative for" not in str(error):
+        if isinstance(error, LayerstackError) or not TorchMessage.NO_BACKWARD_FORMULA.is_in(error):
             raise
         raise _no_derivative(op, error) from error
     remaining = iter(tangents)
