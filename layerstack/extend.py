@@ -4,6 +4,7 @@ from layerstack.debugging.unwrapping import find_lane, lane_dims
 from layerstack.debugging.watch import watch
 from layerstack.errors import SourceLine
 from layerstack.interpreters.watch import Step
+from layerstack.rules.op_algebra import is_elementwise, linear_ops
 from layerstack.transforms.custom import Transform
 from layerstack.transforms.custom_layer import Paired
 from layerstack.transforms.trees import map_leaves
@@ -14,7 +15,9 @@ __all__ = [
     "Step",
     "Transform",
     "find_lane",
+    "is_elementwise",
     "lane_dims",
+    "linear_ops",
     "map_leaves",
     "watch",
 ]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import layerstack
-from layerstack.extend import Paired, Transform, map_leaves
+from layerstack.extend import Paired, Transform, is_elementwise, linear_ops, map_leaves
 
 aten = torch.ops.aten
 FORWARD_LAPLACIAN = Transform("laplacian", payloads=True, differentiates=True)
@@ -83,7 +83,7 @@ def _total(*terms: Tensor | None) -> Any:
 @FORWARD_LAPLACIAN.fallback
 def any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     operands = _leaves(Paired, (args, kwargs))
-    if torch.Tag.pointwise in getattr(op, "tags", ()):
+    if is_elementwise(op):
         result = elementwise(op, *args, **kwargs)
         if result is not NotImplemented:
             return result
@@ -120,48 +120,32 @@ def read_number(op: Any, x: Paired) -> Any:
 # Linear ops
 
 
-def linear_in(*slots: int) -> Callable[..., Any]:
-    """Handle ops that are linear in the given arguments together, when the others are constant."""
+@handler(*(op for op, groups in linear_ops().items() if len(groups) == 1))
+def linear(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """The op applies to the derivatives as it is. Later handlers replace this one for some ops."""
+    (slots,) = linear_ops()[op]
+    if _leaves(Paired, ([arg for i, arg in enumerate(args) if i not in slots], kwargs)):
+        return NotImplemented
+    operands, results = _leaves(Paired, args), op(*_values(args), **kwargs)
+    values = _leaves(Tensor, results)
+    if not any(map(_has_derivatives, values)):
+        return results
+    without_terms = [map_leaves(_zero, a) if i in slots else a for i, a in enumerate(args)]
 
-    def linear(op: Any, *args: Any, **kwargs: Any) -> Any:
-        if _leaves(Paired, ([arg for i, arg in enumerate(args) if i not in slots], kwargs)):
-            return NotImplemented
-        operands, results = _leaves(Paired, args), op(*_values(args), **kwargs)
-        values = _leaves(Tensor, results)
-        if not any(map(_has_derivatives, values)):
-            return results
-        without_terms = [map_leaves(_zero, a) if i in slots else a for i, a in enumerate(args)]
+    def apply(*parts: Tensor) -> list[Any]:
+        return _leaves(Tensor, op(*_replaced(Paired, without_terms, parts), **kwargs))
 
-        def apply(*parts: Tensor) -> list[Any]:
-            return _leaves(Tensor, op(*_replaced(Paired, without_terms, parts), **kwargs))
-
-        jacobians = layerstack.vmap(apply)(*(x.payload.jacobian for x in operands))
-        laplacians = [None] * len(values)
-        if any(x.payload.laplacian is not None for x in operands):
-            laplacians = apply(*map(_laplacian_of, operands))
-        return _replaced(Tensor, results, map(_paired, values, jacobians, laplacians))
-
-    return linear
+    jacobians = layerstack.vmap(apply)(*(x.payload.jacobian for x in operands))
+    laplacians = [None] * len(values)
+    if any(x.payload.laplacian is not None for x in operands):
+        laplacians = apply(*map(_laplacian_of, operands))
+    return _replaced(Tensor, results, map(_paired, values, jacobians, laplacians))
 
 
 def _zero(term: Any) -> Any:
     if isinstance(term, Tensor):
         return torch.zeros((), dtype=term.dtype, device=term.device).expand(term.shape)
     return term if isinstance(term, Paired) else 0
-
-
-handler(
-    *(aten.alias, aten.clone, aten._to_copy, aten.expand, aten.expand_copy, aten.repeat),
-    *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze, aten.flip, aten.roll),
-    *(aten.select, aten.slice, aten.diagonal, aten.unfold, aten.tril, aten.triu, aten.diag_embed),
-    *(aten.split, aten.split_with_sizes, aten.unbind, aten.cat, aten.stack),
-    *(aten.index.Tensor, aten.index_select, aten.gather),
-    *(aten.neg, aten.div.Tensor, aten.div.Scalar, aten.sum, aten.mean, aten.cumsum, aten.trace),
-    *(aten.avg_pool2d, aten.avg_pool3d, aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
-)(linear_in(0))
-handler(aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)(linear_in(0, 1))
-handler(aten.masked_fill, aten.constant_pad_nd, aten.index_put)(linear_in(0, 2))
-handler(aten.where.self)(linear_in(1, 2))
 
 
 @handler(aten.view.default, aten._unsafe_view, aten._reshape_alias)
@@ -208,7 +192,7 @@ def _product_rule(value: Tensor, product: Callable[..., Tensor], left: Any, righ
     return _paired(value, _total(*jacobians), _total(*laplacians))
 
 
-@handler(aten.mul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+@handler(*(op for op, groups in linear_ops().items() if groups == ((0,), (1,))))
 def product(op: Any, left: Any, right: Any) -> Any:
     return _product_rule(op(*_values((left, right))), op, left, right)
 
@@ -257,8 +241,6 @@ _SLOPES: dict[Any, Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]] = {
 }
 
 
-# These act on each element, whether or not torch tags them so.
-@handler(aten.gelu, aten.elu, aten.celu, aten.leaky_relu, aten.softplus, aten.hardswish, aten.mish)
 def elementwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     """With one varying operand, the op's own derivatives are found once, not for each direction."""
     given, options = _values((args, kwargs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import sys
 from collections.abc import Callable
@@ -13,18 +14,15 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
-from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
 from layerstack.functions.opaque import holds_everywhere
+from layerstack.interpreters.autodiff.forward_ops import NUMBERS
+from layerstack.rules.op_algebra import linear_groups
 
 Backward = Callable[[Args], list[Any]]
 
-# The most common ops only. Any other costs a test, and nothing else.
-_OF_FIRST = "clone _to_copy _unsafe_view neg sum mean cumsum flip roll repeat tril triu div index"
-_PRODUCTS = "mul mm bmm mv dot"
-_SUMS = "add sub cat stack where copy index_put index_add scatter_add masked_fill"
-_KINDS = {name: kind for kind in (_OF_FIRST, _PRODUCTS, _SUMS) for name in kind.split()}
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
 
 
@@ -40,15 +38,17 @@ class Proof:
         self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, run: Callable[[], Any]
     ) -> Any:
         """Call `run`, which computes the op."""
-        operands = [x for x in tensors_in((args, kwargs)) if is_differentiable(x)]
-        varying = [x for x in operands if _varies(layer, x)]
+        varying = [x for x in tensors_in((args, kwargs)) if _varies(layer, x)]
         takes_shape = op.name.endswith("_like") or op.name.startswith("new_")
-        if varying and not (op.is_view or takes_shape):
-            self._holds = self._holds and self._is_linear(op, args, kwargs, operands, varying)
+        is_computed = bool(varying) and not (op.is_view or takes_shape)
+        if is_computed:
+            self._holds = self._holds and self._is_linear(op, args, varying)
         elif op.writes:
             for target in op.written(args, kwargs):  # A later op would not see what is in it.
                 self._holds = self._holds and not self._is_zero(target)
         result = run()
+        if is_computed and not all(map(is_differentiable, tensors_in(result))):  # It has rounded.
+            self._holds = False
         if op.name in _ZEROS and result.layout is torch.strided:
             self._zeros[_memory(result)] = result
         return result
@@ -61,33 +61,22 @@ class Proof:
             tensors = tensors_in(results)
             return self._holds and all(_varies(layer, y) or self._is_zero(y) for y in tensors)
 
-    def _is_linear(self, op: Op, args: Args, kwargs: Kwargs, operands: Args, varying: Args) -> bool:
-        kind = _KINDS.get(op.name.removesuffix("_")) if op.is_builtin else None
-        if kind is _PRODUCTS:
-            return len(varying) == 1
-        if kind is _OF_FIRST:
-            dtype = kwargs.get("dtype") or varying[0].dtype
-            rounds = kwargs.get("rounding_mode") or not (
-                dtype.is_floating_point or dtype.is_complex
-            )
-            return len(varying) == 1 and varying[0] is args[0] and not rounds
-        named = op.bind(args, kwargs)
-        terms = [named.get(name) for name in ("self", "other", "value")]
-        # A mask is a term too, and so is a number.
-        if kind is None or any(not is_differentiable(x) and not _is_nothing(x) for x in terms):
-            return False
-        if op.name in ("cat", "stack"):
-            operands = args[0]
-        constants = [x for x in operands if not any(x is y for y in varying)]
-        is_whole = not op.writes or any(args[0] is y for y in varying) or self._is_zero(args[0])
-        return is_whole and all(map(self._is_zero, constants))
+    def _is_linear(self, op: Op, args: Args, varying: Args) -> bool:
+        """Tell whether the cotangents enter by one group of arguments, with no constant added."""
+        ids = set(map(id, varying))
+
+        def is_term(x: Any) -> bool:
+            return (id(x) in ids or self._is_zero(x)) if isinstance(x, Tensor) else x == 0
+
+        for group in linear_groups(op):
+            given = [arg for i, arg in enumerate(args) if i in group]
+            terms = list(leaves_in((Tensor, *NUMBERS), given))
+            if sum(id(x) in ids for x in terms) == len(varying) and all(map(is_term, terms)):
+                return not op.writes or is_term(args[0])
+        return False
 
     def _is_zero(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and _memory(tensor) in self._zeros
-
-
-def _is_nothing(term: Any) -> bool:
-    return term is None or (isinstance(term, int | float) and term == 0)
 
 
 def _varies(layer: Interpreter, tensor: Tensor) -> bool:
@@ -177,7 +166,7 @@ class Trial:
 
     def _run(self, cotangents: Args, limit: float = math.inf) -> tuple[list[Any], int]:
         """Return the results, and how many lines of the user's code it took to get them."""
-        lines, tracer = 0, sys.gettrace()
+        lines, tracer, collects = 0, sys.gettrace(), gc.isenabled()
 
         def count(frame: FrameType, event: str, value: Any) -> Any:
             nonlocal lines
@@ -191,10 +180,13 @@ class Trial:
 
         def counted(layer: Interpreter) -> list[Any]:
             try:
+                gc.disable()  # The lines of its callbacks would pass for a solver's extra steps.
                 sys.settrace(count)
                 return self._backward(cotangents)
             finally:
                 sys.settrace(tracer)
+                if collects:
+                    gc.enable()
 
         layer = Interpreter.custom(CustomInterpreterMeta("the test"), process=self._process)
         return with_grad_modes(False, False, lambda: seat(layer, counted)), lines

@@ -15,7 +15,7 @@ from layerstack.core.wrapper import is_recorded
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.vmap.queries import is_mapped
 from layerstack.rules.derivatives.normalization import statistics
-from layerstack.rules.derivatives.registry import register, with_value
+from layerstack.rules.derivatives.registry import register_derivation, with_value
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def _with_statistics(overload: Any, func: Any, *args: Any, **kwargs: Any) -> Any
 
 
 # A sparse gradient has no fixed size to batch, so a vmap beneath the layer gets a dense one.
-register(
+register_derivation(
     lambda op, *args: aten.embedding_dense_backward(*args[:5]),
     aten.embedding_backward,
     when=lambda grad, indices, *options: options[-1] and (is_mapped(grad) or is_mapped(indices)),

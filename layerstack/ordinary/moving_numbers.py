@@ -18,7 +18,7 @@ from layerstack.core.wrapper import is_recorded
 from layerstack.errors import ArgumentTypeError, is_users
 from layerstack.ordinary.autograd.flags import make_leaf
 from layerstack.rules.batched import Batched
-from layerstack.rules.derivatives.registry import register, with_value
+from layerstack.rules.derivatives.registry import register_derivation, with_value
 from layerstack.rules.reads import read_number
 from layerstack.rules.registry import batching_rule
 
@@ -58,7 +58,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-register(_refuse, aten._local_scalar_dense, when=_is_read_as_argument)
+register_derivation(_refuse, aten._local_scalar_dense, when=_is_read_as_argument)
 
 
 @batching_rule(aten._local_scalar_dense.default)

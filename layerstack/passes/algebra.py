@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from layerstack.core.ops import Args, Op
 from layerstack.graphs.graph import Builder, info, is_tensor, op_in, operands
 from layerstack.passes.constants import fold
 from layerstack.passes.rewriting import (
@@ -22,6 +23,7 @@ from layerstack.passes.rewriting import (
     contiguous,
     is_uniform,
 )
+from layerstack.rules.op_algebra import linear_groups
 
 aten = torch.ops.aten
 _NUMBERS = (bool, int, float, complex)
@@ -32,8 +34,6 @@ _WITH_TENSOR = {
     aten.div.Scalar: aten.div.Tensor,
 }
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-# These only move their operand's elements, and pad with zeros if at all.
-_KEEP_ZEROS = ("neg", "sum", "clone", "roll", "flip", "select_backward", "slice_backward")
 
 
 def simplify_algebra(graph: Graph) -> None:
@@ -52,7 +52,7 @@ def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:
         node.meta["fill"] = None if info(node).lazy or info(node).dtype.is_complex else fill
     if not info(node).numel or not is_uniform(node) or info(node).dtype is torch.bool:
         return None
-    if op.name in _KEEP_ZEROS and _is_derivative(node) and fill_of(node.args[0]) == 0:
+    if op.is_pure and _is_derivative(node) and _is_linear_in_zeros(op, node.args):
         return _filled(build, node, 0)
     rule = _RULES.get(node.target)
     named = operands(node) if rule else {}
@@ -60,6 +60,13 @@ def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     if better is not None and sweep.is_differentiable and not _is_new(better, build):
         return None  # Autograd would save memory that the caller may go on to write.
     return better
+
+
+def _is_linear_in_zeros(op: Op, args: Args) -> bool:
+    def is_zero(i: int) -> bool:
+        return i < len(args) and is_tensor(args[i]) and fill_of(args[i]) == 0
+
+    return any(all(map(is_zero, group)) for group in linear_groups(op))
 
 
 def _is_new(node: Node, build: Builder) -> bool:
@@ -133,8 +140,6 @@ def _negated(value: Any) -> Node | None:
 def _product(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
     for factor, other in ((x, y), (y, x)):
         fill = fill_of(factor)
-        if fill == 0 and is_tensor(factor) and _is_derivative(node):
-            return _filled(build, node, 0)
         if fill is None or info(node).dtype.is_complex or not is_tensor(other):
             continue
         if fill == 0 and not _is_derivative(node):  # A fill does not tell the sign of a zero.
@@ -151,8 +156,6 @@ def _product(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
 
 
 def _quotient(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
-    if fill_of(x) == 0 and is_tensor(x) and _is_derivative(node):
-        return _filled(build, node, 0)
     return _as_result(build, node, x) if fill_of(y) == 1 else None
 
 
@@ -203,8 +206,6 @@ def _copy(build: Builder, node: Node, x: Node, *options: Any) -> Node | None:
 def _matrix_product(build: Builder, node: Node, x: Node, y: Node) -> Node | None:
     if not _is_derivative(node):
         return None
-    if fill_of(x) == 0 or fill_of(y) == 0:
-        return _filled(build, node, 0)
     other = y if _is_identity(x) else x if _is_identity(y) else None
     if other is None:
         return None

@@ -13,6 +13,7 @@ from layerstack.core.ops import op_of
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, rank_of
 from layerstack.rules.dims import lanes_at, padded, require_rank, unchanged_dims
+from layerstack.rules.op_algebra import UNTAGGED_ELEMENTWISE
 from layerstack.rules.registry import batching_rule, register
 
 aten = torch.ops.aten
@@ -135,18 +136,7 @@ def same_shapes(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return lanes_at(0, op(*expanded(op, args), **kwargs))
 
 
-# The ops that torch tags as pointwise need no entry. These it has left untagged.
-register(
-    pointwise,
-    *(aten.abs_, aten.copysign_, aten.floor_divide, aten.floor_divide_, aten.gcd_, aten.lcm_),
-    *(aten.eq_, aten.ne_, aten.ge_, aten.gt_, aten.le_, aten.lt_, aten.__irshift__),
-    *(aten.heaviside_, aten.rsub.Tensor, aten.xlogy_.Scalar_Other, aten.complex, aten.polar),
-    *(aten.gelu_, aten.hardswish, aten.hardswish_, aten.mish_, aten.threshold_),
-    *(aten.elu_backward, aten.hardshrink_backward, aten.hardsigmoid_backward),
-    *(aten.hardswish_backward, aten.hardtanh_backward, aten.leaky_relu_backward),
-    *(aten.mish_backward, aten.softplus_backward, aten.softshrink_backward),
-    aten.masked_fill_.Scalar,
-)
+register(pointwise, *UNTAGGED_ELEMENTWISE)  # Those that torch tags need no entry.
 register(
     same_shapes,
     *(aten._prelu_kernel, aten._prelu_kernel_backward, aten._add_relu),

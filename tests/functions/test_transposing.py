@@ -1,5 +1,7 @@
 """Forward mode from a backward alone: right if that is linear, and refused if it is not."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -112,6 +114,7 @@ NONLINEAR = {
     "offset by a tensor": lambda g: g + g.new_ones(3),
     "offset by a mask": lambda g: g + g.new_ones(3, dtype=torch.bool),
     "offset in place": lambda g: torch.zeros_like(g).fill_(1).add_(g),
+    "product in part of a constant": lambda g: (t := torch.ones_like(g), t[0].mul_(g[0]))[0],
     "constant": torch.ones_like,
     "in another Function": function(lambda ctx, g: g.tanh(), lambda ctx, g: g),
 }
@@ -135,6 +138,23 @@ def test_nonlinear_backward_is_refused_everywhere(wrap, backward, transform):
     f = function(lambda ctx, x: x * 1, wrap(lambda ctx, g: backward(g)))
     with pytest.raises(UnsupportedError, match="not linear"):
         transform(f)(rand(3))
+
+
+def test_garbage_collection_does_not_hide_a_dead_zone():
+    def callback(phase, info):
+        for _ in range(len(calls) % 7):
+            pass
+        calls.append(phase)
+
+    calls, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(callback)
+    gc.set_threshold(5, 10**6)
+    try:
+        with pytest.raises(UnsupportedError, match="not linear"):
+            jacfwd(with_backward(NONLINEAR["dead zone"]))(rand(3))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
 
 
 def test_jvp_staticmethod_is_the_way_out():

@@ -13,7 +13,12 @@ from layerstack.core.ops import op_of
 from layerstack.errors import UnsupportedError
 from layerstack.private import OpOverload
 from layerstack.rules.derivatives.limits import safe_softmax
-from layerstack.rules.derivatives.registry import Pullback, beside_kernel, register, widened
+from layerstack.rules.derivatives.registry import (
+    Pullback,
+    beside_kernel,
+    register_derivation,
+    widened,
+)
 from layerstack.rules.nn.attention import FUSED_KERNELS
 from layerstack.rules.registry import available
 
@@ -67,5 +72,9 @@ def fused_attention_backward(op: OpOverload, grad: Tensor, *args: Any, **kwargs:
     return Pullback(attend, [named[name] for name in names], grad)
 
 
-register(fused_attention, *(kernel.default for kernel in available(*FUSED_KERNELS)), reverse=1)
-register(fused_attention_backward, *available(*(f"{kernel}_backward" for kernel in FUSED_KERNELS)))
+register_derivation(
+    fused_attention, *(kernel.default for kernel in available(*FUSED_KERNELS)), reverse=1
+)
+register_derivation(
+    fused_attention_backward, *available(*(f"{kernel}_backward" for kernel in FUSED_KERNELS))
+)

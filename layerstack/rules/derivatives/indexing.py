@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.rules.derivatives.registry import ANY, decomposition, register
+from layerstack.rules.derivatives.registry import ANY, decomposition, register_derivation
 from layerstack.rules.indexing import Indices, fill_by_mask, fills_by_mask
 from layerstack.rules.selection import one_hot
 
@@ -43,7 +43,7 @@ def _fill_slices(op: Any, x: Tensor, dim: int, index: Tensor, value: Tensor) -> 
     return (x.masked_fill if op is aten.index_fill.int_Tensor else x.masked_fill_)(chosen, value)
 
 
-register(
+register_derivation(
     _fill_slices,
     aten.index_fill.int_Tensor,
     aten.index_fill_.int_Tensor,
@@ -59,4 +59,4 @@ def truth(x: Tensor) -> bool:
 
 
 # The kernel does not check the labels of a wrapper, and gives zeros for one out of range.
-register(one_hot, aten.one_hot.default)
+register_derivation(one_hot, aten.one_hot.default)

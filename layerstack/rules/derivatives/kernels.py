@@ -10,19 +10,27 @@ from torch import Tensor
 
 from layerstack.core.ops import is_differentiable
 from layerstack.private import OpOverload
-from layerstack.rules.derivatives.registry import ANY, Pullback, decomposition, formula, register
+from layerstack.rules.derivatives.registry import (
+    ANY,
+    Pullback,
+    decomposition,
+    formula,
+    register_derivation,
+)
 from layerstack.rules.stock import by_composite_kernel, by_torch_decomposition, out_of_place
 
 aten = torch.ops.aten
 
 
-register(out_of_place, aten.acosh_, aten.asinh_, aten.atanh_, aten.igamma_, aten.igammac_)
-register(by_composite_kernel, aten.silu_backward, aten.mish_backward)
-register(by_torch_decomposition, aten._addmm_activation, aten._chunk_cat)
+register_derivation(
+    out_of_place, aten.acosh_, aten.asinh_, aten.atanh_, aten.igamma_, aten.igammac_
+)
+register_derivation(by_composite_kernel, aten.silu_backward, aten.mish_backward)
+register_derivation(by_torch_decomposition, aten._addmm_activation, aten._chunk_cat)
 # These are transposed at once, since trying their forward formula first would draw twice.
-register(None, aten._standard_gamma, aten._fused_dropout, reverse=ANY)
+register_derivation(None, aten._standard_gamma, aten._fused_dropout, reverse=ANY)
 # Their forward formulas give a tangent of the wrong shape.
-register(None, aten.masked_scatter_backward, aten._foreach_norm, reverse=ANY)
+register_derivation(None, aten.masked_scatter_backward, aten._foreach_norm, reverse=ANY)
 
 
 @decomposition(aten.rrelu_with_noise_, reverse=ANY)
@@ -50,7 +58,7 @@ def heaviside(self: Tensor, values: Tensor) -> Tensor:
     return torch.where(self == 0, values, self > 0)
 
 
-register(out_of_place, aten.floor_divide_, aten.heaviside_)
+register_derivation(out_of_place, aten.floor_divide_, aten.heaviside_)
 
 
 def _keeps_numbers(x: Tensor, dtype: torch.dtype) -> bool:
@@ -73,7 +81,7 @@ def unpool(op: OpOverload, x: Tensor, indices: Tensor, *sizes: Any) -> Any:
     return op(x, indices.contiguous(), *sizes)
 
 
-register(
+register_derivation(
     unpool, aten.max_unpool2d, aten.max_unpool3d, when=lambda x, at, *_: not at.is_contiguous()
 )
 
@@ -101,8 +109,8 @@ def _is_half(x: Tensor, *rest: Any) -> bool:
 
 
 # Its forward formula gives a float32 tangent.
-register(None, aten.renorm, reverse=ANY, when=_is_half)
-register(out_of_place, aten.renorm_, reverse=ANY, when=_is_half)
+register_derivation(None, aten.renorm, reverse=ANY, when=_is_half)
+register_derivation(out_of_place, aten.renorm_, reverse=ANY, when=_is_half)
 
 
 @formula(aten.glu, reverse=1)
@@ -140,7 +148,7 @@ def scatter_as_complex(op: OpOverload, x: Tensor, source: Tensor, *place: Any) -
     return op(x, source.to(x.dtype), *place)
 
 
-register(
+register_derivation(
     scatter_as_complex,
     *(aten.diagonal_scatter, aten.select_scatter, aten.slice_scatter),
     when=_scatters_real_into_complex,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from layerstack.rules.derivatives.registry import ANY, decomposition, register
+from layerstack.rules.derivatives.registry import ANY, decomposition, register_derivation
 from layerstack.rules.nn import embedding, recurrent, transformer
 from layerstack.rules.registry import Rule, available
 
@@ -29,7 +29,7 @@ decomposition(*available("mkldnn_rnn_layer"), reverse=1)(recurrent.mkldnn_layer)
 decomposition(aten._embedding_bag_forward_only)(aten._embedding_bag.default)
 
 # Torch computes an op before it finds the forward formula missing. Naming one saves that run.
-register(
+register_derivation(
     None,
     *available("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler", "_embedding_bag"),
     *available("_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"),

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerstack.rules.derivatives.registry import ANY, decomposition, formula, register, with_value
+from layerstack.rules.derivatives.registry import (
+    ANY,
+    decomposition,
+    formula,
+    register_derivation,
+    with_value,
+)
 from layerstack.rules.stock import out_of_place
 
 aten = torch.ops.aten
@@ -107,6 +113,6 @@ def power(self: Tensor, exponent: Tensor) -> Tensor:
     return torch.where(flat, by_logarithm, base.masked_fill(flat, 1) ** exponent)
 
 
-register(out_of_place, aten.pow_.Tensor, reverse=1, ignores=("exponent",))
-register(out_of_place, aten.sinc_, aten.mish_, forward=1)
-register(out_of_place, aten.hardsigmoid_, reverse=1, forward=1)
+register_derivation(out_of_place, aten.pow_.Tensor, reverse=1, ignores=("exponent",))
+register_derivation(out_of_place, aten.sinc_, aten.mish_, forward=1)
+register_derivation(out_of_place, aten.hardsigmoid_, reverse=1, forward=1)

@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 
 from layerstack.core.stack import top
-from layerstack.rules.derivatives.registry import ANY, decomposition, formula, register, with_value
+from layerstack.rules.derivatives.registry import (
+    ANY,
+    decomposition,
+    formula,
+    register_derivation,
+    with_value,
+)
 
 aten = torch.ops.aten
 
@@ -158,4 +164,4 @@ def ormqr(self: Tensor, input2: Tensor, input3: Tensor, left: bool, transpose: b
 
 
 # Their forward formulas divide by 0 and then overwrite the result, which a gradient cannot undo.
-register(None, aten._linalg_eigh, aten.linalg_eig, reverse=ANY, forward=1)
+register_derivation(None, aten._linalg_eigh, aten.linalg_eig, reverse=ANY, forward=1)

@@ -19,7 +19,7 @@ from layerstack.rules.derivatives.registry import (
     detached,
     formula,
     never,
-    register,
+    register_derivation,
     widened,
 )
 from layerstack.rules.registry import available
@@ -47,7 +47,9 @@ def nll_loss_backward(op: OpOverload, grad: Tensor, *rest: Any) -> Any:
     )
 
 
-register(nll_loss_backward, aten.nll_loss_backward, aten.nll_loss2d_backward, reverse=ANY)
+register_derivation(
+    nll_loss_backward, aten.nll_loss_backward, aten.nll_loss2d_backward, reverse=ANY
+)
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -122,8 +124,8 @@ def _backward_of(loss: Any) -> Any:
     return by_name(backward)
 
 
-register(_backward_of(multi_margin_loss), aten.multi_margin_loss_backward)
-register(_backward_of(multilabel_margin_loss), aten.multilabel_margin_loss_backward)
+register_derivation(_backward_of(multi_margin_loss), aten.multi_margin_loss_backward)
+register_derivation(_backward_of(multilabel_margin_loss), aten.multilabel_margin_loss_backward)
 
 
 def _padded_labels(targets: Tensor, lengths: Tensor, longest: int) -> Tensor:
@@ -176,7 +178,7 @@ def ctc_loss_backward(op: OpOverload, grad: Tensor, log_probs: Tensor, *rest: An
     return Pullback(lambda x: ctc_loss(**{**named, "log_probs": x}), [log_probs], grad)
 
 
-register(ctc_loss_backward, aten._ctc_loss_backward)
+register_derivation(ctc_loss_backward, aten._ctc_loss_backward)
 
 
 @decomposition(*available("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"), reverse=1)

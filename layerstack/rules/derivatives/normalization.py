@@ -20,9 +20,10 @@ from layerstack.rules.derivatives.registry import (
     decomposition,
     formula,
     never,
-    register,
+    register_derivation,
     widened,
 )
+from layerstack.rules.nn import normalization
 from layerstack.rules.nn.batch_norm import as_native_backward
 from layerstack.rules.registry import available
 
@@ -162,8 +163,8 @@ def batch_norm_backward(
     return Pullback(lambda x, w, b: _batch_norm(x, w, b, running, eps), primals, grad_out)
 
 
-register(by_name(batch_norm_backward), aten.native_batch_norm_backward)
-register(
+register_derivation(by_name(batch_norm_backward), aten.native_batch_norm_backward)
+register_derivation(
     as_native_backward,
     *available("batch_norm_backward", "cudnn_batch_norm_backward", "miopen_batch_norm_backward"),
 )
@@ -171,10 +172,7 @@ register(
 
 @formula(aten._weight_norm_interface)
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
-    v = widened(v)
-    others = [d for d in range(v.ndim) if d != dim % v.ndim]
-    squares = (v * v).sum(others, keepdim=True) if others else v * v
-    return v * (g.reshape(squares.shape) * squares.rsqrt())
+    return normalization.weight_norm(v, g, dim)[0]
 
 
 @decomposition(aten._weight_norm_interface_backward)

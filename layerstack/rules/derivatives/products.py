@@ -14,7 +14,7 @@ from layerstack.rules.derivatives.registry import (
     Pullback,
     decomposition,
     formula,
-    register,
+    register_derivation,
     with_value,
 )
 from layerstack.rules.stock import out_of_place
@@ -126,6 +126,6 @@ def segment_reduce_backward(
     return Pullback(lambda x: segment_reduce(x, reduce, **options), [data], grad)
 
 
-register(out_of_place, aten.scatter_reduce_, when=_multiplies)
-register(out_of_place, aten.index_reduce_)
-register(out_of_place, aten.cumprod_.default, reverse=ANY, forward=1)
+register_derivation(out_of_place, aten.scatter_reduce_, when=_multiplies)
+register_derivation(out_of_place, aten.index_reduce_)
+register_derivation(out_of_place, aten.cumprod_.default, reverse=ANY, forward=1)

@@ -55,7 +55,7 @@ class Pullback(NamedTuple):
 DERIVATIONS: dict[Op, Derivation] = {}
 
 
-def register(
+def register_derivation(
     decomposition: Rule | None,
     *ops: Any,
     reverse: float = 0,
@@ -69,10 +69,10 @@ def register(
 
 
 def decomposition(*ops: Any, **limits: Any) -> Callable[[R], R]:
-    """`register` a function that takes the op's own arguments, as a decorator."""
+    """`register_derivation` a function that takes the op's own arguments, as a decorator."""
 
     def decorate(function: R) -> R:
-        register(lambda op, *args, **kwargs: function(*args, **kwargs), *ops, **limits)
+        register_derivation(lambda op, *args, **kwargs: function(*args, **kwargs), *ops, **limits)
         return function
 
     return decorate
@@ -86,7 +86,7 @@ def formula(*ops: Any, **limits: Any) -> Callable[[R], R]:
     """
 
     def decorate(function: R) -> R:
-        register(functools.partial(beside_kernel, function), *ops, **limits)
+        register_derivation(functools.partial(beside_kernel, function), *ops, **limits)
         return function
 
     return decorate

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from layerstack.private import OpOverload
 from layerstack.rules.derivatives import bessel, polynomials
-from layerstack.rules.derivatives.registry import register, widened
+from layerstack.rules.derivatives.registry import register_derivation, widened
 
 # Called as `derivative(order, x)`, or with the degree of a polynomial after `x`.
 Derivative = Callable[..., Tensor]
@@ -76,4 +76,4 @@ def special_function(op: OpOverload, x: Tensor, *degree: Any) -> Tensor:
     return _apply(op, 0, *torch.broadcast_tensors(pair[0], pair[1].detach()))
 
 
-register(special_function, *DERIVATIVES)
+register_derivation(special_function, *DERIVATIVES)

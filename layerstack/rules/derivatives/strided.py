@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Args, Op
-from layerstack.rules.derivatives.registry import ANY, DERIVATIONS, decomposition, register
+from layerstack.rules.derivatives.registry import (
+    ANY,
+    DERIVATIONS,
+    decomposition,
+    register_derivation,
+)
 from layerstack.rules.registry import Rule
 from layerstack.rules.views import view_then_copy
 
@@ -68,7 +73,7 @@ def random_slopes(
 
 
 # Its forward formula takes a view that a strided tangent does not have.
-register(view_then_copy, aten.view_copy.default, reverse=ANY)
+register_derivation(view_then_copy, aten.view_copy.default, reverse=ANY)
 
 
 def differentiable_form(op: Op, args: Args) -> Rule | None:

@@ -208,7 +208,7 @@ def batch_layer_norm_backward(
 
 
 def _sum_except(x: Tensor, dim: int) -> Tensor:
-    others = [each for each in range(x.ndim) if each != dim]
+    others = [each for each in range(x.ndim) if each != dim % x.ndim]
     return x.sum(others, keepdim=True) if others else x
 
 
