@@ -1,11 +1,8 @@
 """The layer around code that only some lanes should run: a branch, or one turn of a loop.
 
-NOTE [Donors]
-All lanes run the code, since the layers around it keep one batch size, and the results of those
-that should not are thrown away afterwards. That alone is not enough: on their values the code may
-raise, and a NaN survives being multiplied by a zero cotangent. So those lanes never see their own
-values. Each tensor from outside, be it an operand or captured, is replaced on first use by a
-*stand-in*, in which they hold a detached copy from a *donor*, a lane that does run the code.
+All lanes run the code, since the layers around it keep one batch size. Each tensor from outside, be
+it an operand or captured, is replaced on first use by a *stand-in*, in which the lanes that should
+not run the code hold a donor's values. See NOTE [Donors].
 
 A view of such a tensor counts as from outside too. A write to either is made on a copy of its
 stand-in, and then stored in the tensor itself for the lanes that run the code, so every alias
@@ -23,12 +20,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.aliases import AliasTable
-from layerstack.core.interpreter import (
-    CustomInterpreterMeta,
-    Interpreter,
-    RandomnessType,
-    Traits,
-)
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, RandomnessType, Traits
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
@@ -38,7 +30,8 @@ from layerstack.functions.protocol import CallResult, FunctionCall, process_call
 from layerstack.interpreters.vmap.axes import axis_of
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
-from layerstack.interpreters.vmap.layer import lanes_of, vmap_state
+from layerstack.interpreters.vmap.divergence import donated, donor_of, mask_lanes
+from layerstack.interpreters.vmap.state import lanes_of, vmap_state
 from layerstack.rules.batched import Batched
 
 T = TypeVar("T")
@@ -52,18 +45,18 @@ class Fork:
 
     @cached_property
     def _donor(self) -> Tensor:
-        return self._lanes.value.byte().argmax(0, keepdim=True)
+        return donor_of(self._lanes.value)
 
     def stand_in(self, x: Tensor) -> Tensor:
         """From user code on the top layer, replace the other lanes. See NOTE [Donors]."""
         if not self._concerns(x):
             return x
-        donated = self._donated(self.layers, x.detach())
-        for tensor in (self.mask, donated):  # Made beneath any enclosing branch, but part of it.
+        substitute = self._donated(self.layers, x.detach())
+        for tensor in (self.mask, substitute):  # Enclosing branches did not see these being made.
             for layer in self.layers:
                 if isinstance(layer.token.state, Branch):
                     layer.token.state.inside.note(tensor, False)
-        return torch.where(self.mask.to(x.device), x, donated)
+        return mask_lanes(self.mask, x, substitute)
 
     def _concerns(self, x: Tensor) -> bool:
         """Whether each lane has its own value of `x`, or will have its own gradient."""
@@ -93,7 +86,7 @@ class Fork:
         value, dim = lanes.value, lanes.dim
         if rest:
             return batch(Batched(below(lambda: self._donated(rest, value)), dim), layer.token)
-        return below(lambda: value.index_select(dim, self._donor.to(value.device)).squeeze(dim))
+        return below(lambda: donated(self._donor, value, dim))
 
 
 class ActiveLanes:
@@ -188,7 +181,8 @@ def unwrap(layer: Interpreter, tensor: Tensor) -> Tensor:
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    branch, below = layer.token.state, layer.below
+    branch: Branch = layer.token.state
+    below = layer.below
 
     def value_of(tensor: Tensor) -> Tensor:
         return under(below, unwrap, layer, tensor) if branch.needs_stand_in(tensor) else tensor
@@ -211,7 +205,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     elif op.is_view and not branch.is_inside(args[0]):
         return _view_outside(layer, op, args, kwargs)
     results = send_to_next(layer, op, args, kwargs)
-    if op.namespace != NAMESPACE or op.name != "axis_index":  # That one needs a stand-in.
+    if op.namespace != NAMESPACE or op.name != "axis_index":  # An index needs a donor's value too.
         may_write = not op.is_view or branch.may_write(args[0])
         for result in tensors_in(results):
             if not branch.is_inside(result):
@@ -220,7 +214,8 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _view_outside(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    branch, base = layer.token.state, args[0]
+    branch: Branch = layer.token.state
+    base = args[0]
     views = layer.below.handlers.process(layer.below, op, args, kwargs)
     # A detached tensor may become a leaf with a gradient of its own.
     if op.name != "detach" and not any(True for _ in tensors_in((args[1:], kwargs))):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from layerstack.control.branch import ActiveLanes
 from layerstack.control.signatures import Flat, Leaves
+from layerstack.interpreters.vmap.divergence import merge
 
 # Gives a Python bool, or a 0-d boolean tensor.
 Test = Callable[..., Any]
@@ -27,7 +28,7 @@ def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leave
     if not takers.exist():
         return others.run("cond", lambda: false_fn(*operands), are_all=True)
     if_true = takers.run("cond", lambda: true_fn(*operands), are_all=False)
-    return select(pred, if_true, others.run("cond", lambda: false_fn(*operands), are_all=False))
+    return merge(pred, if_true, others.run("cond", lambda: false_fn(*operands), are_all=False))
 
 
 def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
@@ -48,7 +49,7 @@ def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
             break
         are_all = are_all and not (takers.forks and ActiveLanes(~going).exist())
         carry, goes_on = takers.run("while_loop", functools.partial(turn, carry), are_all)
-        results = carry if are_all else select(going, carry, results)
+        results = carry if are_all else merge(going, carry, results)
         going = going & goes_on if takers.forks else goes_on
     return results
 
@@ -66,14 +67,3 @@ def scan(
         carry, ys = step(carry, [each[i] for each in slices])
         rows.append([y if isinstance(y, Tensor) else torch.tensor(y) for y in ys])
     return carry, [torch.stack(column) for column in zip(*rows, strict=True)]
-
-
-def select(pred: Tensor, if_true: Sequence[Any], if_false: Sequence[Any]) -> Leaves:
-    return [_select(pred, a, b) for a, b in zip(if_true, if_false, strict=True)]
-
-
-def _select(pred: Tensor, a: Any, b: Any) -> Any:
-    like = next((x for x in (a, b) if isinstance(x, Tensor)), None)
-    if a is b or (like is None and a == b):
-        return a
-    return torch.where(pred if like is None else pred.to(like.device), a, b)

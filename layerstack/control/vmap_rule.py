@@ -6,10 +6,9 @@ for any of them, and the others take a donor's values as in NOTE [Donors].
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from layerstack import private
@@ -21,7 +20,8 @@ from layerstack.control.tapes import DRAWS, Tape, spread
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import run_on
 from layerstack.interpreters.vmap.batched_tensor import batch
-from layerstack.interpreters.vmap.layer import lanes_of, meta_of, vmap_state
+from layerstack.interpreters.vmap.divergence import donated, donor_of, mask_lanes, merge
+from layerstack.interpreters.vmap.state import lanes_of, meta_of, vmap_state
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms.lanes import VmapCall
 
@@ -98,7 +98,7 @@ def _cond(lanes: Lanes, construct: Cond, operands: Tensors, mapped: set[int]) ->
             lambda: lanes.expanded([outline.zeros() for outline in tape.outlines], outputs),
         )
 
-    return _select(pred, taken(if_true, pred), taken(if_false, ~pred)), outputs
+    return merge(pred, taken(if_true, pred), taken(if_false, ~pred)), outputs
 
 
 def _while(lanes: Lanes, construct: While, operands: Tensors, mapped: set[int]) -> Lowered:
@@ -119,7 +119,7 @@ def _while(lanes: Lanes, construct: While, operands: Tensors, mapped: set[int]) 
         values = _stand_ins(going, [*state, *constants], inputs)
         after = lanes.run(body, values, inputs, outputs)
         (goes_on,) = lanes.run(test, [*after, *values[count:]], inputs, {0})
-        return [going & goes_on, *_select(going, after, state)]
+        return [going & goes_on, *merge(going, after, state)]
 
     (going,) = lanes.run(test, [*carry, *constants], inputs, {0})
     return constructs.while_loop(lambda going, *_: going.any(), turn, [going, *carry])[1:], outputs
@@ -142,16 +142,8 @@ def _scan(lanes: Lanes, construct: Scan, operands: Tensors, mapped: set[int]) ->
 
 
 def _stand_ins(mask: Tensor, values: Tensors, mapped: Collection[int]) -> Leaves:
-    donor = mask.byte().argmax(0, keepdim=True)
+    donor = donor_of(mask)
     return [
-        _where(mask, x, x.detach().index_select(0, donor.to(x.device))) if i in mapped else x
+        mask_lanes(mask, x, donated(donor, x.detach())) if i in mapped else x
         for i, x in enumerate(values)
     ]
-
-
-def _select(mask: Tensor, if_true: Sequence[Tensor], if_false: Sequence[Tensor]) -> Leaves:
-    return [_where(mask, a, b) for a, b in zip(if_true, if_false, strict=True)]
-
-
-def _where(mask: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(mask.to(a.device).view(mask.shape[0], *[1] * (a.ndim - 1)), a, b)

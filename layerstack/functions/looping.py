@@ -12,13 +12,7 @@ from layerstack.core.interpreter import Interpreter, RandomnessType, Token
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves
 from layerstack.core.stack import current_stack
 from layerstack.core.wrapper import owns
-from layerstack.errors import (
-    EscapedTensorError,
-    LoopWarning,
-    RandomnessError,
-    SharedWriteError,
-    warn,
-)
+from layerstack.errors import EscapedTensorError, SharedWriteError
 from layerstack.functions.opaque import Opaque, sealed
 from layerstack.functions.protocol import (
     CallResult,
@@ -28,8 +22,8 @@ from layerstack.functions.protocol import (
     unwrapped,
     unwrapping,
 )
-from layerstack.interpreters.vmap.layer import meta_of, vmap_state
-from layerstack.interpreters.vmap.reruns import Rerun, Rewinds
+from layerstack.interpreters.vmap.reruns import Draws, Rewinds, draw_refusal
+from layerstack.interpreters.vmap.state import meta_of, warn_of_loop
 from layerstack.rules.batched import Batched
 from layerstack.rules.loop import stack_lanes
 
@@ -46,13 +40,7 @@ def lane_by_lane(
 ) -> CallResult:
     """Return the outcome of a call on `Batched` operands, with `Batched` results."""
     size, rewinds = meta_of(layer).batch_size, Rewinds()
-    if call.name not in vmap_state(layer).looped:
-        vmap_state(layer).looped.add(call.name)
-        warn(
-            f"{call.name} has no batching rule and its code cannot be batched, so vmap runs it "
-            "once for each example. The result is right, but slow; a vmap staticmethod can help.",
-            LoopWarning,
-        )
+    warn_of_loop(layer, call.name, "and its code cannot be batched", "a vmap staticmethod can help")
     # In an empty batch, one made-up lane shows the shapes of the results.
     runs = [_run_lane(layer, call, operands, needs, i, rewinds) for i in range(size or 1)]
     first = runs[0]
@@ -105,7 +93,7 @@ def _run_lane(
     number: int,
     rewinds: Rewinds,
 ) -> CallResult:
-    meta, draws = meta_of(layer), Rerun(rewinds, (), may_split=False, is_group=False)
+    meta, draws = meta_of(layer), Draws(rewinds)
 
     def pick(x: Batched) -> Tensor:
         return x.value.select(x.dim, number) if meta.batch_size else x.value.new_zeros(x.shape)
@@ -115,13 +103,9 @@ def _run_lane(
 
     def check(_: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
         if op.is_random and meta.randomness is RandomnessType.ERROR:
-            raise RandomnessError(
-                f'vmap cannot run the random op {op} with randomness="error".',
-                "Nothing says that the examples may each draw their own numbers.",
-                'Pass randomness="different" to vmap.',
-            )
-        if op.is_random:
-            draws.note_draw(meta.randomness, op, args, kwargs)
+            raise draw_refusal(op, meta.randomness)
+        if op.is_random and meta.randomness is RandomnessType.SAME:
+            draws.note(op, args, kwargs)
 
     inputs = [pick(x) if isinstance(x, Batched) else x for x in operands]
     lane = Lane(layer.token, number)

@@ -18,11 +18,13 @@ from layerstack.core.keys import LocalKeys
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import memory_of
 from layerstack.errors import LoopWarning, warn
-from layerstack.interpreters.vmap.layer import meta_of
+from layerstack.interpreters.vmap.divergence import Unwind, group_by_outcome, mask_lanes, merge
 from layerstack.interpreters.vmap.queries import is_mapped_number
+from layerstack.interpreters.vmap.state import meta_of
 from layerstack.ordinary.autograd.flags import make_leaf
 from layerstack.ordinary.autograd.levels import value_of
 from layerstack.ordinary.moving_numbers import constant, unrecorded
@@ -63,14 +65,6 @@ _RESPELT: dict[str, Callable[..., Any]] = {
 }
 
 
-class _Unanswered(BaseException):
-    """The call reads a number that it has not been given yet."""
-
-
-class _Unsuited(BaseException):
-    """Running the call several times would not give each lane what it gets in a loop."""
-
-
 def once_per_value(func: Any, args: Args, kwargs: Kwargs) -> Any:
     numbers = [t for t in tensors_in((args, kwargs)) if is_mapped_number(t)]
     name = getattr(func, "__name__", "")
@@ -83,9 +77,8 @@ def once_per_value(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if result is not NotImplemented:
             return result
     writes = bool(args) and (name.endswith("_") or kwargs.get("inplace", False))
-    try:
-        result = _Cases(func, args, kwargs, numbers, writes).run({}, None)
-    except _Unsuited:
+    result = _Cases(func, args, kwargs, numbers, writes).run({}, None)
+    if result is NotImplemented:
         return NotImplemented
     warn(
         f"{name} has no batching rule for a number that differs between examples, so vmap runs "
@@ -107,19 +100,23 @@ class _Cases:
         self._may_draw = RandomnessType.SAME not in modes
 
     def run(self, answers: dict[int, Any], lanes: Tensor | None) -> Any:
+        """Return NotImplemented if several runs would not give each lane what a loop does."""
         try:
             return self._attempt(answers, lanes)
-        except _Unanswered as read:
-            number = read.args[0]
-        result = None
+        except Unwind as signal:  # It read a number, or ran an op that must not be repeated.
+            if signal.target is self:
+                return NotImplemented
+            number: Any = signal.target
+            if id(number) not in self._numbers:
+                raise
+        result = NotImplemented
         for value in _distinct(constant(number), lanes):
             has_it = number == value if value == value else number.isnan()
-            part = self.run(
-                {**answers, id(number): value}, has_it if lanes is None else has_it & lanes
-            )
-            result = part if result is None else _choose(has_it, part, result)
-        if result is None:
-            raise _Unsuited
+            chosen = has_it if lanes is None else has_it & lanes
+            part = self.run({**answers, id(number): value}, chosen)
+            result = part if result is NotImplemented else _choose(has_it, part, result)
+            if result is NotImplemented:
+                break
         return result
 
     def _attempt(self, answers: dict[int, Any], lanes: Tensor | None) -> Any:
@@ -127,16 +124,16 @@ class _Cases:
             if op.overload in _READS and id(args[0]) in answers:
                 return answers[id(args[0])]
             if op.overload in _READS and id(args[0]) in self._numbers:
-                raise _Unanswered(args[0])
+                raise Unwind(args[0])
             if (op.is_random and not self._may_draw) or "running_mean" in op.parameters:
-                raise _Unsuited
+                raise Unwind(self)
             return layer.handlers.process(layer, op, args, kwargs)
 
         def shielded(tensor: Tensor) -> Tensor:
             # Another lane's number may give an infinite slope, and zero times that is NaN.
             if lanes is None or id(tensor) in self._numbers or not tensor.is_floating_point():
                 return tensor
-            return torch.where(lanes, tensor, tensor.detach())
+            return mask_lanes(lanes, tensor, tensor.detach())
 
         args, kwargs = map_tensors(shielded, (list(self._args), self._kwargs))
         if self._writes:
@@ -146,20 +143,20 @@ class _Cases:
         result = swap_mode(
             Front(layer, process), LocalKeys.current, lambda: self._func(*args, **kwargs)
         )
-        parts = result if isinstance(result, tuple | list) else [result]
-        if not all(isinstance(t, Tensor) and memory_of(t) not in inputs for t in parts):
-            raise _Unsuited  # A view, or a Python value.
-        return result
+        is_new = all(isinstance(t, Tensor) and memory_of(t) not in inputs for t in _parts(result))
+        return result if is_new else NotImplemented  # A view or a Python value cannot be merged.
 
 
-def _choose(condition: Tensor, this: Any, other: Any) -> Any:
-    if isinstance(this, Tensor):
-        if (this.shape, this.dtype) != (other.shape, other.dtype):
-            raise _Unsuited
-        return torch.where(condition, this, other)
-    if len(this) != len(other):
-        raise _Unsuited
-    return type(this)([_choose(condition, a, b) for a, b in zip(this, other, strict=True)])
+def _parts(result: Any) -> Args:
+    return result if isinstance(result, tuple | list) else [result]
+
+
+def _choose(mask: Tensor, this: Any, other: Any) -> Any:
+    ours, theirs = _parts(this), _parts(other)
+    if this is NotImplemented or [*map(ShapeDtype.of, ours)] != [*map(ShapeDtype.of, theirs)]:
+        return NotImplemented
+    merged = merge(mask, ours, theirs)
+    return merged[0] if isinstance(this, Tensor) else type(this)(merged)
 
 
 def _distinct(number: Tensor, lanes: Tensor | None) -> list[Any]:
@@ -169,7 +166,7 @@ def _distinct(number: Tensor, lanes: Tensor | None) -> list[Any]:
     else:  # The two differ just where a lane is not chosen.
         low, high = (_of_all_lanes(number.masked_fill(~lanes, fill)) for fill in (0, 1))
         values = [a for a, b in zip(low, high, strict=True) if repr(a) == repr(b)]
-    return list({repr(value): value for value in values}.values())
+    return [values[group[0]] for group in group_by_outcome(values)]
 
 
 def _of_all_lanes(tensor: Tensor) -> list[Any]:

@@ -18,8 +18,10 @@ from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.axes import Axis, named_layer
 from layerstack.interpreters.vmap.batched_tensor import batch
-from layerstack.interpreters.vmap.layer import check_handled_errors, lanes_of, vmap_state
-from layerstack.interpreters.vmap.reruns import Rerun, Rewinds, Split
+from layerstack.interpreters.vmap.divergence import Unwind, group_by_outcome
+from layerstack.interpreters.vmap.failures import check_handled_errors
+from layerstack.interpreters.vmap.reruns import Draws, Rerun, Rewinds
+from layerstack.interpreters.vmap.state import lanes_of, vmap_state
 from layerstack.interpreters.vmap.writes_once import WritesOnce
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
@@ -102,7 +104,7 @@ class VmapCall:
         if self.may_split or self.chunk_size is not None:
             mapped = [x.value for x in inputs if isinstance(x, Batched)]
             rerun = vmap_state(layer).rerun = Rerun(
-                self.rewinds, mapped, self.may_split, is_group, self.once
+                Draws(self.rewinds), mapped, self.may_split, is_group, self.once
             )
 
         def body(layer: Interpreter) -> Results:
@@ -120,18 +122,15 @@ class VmapCall:
             results = seat(layer, body)
         except BaseException as error:
             # TorchScript turns the signal into an error of its own.
-            if rerun is None or rerun.outcomes is None or not isinstance(error, Split | Exception):
+            if rerun is None or rerun.outcomes is None or not isinstance(error, Unwind | Exception):
                 raise
         finally:
             vmap_state(layer).failures.clear()  # Their tracebacks refer to the layer.
             if rerun is not None:
-                rerun.finish()
+                rerun.draws.finish()
         if rerun is None or (outcomes := rerun.outcomes) is None:
             return results
-        groups: dict[str, list[int]] = {}
-        for lane, outcome in enumerate(outcomes.tolist()):
-            groups.setdefault(repr(outcome), []).append(lane)
-        return list(groups.values())
+        return group_by_outcome(outcomes.tolist())
 
     def _new_layer(self, size: int, start: int, group: list[int] | None) -> Interpreter:
         if self.axis is None:

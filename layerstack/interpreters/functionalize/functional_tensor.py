@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.interpreter import FunctionalizeInterpreterMeta, Interpreter, Token
 from layerstack.core.modes import run_with_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.shape_dtype import extent
@@ -122,12 +122,16 @@ def wrap_native(
 storage_of = memory_of
 
 
+def keeps_views(layer: Interpreter) -> bool:
+    assert isinstance(layer.meta, FunctionalizeInterpreterMeta)
+    return layer.meta.add_back_views
+
+
 def natively(layer: Interpreter, fn: Callable[[], T]) -> T:
     """Run `fn` on native functional tensors. The pure ops that torch makes of it go below."""
-    meta: Any = layer.meta
     before = private.reapplies_views()
     try:
-        private.set_reapply_views(meta.add_back_views)
+        private.set_reapply_views(keeps_views(layer))
         return run_with_own_keys(layer, fn, _send_values)
     finally:
         private.set_reapply_views(before)

@@ -19,19 +19,14 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_of, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import (
-    is_recorded,
-    memory_of,
-    owns,
-    value_in,
-    wrap_views,
-)
+from layerstack.core.wrapper import is_recorded, memory_of, owns, value_in, wrap_views
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.functionalize.functional_tensor import (
     Detachment,
     FunctionalTensor,
     Memory,
+    keeps_views,
     make_functional,
     natively,
     wrap_native,
@@ -102,14 +97,22 @@ def _fill(source: Tensor, value: Tensor) -> None:
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if op.is_composite and op is not _TRUTH:  # Opened, it reads a value where a truth would do.
+    if not op.is_pure:
+        return _process_impure(layer, op, args, kwargs)
+    _write_back_reached(layer, (args, kwargs))
+    return send_to_next(layer, op, args, kwargs)
+
+
+def _process_impure(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op that is composite, takes a view or writes."""
+    # `is_nonzero` decomposes to `item()`, on which lanes must agree exactly. Kept whole, they need
+    # agree only on true or false.
+    if op.is_composite and op is not _TRUTH:
         return under(layer, op.run_composite, *args, **kwargs)
     if op.writes and op.name.startswith("_foreach_") and _has_overlap(op, args, kwargs):
         entry_by_entry = plan_for(op)[0].fn
         return under(layer, entry_by_entry, op.overload, *args, **kwargs)
-    aliased = _arguments_reached_from_outside(layer, args, kwargs)
-    for memory in aliased:
-        _write_back(layer, memory)
+    aliased = _write_back_reached(layer, (args, kwargs))
     if op.is_inplace_view and owns(layer, args[0]):
         return _reshape(layer, op, args, kwargs)
     if op.is_view and owns(layer, args[0]):
@@ -145,8 +148,7 @@ def unwrap(layer: Interpreter, tensor: Tensor) -> Tensor:
 
 
 def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
-    for memory in _arguments_reached_from_outside(layer, (tensor,), {}):
-        _write_back(layer, memory)
+    _write_back_reached(layer, tensor)
     return unwrap(layer, tensor)
 
 
@@ -197,8 +199,7 @@ def _view(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     source = args[0]
     detached = Detachment() if op.name == "detach" else source.detached
     source.memory.has_views = True
-    meta: Any = layer.meta
-    is_moved = not meta.add_back_views or _has_other_strides(layer, source)
+    is_moved = not keeps_views(layer) or _has_other_strides(layer, source)
     layouts = iter(plain_layouts(op, args, kwargs) if is_moved else ())
     if op.name == "as_strided":
         views = _window(layer, op, *op.unbind(op.bind(args, kwargs))[0])
@@ -241,7 +242,7 @@ def _window(
 
 
 def _reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
-    target, arguments = args[0], layer.token.state
+    target, arguments = args[0], functionalize_state(layer)
     if op.name == "detach_" and target.memory.source is None and not target.memory.has_views:
         # It starts a history of its own. `torch.tensor` ends with this call.
         value = layer.below.process(aten.detach.default, (target.value,))
@@ -358,9 +359,13 @@ def _may_be_saved(args: Args) -> bool:
     return torch.is_grad_enabled() and any(map(is_recorded, tensors_in(args)))
 
 
-def _arguments_reached_from_outside(layer: Interpreter, args: Args, kwargs: Kwargs) -> list[Memory]:
-    outside = [t for t in tensors_in((args, kwargs)) if not owns(layer, t)]
-    return functionalize_state(layer).arguments_behind(outside) if outside else []
+def _write_back_reached(layer: Interpreter, operands: Any) -> list[Memory]:
+    """Update and return the arguments whose memory a captured operand shows too."""
+    outside = [t for t in tensors_in(operands) if not owns(layer, t)]
+    reached = functionalize_state(layer).arguments_behind(outside) if outside else []
+    for memory in reached:
+        _write_back(layer, memory)
+    return reached
 
 
 def _write_back(layer: Interpreter, memory: Memory) -> None:

@@ -18,6 +18,7 @@ from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE, collectives
 from layerstack.interpreters.vmap.ranks import summing_dtype
 from layerstack.interpreters.vmap.shards import Shard
+from layerstack.interpreters.vmap.state import VmapState, lanes_of, meta_of
 from layerstack.rules.batched import Batched, lanes_first
 
 
@@ -36,7 +37,7 @@ class Axis:
     partial: str | None = None
 
 
-class NamedState(vmap.VmapState):
+class NamedState(VmapState):
     __slots__ = ("axis",)
     axis: Axis
 
@@ -55,16 +56,17 @@ def axis_of(layer: Interpreter) -> Axis | None:
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    axis: Axis = layer.token.state.axis
+    state: NamedState = layer.token.state
+    axis = state.axis
     if op.namespace == NAMESPACE and op.name in _ANSWERS and args[-1] == axis.name:
         operands = [
-            under(layer, vmap.lanes_of, layer, x) if isinstance(x, Tensor) else x for x in args[:-1]
+            under(layer, lanes_of, layer, x) if isinstance(x, Tensor) else x for x in args[:-1]
         ]
-        size = vmap.meta_of(layer).batch_size
+        size = meta_of(layer).batch_size
         result = under(layer.below, _ANSWERS[op.name], axis, size, *operands)
         if isinstance(result, Batched):
             return batch(result, layer.token)
-        layer.token.state.fresh.note_results(op, args, kwargs, result)
+        state.fresh.note_results(op, args, kwargs, result)
         return result
     if op.is_random and axis.shard is not None:
         generator = op.bind(args, kwargs).get("generator")

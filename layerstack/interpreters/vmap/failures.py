@@ -1,4 +1,4 @@
-"""Errors that a mapped function catches.
+"""Errors that pass through a Vmap layer, and those of them that the mapped function catches.
 
 An op that fails for one lane raises for all, and so sends all of them into the handler. That is
 what a loop does only if every lane fails. So if the function returns, the op is tried on each lane.
@@ -6,15 +6,25 @@ what a loop does only if every lane fails. So if the function returns, the op is
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, op_of
+from layerstack.core.stack import run_on
 from layerstack.core.wrapper import innermost
-from layerstack.errors import DivergenceError, Refusal, was_caught_outside
+from layerstack.errors import (
+    DivergenceError,
+    RandomnessError,
+    Refusal,
+    SharedWriteError,
+    was_caught_outside,
+)
+from layerstack.interpreters.vmap.state import meta_of, operands_of, vmap_state
 from layerstack.rules.batched import Batched, agreed
 
 aten = torch.ops.aten
@@ -22,7 +32,7 @@ aten = torch.ops.aten
 CHECKS = {op_of(aten._is_all_true.default): False, op_of(aten._is_any_true.default): True}
 
 
-def may_depend_on_values(error: Exception | None) -> bool:
+def _may_depend_on_values(error: Exception | None) -> bool:
     """Checkpointing stops a recomputation with an exception, which is no failure."""
     is_signal = type(error).__module__ == "torch.utils.checkpoint"
     return not is_signal and not isinstance(error, Refusal | torch.OutOfMemoryError)
@@ -69,11 +79,43 @@ class Failure(NamedTuple):
         return self.op in CHECKS and bool(result) is CHECKS[self.op]
 
 
-def _value(x: Batched) -> Tensor:
-    return x.value
-
-
 def _versions(operands: Any) -> list[int]:
     with private.no_torch_function():
-        tensors = leaves_in(Tensor, map_leaves(Batched, _value, operands))
+        tensors = leaves_in(Tensor, map_leaves(Batched, lambda x: x.value, operands))
         return [private.version_of(innermost(t)) for t in tensors]
+
+
+def note_error(
+    layer: Interpreter, error: Exception | None, op: Op, args: Args, kwargs: Kwargs
+) -> None:
+    """Note that an op has raised, or with no `error`, that torch will raise after this check."""
+    if isinstance(error, DivergenceError):
+        claim(layer, error)
+    elif isinstance(error, SharedWriteError | RandomnessError):
+        error.refused_by = error.refused_by or layer.token
+    elif not op.is_view and _may_depend_on_values(error):
+        failures = vmap_state(layer).failures
+        # A composite op fails because one of its parts did, which has been noted.
+        if error is None or not failures or failures[-1].error is not error:
+            operands, options, batched = operands_of(layer, op, args, kwargs)
+            if batched:
+                failures.append(Failure.of(error, op, operands, options))
+
+
+def check_handled_errors(layer: Interpreter) -> None:
+    """The function has returned, so it caught each failure, even in lanes that had none."""
+    try:
+        for failure in vmap_state(layer).failures:
+            run_on(layer.below, functools.partial(failure.check, meta_of(layer).batch_size))
+    except DivergenceError as error:
+        claim(layer, error)
+        raise
+
+
+def claim(layer: Interpreter, error: DivergenceError) -> None:
+    """If it was this layer's lanes that disagreed, let its vmap split them."""
+    outcomes, error.outcomes = error.outcomes, None
+    error.refused_by = error.refused_by or layer.token
+    if outcomes is not None and (rerun := vmap_state(layer).rerun):
+        run_on(layer.below, rerun.check_loans)
+        rerun.split(outcomes, error)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from layerstack import private
 from layerstack.core.aliases import AliasTable, annotate, is_promoted, notes_of
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import Interpreter, VmapInterpreterMeta
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.shape_dtype import extent
@@ -225,12 +225,12 @@ class FreshTensors:
             annotate(tensor).stand_in = stand_in
             tensor.__class__ = _PROMOTED_CLASSES.get(type(tensor), type(tensor))
 
-    def promote(self, layer: Interpreter, tensor: Tensor, batch_size: int) -> None:
+    def promote(self, layer: Interpreter, tensor: Tensor) -> None:
         base = self.base_of(tensor)
         shared = base.tensor()
 
         def copy_for_each_lane() -> Batched:
-            lanes = with_separate_lanes(Batched(shared.expand(batch_size, *shared.shape)))
+            lanes = with_separate_lanes(_expanded(layer, shared))
             if shared.requires_grad and shared.is_leaf:
                 return Batched(run_on(layer.below, lambda: lanes.value.detach().requires_grad_()))
             return lanes
@@ -246,13 +246,13 @@ class FreshTensors:
             if origin is self._origins.get(id(origin.tensor())):
                 self._note(origin)
 
-    def separate(self, layer: Interpreter, tensor: Tensor, batch_size: int) -> Tensor:
+    def separate(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         """Give a local tensor a stand-in, which can carry autograd state for each lane."""
         if tensor not in self:
-            lanes = under(layer.below, lambda: Batched(tensor.expand(batch_size, *tensor.shape)))
+            lanes = under(layer.below, _expanded, layer, tensor)
             self.set_stand_in(tensor, batch(lanes, layer.token))
         elif self.base_of(tensor).stand_in is None:
-            self.promote(layer, tensor, batch_size)
+            self.promote(layer, tensor)
         return self.current(layer, tensor)
 
     def current(self, layer: Interpreter, tensor: Tensor) -> Tensor:
@@ -269,6 +269,11 @@ class FreshTensors:
             result = view.stand_in = with_grad_modes(True, True, take)
         stand_in: Tensor = result
         return stand_in
+
+
+def _expanded(layer: Interpreter, tensor: Tensor) -> Batched:
+    assert isinstance(layer.meta, VmapInterpreterMeta)
+    return Batched(tensor.expand(layer.meta.batch_size, *tensor.shape))
 
 
 def _level(stand_in: Wrapper | None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,29 +15,19 @@ from layerstack.core.generators import default_generator, default_generators
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import memory_of
-from layerstack.errors import DivergenceError, UnsupportedError
+from layerstack.errors import DivergenceError, RandomnessError, UnsupportedError
+from layerstack.interpreters.vmap.divergence import Unwind
 from layerstack.interpreters.vmap.writes_once import Write, WritesOnce
 
 # Each generator that a run drew from, and how to put it back where that run found it.
 Rewinds = dict[object, tuple[torch.Generator | torch.device, Callable[[], Any]]]
 
 
-class Split(BaseException):
-    """Unwinds to the vmap whose lanes disagree. No `except Exception` of the user's stops it."""
+class Draws:
+    """Has one run draw the numbers that the first did. All the runs share `rewinds`."""
 
-
-class Rerun:
-    """Watches one run. All the runs of a vmap share `rewinds`."""
-
-    def __init__(
-        self,
-        rewinds: Rewinds,
-        arguments: Sequence[Tensor],
-        may_split: bool,
-        is_group: bool,
-        once: WritesOnce | None = None,
-    ) -> None:
-        self._rewinds, self.once = rewinds, once
+    def __init__(self, rewinds: Rewinds) -> None:
+        self._rewinds = rewinds
         # A generator is rewound now, and not at its first draw: the function may fork it by then.
         self._resumes = {key: _saved_state(source) for key, (source, _) in rewinds.items()}
         for _, rewind in rewinds.values():
@@ -44,19 +35,8 @@ class Rerun:
         self._starts: dict[object, Callable[[], Any]] = {
             private.generator_id(g): _saved_state(g) for g in default_generators()
         }
-        self._arguments = arguments
-        self._may_split, self._is_group = may_split, is_group
-        self._effect: str | None = None
-        # What each lane got, once they have disagreed. The run is dropped then, however it ends.
-        self.outcomes: Tensor | None = None
-        self._old_grads: dict[int, tuple[Tensor, Tensor | None]] = {}
-        self._loans: list[Write] = []
 
-    def note_draw(self, randomness: RandomnessType, op: Op, args: Args, kwargs: Kwargs) -> None:
-        if randomness is RandomnessType.DIFFERENT:
-            if not op.has_zero_dropout(args, kwargs):
-                self._effect = self._effect or f"{op} has drawn numbers that a rerun would not"
-            return
+    def note(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         named = op.bind(args, kwargs)
         device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
         device = _with_index(device)
@@ -73,11 +53,43 @@ class Rerun:
         for resume in self._resumes.values():
             resume()
 
+
+def draw_refusal(op: Op, randomness: RandomnessType) -> RandomnessError:
+    return RandomnessError(
+        f'vmap cannot run the random op {op} with randomness="{randomness.value}".',
+        "Nothing says that the examples may each draw their own numbers.",
+        'Pass randomness="different" to vmap.',
+    )
+
+
+@dataclass(eq=False)
+class Rerun:
+    """Watches one run of a vmap's function for what another run could not repeat."""
+
+    draws: Draws
+    # The values of the mapped arguments.
+    arguments: Sequence[Tensor]
+    may_split: bool
+    is_group: bool
+    # Set if there are several chunks.
+    once: WritesOnce | None
+    # What each lane got, once they have disagreed. The run is dropped then, however it ends.
+    outcomes: Tensor | None = None
+    _effect: str | None = None
+    _loans: list[Write] = field(default_factory=list)
+    _old_grads: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
+
+    def note_draw(self, randomness: RandomnessType, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if randomness is not RandomnessType.DIFFERENT:
+            self.draws.note(op, args, kwargs)
+        elif not op.has_zero_dropout(args, kwargs):
+            self._effect = self._effect or f"{op} has drawn numbers that a rerun would not"
+
     def arguments_among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Pick the tensors that share memory with a mapped argument."""
-        if not self._may_split:
+        if not self.may_split:
             return []
-        memories = set(map(memory_of, self._arguments))
+        memories = set(map(memory_of, self.arguments))
         return [t for t in tensors if memory_of(t) in memories]
 
     def note_change(self, change: object) -> None:
@@ -99,7 +111,7 @@ class Rerun:
         writer = f"code that calls {method}"
         if self.once is not None:
             self.once.note(writer, tensor, is_loan=True)
-        if self._may_split:
+        if self.may_split:
             self._loans.append(Write.of(writer, tensor, is_loan=True))
 
     def check_loans(self) -> None:
@@ -110,27 +122,27 @@ class Rerun:
 
     def _note_effect(self, writer: object) -> None:
         self._effect = f"{writer} writes an argument or a captured tensor"
-        if self._is_group:
+        if self.is_group:
             raise self._cannot_split("The examples took different paths.")
 
     def note_backward(self, leaves: Iterable[Tensor]) -> None:
         """Outside all layers, keep the `.grad` of leaves, to put back if this run is dropped."""
-        for leaf in leaves if self._may_split else ():
+        for leaf in leaves if self.may_split else ():
             if id(leaf) not in self._old_grads:
                 self._old_grads[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
 
     def split(self, outcomes: Tensor, error: DivergenceError) -> None:
-        if not self._may_split:
+        if not self.may_split:
             return
         if self.outcomes is not None:  # A bare `except` has stopped the first signal.
-            raise Split
+            raise Unwind(self)
         if self._effect:
             raise self._cannot_split(error.cause)
         with private.no_torch_function():
             for leaf, grad in self._old_grads.values():
                 leaf.grad = grad
         self.outcomes = outcomes
-        raise Split
+        raise Unwind(self)
 
     def _cannot_split(self, cause: str) -> DivergenceError:
         return DivergenceError(

@@ -18,7 +18,7 @@ from layerstack.core.wrapper import innermost
 from layerstack.errors import SharedWriteError
 from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.vmap.lane_hooks import has_hook_on_sum, only_lane, with_chosen_lane
-from layerstack.interpreters.vmap.layer import vmap_state
+from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.ordinary.autograd.engine import Pass, run_engine
 from layerstack.ordinary.autograd.flags import holds_state
 from layerstack.ordinary.autograd.gradients import (
@@ -29,11 +29,7 @@ from layerstack.ordinary.autograd.gradients import (
     on_values,
     skips_layer,
 )
-from layerstack.ordinary.autograd.levels import (
-    handling_layer,
-    leaves_under,
-    wrapper_of,
-)
+from layerstack.ordinary.autograd.levels import handling_layer, leaves_under, wrapper_of
 
 
 def _backward(func: Any, tensors: Any, **options: Any) -> None:

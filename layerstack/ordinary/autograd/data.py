@@ -19,7 +19,8 @@ from layerstack.functions.cuts import before_assignment, would_lose_derivative
 from layerstack.interpreters.functionalize.layer import functionalize_state
 from layerstack.interpreters.ties import tensor_behind, ties_of
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
-from layerstack.interpreters.vmap.layer import check_runs_once, vmap_state
+from layerstack.interpreters.vmap.state import vmap_state
+from layerstack.interpreters.vmap.writes import check_runs_once
 from layerstack.ordinary.autograd.levels import (
     handling_layer,
     lay_out_like,

@@ -15,7 +15,6 @@ from layerstack import private
 from layerstack.core.aliases import annotate, is_promoted, notes_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
-from layerstack.core.ops import tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, is_recorded, owns, value_in, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
@@ -23,7 +22,8 @@ from layerstack.functions.context import is_shown_as_differentiated
 from layerstack.interpreters.autodiff.jvp import carries_tangent
 from layerstack.interpreters.autodiff.late_leaves import make_late_leaf
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
-from layerstack.interpreters.vmap.layer import vmap_state
+from layerstack.interpreters.vmap.state import vmap_state
+from layerstack.interpreters.vmap.summed_grads import SumOverLanes
 from layerstack.ordinary.autograd.levels import (
     handling_layer,
     lay_out_like,
@@ -214,50 +214,6 @@ def _assign_grad(func: Any, tensor: Tensor, grad: Tensor | None) -> None:
     elif grad is not None:
         grad = value_of(layer, grad)
     run_on(layer.below, lambda: setattr(value, "grad", grad))
-
-
-class SumOverLanes(Tensor):
-    """The `.grad` of a shared leaf, seen from the vmap that has run a backward pass into it.
-
-    In a loop it would depend on the examples before. It can be reset, as `zero_grad` does.
-    """
-
-    whole: Tensor
-
-    @staticmethod
-    def of(grad: Tensor) -> SumOverLanes:
-        with private.no_torch_function():
-            shape, dtype, device = grad.shape, grad.dtype, grad.device
-            stub: SumOverLanes = private.make_wrapper(
-                SumOverLanes, shape, dtype=dtype, device=device
-            )
-        stub.whole = grad
-        return stub
-
-    __torch_function__ = private.DISABLED_TORCH_FUNCTION
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func in (aten.zero_.default, aten._foreach_zero_.default):
-            for tensor in tensors_in(args):
-                getattr(tensor, "whole", tensor).zero_()
-            return args[0] if func is aten.zero_.default else None
-        return cls._refuse()
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return "vmap[gradient summed over the examples]"
-
-    @staticmethod
-    def _refuse(*args: Any, **kwargs: Any) -> Any:
-        raise SharedWriteError(
-            "vmap cannot use the .grad of a tensor that all examples share.",
-            "backward() has added up the examples' gradients there, so none has its own.",
-            "Use torch.autograd.grad(loss, parameters), or vmap of layerstack.grad.",
-        )
-
-    tolist = numpy = __array__ = data_ptr = _refuse
 
 
 _FACTORIES = ("empty", "zeros", "ones", "rand", "randn", "randint")

@@ -17,7 +17,7 @@ from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.late_leaves import check_recorded
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, lift
 from layerstack.interpreters.vmap.batched_tensor import batch
-from layerstack.interpreters.vmap.layer import vmap_state
+from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.ordinary.autograd.engine import Gradients, LaneRows, Pass, run_engine
 from layerstack.ordinary.autograd.flags import holds_state
 from layerstack.ordinary.autograd.hooks import is_guarded

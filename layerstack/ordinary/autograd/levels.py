@@ -16,7 +16,7 @@ from layerstack.core.stack import run_on, top
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state
-from layerstack.interpreters.vmap.layer import meta_of, vmap_state
+from layerstack.interpreters.vmap.state import meta_of, vmap_state
 from layerstack.rules.batched import Batched
 
 
@@ -56,7 +56,7 @@ def wrapper_of(layer: Interpreter, tensor: Tensor, separate: bool = False) -> Wr
     if layer.traits.has_lanes and not owns(layer, tensor):
         fresh, shared = vmap_state(layer).fresh, tensor
         if separate and fresh.is_local(shared):
-            tensor = layer.run_as_handler(fresh.separate, layer, shared, meta_of(layer).batch_size)
+            tensor = layer.run_as_handler(fresh.separate, layer, shared)
         elif fresh.any_promoted and shared in fresh:
             tensor = layer.run_as_handler(fresh.current, layer, shared)
     return tensor if isinstance(tensor, Wrapper) and tensor.token is layer.token else None
