@@ -51,8 +51,8 @@ from layerstack.functions.protocol import CallResult, FunctionCall
 from layerstack.interpreters.autodiff import grad
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.jvp import tangent_of
+from layerstack.interpreters.autodiff.recording import Recording
 from layerstack.interpreters.autodiff.tracked import autograd_state
-from layerstack.interpreters.autodiff.transposition import Variables, under_grad
 
 T = TypeVar("T")
 _ALIAS = op_of(torch.ops.aten.alias.default)
@@ -99,7 +99,7 @@ class UncutRun:
 
     def __init__(self, name: str, rule: Rule, spares: bool = False, nudges: bool = False) -> None:
         self.name, self.rule, self._spares, self._nudges = name, rule, spares, nudges
-        self.is_running = self._has_read = self._grad_mode = False
+        self.is_running = self.needs_memory = self._has_read = self._grad_mode = False
         self._numbers: list[str] = []
 
     def handlers(self) -> Handlers:
@@ -107,24 +107,29 @@ class UncutRun:
 
     def results(self, tensors: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
         """Run the rule in this grad mode, or return None if it needs a tensor's memory."""
-        return under_grad(lambda _: self.on_top(tensors, seeds, grad_mode), self.handlers())
+        uncut = Recording(
+            lambda _: self.on_top(tensors, seeds, grad_mode), (), handlers=self.handlers()
+        )
+        return None if self.needs_memory else uncut.outputs
 
-    def on_top(self, tensors: Args, seeds: Args, grad_mode: bool) -> list[Any] | None:
-        """Like `results`, from user code under a layer that has this run's handlers."""
+    def on_top(self, tensors: Args, seeds: Args, grad_mode: bool) -> list[Any]:
+        """Run the rule from user code, under a layer that has this run's handlers."""
 
-        def body(variables: Variables) -> list[Any] | None:
-            # The rule may take gradients with respect to what was saved.
-            own = [variables([x])[0] if is_differentiated(x) else x for x in tensors]
-            run = functools.partial(self.rule, own, seeds)
+        def body(own: Args) -> list[Any]:
+            rule = functools.partial(self.rule, own, seeds)
             modes = grad_mode, private.is_fwd_grad_enabled()
             watched = () if self._spares else (tensors, seeds)
-            return attempt(
-                self.name, lambda: with_grad_modes(*modes, run), watched, None, _is_hidden
+            results = attempt(
+                self.name, lambda: with_grad_modes(*modes, rule), watched, None, _is_hidden
             )
+            self.needs_memory = results is None
+            return results or []
 
+        # The rule may take gradients with respect to what was saved.
+        varies = [is_differentiated(x) for x in tensors]
         try:
             self.is_running, self._grad_mode = True, grad_mode
-            return under_grad(body)
+            return Recording(body, tensors, varies).outputs
         finally:
             self.is_running = False
 

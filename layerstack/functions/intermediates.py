@@ -28,7 +28,7 @@ from layerstack.errors import UnsupportedError
 from layerstack.functions.cuts import UncutRun
 from layerstack.functions.opaque import holds_everywhere
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
-from layerstack.interpreters.autodiff.transposition import pairing, pull_back, push_forward
+from layerstack.interpreters.autodiff.recording import Recording
 
 # Given the inputs, runs the user's code again. It returns the intermediates, and a list of the
 # values on the ctx that have no position among the call tensors.
@@ -83,13 +83,13 @@ class Intermediates(FunctionCall):
             for number in loose:
                 if isinstance(number, float | complex):
                     torch.full((), number)  # As an op, so that `loses_numbers` sees it.
-            return [results, list(tensors_in(loose))]
+            return [*results, *tensors_in(loose)]
 
         run = _Undrawn(self.name, rule, spares=True)
-        outcome = run.results(inputs, (), grad_mode=False)
-        if outcome is None or run.loses_numbers(inputs, ()):
+        rerun = run.results(inputs, (), grad_mode=False)
+        if rerun is None or run.loses_numbers(inputs, ()):
             return "NumPy, a kernel, .item() or a branch in forward hides how that varies."
-        results, loose = outcome
+        results, loose = rerun[: len(values)], rerun[len(values) :]
         with private.no_torch_function():
             if any(owns(current_stack()[-1], x) and x.requires_grad for x in loose):
                 return "It is kept in a container, an object or a graph of its own."
@@ -149,28 +149,13 @@ class _ByRepeating:
         count = self.call.input_count
         inputs, values = tensors[:count], tensors[count : len(self.needs)]
         is_forward = direction == "jvp"
-        moving = [
-            i for i in range(count) if (seeds[i] is not None if is_forward else self.needs[i])
-        ]
-        primals = [inputs[i] for i in moving]
-
-        def again(*variables: Tensor) -> list[Tensor | None]:
-            given = dict(zip(moving, variables, strict=True))
-            return self.call.again([given.get(i, x) for i, x in enumerate(inputs)], values)
-
-        if not moving:
+        varies = [x is not None for x in seeds[:count]] if is_forward else self.needs[:count]
+        if not any(varies):
             return [None] * (len(values) + 1 if is_forward else len(self.needs))
+        again = Recording(lambda xs: self.call.again(xs, values), inputs, varies)
         if is_forward:
-            found, tangents = push_forward(again, primals, [seeds[i] for i in moving])
-            each = iter(tangents)
-            return [*(None if y is None else next(each) for y in found), None]
-
-        def total(*variables: Tensor) -> Tensor:
-            paired = pairing(again(*variables), seeds[:-1])
-            return primals[0].new_zeros(()) if paired is None else paired
-
-        grads = dict(zip(moving, pull_back(total, primals), strict=True))
-        return [grads.get(i) for i in range(len(self.needs))]
+            return [*again.linearized()(seeds[:count]), None]
+        return [*again.pull_back(seeds, False, torch.is_grad_enabled()), *[None] * len(values)]
 
     def fingerprint(self) -> Hashable:
         return id(self.call), self.needs

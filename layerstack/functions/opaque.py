@@ -124,6 +124,8 @@ def sealed(name: str, reason: str, rule: Rule, tensors: Args, seeds: Args) -> li
 
 @dataclass(frozen=True)
 class Sealed(FunctionCall):
+    """A rule as a call. It is its own `Rules`, which refuse."""
+
     name: str
     reason: str
     rule: Rule
@@ -132,13 +134,7 @@ class Sealed(FunctionCall):
     def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         outputs = self.rule(inputs[: self.tensor_count], inputs[self.tensor_count :])
         varying = frozenset(i for i, y in enumerate(outputs) if is_differentiable(y))
-        return CallResult(outputs, NoDerivative(self.name, self.reason), differentiable=varying)
-
-
-@dataclass(frozen=True)
-class NoDerivative:
-    name: str
-    reason: str
+        return CallResult(outputs, self, differentiable=varying)
 
     def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         raise UnsupportedError(
@@ -148,4 +144,4 @@ class NoDerivative:
         )
 
     def fingerprint(self) -> Hashable:
-        return self
+        return self.name, self.reason

@@ -27,12 +27,7 @@ from layerstack.functions.cuts import UncutRun, process_uncut_call, run_rule
 from layerstack.functions.linearity import Backward, Proof, Trial, generic
 from layerstack.functions.opaque import Rule, holds_everywhere, run_or_seal
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
-from layerstack.interpreters.autodiff.transposition import (
-    Variables,
-    linear_transpose,
-    pairing,
-    under_grad,
-)
+from layerstack.interpreters.autodiff.recording import Recording, linear_transpose
 
 Likes = Sequence[ShapeDtype | None]
 
@@ -80,44 +75,37 @@ def _on_copies(backward: Rule, tensors: Args, seeds: Args) -> list[Any]:
             raise
     tensors, seeds = map_tensors(torch.clone, (list(tensors), list(seeds)))
 
-    # It runs autograd on its saved tensors, which in a backward pass would require grad.
-    def body(variables: Variables) -> list[Any]:
-        own = [variables([x])[0] if is_differentiable(x) else x for x in tensors]
+    def without_graph(own: Args) -> list[Any]:
         return with_grad_modes(False, private.is_fwd_grad_enabled(), lambda: backward(own, seeds))
 
-    return under_grad(body)
+    # It runs autograd on its saved tensors, which in a backward pass would require grad.
+    return Recording(without_graph, tensors, list(map(is_differentiable, tensors))).outputs
 
 
 class _Proving(UncutRun):
     """The run of a backward that autograd transposes."""
 
-    is_proved = False
-
-    @functools.cached_property
-    def _proof(self) -> Proof:
-        return Proof()
+    def __init__(self, name: str, rule: Rule, **options: bool) -> None:
+        super().__init__(name, rule, **options)
+        self._proof, self.is_proved = Proof(), False
 
     def handlers(self) -> Handlers:
         return replace(super().handlers(), process_call=self._process_call)
 
     def slopes(self, tensors: Args, likes: Likes, tangents: Args) -> list[Any] | None:
-        # Not zeros, on which a solver stops at once or divides 0 by 0.
-        cotangents = generic(likes, 0)
+        cotangents, totals = generic(likes, 0), []
 
-        def body(variables: Variables) -> list[Any] | None:
-            layer = current_stack()[-1]
-            inputs = [None if x is None else variables([x])[0] for x in cotangents]
-            # With grad mode off, as in a first backward pass.
-            grads = self.on_top(tensors, inputs, grad_mode=False)
-            if grads is None:
-                return None
-            self.is_proved = self._proof.covers(layer, grads)
-            total = pairing(grads, tangents)  # Which takes any mix of dtypes and layouts.
-            one = None if total is None else torch.ones_like(total)
-            return linear_transpose([total], inputs, [one])
+        def paired(seeds: Args) -> list[Any]:
+            grads = self.on_top(tensors, seeds, grad_mode=False)  # As in a first backward pass.
+            self.is_proved = self._proof.covers(current_stack()[-1], grads)
+            # The gradients may have any dtype and layout, and their pairing is a plain number.
+            totals.append(None if self.needs_memory else pairing(grads, tangents))
+            return totals
 
-        slopes = under_grad(body, self.handlers())
-        return None if slopes is None or self.loses_numbers(tensors, cotangents) else slopes
+        transposed = linear_transpose(paired, cotangents, self.handlers())
+        if self.needs_memory or self.loses_numbers(tensors, cotangents):
+            return None
+        return transposed(map_tensors(torch.ones_like, totals))
 
     def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         run = functools.partial(super().process, layer, op, args, kwargs)
@@ -128,6 +116,13 @@ class _Proving(UncutRun):
     def _process_call(self, layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
         self._proof.give_up()
         return process_uncut_call(layer, call, inputs)
+
+
+def pairing(left: Args, right: Args) -> Tensor | None:
+    """Return the real inner product of two lists of tensors, in which None stands for zeros."""
+    pairs = zip(left, right, strict=True)
+    terms = [(a.conj() * b).sum().real for a, b in pairs if a is not None and b is not None]
+    return sum(terms[1:], terms[0]) if terms else None
 
 
 def _agree(trial: Trial, slopes: Args, tangents: Args) -> bool:

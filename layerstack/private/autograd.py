@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ set_fwd_grad_enabled = find("_C._set_fwd_grad_enabled")
 is_multithreading_enabled: Callable[[], bool] = find("_C._is_multithreading_enabled")
 set_multithreading_enabled = find("_C._set_multithreading_enabled")
 inference_mode = find("_C._InferenceMode")
-run_backward = find("autograd.graph._engine_run_backward")
+_run_backward = find("autograd.graph._engine_run_backward")
 make_dual = find("_make_dual")
 unpack_dual = find("_unpack_dual")
 _forward_ad: Any = torch.autograd.forward_ad
@@ -48,6 +48,24 @@ def close_dual_level() -> None:
     with contextlib.suppress(RuntimeError):  # It was not open.
         _forward_ad.exit_dual_level()
     _forward_ad._current_level = -1
+
+
+def run_backward(
+    outputs: Iterable[Any],
+    seeds: Iterable[Any],
+    inputs: Iterable[Any],
+    retain_graph: bool,
+    create_graph: bool,
+    accumulate: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """Run autograd's engine in this thread, so that an error can name the user's line."""
+    threaded = is_multithreading_enabled()
+    try:
+        set_multithreading_enabled(False)
+        task = tuple(outputs), tuple(seeds), retain_graph, create_graph, tuple(inputs)
+        return tuple(_run_backward(*task, allow_unreachable=True, accumulate_grad=accumulate) or ())
+    finally:
+        set_multithreading_enabled(threaded)
 
 
 def in_backward() -> bool:

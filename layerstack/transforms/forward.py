@@ -16,17 +16,15 @@ from layerstack.core.wrapper import owns
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
 from layerstack.interpreters.autodiff.jvp import make_duals, tangent_of
-from layerstack.interpreters.autodiff.tracked import autograd_state, untrack
+from layerstack.interpreters.autodiff.recording import differentiate
+from layerstack.interpreters.autodiff.tracked import as_lifted, autograd_state, untrack
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Function,
-    check_has_tensor,
     flatten_primals,
     flatten_vectors,
-    split_aux,
 )
-from layerstack.transforms.differentiating import as_lifted, differentiate, own_copies, released
-from layerstack.transforms.reverse import RecordedForward
+from layerstack.transforms.reverse import RecordedForward, own_copies, split_result
 
 
 class Pushed(NamedTuple):
@@ -62,15 +60,14 @@ def push(
 
     def body(layer: Interpreter) -> Pushed:
         duals = make_duals(layer, primals, tangents)
-        output, aux = split_aux(who, func(*trees.unflatten(structure, duals)), has_aux)
-        leaves, output_structure = trees.flatten(output)
-        check_has_tensor(who, output, leaves)
+        result = func(*trees.unflatten(structure, duals))
+        leaves, output_structure, aux = split_result(who, token, result, has_aux)
         leaves = [as_lifted(token, leaf) for leaf in leaves]
         pushed = [tangent_of(layer, leaf) if owns(layer, leaf) else None for leaf in leaves]
         outputs = [untrack(token, leaf) for leaf in leaves]
-        return Pushed(outputs, pushed, output_structure, released(token, aux))
+        return Pushed(outputs, pushed, output_structure, aux)
 
-    return with_dual_level(lambda: differentiate(layer, (True, True), body, others))
+    return with_dual_level(lambda: differentiate(layer, body, others))
 
 
 def _fit_for_a_tangent(primal: Tensor) -> Tensor:
@@ -137,30 +134,13 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     from layerstack.functions.cuts import uncut_handlers
 
     tape = RecordedForward("linearize", func, primals, has_aux=False)
-    slots = [i for i, leaf in enumerate(tape.outputs) if is_differentiable(leaf)]
-
-    def spread(values: Sequence[Tensor]) -> list[Tensor | None]:
-        by_slot = dict(zip(slots, values, strict=True))
-        return [by_slot.get(i) for i in range(len(tape.outputs))]
-
-    # Pulling back is linear in the cotangents, and its transpose pushes forward.
-    # Any cotangents would do, but at zero some backward formulas take a special path.
-    ones = tuple(torch.ones_like(tape.outputs[i]) for i in slots)
-
-    def pull(*cotangents: Tensor) -> list[Tensor]:
-        return tape.pull(spread(cotangents), retain_graph=True, create_graph=True)
-
-    transpose = RecordedForward(
-        "linearize", pull, ones, has_aux=False, handlers=uncut_handlers(is_transposed=True)
-    )
-    transpose.watch_for_writes()
+    linear = tape.linearized(uncut_handlers(is_transposed=True))
 
     @private.uncompiled
     def push_forward(*tangents: Any) -> Any:
         structure = tape.primal_structure
         directions = _flatten_tangents("linearize", tangents, structure, tape.primals, exact=True)
-        slopes = spread(transpose.pull(directions, True, torch.is_grad_enabled()))
-        pushed = Pushed(tape.outputs, slopes, tape.output_structure, None)
+        pushed = Pushed(tape.outputs, linear(directions), tape.output_structure, None)
         return trees.unflatten(pushed.structure, pushed.dense_tangents())
 
     return tape.output, push_forward

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import GradInterpreterMeta, Handlers, Interpreter
-from layerstack.core.ops import is_differentiable
+from layerstack.core.interpreter import Token
+from layerstack.core.ops import Args, is_differentiable
 from layerstack.core.spelling import describe
-from layerstack.core.wrapper import innermost, owns
 from layerstack.errors import ArgumentError, TransformError
-from layerstack.interpreters.autodiff import grad as grad_layer  # noqa: F401  # Enters its handlers.
-from layerstack.interpreters.autodiff.tracked import autograd_state, track, untrack
-from layerstack.ordinary.autograd.engine import Pass, run_engine
+from layerstack.interpreters.autodiff.recording import Recording
+from layerstack.interpreters.autodiff.tracked import untrack
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Argnums,
@@ -28,98 +25,50 @@ from layerstack.transforms.arguments import (
     of_chosen,
     split_aux,
 )
-from layerstack.transforms.differentiating import as_lifted, differentiate, own_copies, released
 
 
-class RecordedForward:
-    """One run of a function under a Grad layer, through which cotangents can be pulled back.
-
-    `others` holds the function's other arguments, and `handlers` replace the layer's for that run.
-    """
+class RecordedForward(Recording):
+    """The `Recording` of a user's function, whose arguments and output are trees."""
 
     def __init__(
-        self,
-        who: str,
-        func: Function,
-        primals: tuple[Any, ...],
-        has_aux: bool,
-        others: Any = (),
-        handlers: Handlers | None = None,
+        self, who: str, func: Function, primals: tuple[Any, ...], has_aux: bool, others: Any = ()
     ) -> None:
         self.primals, self.primal_structure = flatten_primals(
             who, primals, not_tensor=ArgumentError, not_float=TransformError
         )
-        self._layer = Interpreter.grad(torch.is_grad_enabled(), torch.is_inference_mode_enabled())
-        self._versions: list[tuple[Tensor, Tensor, int]] = []
-        token = self._layer.token
 
-        def forward(layer: Interpreter) -> None:
-            with private.no_torch_function():
-                self._inputs = [track(primal, token) for primal in self.primals]
-                for variable in self._inputs:
-                    variable.requires_grad = True
-            autograd_state(token).variables = self._inputs
-            result = func(*trees.unflatten(self.primal_structure, self._inputs))
-            output, aux = split_aux(who, result, has_aux)
-            leaves, self.output_structure = trees.flatten(output)
-            check_has_tensor(who, output, leaves)
-            leaves = [as_lifted(token, leaf) for leaf in leaves]
-            with private.no_torch_function():
-                # Reading `grad_fn` replays a view whose base has changed, while the layer records.
-                self._outputs = {
-                    i: y
-                    for i, y in enumerate(leaves)
-                    if owns(layer, y) and (y.grad_fn is not None or y.requires_grad)
-                }
-            self._captured = list(autograd_state(token).wrappers.values())
-            self.outputs = [untrack(token, leaf) for leaf in leaves]
-            self.aux = released(token, aux)
+        def on_leaves(inputs: list[Any]) -> list[Any]:
+            result = func(*trees.unflatten(self.primal_structure, inputs))
+            leaves, self.output_structure, self.aux = split_result(who, self.token, result, has_aux)
+            return leaves
 
-        recording = self._layer.with_meta(self._layer.meta)
-        recording.handlers = handlers or recording.handlers
-        differentiate(recording, (True, private.is_fwd_grad_enabled()), forward, others)
+        super().__init__(on_leaves, self.primals, others=others)
 
     @property
     def output(self) -> Any:
         return trees.unflatten(self.output_structure, self.outputs)
 
-    def watch_for_writes(self) -> None:
-        """Let autograd notice if, before a later pull, the caller changes a tensor it saved."""
-        with private.no_torch_function():
-            for wrapper in (*self._inputs, *self._captured, *self._outputs.values()):
-                plain = innermost(wrapper)
-                self._versions.append((wrapper, plain, private.version_of(plain)))
-
-    def pull(
-        self, cotangents: Sequence[Any], retain_graph: bool, create_graph: bool
-    ) -> list[Tensor]:
-        """Return a gradient for each primal, given a cotangent for each output."""
-        meta = GradInterpreterMeta(create_graph, torch.is_inference_mode_enabled(), records=False)
-        token = self._layer.token
-
-        def backward(layer: Interpreter) -> list[Tensor | None]:
-            with private.no_torch_function():
-                for wrapper, plain, version in self._versions:
-                    if private.version_of(plain) != version:
-                        torch.autograd.graph.increment_version(wrapper)
-                seeds = tuple(track(cotangents[i], token) for i in self._outputs)
-                # Some formulas take a shortcut that is only right if nothing differentiates them.
-                watched = layer.order > 1 or private.dual_level() >= 0
-                watched = watched or (create_graph and self._seen_by_autograd(seeds))
-                outputs, inputs = tuple(self._outputs.values()), tuple(self._inputs)
-                grads = run_engine(Pass(outputs, seeds, inputs, retain_graph, watched))
-            return [None if g is None else untrack(token, g) for g in grads]
-
-        grads: Sequence[Tensor | None] = [None] * len(self.primals)
-        if self._outputs and self._inputs:
-            layer = self._layer.with_meta(meta)
-            grads = differentiate(layer, (True, private.is_fwd_grad_enabled()), backward)
-        pairs = zip(grads, self.primals, strict=True)
+    def pull(self, cotangents: Args, retain_graph: bool, create_graph: bool) -> list[Tensor]:
+        """Like `pull_back`, with zeros written out."""
+        pairs = zip(
+            self.pull_back(cotangents, retain_graph, create_graph), self.primals, strict=True
+        )
         return [torch.zeros_like(primal) if g is None else g for g, primal in pairs]
 
-    def _seen_by_autograd(self, seeds: Sequence[Tensor]) -> bool:
-        ends = (*self._outputs.values(), *seeds, *self._inputs, *self._captured)
-        return any(innermost(tensor).requires_grad for tensor in ends)
+
+def split_result(
+    who: str, token: Token, result: Any, has_aux: bool
+) -> tuple[list[Any], trees.Structure, Any]:
+    """Return the leaves and the structure of a function's output, and its unwrapped aux."""
+    output, aux = split_aux(who, result, has_aux)
+    leaves, structure = trees.flatten(output)
+    check_has_tensor(who, output, leaves)
+    return leaves, structure, trees.map_tensors(lambda t: untrack(token, t), aux)
+
+
+def own_copies(vectors: Args) -> list[Any]:
+    """Copy the caller's tangents or cotangents, which an in-place op or a hook would overwrite."""
+    return [v.clone() if isinstance(v, Tensor) else v for v in vectors]
 
 
 def check_outputs(who: str, tape: RecordedForward) -> None:

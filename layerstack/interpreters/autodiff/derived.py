@@ -16,7 +16,7 @@ from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost, is_recorded
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
-from layerstack.interpreters.autodiff.transposition import pull_back
+from layerstack.interpreters.autodiff.recording import Recording
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS, Derivation, Pullback, call
 
 # The decompositions that are running, so that one may call its own op.
@@ -78,5 +78,14 @@ def decompose(layer: Interpreter, entry: Derivation, op: Op, args: Args, kwargs:
     result = context.run(under, layer, call, entry, op, args, kwargs)
     if not isinstance(result, Pullback):
         return result
-    grads = under(layer, pull_back, *result)
+    grads = under(layer, _gradients, result)
     return tuple(grads) if op.returns > 1 else grads[0]
+
+
+def _gradients(task: Pullback) -> list[torch.Tensor | None]:
+    recording = Recording(lambda primals: [task.function(*primals)], task.primals)
+    seed = task.cotangent.reshape(recording.outputs[0].shape)
+    pairs = zip(
+        recording.pull_back([seed], False, torch.is_grad_enabled()), task.primals, strict=True
+    )
+    return [torch.zeros_like(x) if g is None and x is not None else g for g, x in pairs]

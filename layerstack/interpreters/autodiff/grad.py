@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.wrapper import is_recorded
@@ -18,7 +18,9 @@ from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.grad_mode import with_outer_grad_mode
 from layerstack.interpreters.autodiff.jvp import unpack
 from layerstack.interpreters.autodiff.tracked import (
+    AutogradState,
     TrackedTensor,
+    autograd_state,
     lift,
     record,
     send_down,
@@ -31,28 +33,37 @@ _RAW_VALUES = op_of(aten._values.default)
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    meta: Any = layer.meta
+    if not op.is_pure or op in DERIVATIONS:
+        return _process_rare(layer, op, args, kwargs)
+    if _may_record(layer, op, args, kwargs):
+        return record(layer, op, args, kwargs, _requires_grad)
+    return send_to_next(layer, op, args, kwargs)
+
+
+def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    assert isinstance(layer.meta, GradInterpreterMeta)
+    if layer.meta.prev_grad_mode:
+        return send_down(layer, op, args, kwargs)
+    return with_outer_grad_mode(layer, send_down, layer, op, args, kwargs)
+
+
+def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Take a composite op, a view, a write, or an op whose formulas may fall short."""
     if op in DERIVATIONS and needs_decomposition(layer, op, args, kwargs):
         return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
         return under(layer, op.run_composite, *args, **kwargs)
-    if not meta.records:
-        if op is _RAW_VALUES and layer.order > 1:
-            _check_sparse_constructor(args[0])
-        if not (op.is_view and _is_reconnecting(args[0])):
-            return send_to_next(layer, op, args, kwargs)
-    elif op.is_pure and not _may_record(layer, op, args, kwargs):
+    if op is _RAW_VALUES and not layer.records and layer.order > 1:
+        _check_sparse_constructor(args[0])
+    if op.is_pure:
+        is_recording = _may_record(layer, op, args, kwargs)
+    else:
+        is_recording = layer.records or (op.is_view and _is_reconnecting(args[0]))
+    if not is_recording:
         return send_to_next(layer, op, args, kwargs)
     if op is _MAKE_DUAL:
-        layer.token.state.has_duals = True
+        autograd_state(layer.token).has_duals = True
     return record(layer, op, args, kwargs, _requires_grad)
-
-
-def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    meta: Any = layer.meta
-    if meta.prev_grad_mode:
-        return send_down(layer, op, args, kwargs)
-    return with_outer_grad_mode(layer, send_down, layer, op, args, kwargs)
 
 
 def _check_sparse_constructor(gradient: Tensor) -> None:
@@ -74,8 +85,12 @@ def _is_reconnecting(source: Tensor) -> bool:
 
 def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Most ops of a program involve nothing that requires grad, and can skip autograd."""
-    token = layer.token
-    if token.state.has_duals or token.state.overwritten:
+    token, meta = layer.token, layer.meta
+    assert isinstance(meta, GradInterpreterMeta)
+    if not meta.records:
+        return False
+    state: AutogradState = token.state
+    if state.has_duals or state.overwritten:
         return True
     if is_grad_enabled():
         for arg in args if op.flat else tensors_in((args, kwargs)):
@@ -83,7 +98,7 @@ def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
                 if arg.requires_grad:
                     return True
                 if type(arg) is not TrackedTensor or arg.token is not token:
-                    wrapper = token.state.wrappers.get(id(arg))
+                    wrapper = state.wrappers.get(id(arg))
                     if wrapper is not None and wrapper.requires_grad:
                         return True
     return False
@@ -98,12 +113,11 @@ def needs_decomposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) 
         return False
     if op.is_composite:
         return True
-    meta: Any = layer.meta
-    if meta.records and _may_record(layer, op, args, kwargs):
-        if layer.token.state.has_duals and _has_tangents(layer, args, kwargs):
+    if _may_record(layer, op, args, kwargs):
+        if autograd_state(layer.token).has_duals and _has_tangents(layer, args, kwargs):
             return True
         if derived.order_at(layer, args, kwargs) > entry.reverse and is_grad_enabled():
-            return _records(layer, args, kwargs)
+            return _any_requires_grad(layer, args, kwargs)
     if layer.order > 1:  # A layer below will decide for itself.
         return False
     if entry.reverse == 0 and derived.floor_records(layer, args, kwargs):
@@ -111,7 +125,7 @@ def needs_decomposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) 
     return entry.forward == 0 and floor_has_tangents(layer, args, kwargs)
 
 
-def _records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
+def _any_requires_grad(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
     return any(lift(layer.token, x).requires_grad for x in tensors_in((args, kwargs)))
 
 

@@ -39,8 +39,7 @@ def with_grad_mode_ignored(ignored: bool, fn: Callable[[], T]) -> T:
 
 def with_outer_grad_mode(layer: Interpreter, fn: Callable[..., T], /, *args: Any) -> T:
     """Run `fn` for the layers below, with grad mode off if it is on for this layer's sake only."""
-    meta: Any = layer.meta
-    if meta.prev_grad_mode or not torch.is_grad_enabled():
+    if layer.outer_grad_modes[0] or not torch.is_grad_enabled():
         return fn(*args)
     try:
         private.set_grad_enabled(False)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter
+from layerstack.core.interpreter import Interpreter, JvpInterpreterMeta
 from layerstack.core.modes import run_with_own_keys, under, with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
@@ -23,15 +23,17 @@ from layerstack.interpreters.autodiff.forward_ops import (
 )
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
 from layerstack.interpreters.autodiff.late_leaves import allow_writes
+from layerstack.interpreters.autodiff.recording import Recording
 from layerstack.interpreters.autodiff.tracked import (
+    AutogradState,
     TrackedTensor,
+    as_lifted,
     lift,
     record,
     send_down,
     track,
     untrack,
 )
-from layerstack.interpreters.autodiff.transposition import push_forward, sparse_tangent_error
 from layerstack.interpreters.autodiff.zero_tangents import (
     ZeroTangent,
     send_with_zeros,
@@ -45,35 +47,16 @@ _DETACH: Callable[[Tensor], Tensor] = aten.detach.default
 
 
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    if not (is_grad_enabled() or keeps_tangents() or op.is_composite or op.is_inplace_view):
-        return _as_constant(layer, op, args, kwargs)
-    for arg in args if op.flat else tensors_in((args, kwargs)):
-        if type(arg) is TrackedTensor and arg.token is layer.token:
-            arg.is_used = True
-    if op.writes:
-        allow_writes(layer, op.written(args, kwargs))
-    if op in DERIVATIONS and needs_decomposition(layer, op, args, kwargs):
-        if DERIVATIONS[op].decomposition is None:
-            return _by_transposition(layer, op, args, kwargs)
-        return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
-    if op.is_composite:
-        return under(layer, op.run_composite, *args, **kwargs)
-    if op.is_pure and not _may_carry_tangents(layer, op, args, kwargs):
-        return send_to_next(layer, op, args, kwargs)
-    if len(args) > 1 and (type(args[1]) in NUMBERS or type(args[0]) in NUMBERS):
-        op, args = without_numbers_as_tensors(layer, op, args)
-    try:
-        return record(layer, op, args, kwargs, has_tangent)
-    except NotImplementedError as error:
-        if isinstance(error, LayerstackError) or not TorchMessage.NO_FORWARD_FORMULA.is_in(error):
-            raise
-        if not op.is_builtin or not op.is_pure or op.is_random:  # It has run, and cannot again.
-            raise _no_derivative(op, error) from error
-    return _by_transposition(layer, op, args, kwargs)
+    if not op.is_pure or op in DERIVATIONS or not is_grad_enabled():
+        return _process_rare(layer, op, args, kwargs)
+    if _note_uses(layer, op, args, kwargs):
+        return _with_tangents(layer, op, args, kwargs)
+    return send_to_next(layer, op, args, kwargs)
 
 
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    meta: Any = layer.meta
+    meta = layer.meta
+    assert isinstance(meta, JvpInterpreterMeta)
     if not meta.prev_grad_mode and is_grad_enabled():
         return with_outer_grad_mode(layer, send_to_next, layer, op, args, kwargs)
     helper = BOOKKEEPING.get(op)
@@ -88,6 +71,51 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if meta.prev_fwd_grad_mode:
         return send(layer, op, args, kwargs)
     return with_grad_modes(is_grad_enabled(), False, lambda: send(layer, op, args, kwargs))
+
+
+def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Take a composite op, a view, a write, an op whose formulas may fall short, or `no_grad`."""
+    if not (keeps_tangents() or op.is_composite or op.is_inplace_view):
+        return _as_constant(layer, op, args, kwargs)
+    may_vary = _note_uses(layer, op, args, kwargs)
+    if op.writes:
+        allow_writes(layer, op.written(args, kwargs))
+    if op in DERIVATIONS and needs_decomposition(layer, op, args, kwargs):
+        if DERIVATIONS[op].decomposition is None:
+            return _by_transposition(layer, op, args, kwargs)
+        return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
+    if op.is_composite:
+        return under(layer, op.run_composite, *args, **kwargs)
+    if may_vary or not op.is_pure:
+        return _with_tangents(layer, op, args, kwargs)
+    return send_to_next(layer, op, args, kwargs)
+
+
+def _note_uses(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Mark this layer's operands as used, and tell whether autograd may have work for the op."""
+    token = layer.token
+    state: AutogradState = token.state
+    may_vary = bool(state.overwritten)
+    for arg in args if op.flat else tensors_in((args, kwargs)):
+        if isinstance(arg, TrackedTensor) and arg.token is token:
+            arg.is_used = may_vary = True
+        elif not may_vary and isinstance(arg, Tensor):
+            may_vary = id(arg) in state.wrappers or arg.requires_grad
+    return may_vary
+
+
+def _with_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op through forward AD, or transpose its backward if it has no forward formula."""
+    if len(args) > 1 and (type(args[1]) in NUMBERS or type(args[0]) in NUMBERS):
+        op, args = without_numbers_as_tensors(layer, op, args)
+    try:
+        return record(layer, op, args, kwargs, has_tangent)
+    except NotImplementedError as error:
+        if isinstance(error, LayerstackError) or not TorchMessage.NO_FORWARD_FORMULA.is_in(error):
+            raise
+        if not op.is_builtin or not op.is_pure or op.is_random:  # It has run, and cannot again.
+            raise _no_derivative(op, error) from error
+    return _by_transposition(layer, op, args, kwargs)
 
 
 def make_duals(
@@ -131,7 +159,7 @@ def has_tangent(layer: Interpreter, tensor: Tensor) -> bool:
 
 def unpack(layer: Interpreter, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """From inside a handler, split a tensor into its primal and its tangent at this layer."""
-    wrapper, level = layer.token.state.wrappers.get(id(tensor), tensor), private.dual_level()
+    wrapper, level = as_lifted(layer.token, tensor), private.dual_level()
     if level < 0 or not owns(layer, wrapper) or wrapper.layout is not torch.strided:
         return tensor, None
     primal, tangent = with_own_keys(layer, send_to_next, private.unpack_dual, (wrapper, level), {})
@@ -182,30 +210,37 @@ def _by_transposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) ->
     pairs = {id(x): unpack(layer, x) for x in tensors_in((args, kwargs))}
     moving = {key: (x, v) for key, (x, v) in pairs.items() if v is not None}
     if not moving:  # The tangent that torch saw is a sparse operand's, which cannot be unpacked.
-        raise sparse_tangent_error(f"{op} of a sparse tensor that depends on the primals")
+        raise _sparse_error(f"{op} of a sparse tensor that depends on the primals")
 
-    def call(*variables: Tensor) -> Any:
+    def call(variables: Args) -> Any:
         standing_in = dict(zip(moving, variables, strict=True))
         operands, options = map_tensors(lambda x: standing_in.get(id(x), x), (args, kwargs))
-        return op.overload(*operands, **options)
+        results.append(op.overload(*operands, **options))
+        return list(tensors_in(results))
 
+    def push_forward(primals: Args, tangents: Args) -> Any:
+        recording = Recording(call, primals)
+        if any(y.layout is not torch.strided for y in recording.outputs):
+            raise _sparse_error("an op whose result is sparse")
+        return zip(recording.outputs, recording.linearized()(tangents), strict=True)
+
+    results: list[Any] = []
     try:
-        results, tangents = under(layer, push_forward, call, *zip(*moving.values(), strict=True))
+        found = under(layer, push_forward, *zip(*moving.values(), strict=True))
     except RuntimeError as error:
         if isinstance(error, LayerstackError) or not TorchMessage.NO_BACKWARD_FORMULA.is_in(error):
             raise
         raise _no_derivative(op, error) from error
-    remaining = iter(tangents)
 
-    def pair(result: Tensor) -> Any:
-        tangent = next(remaining)
+    def pair(_: Tensor) -> Any:
+        result, tangent = next(found)
         if tangent is None:
             return result
         # A copy, since the tangent of a later in-place op is written into this one.
         both = result, under(layer, torch.clone, tangent), private.dual_level()
         return with_own_keys(layer, send_to_next, private.make_dual, both, {})
 
-    return map_tensors(pair, results)
+    return map_tensors(pair, results[0])
 
 
 def _no_derivative(op: Op, error: Exception) -> UnsupportedError:
@@ -218,6 +253,14 @@ def _no_derivative(op: Op, error: Exception) -> UnsupportedError:
     )
 
 
+def _sparse_error(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"jvp cannot differentiate {what}.",
+        "PyTorch's forward AD keeps tangents only for dense tensors.",
+        "Keep the differentiated values dense, or use vjp or jacrev.",
+    )
+
+
 def _reconnect_views(layer: Interpreter, targets: Sequence[Tensor]) -> None:
     """Have autograd below look again at views whose base may since have come to require grad.
 
@@ -227,15 +270,3 @@ def _reconnect_views(layer: Interpreter, targets: Sequence[Tensor]) -> None:
     for target in targets:
         if type(target) is TrackedTensor and private.base_of(target) is not None:
             send_down(layer, _ALIAS, (target,), {})
-
-
-def _may_carry_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
-    token = layer.token
-    if token.state.overwritten:
-        return True
-    for arg in args if op.flat else tensors_in((args, kwargs)):
-        if isinstance(arg, TrackedTensor) and arg.token is token:
-            return True
-        if isinstance(arg, Tensor) and (id(arg) in token.state.wrappers or arg.requires_grad):
-            return True
-    return False

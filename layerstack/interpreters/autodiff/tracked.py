@@ -86,8 +86,8 @@ def autograd_state(token: Token) -> AutogradState:
 def lift(token: Token, tensor: Tensor) -> TrackedTensor:
     if isinstance(tensor, TrackedTensor) and tensor.token is token:
         return tensor
-    state = token.state
-    wrapper: TrackedTensor | None = state.wrappers.get(id(tensor))
+    state: AutogradState = token.state
+    wrapper = state.wrappers.get(id(tensor))
     if wrapper is None:
         if state.overwritten and private.storage_id(innermost(tensor)) in state.overwritten:
             raise _overlap_error(token)
@@ -97,6 +97,11 @@ def lift(token: Token, tensor: Tensor) -> TrackedTensor:
     if is_unmarked and not _is_tracked(tensor):
         wrapper.requires_grad = True
     return wrapper
+
+
+def as_lifted(token: Token, leaf: Any) -> Any:
+    """Return the wrapper that holds a result's derivative, if it is an outside tensor."""
+    return autograd_state(token).wrappers.get(id(leaf), leaf)
 
 
 def _is_tracked(tensor: Tensor) -> bool:
@@ -178,7 +183,7 @@ def send_down(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _reshape(layer: Interpreter, op: Op, args: Args, values: Args, kwargs: Kwargs) -> Any:
     target, value = args[0], values[0]
-    if value is not target and layer.token.state.wrappers.get(id(value)) is not target:
+    if value is not target and as_lifted(layer.token, value) is not target:
         return reshape_in_place(layer, op, args, kwargs, send_down)
     # The user holds the outside tensor itself, so that is the one to change.
     layer.below.handlers.process(layer.below, op, values, kwargs)
@@ -214,7 +219,7 @@ def _check_writes(
         check_write(op, target, is_constant)
         if op.updates_statistics or op.is_inplace_view:
             continue
-        state = layer.token.state
+        state = autograd_state(layer.token)
         if not target.captured and not _is_argument(state, target):
             continue
         sources = [t for t in tensors_in((args, kwargs)) if t is not target]

@@ -58,22 +58,9 @@ def _run(task: Pass, accumulate: bool) -> Gradients:
     if task.row_dims:
         size = task.seeds[0].shape[0]
         return seat(Interpreter.vmap(size, "same"), lambda layer: _run_rows(layer, task))
-    threaded = private.is_multithreading_enabled()
-    try:
-        private.set_multithreading_enabled(False)  # So that an error can name the user's line.
-        with private.no_torch_function():
-            grads: Gradients = private.run_backward(
-                tuple(task.outputs),
-                tuple(task.seeds),
-                task.retain_graph,
-                task.create_graph,
-                tuple(task.inputs),
-                allow_unreachable=True,
-                accumulate_grad=accumulate,
-            )
-        return grads
-    finally:
-        private.set_multithreading_enabled(threaded)
+    with private.no_torch_function():
+        ends = task.outputs, task.seeds, task.inputs
+        return private.run_backward(*ends, task.retain_graph, task.create_graph, accumulate)
 
 
 def _run_rows(layer: Interpreter, task: Pass) -> Gradients:
