@@ -8,24 +8,27 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
+from layerstack.graphs.graph import TensorMeta
 
 _FRACTIONS: Any = (float, complex, torch.SymFloat)
 # These promote their operands as pointwise ops do, but lack the tag.
 _PROMOTING = ("logsumexp", "floor_divide", "div", "rsub", "pow", "ldexp")
 
 
-def with_explicit_dtype(op: Op, args: Args, kwargs: Kwargs, result: Any) -> tuple[Args, Kwargs]:
+def with_explicit_dtype(
+    op: Op, args: Args, kwargs: Kwargs, result: TensorMeta
+) -> tuple[Args, Kwargs]:
     """Return arguments with which the op gives `result`'s dtype, whatever the default is."""
-    if not op.is_builtin or op.writes or not isinstance(result, Tensor):
+    if not op.is_builtin or op.writes:
         return args, kwargs
     if any(map(is_differentiable, tensors_in((args, kwargs)))):
         return args, kwargs
     if "dtype" in op.parameters[op.positional :]:
-        is_open = is_differentiable(result) and kwargs.get("dtype") is None
+        is_open = result.is_differentiable and kwargs.get("dtype") is None
         return args, {**kwargs, "dtype": result.dtype} if is_open else kwargs
     if not op.is_pointwise and op.name not in _PROMOTING:
         return args, kwargs
-    if is_differentiable(result):
+    if result.is_differentiable:
         dtype = result.dtype
     elif op.name in ("eq", "ne", "lt", "le", "gt", "ge") and any(
         True for _ in leaves_in(_FRACTIONS, args)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Node
 
-from layerstack import private
+from layerstack import passes, private
+from layerstack.core.ops import Args, Kwargs, map_leaves
 from layerstack.errors import (
     ArgumentError,
     LayerstackError,
@@ -24,8 +26,10 @@ from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.dtypes import with_explicit_dtype
 from layerstack.exporting.eager import EagerRun, UndoMode
 from layerstack.exporting.names import attach, names_around
-from layerstack.exporting.symbolic import Check, Observer, Place
-from layerstack.graphs.graph import op_in
+from layerstack.exporting.subgraphs import Subgraph
+from layerstack.exporting.symbolic import Check, RecordingMode
+from layerstack.graphs.evaluate import Evaluation
+from layerstack.graphs.graph import info, is_tensor, line_of, op_in
 from layerstack.graphs.guards import overwrite
 from layerstack.graphs.tensors import is_plain
 from layerstack.inspecting import tree_specs
@@ -34,7 +38,9 @@ aten = torch.ops.aten
 
 
 class Recording(NamedTuple):
-    module: GraphModule
+    graph: Graph
+    # The tensors that the last placeholders stand for.
+    captured: dict[Node, Tensor]
     names: dict[int, str]
     checks: list[Check]
     # Makes the running trace assume of these inputs' sizes what the first one did.
@@ -77,31 +83,31 @@ def record(call: ExportedCall, eager: EagerRun, shapes: Any) -> Recording:
 
 
 def _record(call: ExportedCall, eager: EagerRun, shapes: Any, pins: bool) -> Recording:
-    names, example, bystander = names_around(call.fn), call.copies(), UndoMode()
-    checks: list[Check] = []
+    names, example, undo = names_around(call.fn), call.copies(), UndoMode()
     grad_mode = torch.is_grad_enabled()
 
-    def flat(*fakes: Tensor) -> list[Tensor]:
-        observer = Observer(example, names, bystander, pins)
-        result = observer.around(lambda: call([aten.detach.default(x) for x in fakes]))
-        checks.extend(observer.checks)
-        return _outputs(eager.form, result)
-
-    def body(module: nn.Module, fakes: list[Tensor]) -> None:
+    def run(fakes: list[Tensor]) -> Recording:
         fixing: list[SourceLine | None] = []
         private.on_fixing_size(lambda: fixing.append(user_line()))
-        with torch.set_grad_enabled(grad_mode):
-            graph = private.trace_below_autograd(flat, fakes)
+        mode = RecordingMode(fakes, example, names, undo, pins)
+        graph = mode.record(
+            lambda: _outputs(eager.form, call([aten.detach.default(x) for x in fakes]))
+        )
         assume_sizes = private.assumptions_about(fakes)
-        raise _Recorded(Recording(graph, names, checks, assume_sizes, fixing))
+        passes.simplify_for_export(graph)
+        return Recording(graph, mode.captured, names, list(mode.checks), assume_sizes, fixing)
+
+    def body(module: nn.Module, fakes: list[Tensor]) -> None:
+        with torch.set_grad_enabled(grad_mode):
+            raise _Recorded(private.hidden_from_export(lambda: run(fakes)))
 
     try:
         _export(call, call.module(body), shapes, defers=False)
     except _Recorded as done:
         recording: Recording = done.args[0]
     finally:
-        bystander.restore()
-        bystander.draws.take_back()
+        undo.restore()
+        undo.draws.take_back()
     return recording
 
 
@@ -145,36 +151,18 @@ def _refusal(call: ExportedCall, error: Exception) -> UnsupportedError:
     )
 
 
-class _Replay(Interpreter):
-    """Runs a recorded graph under export's tracer, which copies each node's place."""
+class _UnderExport(Evaluation):
+    """Runs a recorded graph under export's tracer, which notes each op's line and modules."""
 
-    def __init__(
-        self, module: GraphModule, weights: dict[str, Tensor], place: Place | None
-    ) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._weights, self._place, self._outer = weights, place, place
-
-    def run_node(self, node: Node) -> Any:
-        place = self._place = node.meta.get("place", self._outer)
-        if place is not None:
-            line = place.line and _without_folder(place.line)
-            node.meta["custom"] = {"place": (line, place.modules)}
-        self._node = node
-        return super().run_node(node)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if (op := op_in(self._node)) is not None:
-            args, kwargs = with_explicit_dtype(op, args, kwargs, self._node.meta.get("val"))
-        return target(*args, **kwargs)
-
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in self._weights:
-            return self._weights[target]
-        value = self.fetch_attr(target)
-        if not isinstance(value, GraphModule):
-            return value
-        return lambda *operands: _Replay(value, {}, self._place).run(*operands)
+    def call(self, node: Node, target: Any, args: Args, kwargs: Kwargs) -> Any:
+        line = line_of(node)
+        place = line and _without_folder(line), node.meta.get("modules", ())
+        with torch.fx.traceback.annotate({"place": place}):
+            if (op := op_in(node)) is None:
+                args = map_leaves(Subgraph, lambda fn: replace(fn, evaluation=_UnderExport), args)
+            elif is_tensor(node):
+                args, kwargs = with_explicit_dtype(op, args, kwargs, info(node))
+            return target(*args, **kwargs)
 
 
 def _without_folder(line: SourceLine) -> str:
@@ -182,26 +170,28 @@ def _without_folder(line: SourceLine) -> str:
 
 
 def program_of(call: ExportedCall, eager: EagerRun, recording: Recording, shapes: Any) -> Any:
-    graph = recording.module
-    graph.graph.eliminate_dead_code(_must_stay)
-    _check_aliases(call, eager, graph)
-    paths: dict[str, str] = {}
+    used = {node: tensor for node, tensor in recording.captured.items() if node.users}
+    _check_aliases(call, eager, used)
+    paths: dict[Node, str] = {}
 
     def body(module: nn.Module, fakes: list[Tensor]) -> Any:
         recording.assume_sizes(fakes)
         state = dict(private.named_tensors(module))
-        weights = {target: state[path] for target, path in paths.items()}
+        weights = [state[paths[node]] if node in used else None for node in recording.captured]
         # The recorded views rely on the strides of the example's copy.
         inputs = [aten.contiguous.default(x) for x in fakes]
         inputs = [fakes[i] if i in eager.written else x for i, x in enumerate(inputs)]
         with torch.fx.traceback.preserve_node_meta():
-            outputs = _Replay(graph, weights, None).run(*inputs)
+            outputs = _UnderExport([*inputs, *weights]).run(recording.graph)
         result = tree_specs.plain(eager.form, iter(outputs))
         # Torch cannot load a program that returns a string. The metadata has it.
         return private.pytree.tree_map_only(str, lambda _: None, result)
 
     module = call.module(body)
-    paths.update(_attach_weights(module, recording))
+    for i, (node, tensor) in enumerate(used.items()):
+        name = recording.names.get(id(tensor)) or f"constant_{i}"
+        copy = _copy_alone(tensor.detach())
+        paths[node] = attach(module, name, copy, isinstance(tensor, nn.Parameter))
     try:
         program = _export(call, module, shapes, defers=True)
     except Exception as error:
@@ -221,44 +211,19 @@ def program_of(call: ExportedCall, eager: EagerRun, recording: Recording, shapes
     return program
 
 
-def _must_stay(node: Node) -> bool:
-    if node.target is aten.native_batch_norm.default:  # Its schema does not tell that it writes.
-        return True
-    op = op_in(node)
-    is_check = op is not None and not op.returns
-    return is_check or node.is_impure()
-
-
-def _check_aliases(call: ExportedCall, eager: EagerRun, module: GraphModule) -> None:
+def _check_aliases(call: ExportedCall, eager: EagerRun, captured: dict[Node, Tensor]) -> None:
     """Each weight is saved with memory of its own, so a write to one would not reach another."""
     first: dict[int, Tensor] = {}
-    for node in module.graph.find_nodes(op="get_attr"):
-        value = getattr(module, node.target)
-        if isinstance(value, Tensor) and is_plain(value):
+    for node, value in captured.items():
+        if is_plain(value):
             memory = private.storage_id(value)
             if memory in eager.written_memory and first.setdefault(memory, value) is not value:
                 raise UnsupportedError(
                     f"export cannot save {call.name}.",
                     "It captures two tensors that share memory, and writes that memory.",
                     "Capture only the whole tensor, and take its views inside the function.",
-                    node.meta["place"].line if "place" in node.meta else None,
+                    line_of(node),
                 )
-
-
-def _attach_weights(module: nn.Module, recording: Recording) -> dict[str, str]:
-    """Give the module a copy of each captured tensor, and map the graph's names to the module's."""
-    paths: dict[str, str] = {}
-    by_id: dict[int, str] = {}
-    for node in recording.module.graph.find_nodes(op="get_attr"):
-        value = getattr(recording.module, node.target)
-        if not isinstance(value, Tensor):
-            continue
-        if id(value) not in by_id:
-            name = recording.names.get(id(value)) or f"constant_{len(by_id)}"
-            copy = _copy_alone(value.detach())
-            by_id[id(value)] = attach(module, name, copy, isinstance(value, nn.Parameter))
-        paths[node.target] = by_id[id(value)]
-    return paths
 
 
 def _copy_alone(tensor: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 NOTE [Two traces]
 `torch.export` records above autograd, where the layers have yet to act. So the function is first
-recorded by `make_fx`, beneath the whole stack, on the symbolic inputs that `torch.export` makes of
-`dynamic_shapes`. That flat graph is then exported like any module, with its weights named, and with
-all that the first trace assumed about sizes assumed again.
+recorded beneath the whole stack and beneath autograd, by the recorder that `jit` uses, on the
+symbolic inputs that `torch.export` makes of `dynamic_shapes`. After the passes, that flat graph is
+evaluated under `torch.export` like any module, with its weights named, and with all that the first
+trace assumed about sizes assumed again.
 
 Fake tensors have no values. When Python asks for one, the graph so far is run on the example to
 find it, and a check is added that fails for any other.
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, SymFloat, SymInt, Tensor, nn
-from torch.fx import Interpreter, Node
+from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
@@ -28,13 +29,23 @@ from layerstack.core.stack import with_grad_modes
 from layerstack.errors import SourceLine, UnsupportedError, user_line
 from layerstack.exporting.eager import UndoMode
 from layerstack.exporting.own_draws import OwnDraws
+from layerstack.exporting.subgraphs import Subgraph, record_subgraphs
+from layerstack.graphs.evaluate import Evaluation
+from layerstack.graphs.graph import SYMBOLIC, add_constant, has_effect, set_line
+from layerstack.graphs.recorder import Recorder
 from layerstack.inspecting.metadata import FAILED_CHECK
 from layerstack.inspecting.quantized import unpacked
 from layerstack.ordinary.constructors import assemble
 
 aten = torch.ops.aten
 _READS = (aten.is_nonzero.default, aten._local_scalar_dense.default, aten.item.default)
+_DECOMPOSED = (aten.equal.default, aten.allclose.default, aten.dequantize.self)
 _SYMBOLS: Any = (SymInt, SymFloat)
+# Lazy zeros have no memory, and each call needs its own copy of a `torch.tensor(...)`.
+_STAND_INS = {
+    aten._efficientzerotensor.default: aten.zeros.default,
+    aten.lift_fresh.default: aten.clone.default,
+}
 _DATA_PLACES = {torch.tensor: 0, torch.as_tensor: 0, Tensor.new_tensor: 1}
 
 
@@ -51,42 +62,22 @@ class Check(NamedTuple):
     what: str
 
 
-class _Evaluator(Interpreter):
-    """Runs a growing graph on the example, as far as it has come."""
+class _Example(Evaluation):
+    """Runs the graph on the example, as far as it has come."""
 
     def __init__(self, inputs: Sequence[Tensor], draws: OwnDraws) -> None:
-        tracer = private.tracer()
-        super().__init__(tracer.root, garbage_collect_values=False, graph=tracer.graph)
-        self.args_iter, self._draws = iter(inputs), draws
-        self._copies: dict[int, Any] = {}
+        super().__init__(inputs)
+        self._draws = draws
+        # The nodes whose values other inputs may change.
         self.varying: set[Node] = set()
 
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        value = self.fetch_attr(target)
-        if isinstance(value, Tensor) and id(value) not in self._copies:
-            self._copies[id(value)] = value.detach().clone()  # The graph may write it.
-        return self._copies.get(id(value), value)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, node: Node, target: Any, args: Args, kwargs: Kwargs) -> Any:
+        sources, sizes = node.all_input_nodes, list(leaves_in(SYMBOLIC, (node.args, node.kwargs)))
+        if sizes or not sources or not self.varying.isdisjoint(sources):
+            self.varying.add(node)
         if private.is_overload(target) and op_of(target).is_random:
             return self._draws.around(lambda: target(*args, **kwargs))
         return target(*args, **kwargs)
-
-    def value_of(self, node: Node) -> Any:
-        def run() -> None:
-            for each in self.graph.nodes:
-                if each not in self.env:
-                    self.env[each] = self.run_node(each)
-                    if each.op != "get_attr" and not self._is_fixed(each):
-                        self.varying.add(each)
-
-        with private.no_torch_function():
-            private.with_no_modes(lambda: with_grad_modes(False, False, run))
-        return self.env[node]
-
-    def _is_fixed(self, node: Node) -> bool:
-        sources = node.all_input_nodes
-        return bool(sources) and self.varying.isdisjoint(sources)
 
 
 class _SizesAsData(TorchFunctionMode):
@@ -112,24 +103,36 @@ class _SizesAsData(TorchFunctionMode):
         return assemble(make, [map_leaves(_SYMBOLS, as_tensor, args[place])])[0]
 
 
-class Observer(private.LeanDispatchMode):
-    """Sits between the floor and `make_fx`: it answers reads, and notes where each op is from."""
+class RecordingMode(private.GraphMode):
+    """Tells a recorder of each op that leaves the floor, and answers Python's reads."""
 
     supports_higher_order_operators = True
 
     def __init__(
-        self, example: Sequence[Tensor], names: dict[int, str], bystander: UndoMode, pins: bool
+        self,
+        fakes: Sequence[Tensor],
+        example: Sequence[Tensor],
+        names: dict[int, str],
+        undo: UndoMode,
+        pins: bool,
     ) -> None:
         """With `pins`, a size that depends on values is held to the example's."""
         private.TorchDispatchMode.__init__(self)
+        self.recorder = self._outermost = Recorder()
         self.checks: dict[Check, None] = {}
-        self._evaluator, self._names, self._pins = _Evaluator(example, bystander.draws), names, pins
-        self._bystander = bystander
+        # The real tensors that the function uses, by their placeholders.
+        self.captured: dict[Node, Tensor] = {}
+        self._fakes: dict[tuple[Recorder, int], tuple[Tensor, Tensor]] = {}
+        self._inputs, self._names, self._undo, self._pins = list(example), names, undo, pins
+        self._example = _Example(self._inputs, undo.draws)
+        self._example.varying.update(self.recorder.tensors.add_input(x, "input") for x in fakes)
+        self._argument_count = len(fakes)
+        self._data_dependent: set[object] = set()
         self._modules: list[tuple[str, str]] = []
         self._forward_places: dict[int, Place] = {}
         self._unpacked: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
 
-    def around(self, fn: Callable[[], Any]) -> Any:
+    def record(self, fn: Callable[[], list[Tensor]]) -> Graph:
         thread, hooks = threading.get_ident(), nn.modules.module
 
         def enter(module: nn.Module, args: Any) -> None:
@@ -148,21 +151,33 @@ class Observer(private.LeanDispatchMode):
             self,
             _SizesAsData(),
         ):
-            return fn()
+            results = fn()
+        return self.recorder.finish([self._fake_of(y) for y in results])
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if func.namespace == "prim":  # A question about metadata.
+        if any(not private.is_fake_class(cls) for cls in types):
+            return NotImplemented  # The subclass turns the op into others, which come back here.
+        if func.namespace == "prim" or self._is_torchs_own(func, args, kwargs or {}):
             return func(*args, **(kwargs or {}))
-        place = self._place()
-        self._bystander.note_leaves(args)
+        place, start = self._place(), self.recorder.last_node()
+        self._undo.note_leaves(args)
         result = self._run(func, args, kwargs or {}, place.line)
-        for node in reversed(self._evaluator.graph.nodes):
-            if "place" in node.meta:
-                break
-            node.meta["place"] = place
+        for node in self.recorder.nodes_after(start):
+            set_line(node, place.line)
+            node.meta["modules"] = place.modules
         return result
+
+    def _is_torchs_own(self, func: Any, args: Args, kwargs: Kwargs) -> bool:
+        """Torch derives the backward of a `cond` or a loop in a side trace, on fakes of its own."""
+        if private.proxy_mode():
+            return True
+        writes = private.is_overload(func) and op_of(func).writes
+        return not writes and any(map(self._is_unknown, tensors_in((args, kwargs))))
+
+    def _is_unknown(self, tensor: Tensor) -> bool:
+        return private.is_fake(tensor) and self.recorder.tensors.lookup(tensor) is None
 
     def _place(self) -> Place:
         """An op of a backward pass belongs to the line that it differentiates."""
@@ -181,55 +196,107 @@ class Observer(private.LeanDispatchMode):
                 "It draws from a generator of the program's own, which a file cannot hold.",
                 "Draw from the default generator, or pass the random numbers in.",
             )
-        if not private.is_overload(func):  # A body is traced on its operands, so none may be real.
-            return func(*map_tensors(_as_fake, args), **kwargs)
-        if func is aten.dequantize.self and args[0].is_quantized:
-            return self._dequantize(args[0])
+        if not private.is_overload(func):
+            args = record_subgraphs(func, map_tensors(self._fake_of, args), self._record_inside)
+            return self._record(func, args, kwargs, line)
+        if func in _READS[1:] and self.recorder is not self._outermost:
+            # Torch's backward of a loop indexes by its counter, which has no single value.
+            return self._record(Tensor.item, args, kwargs, line)
+        if func in _READS or func in _DECOMPOSED or op_of(func).is_composite:
+            with self:
+                return self._decompose(func, args, kwargs, line)
+        results = self._record(_STAND_INS.get(func, func), args, kwargs, line)
+        return op_of(func).hand_back(args, kwargs, results) if op_of(func).writes else results
+
+    def _decompose(self, func: Any, args: Args, kwargs: Kwargs, line: SourceLine | None) -> Any:
+        """Spell an op in others, which this mode then records."""
         if func in _READS:
             return self._read(args[0] != 0 if func is _READS[0] else args[0], line)
         if func is aten.equal.default:
             return args[0].shape == args[1].shape and self._read((args[0] == args[1]).all(), line)
         if func is aten.allclose.default:
             return self._read(torch.isclose(*args, **kwargs).all(), line)
-        if func is aten._efficientzerotensor.default:  # It has no memory.
-            func = aten.zeros.default
-        op = op_of(func)
-        if op.writes and not any(map(private.is_fake, tensors_in((args, kwargs)))):
-            # With no fake operand, torch would run `steps.add_(1)` on the captured tensor itself.
-            return op.hand_back(args, kwargs, func(*map_tensors(_as_fake, args), **kwargs))
+        if func is aten.dequantize.self:
+            return self._dequantize(args[0]) if args[0].is_quantized else args[0].float().clone()
+        return func.decompose(*args, **kwargs)
+
+    def _record(self, func: Any, args: Args, kwargs: Kwargs, line: SourceLine | None) -> Any:
+        args, kwargs = map_tensors(self._fake_of, (args, kwargs))
         results = func(*args, **kwargs)
-        if self._pins:
-            for result in tensors_in(results):
-                self._pin(result, line)
+        node = self.recorder.record(func, args, kwargs, results)
+        if func is aten.set_.source_Tensor:  # Its first operand now has the memory of its second.
+            node.meta["aliases"] = 1
+        elif subgraphs := list(leaves_in(Subgraph, args)):
+            node.meta["has_effect"] = any(has_effect(n) for s in subgraphs for n in s.graph.nodes)
+        for result in tensors_in(results):
+            for dim, size in enumerate(result.shape):
+                symbols = private.data_dependent_symbols(size)
+                if symbols - self._data_dependent:
+                    self._data_dependent |= symbols
+                    self.recorder.record(Tensor.size, (result, dim), {}, size)
+                if symbols and self._pins and self.recorder is self._outermost:
+                    self._pin(result, dim, line)
         return results
+
+    def _record_inside(self, recorder: Recorder, fn: Callable[[], Any]) -> Any:
+        outer, self.recorder = self.recorder, recorder
+        try:
+            with self:
+                results = fn()
+            return map_tensors(self._fake_of, results)
+        finally:
+            self.recorder = outer
+
+    def _fake_of(self, tensor: Tensor) -> Tensor:
+        """Return a fake tensor as it is, and capture a real one."""
+        if self._is_unknown(tensor):
+            raise RuntimeError("A tensor was made with no op, or outside the branch that uses it.")
+        if private.is_fake(tensor):
+            return tensor
+        if tensor.layout is not torch.strided:
+            raise UnsupportedError(
+                "export cannot save a captured tensor.",
+                f"Its layout is {tensor.layout}, and a file holds only dense weights.",
+                "Capture tensor.to_dense(), or the indices and values.",
+            )
+        recorder = self.recorder
+        if (recorder, id(tensor)) not in self._fakes:
+            fake = private.fake_of(tensor)
+            self._fakes[recorder, id(tensor)] = fake, tensor
+            if recorder is self._outermost:
+                self.captured[recorder.tensors.add_input(fake, "captured")] = tensor
+            else:
+                recorder.tensors.assign(fake, add_constant(recorder.graph, tensor, None))
+        return self._fakes[recorder, id(tensor)][0]
 
     def _real(self, fake: Tensor) -> tuple[Tensor, bool]:
         """Return a tensor's value for the example, and whether other inputs may change it."""
-        node = private.node_of(fake)
-        assert node is not None
-        return self._evaluator.value_of(node), node in self._evaluator.varying
+
+        def run() -> None:
+            new = list(self.captured.values())[len(self._inputs) - self._argument_count :]
+            self._inputs += [x.detach().clone() for x in new]  # The graph may write them.
+            self._example.advance(self.recorder.graph)
+
+        with private.no_torch_function():
+            private.with_no_modes(lambda: with_grad_modes(False, False, run))
+        node = self.recorder.tensors.node_of(fake)
+        return self._example.values[node], node in self._example.varying
 
     def _read(self, tensor: Tensor, line: SourceLine | None) -> Any:
         tensor = aten.alias.default(tensor)
         real, varies = self._real(tensor)
         value = private.with_no_modes(real.item)
-        holds = tensor.isnan() if value != value else tensor == value
-        self._check(holds, Check(line, "a value"), repr(value), varies)
-        return value
-
-    def _pin(self, result: Tensor, line: SourceLine | None) -> None:
-        for dim, size in enumerate(result.shape):
-            if private.depends_on_values(size):
-                count = self._real(result)[0].shape[dim]
-                holds = torch.scalar_tensor(size, dtype=torch.int64) == count
-                self._check(holds, Check(line, "a count of elements"), repr(count), True)
-                private.assume(size == count)
-
-    def _check(self, holds: Tensor, check: Check, outcome: str, varies: bool) -> None:
-        # On an accelerator a failed assertion has no message, and ends the process's use of it.
-        private.assert_true(holds.reshape(()).cpu(), _message(check, outcome))
+        check = Check(line, "a value")
+        _assert(tensor.isnan() if value != value else tensor == value, _message(check, repr(value)))
         if varies:
             self.checks[check] = None
+        return value
+
+    def _pin(self, result: Tensor, dim: int, line: SourceLine | None) -> None:
+        count, check = self._real(result)[0].shape[dim], Check(line, "a count of elements")
+        self.recorder.add(_assert_size, (result, dim, count, _message(check, repr(count))), {})
+        self.checks[check] = None
+        private.assume(result.shape[dim] == count)
 
     def _dequantize(self, weight: Tensor) -> Tensor:
         """Fake tensors cannot be quantized, so the integers and scales become weights."""
@@ -243,9 +310,13 @@ class Observer(private.LeanDispatchMode):
         return self._unpacked[id(weight)][1]()
 
 
-def _as_fake(tensor: Tensor) -> Tensor:
-    fake: Tensor = tensor if private.is_fake(tensor) else aten.alias.default(tensor)
-    return fake
+def _assert(holds: Tensor, message: str) -> None:
+    # On an accelerator a failed assertion has no message, and ends the process's use of it.
+    private.assert_true(holds.reshape(()).cpu(), message)
+
+
+def _assert_size(tensor: Tensor, dim: int, count: int, message: str) -> None:
+    _assert(torch.scalar_tensor(tensor.shape[dim], dtype=torch.int64) == count, message)
 
 
 def _message(check: Check, outcome: str) -> str:

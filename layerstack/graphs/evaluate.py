@@ -13,7 +13,6 @@ from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
 from layerstack.core.stack import with_grad_modes
-from layerstack.graphs import guards
 from layerstack.graphs.graph import SYMBOLIC, info, is_tensor, outputs_of
 
 
@@ -25,7 +24,7 @@ def evaluate(graph: Graph, args: Sequence[Tensor]) -> list[Tensor]:
 class Evaluation:
     """One run of a graph, which may still be growing."""
 
-    def __init__(self, args: Sequence[Tensor]) -> None:
+    def __init__(self, args: Sequence[Any]) -> None:
         self.values: dict[Node, Any] = {}
         self._args, self._args_used = args, 0
         # What each symbolic size of the recording is in this run, by its expression.
@@ -45,9 +44,7 @@ class Evaluation:
                 if node.op == "call_function":
                     self._run_call(node, modes)
                 elif node.op == "placeholder":
-                    values[node] = self._args[self._args_used]
-                    self._args_used += 1
-                    self._note_sizes(node)
+                    self._take_argument(node)
                 elif node.op == "get_attr":
                     values[node] = node.meta["constant"]
 
@@ -55,13 +52,29 @@ class Evaluation:
         """Make one call. A subclass may do more."""
         return target(*args, **kwargs)
 
+    def with_sizes(self, values: Any) -> Any:
+        """Replace the recording's symbolic numbers by what they are in this run."""
+        return map_leaves(SYMBOLIC, lambda n: private.with_sizes(n, self._sizes), values)
+
+    def learn(self, recorded: Any, actual: Any) -> None:
+        """Note what one of the recording's numbers is in this run, if it is symbolic."""
+        if isinstance(recorded, SYMBOLIC):
+            self._sizes.setdefault(private.expression_of(recorded), actual)
+
+    def _take_argument(self, node: Node) -> None:
+        value = self.values[node] = self._args[self._args_used]
+        self._args_used += 1
+        for dim, size in enumerate(info(node).shape if is_tensor(node) else ()):
+            if not isinstance(size, int):
+                self.learn(size, value.shape[dim])
+
     def _run_call(self, node: Node, modes: tuple[bool, bool]) -> None:
         whole = node.meta.get("whole")
         source = whole or node
         args = map_arg(source.args, self.values.__getitem__)
         kwargs = map_arg(source.kwargs, self.values.__getitem__) if source.kwargs else {}
         if self._sizes:
-            args, kwargs = map_leaves(SYMBOLIC, self._number, (args, kwargs))
+            args, kwargs = self.with_sizes((args, kwargs))
         reverse, forward = node.meta.get("grad_modes", modes)
         if (wanted := (reverse and modes[0], forward and modes[1])) == modes:
             result = self.call(node, source.target, args, kwargs)
@@ -74,13 +87,5 @@ class Evaluation:
                 self.values.setdefault(each, tensor)
             for part in whole.parts:
                 self.values.setdefault(part, None)
-        if node.target is guards.shape_of:
-            self._note_sizes(node.all_input_nodes[0])
-
-    def _note_sizes(self, node: Node) -> None:
-        for dim, size in enumerate(info(node).shape if is_tensor(node) else ()):
-            if isinstance(size, torch.SymInt):
-                self._sizes.setdefault(private.expression_of(size), self.values[node].shape[dim])
-
-    def _number(self, symbolic: Any) -> Any:
-        return private.with_sizes(symbolic, self._sizes)
+        if "number" in node.meta:
+            self.learn(node.meta["number"], result)

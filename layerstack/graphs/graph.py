@@ -6,11 +6,11 @@ A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or
 - Placeholders are the tensor arguments, then the captured tensors. The output is a flat tuple.
 - A `get_attr` node is a constant, held in `meta["constant"]`. Nothing writes it.
 - A call's target is a primitive `OpOverload`, `operator.getitem` on one with several results, or a
-  Python function, which always counts as an effect.
+  Python function, which counts as an effect unless `meta["has_effect"]` is false.
 - Each node that is a strided tensor has a `TensorMeta` in `meta["info"]`. Later `view` calls rely
   on its strides, so a pass keeps them (`passes.rewriting.Sweep.replace` sees to that).
 - Sizes, in a `TensorMeta` or among a call's arguments, may be torch's symbolic numbers. Their
-  symbols are those of the placeholders, and of the tensors that `guards.shape_of` is called on.
+  symbols are those of the placeholders, and those that a call returns, in `meta["number"]`.
 
 A graph that is to run under other layers has two more entries, which only `evaluate` reads:
 `meta["grad_modes"]` tells whether reverse and forward AD were on, and `meta["whole"]` is the
@@ -152,7 +152,8 @@ def has_effect(node: Node) -> bool:
     """Whether a call does anything but return results and write its operands."""
     op = op_in(node)
     if op is None:
-        return node.op == "call_function" and node.target is not operator.getitem
+        is_call = node.op == "call_function" and node.target is not operator.getitem
+        return bool(node.meta.get("has_effect", is_call))
     if op.is_random:
         return op.draws(node.args, node.kwargs)
     return not op.is_builtin or not (op.returns or op.writes)

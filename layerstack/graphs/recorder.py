@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, map_tensors, op_of, tensors_in
 from layerstack.errors import user_line
-from layerstack.graphs.graph import add_call, line_of, set_line
+from layerstack.graphs.graph import SYMBOLIC, add_call, line_of, set_line
 from layerstack.graphs.tensors import TensorTable
 
 
@@ -62,7 +62,9 @@ class Recorder:
             self.bind_python_value(node, result)
 
     def bind_python_value(self, node: Node, value: Any) -> None:
-        """On fake tensors such a value follows from their shapes, so it needs no check."""
+        """On fake tensors such a value is symbolic, or follows from their shapes."""
+        if isinstance(value, SYMBOLIC):
+            node.meta["number"] = value
 
     def finish(self, results: Iterable[Tensor]) -> Graph:
         outputs = tuple(map(self.tensors.node_of, results))

@@ -9,9 +9,10 @@ from torch.fx import Graph
 from layerstack.passes.algebra import simplify_algebra
 from layerstack.passes.common import merge_common_calls
 from layerstack.passes.constants import fold_constants
-from layerstack.passes.dead_code import remove_dead_code
+from layerstack.passes.dead_code import remove_dead_code, remove_unused_numbers
 from layerstack.passes.embeddings import scatter_embedding_gradients
 from layerstack.passes.factored import factor_products
+from layerstack.passes.factored.sizes import comparable_sizes
 from layerstack.passes.fusion import box_numbers, fuse_sums
 from layerstack.passes.in_place import remove_writes, reuse_buffers
 from layerstack.passes.results import Results
@@ -41,6 +42,15 @@ def simplify(graph: Graph, differentiable: bool) -> None:
         run_pass(graph)
         remove_dead_code(graph)
     results.restore()
+
+
+def simplify_for_export(graph: Graph) -> None:
+    """Run the passes that suit a file: they add no constant, and take symbolic sizes."""
+    remove_unused_numbers(graph)
+    with comparable_sizes(graph):
+        remove_writes(graph)
+        factor_products(graph)
+        remove_dead_code(graph)
 
 
 def tune_for_replay(graph: Graph, differentiable: bool) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Memory, has_effect, written_by
+from layerstack import private
+from layerstack.core.ops import leaves_in
+from layerstack.graphs.graph import SYMBOLIC, Memory, has_effect, written_by
 
 
 def remove_dead_code(graph: Graph) -> None:
@@ -18,3 +20,13 @@ def remove_dead_code(graph: Graph) -> None:
             graph.erase_node(node)
         elif memory.written:
             read_later.update(map(memory.root, node.all_input_nodes))
+
+
+def remove_unused_numbers(graph: Graph) -> None:
+    """Drop each call that gives a symbolic number which no argument is made of."""
+    arguments = [(node.args, node.kwargs) for node in graph.nodes]
+    used = {symbol for n in leaves_in(SYMBOLIC, arguments) for symbol in private.symbols_in(n)}
+    for node in graph.nodes:
+        if "number" in node.meta and used.isdisjoint(private.symbols_in(node.meta["number"])):
+            node.meta["has_effect"] = False
+    remove_dead_code(graph)

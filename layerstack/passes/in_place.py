@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.core.ops import Op, op_of, overloads_of
+from layerstack.core.ops import Op, map_leaves, op_of, overloads_of
 from layerstack.graphs.graph import Memory, alias_source, has_effect, info, is_tensor, op_in
+from layerstack.passes.factored.sizes import Size, in_example
 from layerstack.passes.rewriting import all_row_major, is_uniform
 
 aten = torch.ops.aten
@@ -71,7 +72,7 @@ def remove_writes(graph: Graph) -> None:
         if twin is not None and twin.is_pointwise and not twin.is_composite and is_tensor(node):
             target = node.all_input_nodes[0]
             is_last = target in unshared and last_uses[roots[target]] == place
-            if is_last and _keeps_dtype(node, twin) and all_row_major(node):
+            if is_last and all_row_major(node) and _keeps_dtype(node, twin):
                 node.target = twin.overload
                 del node.meta["aliases"]
         source = alias_source(node)
@@ -96,14 +97,16 @@ def _result_dtype(op: Op, node: Node) -> torch.dtype:
             [1] * len(info(operand).shape), dtype=info(operand).dtype, device=info(operand).device
         )
 
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), probe)
+    args, kwargs = map_leaves(Size, in_example, torch.fx.map_arg((node.args, node.kwargs), probe))
     dtype: torch.dtype = op.call(*args, **kwargs).dtype
     return dtype
 
 
 def _is_plain_view(node: Node, source: Node) -> bool:
     op = op_in(node)
-    return bool(op and not op.writes and info(source).requires_grad == info(node).requires_grad)
+    if op is None or op.writes or not (is_tensor(node) and is_tensor(source)):
+        return False
+    return info(source).requires_grad == info(node).requires_grad
 
 
 def reuse_buffers(graph: Graph) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from layerstack.graphs.graph import Builder, Memory, TensorMeta, info, outputs_of
-from layerstack.passes.rewriting import contiguous
+from layerstack.passes.rewriting import contiguous, permuted
 
 aten = torch.ops.aten
 
@@ -51,11 +51,15 @@ class Results:
 def copy_as(build: Builder, node: Node, wanted: TensorMeta) -> Node:
     """Copy a tensor to new memory with the strides of `wanted`, less any gaps."""
     shape = wanted.shape
-    order = sorted(range(len(shape)), key=lambda dim: -wanted.stride[dim])
+    order = sorted(range(len(shape)), key=wanted.stride.__getitem__, reverse=True)
     if order == sorted(order) or 0 in wanted.steps:
         return _contiguous_copy(build, node)
-    copy = _contiguous_copy(build, build(aten.permute.default, node, order))
-    return build(aten.permute.default, copy, [order.index(dim) for dim in range(len(shape))])
+    copy = _contiguous_copy(build, _permute(build, node, order))
+    return _permute(build, copy, [order.index(dim) for dim in range(len(shape))])
+
+
+def _permute(build: Builder, node: Node, order: list[int]) -> Node:
+    return build.known(permuted(info(node), order), aten.permute.default, node, order)
 
 
 def _contiguous_copy(build: Builder, node: Node) -> Node:

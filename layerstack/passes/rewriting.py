@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -127,7 +127,10 @@ def is_row_major(tensor: TensorMeta) -> bool:
 
 def all_row_major(node: Node) -> bool:
     """Whether a pointwise call has a contiguous result for any operands that are row major."""
-    return is_contiguous(info(node)) and all(is_row_major(info(n)) for n in node.all_input_nodes)
+    sources = node.all_input_nodes
+    return is_contiguous(info(node)) and all(
+        is_tensor(n) and is_row_major(info(n)) for n in sources
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -142,6 +145,11 @@ def contiguous(tensor: TensorMeta) -> TensorMeta:
         stride.append(step)
         step *= max(size, 1)
     return tensor._replace(stride=tuple(reversed(stride)), offset=0, lazy=False)
+
+
+def permuted(tensor: TensorMeta, order: Sequence[int]) -> TensorMeta:
+    shape, stride = (tuple(each[dim] for dim in order) for each in (tensor.shape, tensor.stride))
+    return tensor._replace(shape=shape, stride=stride)
 
 
 def broadcast_shape(*operands: Any) -> tuple[int, ...]:

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from layerstack.private.dispatch import (
     _PROXY_MODE,
+    LeanDispatchMode,
+    T,
     _get_dispatch_mode,
     function_mode_count,
     has_kernel,
+    mode_at,
+    mode_count,
     pop_function_mode,
     proxy_mode,
     push_function_mode,
@@ -59,7 +67,6 @@ def with_sizes(number: Any, sizes: dict[Any, Any]) -> Any:
     """
     import sympy  # type: ignore[import-untyped]
     from torch.utils._sympy.interp import sympy_interp
-    from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     expression = number.node.expr
     if not expression.free_symbols:
@@ -72,7 +79,18 @@ def with_sizes(number: Any, sizes: dict[Any, Any]) -> Any:
         sizes = {names.get(e, e): value for e, value in sizes.items()}
         if not expression.free_symbols <= sizes.keys():
             return number
-    return sympy_interp(PythonReferenceAnalysis, sizes, expression)
+    return sympy_interp(_python_arithmetic(), sizes, expression)
+
+
+@functools.cache
+def _python_arithmetic() -> Any:
+    """Torch's table of Python functions for sympy's, with the entries that it leaves to sympy."""
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    waves = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
+    entries = {name: getattr(torch, f"_sym_{name}") for name in waves}
+    entries.update(int_truediv=operator.truediv, abs=abs, trunc_to_int=lambda x, _: math.trunc(x))
+    return type("PythonArithmetic", (PythonReferenceAnalysis,), entries)
 
 
 def is_recording_pre_dispatch() -> bool:
@@ -80,13 +98,23 @@ def is_recording_pre_dispatch() -> bool:
     return _pre_dispatch_mode(_PROXY_MODE) is not None
 
 
+class GraphMode(LeanDispatchMode):
+    """The base of our own mode that, like `make_fx`, records ops beneath autograd."""
+
+
 def is_making_fx() -> bool:
-    """Whether `make_fx` or `torch.export` is recording."""
-    return bool(proxy_mode()) or is_recording_pre_dispatch()
+    """Whether `make_fx`, `torch.export` or our export is recording."""
+    if proxy_mode() or is_recording_pre_dispatch():
+        return True
+    return any(isinstance(mode_at(i), GraphMode) for i in range(mode_count()))
 
 
 def is_faking() -> bool:
     return _active_fake_mode() is not None
+
+
+def is_fake_class(cls: type) -> bool:
+    return cls is _FakeTensor
 
 
 def is_fake(tensor: Any) -> bool:
@@ -142,22 +170,22 @@ assert_true = find("ops.aten._assert_async.msg")
 assume = find("_check")
 
 
-def trace_below_autograd(fn: Callable[..., Any], fakes: Sequence[Tensor]) -> GraphModule:
-    """From inside `torch.export`, record `fn` with `make_fx` on the same symbolic sizes."""
-    from torch.fx.experimental.proxy_tensor import make_fx
+def hidden_from_export(fn: Callable[[], T]) -> T:
+    """From inside `torch.export`, run `fn` on its fake tensors, but unseen by its tracer."""
+    from torch.fx.experimental.proxy_tensor import _set_make_fx_tracer
 
     mode = _active_fake_mode()
 
-    def run() -> GraphModule:
-        # Export's own function modes would send sizes to its tracer, and not to this one.
+    def run() -> T:
+        # Export's own function modes would send sizes to its tracer.
         lifted = [pop_function_mode() for _ in range(function_mode_count())]
         try:
             for each in reversed(lifted):
                 if type(each).__name__ == "DeviceContext":
                     push_function_mode(each)
-            with mode:
-                traced: GraphModule = make_fx(fn)(*fakes)
-                return traced
+            # Torch's control flow would trace its backward pass with export's settings.
+            with mode, _set_make_fx_tracer(None):  # type: ignore[arg-type]
+                return fn()
         finally:
             while function_mode_count():
                 pop_function_mode()
@@ -168,23 +196,35 @@ def trace_below_autograd(fn: Callable[..., Any], fakes: Sequence[Tensor]) -> Gra
     return with_no_modes(run)
 
 
-def tracer() -> Any:
-    mode: Any = proxy_mode()
-    return mode.tracer
+def fake_of(tensor: Tensor) -> Tensor:
+    """Return the fake tensor that the running mode has for a real one."""
+    fake: Tensor = _active_fake_mode().from_tensor(tensor, static_shapes=True)
+    return fake
 
 
-def node_of(tensor: Tensor) -> Node | None:
-    """Return the node that the running `make_fx` has for a tensor."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_slot
-
-    node: Node | None = get_proxy_slot(tensor, tracer(), None, lambda slot: slot.proxy.node)
-    return node
-
-
-def depends_on_values(size: int | SymInt) -> bool:
+def data_dependent_symbols(size: int | SymInt) -> set[object]:
+    """Return the symbols in a size that only the values of some tensor decide."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    return bool(free_unbacked_symbols(size))
+    return set(free_unbacked_symbols(size))
+
+
+def as_product(size: Any) -> tuple[int, list[tuple[SymInt, int, int]]] | None:
+    """Spell a symbolic size as a number times powers of the inputs' sizes, if it is that.
+
+    Each of those is given with its value in the example, and its exponent.
+    """
+    if not isinstance(size, SymInt) or data_dependent_symbols(size):
+        return None
+    shapes = size.node.shape_env
+    number, rest = shapes.simplify(size.node.expr).as_coeff_Mul()
+    powers = {base: n for base, n in rest.as_powers_dict().items() if base != 1}
+    if not number.is_Integer or not all(s.is_Symbol and n.is_Integer for s, n in powers.items()):
+        return None
+    if not all(shapes.var_to_range[symbol].lower >= 2 for symbol in powers):
+        return None
+    sizes = [(shapes.create_symintnode(s, hint=None), int(n)) for s, n in powers.items()]
+    return int(number), [(each, int(each.node.hint), n) for each, n in sizes]
 
 
 def size_errors() -> tuple[type[Exception], type[Exception]]:

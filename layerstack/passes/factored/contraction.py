@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from torch.fx import Node
 from layerstack.graphs.graph import info
 from layerstack.passes.factored.costs import kernel_cost
 from layerstack.passes.factored.emitter import Emitter
+from layerstack.passes.factored.sizes import in_example
 from layerstack.passes.factored.terms import Factor, Index, Indices, Term, Unfactorable, extent
 from layerstack.passes.factored.values import Joined, Lazy
 
@@ -23,7 +25,7 @@ def compute(emit: Emitter, value: Lazy, dtype: torch.dtype, root: bool = False) 
     """Add the calls that compute a value, or its square root."""
     if isinstance(value, Joined):
         # With two dims, `cat` cannot choose a channels-last layout.
-        before = torch.Size(value.shape[: value.dim]).numel()
+        before = math.prod(value.shape[: value.dim])
         parts = [compute(emit, part, dtype, root) for part in value.parts]
         rows = tuple(emit.reshape(part, (before, info(part).numel // before)) for part in parts)
         joined = emit.call((before, sum(info(r).shape[1] for r in rows)), aten.cat.default, rows, 1)
@@ -97,7 +99,7 @@ class _Contraction:
         """Take a factor with its dims in the order of memory, so that few steps need a copy."""
         piece = self._piece(factor.node, factor.indices)
         strides = dict(zip(piece.indices, info(piece.node).stride, strict=True))
-        order = tuple(sorted(piece.indices, key=lambda index: -strides[index]))
+        order = tuple(sorted(piece.indices, key=strides.__getitem__, reverse=True))
         return _Piece(self.emit.cast(self._aligned(piece, order), self.dtype), order)
 
     def _grouped(self, piece: _Piece, *groups: Indices) -> Node:
@@ -117,7 +119,8 @@ class _Contraction:
         def cost(pair: tuple[int, int]) -> float:
             x, y = (pieces[i].indices for i in pair)
             result = extent(needed_after(*pair).intersection(x + y))
-            return kernel_cost(extent(x) + extent(y), result, extent({*x, *y}))
+            read = in_example(extent(x)) + in_example(extent(y))
+            return kernel_cost(read, result, extent({*x, *y}))
 
         pieces = [self._sum(piece, needed_after(i)) for i, piece in enumerate(pieces)]
         while len(pieces) > 1:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from layerstack.graphs.graph import TensorMeta, info, is_tensor, op_in, operands
+from layerstack.passes.factored.sizes import in_example
 
 aten = torch.ops.aten
 _CALL = 8000
@@ -23,6 +24,7 @@ _LEFT_FACTORS |= dict.fromkeys(("mm", "bmm", "matmul"), "self")
 
 
 def kernel_cost(read: float, written: float, multiply_adds: float = 0) -> float:
+    read, written, multiply_adds = map(in_example, (read, written, multiply_adds))
     spilled = max(0, written - _CACHED)
     return read + _WRITE * written + _SPILL * spilled + multiply_adds / _ADDS_PER_READ
 
@@ -44,4 +46,4 @@ def cost_of(node: Node) -> float:
 
 def _size(tensor: TensorMeta) -> float:
     stored = math.prod(n for n, step in zip(tensor.shape, tensor.stride, strict=True) if step)
-    return stored * tensor.dtype.itemsize / 4
+    return in_example(stored) * tensor.dtype.itemsize / 4

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,7 +9,14 @@ import torch
 from torch.fx import Node
 
 from layerstack.graphs.graph import Builder, TensorMeta, info
-from layerstack.passes.rewriting import broadcast_shape, contiguous, is_contiguous, is_row_major
+from layerstack.passes.factored.sizes import divides
+from layerstack.passes.rewriting import (
+    broadcast_shape,
+    contiguous,
+    is_contiguous,
+    is_row_major,
+    permuted,
+)
 
 aten = torch.ops.aten
 
@@ -72,7 +78,7 @@ class Emitter:
         was, shape = info(x), tuple(shape)
         if was.shape == shape:
             return x
-        if is_contiguous(was):
+        if is_contiguous(was) or not was.numel:
             stride = contiguous(was._replace(shape=shape)).stride
         elif (found := _view_strides(was, shape)) is not None:
             stride = found
@@ -83,23 +89,54 @@ class Emitter:
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         if list(order) == sorted(order):
             return x
-        was = info(x)
-        shape, stride = tuple(was.shape[d] for d in order), tuple(was.stride[d] for d in order)
-        return self._add(
-            was._replace(shape=shape, stride=stride), aten.permute.default, x, (*order,)
-        )
+        return self._add(permuted(info(x), order), aten.permute.default, x, (*order,))
 
     def expand(self, x: Node, shape: Sequence[int]) -> Node:
-        return x if info(x).shape == tuple(shape) else self.build(aten.expand.default, x, shape)
+        """Broadcast a tensor that has as many dims as `shape`."""
+        was, shape = info(x), tuple(shape)
+        if was.shape == shape:
+            return x
+        dims = zip(was.shape, shape, was.stride, strict=True)
+        stride = tuple(step if old == new else 0 for old, new, step in dims)
+        return self._add(was._replace(shape=shape, stride=stride), aten.expand.default, x, shape)
 
     def narrow(self, x: Node, dim: int, start: int, end: int, step: int = 1) -> Node:
-        if math.ceil((end - start) / step) == info(x).shape[dim]:
+        was, length = info(x), end - start if step == 1 else len(range(start, end, step))
+        if length == was.shape[dim]:
             return x
-        return self.build(aten.slice.Tensor, x, dim, start, end, step)
+        result = _with_dim(was, dim, length, step)
+        result = result._replace(offset=was.offset + start * was.stride[dim])
+        return self._add(result, aten.slice.Tensor, x, dim, start, end, step)
+
+    def unfold(self, x: Node, dim: int, span: int, step: int) -> Node:
+        was = info(x)
+        result = _with_dim(was, dim, (was.shape[dim] - span) // step + 1, step)
+        shape, stride = (*result.shape, span), (*result.stride, was.stride[dim])
+        result = result._replace(shape=shape, stride=stride)
+        return self._add(result, aten.unfold.default, x, dim, span, step)
+
+
+def _with_dim(tensor: TensorMeta, dim: int, length: int, step: int) -> TensorMeta:
+    """Describe a view that has `length` of the elements along a dim, `step` apart."""
+    shape, stride = list(tensor.shape), list(tensor.stride)
+    shape[dim], stride[dim] = length, stride[dim] * step
+    return tensor._replace(shape=tuple(shape), stride=tuple(stride))
 
 
 def _view_strides(tensor: TensorMeta, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    try:
-        return tensor.example("meta").view(shape).stride()
-    except RuntimeError:
-        return None
+    """Return the strides of a view of another shape, if there is such a view."""
+    # The count and the step of each run of evenly spaced elements, innermost last.
+    runs: list[tuple[int, int]] = []
+    for size, step in zip(tensor.shape, tensor.stride, strict=True):
+        if size != 1:
+            outer = runs.pop()[0] if runs and runs[-1][1] == size * step else 1
+            runs.append((outer * size, step))
+    strides, (count, step) = [], runs.pop()
+    for size in reversed(shape):
+        if count == 1 and size != 1:
+            count, step = runs.pop()
+        if not divides(size, count):
+            return None
+        strides.append(step)
+        count, step = count // size, step * size
+    return tuple(reversed(strides))

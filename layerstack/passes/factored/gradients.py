@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -13,7 +14,7 @@ from layerstack.passes.factored.contraction import add_rows
 from layerstack.passes.factored.emitter import Emitter
 from layerstack.passes.factored.terms import Factor, Term, Unfactorable, indices_for
 from layerstack.passes.factored.values import Shape, Sum
-from layerstack.passes.rewriting import contiguous
+from layerstack.passes.rewriting import contiguous, is_row_major
 
 aten = torch.ops.aten
 
@@ -53,8 +54,8 @@ def convolution_gradient(
     pixels, image = (x, grad) if options["transposed"] else (grad, x)
     (samples, _, *counts), (outputs, inputs, *kernel) = info(pixels).shape, shape
     groups = options["groups"]
-    patch_elements = samples * groups * inputs * torch.Size([*counts, *kernel]).numel()
-    if len(counts) != len(kernel) or patch_elements >= torch.Size(shape).numel():
+    patch_elements = samples * groups * inputs * math.prod([*counts, *kernel])
+    if len(counts) != len(kernel) or patch_elements >= math.prod(shape):
         raise Unfactorable
     sample, group, pixel = indices_for(samples), indices_for(groups), indices_for(*counts)
     output, channel, tap = indices_for(outputs // groups), indices_for(inputs), indices_for(*kernel)
@@ -77,10 +78,15 @@ def _patches(
     )
     if any(paddings):
         margins = [padding for padding in reversed(paddings) for _ in range(2)]
-        image = emit.build(aten.constant_pad_nd.default, image, margins)
+        # With one pixel, the strides of dims of size 1 could make the result channels last.
+        if not is_row_major(info(image)) or max(info(image).shape[2:]) == 1:
+            image = emit.copy(image)
+        lengths = [n + 2 * p for n, p in zip(info(image).shape[2:], paddings, strict=True)]
+        shape = *info(image).shape[:2], *lengths
+        image = emit.call(shape, aten.constant_pad_nd.default, image, (*margins,))
     geometry = zip(counts, kernel, strides, dilations, strict=True)
     for dim, (count, taps, stride, dilation) in enumerate(geometry, start=2):
         span = (taps - 1) * dilation + 1
-        image = emit.build(aten.unfold.default, image, dim, span, stride)
+        image = emit.unfold(image, dim, span, stride)
         image = emit.narrow(emit.narrow(image, dim, 0, count), -1, 0, span, dilation)
     return image

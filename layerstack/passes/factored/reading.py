@@ -14,7 +14,7 @@ from layerstack.graphs.graph import Memory, info, is_tensor, op_in, operands
 from layerstack.passes.factored import gradients, values
 from layerstack.passes.factored.emitter import Emitter
 from layerstack.passes.factored.terms import Unfactorable
-from layerstack.passes.factored.values import Lazy, filled
+from layerstack.passes.factored.values import Lazy, filled, is_smaller
 from layerstack.passes.rewriting import calls
 
 aten = torch.ops.aten
@@ -80,7 +80,7 @@ def _is_supported(node: Node, call: Node) -> bool:
     if result.dtype not in _REAL or not all(map(is_tensor, call.all_input_nodes)):
         return False
     return all(
-        all(type(size) is int and size > 0 for size in tensor.shape)
+        0 not in tensor.shape
         and tensor.device == result.device
         and not (tensor.lazy or tensor.dtype.is_complex)
         for tensor in (result, *map(info, call.all_input_nodes))
@@ -93,7 +93,7 @@ def _expands(node: Node, call: Node) -> bool:
     if call.target is aten.convolution_backward.default:  # Its weight is only a shape.
         wanted = list(operands(call)["output_mask"])
         return wanted == [False, True, False] and node.args == (call, 1)
-    return sum(info(source).numel for source in call.all_input_nodes) < info(node).numel
+    return is_smaller(call.all_input_nodes, info(node).numel)
 
 
 # Moving elements
@@ -121,6 +121,8 @@ def _transposed(r: Reading, x: Node, first: int = 0, second: int = -1) -> Lazy:
 def _sliced(r: Reading, x: Node, dim: int, start: int | None, end: int | None, step: int) -> Lazy:
     if step != 1:
         raise Unfactorable
+    if r.shape == info(x).shape:
+        return r.lazy(x)
     dim %= len(r.shape)
     start, end, _ = slice(start, end).indices(info(x).shape[dim])
     return values.narrow(r.emit, r.lazy(x), dim, start, end)

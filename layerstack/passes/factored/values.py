@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from layerstack.graphs.graph import info
 from layerstack.passes.factored.emitter import Emitter
+from layerstack.passes.factored.sizes import in_example
 from layerstack.passes.factored.terms import (
     Factor,
     Letters,
@@ -53,7 +54,7 @@ def whole(node: Node) -> Sum:
 
 
 def filled(number: float, shape: Shape = ()) -> Sum:
-    return Sum(shape, (Term(float(number), (), indices_for(*shape)),), is_square=number >= 0)
+    return Sum(shape, (Term(1.0 * number, (), indices_for(*shape)),), is_square=number >= 0)
 
 
 def join(parts: Sequence[Lazy], dim: int) -> Joined:
@@ -76,7 +77,11 @@ def _sums_in(value: Lazy) -> Iterator[Sum]:
 def is_compact(value: Lazy) -> bool:
     """Whether the factors have fewer elements than the value."""
     nodes = {f.node for part in _sums_in(value) for term in part.terms for f in term.factors}
-    return sum(info(node).numel for node in nodes) < math.prod(value.shape)
+    return is_smaller(nodes, math.prod(value.shape))
+
+
+def is_smaller(tensors: Iterable[Node], count: int) -> bool:
+    return sum(in_example(info(node).numel) for node in tensors) < count
 
 
 def map_factors(value: Lazy, change: Callable[[Node], Node]) -> Lazy:
