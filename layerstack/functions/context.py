@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from layerstack import private
 from layerstack.core.ops import Args, is_differentiable, leaves_in
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
@@ -46,6 +47,17 @@ class Context(FunctionCtx):
     saved_tensors: tuple[Any, ...]
 
 
+def requiring_grad(tensor: Tensor) -> Tensor:
+    """A `forward` may ask its inputs whether they require grad, and must hear of every level."""
+    with private.no_torch_function():
+        if tensor.requires_grad or tensor.is_inference():
+            return tensor
+        alias = tensor.shallow_copy() if isinstance(tensor, Wrapper) else tensor.detach()
+        alias.requires_grad = True
+        vars(alias)["is_function_input"] = True  # The flag is then read here, not on its value.
+        return alias
+
+
 def showing_as_differentiated(tensors: Args, fn: Callable[[], T]) -> T:
     """Run a `backward` in which these tensors say that they require grad, as in plain autograd.
 
@@ -67,7 +79,7 @@ class TensorRef(NamedTuple):
 
 
 class Refilled(NamedTuple):
-    """Stands on a ctx for a container that holds an `TensorRef`."""
+    """Stands on a ctx for a container that holds a `TensorRef`."""
 
     container: Any
 
@@ -90,11 +102,11 @@ class CallTensors:
                 self.kept.append(value.detach() if value.requires_grad else value)
             self.used.setdefault(name, set()).add(self.positions[id(value)])
             return TensorRef(self.positions[id(value)])
-        # Any other list or dict may be shared with the user's program, so it is not copied.
-        holds_end = (self.positions.get(id(x), self.first_kept) for x in leaves_in(Tensor, value))
-        if type(value) is tuple or (
-            type(value) in (list, dict) and any(i < self.first_kept for i in holds_end)
-        ):
+        # A list or dict may be shared with the user's program, so it is copied only if it holds
+        # an input or an output.
+        positions = (self.positions.get(id(x), self.first_kept) for x in leaves_in(Tensor, value))
+        is_call_tensor = (i < self.first_kept for i in positions)
+        if type(value) is tuple or (type(value) in (list, dict) and any(is_call_tensor)):
             return Refilled(_each(lambda item: self.mark(name, item), value))
         return value
 

@@ -14,7 +14,7 @@ replaced by the call tensor that it is. If it is none, that derivative is refuse
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -22,7 +22,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Op, is_differentiable, map_tensors, tensors_in
-from layerstack.core.wrapper import innermost
+from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import UnsupportedError
 from layerstack.functions.intermediates import Intermediates
 from layerstack.functions.observing import NUMBER_READS, Observer
@@ -43,21 +43,21 @@ class Dependents(Observer):
         self._storages = weakref.WeakSet[object]()
         # Once Python has read one, it may have put the values into any tensor.
         self._was_read = False
-        self.positions: dict[int, int] = {}
+        self._positions: dict[int, int] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors or _storage(tensor) in self._storages
 
     def add(self, tensors: Any) -> None:
-        self._tensors.update({id(x): x for x in tensors_in(tensors) if is_differentiable(x)})
+        for tensor in filter(is_differentiable, tensors_in(tensors)):
+            self._tensors.update({id(x): x for x in _forms(tensor)})
 
     def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
         results, given = run(operands), list(tensors_in(operands))
         depends = any(x in self for x in given)
         self._was_read |= depends and op is not None and op.name in NUMBER_READS
         if depends or self._was_read or (op is not None and op.name in _BLANKS):
-            outputs = results.outputs if isinstance(results, CallResult) else results
-            made = [y for y in tensors_in(outputs) if not any(y is x for x in given)]
+            made = [y for y in _tensors_of(results) if not any(y is x for x in given)]
             written = op.written(*operands) if op is not None and op.writes else []
             self.add(made)
             new = _storages(made) - _storages(given)
@@ -74,15 +74,28 @@ class Dependents(Observer):
 
     def finish(self, positions: dict[int, int], results: Args, handled: Args) -> None:
         """Note the call tensors' positions, by id. NOTE [Intermediates] deals with `handled`."""
-        self.positions = {key: i for key, i in positions.items() if key in self._tensors}
+        found = [(self._tensors[key], i) for key, i in positions.items() if key in self._tensors]
+        self._positions = {id(x): i for tensor, i in found for x in _forms(tensor)}
         # `backward` takes views of its own tensors, which must not count as strays.
         self._storages -= _storages([*results, *handled])
         for tensor in tensors_in(handled):
             if id(tensor) not in positions:
-                self._tensors.pop(id(tensor), None)
+                for x in _forms(tensor):
+                    self._tensors.pop(id(x), None)
 
     def position_of(self, tensor: Tensor) -> int | None:
-        return self.positions.get(id(tensor)) if id(tensor) in self._tensors else None
+        return self._positions.get(id(tensor)) if id(tensor) in self._tensors else None
+
+
+def _forms(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield a tensor, and each value that it will act as if its layers leave before `backward`."""
+    yield tensor
+    while isinstance(tensor, Wrapper) and tensor.outlives_layer:
+        yield (tensor := tensor.value)
+
+
+def _tensors_of(results: Any) -> Iterator[Tensor]:
+    return tensors_in(results.outputs if isinstance(results, CallResult) else results)
 
 
 def _storage(tensor: Tensor) -> object | None:
@@ -96,23 +109,31 @@ def _storages(leaves: Args) -> set[object]:
 
 
 class _Uses(Observer):
-    """Notes whether a rule uses a stray. With `replaces`, it gets the call tensor instead."""
+    """Finds the strays that a rule uses, and the other tensors that it closes over."""
 
-    def __init__(self, dependents: Dependents, tensors: Args, seeds: Args, replaces: bool) -> None:
-        self._dependents, self._tensors, self._replaces = dependents, tensors, replaces
+    def __init__(self, dependents: Dependents, tensors: Args, seeds: Args) -> None:
+        self._dependents, self._tensors = dependents, tensors
         self._given = {id(x) for x in (*tensors, *seeds)}
+        self._made = weakref.WeakValueDictionary[int, Tensor]()
+        # For each of them by `_key`: the tensor, and the one that has its derivative.
+        self.outside: dict[int, tuple[Tensor, Tensor]] = {}
         self.has_stray = self.has_lost_one = False
 
-    def _checked(self, tensor: Tensor) -> Tensor:
-        position = self._dependents.position_of(tensor)
-        if tensor not in self._dependents or (id(tensor) in self._given and position is not None):
-            return tensor
-        own = None if position is None else self._tensors[position]
-        self.has_stray, self.has_lost_one = True, self.has_lost_one or own is None
-        return own if self._replaces and own is not None else tensor
-
     def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
-        return run(map_tensors(self._checked, operands))
+        for x in filter(is_differentiable, tensors_in(operands)):
+            position = self._dependents.position_of(x)
+            if x in self._dependents and (position is None or id(x) not in self._given):
+                self.has_stray = True
+                self._note(x, None if position is None else self._tensors[position])
+            elif id(x) not in self._given and id(x) not in self._made:
+                self._note(x, x)
+        results = run(operands)
+        self._made.update({id(y): y for y in _tensors_of(results)})
+        return results
+
+    def _note(self, tensor: Tensor, own: Tensor | None) -> None:
+        if own is None or self.outside.setdefault(_key(tensor), (tensor, own))[1] is not own:
+            self.has_lost_one = True
 
     def before_pass(self, outputs: Any, creates_graph: bool) -> None:
         if any(y in self._dependents and id(y) not in self._given for y in tensors_in(outputs)):
@@ -126,16 +147,32 @@ class _Uses(Observer):
         self.before_read(data)
 
 
+def _key(tensor: Tensor) -> int:
+    """Identify a tensor that code closes over. It shows fewer wrappers once their layers leave."""
+    return id(innermost(tensor))
+
+
+class _Replacing(Observer):
+    """Gives code other tensors in place of some, by `_key`."""
+
+    def __init__(self, replacements: dict[int, Tensor]) -> None:
+        self._replacements = replacements
+
+    def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
+        return run(map_tensors(lambda x: self._replacements.get(_key(x), x), operands))
+
+
 def with_strays_followed(
     name: str, dependents: Dependents, first: Rule, again: Rule, tensors: Args, seeds: Args
 ) -> list[Any]:
     """Return `first(tensors, seeds)`. If that used a stray, differentiate `again` in its place."""
-    uses = _Uses(dependents, tensors, seeds, replaces=False)
+    uses = _Uses(dependents, tensors, seeds)
     results = uses.observe(lambda: first(tensors, seeds))
     slots = [i for i, y in enumerate(results) if is_differentiable(y)]
     if not uses.has_stray or not slots:
         return results
-    is_lost, count = uses.has_lost_one, len(tensors)
+    is_lost, outside = uses.has_lost_one, uses.outside
+    count, total = len(tensors), len(tensors) + len(seeds)
 
     def repeat(operands: Args) -> tuple[list[Any], list[Any]]:
         if is_lost:
@@ -145,13 +182,14 @@ def with_strays_followed(
                 "but in an argument, an object or a global.",
                 "Pass that tensor to ctx.save_for_backward, or compute it in backward.",
             )
-        own = operands[:count], operands[count:]
-        repeated = _Uses(dependents, *own, replaces=True).observe(lambda: again(*own))
+        replacing = _Replacing(dict(zip(outside, operands[total:], strict=True)))
+        repeated = replacing.observe(lambda: again(operands[:count], operands[count:total]))
         return [repeated[i] for i in slots], []
 
     operands = [x if isinstance(x, Tensor) else None for x in (*tensors, *seeds)]
+    operands += [own for _, own in outside.values()]
     call = Intermediates(name, [repeat], len(operands), has_written=False)
     attached = dict(
-        zip(slots, call.attached(operands, [results[i] for i in slots])[0], strict=True)
+        zip(slots, call.attached(operands, [results[i].detach() for i in slots])[0], strict=True)
     )
     return [attached.get(i, y) for i, y in enumerate(results)]

@@ -14,7 +14,7 @@ from torch.autograd import Function
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.wrapper import Wrapper, without_dead_wrappers
+from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import TransformError
 from layerstack.functions.context import (
     CallTensors,
@@ -23,6 +23,7 @@ from layerstack.functions.context import (
     filled,
     fingerprint,
     loose_values,
+    requiring_grad,
     showing_as_differentiated,
 )
 from layerstack.functions.cuts import run_rule, will_be_differentiated
@@ -187,7 +188,7 @@ class UserCall(FunctionCall):
     def shown(self, inputs: Args, needs: Sequence[bool]) -> Args:
         """Return the inputs as the user's methods are to see them."""
         pairs = zip(inputs, needs, strict=True)
-        return tuple(_requiring_grad(x) if need and not self.given else x for x, need in pairs)
+        return tuple(requiring_grad(x) if need and not self.given else x for x, need in pairs)
 
     def run_methods(self, shown: Args, needs: Sequence[bool]) -> tuple[Context, Any]:
         """Return the filled ctx and the result."""
@@ -292,14 +293,3 @@ class UserCall(FunctionCall):
 
 def _alive(leaf: Any) -> Any:
     return without_dead_wrappers(leaf) if isinstance(leaf, Tensor) else leaf
-
-
-def _requiring_grad(tensor: Tensor) -> Tensor:
-    """A `forward` may ask its inputs whether they require grad, and must hear of every level."""
-    with private.no_torch_function():
-        if tensor.requires_grad or tensor.is_inference():
-            return tensor
-        alias = tensor.shallow_copy() if isinstance(tensor, Wrapper) else tensor.detach()
-        alias.requires_grad = True
-        vars(alias)["is_function_input"] = True  # The flag is then read here, not on its value.
-        return alias

@@ -18,6 +18,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, tensors_in
 from layerstack.core.stack import current_stack, seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns, value_in
+from layerstack.functions.context import requiring_grad
 from layerstack.functions.opaque import attempt, watch_writes
 from layerstack.functions.protocol import (
     CallBelow,
@@ -79,8 +80,10 @@ class Rewrapped(CallBelow):
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         # Detached, since a write under no_grad to a tensor with a history has no pure form.
-        pairs = zip(inputs, self.likes, strict=True)
-        values = [x if like is None else x.detach() for x, like in pairs]
+        values = list(inputs)
+        for i in (i for i, like in enumerate(self.likes) if like is not None):
+            # A wrapper that `forward` stores will act as this value, flag and all, in `backward`.
+            values[i] = requiring_grad(inputs[i].detach()) if needs[i] else inputs[i].detach()
 
         def on_wrappers(layer: Interpreter) -> CallResult | None:
             with private.no_torch_function():

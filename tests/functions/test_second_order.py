@@ -9,7 +9,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from layerstack import UnsupportedError, grad, hessian, jacfwd, jacrev, jit, laplacian, vmap
+from layerstack import (
+    UnsupportedError,
+    functionalize,
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    jit,
+    laplacian,
+    vmap,
+)
 from tests.functions.nestings import FIRST, SECOND, check, run
 from tests.functions.test_protocol import function, loops
 from tests.oracles import rand
@@ -290,6 +300,28 @@ def test_slope_that_forward_assigns_to_an_outside_tensor(nesting):
         run(nesting, program(f))
 
 
+@pytest.mark.parametrize("nesting", SECOND)
+def test_input_in_an_object_beside_a_tensor_that_backward_closes_over(nesting):
+    def sine(x):
+        half = x.cos() / 2
+        return holding(lambda x: SimpleNamespace(x=x), lambda g, o: g * (half + o.x.cos() / 2))(x)
+
+    check(nesting, program(sine), program(torch.sin))
+
+
+@pytest.mark.parametrize(
+    "name", ["input in an object", "input that is asked for its flag", "slope beside the ctx"]
+)
+def test_tensor_of_forward_whose_layer_has_left_by_backward(name):
+    second, x = hessian(functionalize(lambda x: (RIGHT | REFUSED)[name](x).sum())), rand(3)
+    if name in RIGHT:
+        assert_close(second(x), -x.sin().diag())
+        assert not second(x).requires_grad
+    else:
+        with pytest.raises(UnsupportedError, match="differentiate twice"):
+            second(x)
+
+
 def test_value_assigned_to_an_outside_tensor_in_backward():
     f, x = from_input(assigned_to_buffer), rand(3)
     assert_close(jacfwd(f)(x), x.cos().diag())
@@ -373,7 +405,10 @@ def test_intermediate_that_cannot_be_computed_again():
 
 
 @loops
-@pytest.mark.parametrize("name", ["saved slope", "adjoint", "no_grad", "custom op"])
+@pytest.mark.parametrize(
+    "name",
+    ["saved slope", "adjoint", "no_grad", "custom op", "data assigned"],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_other_transforms_and_dtypes(name, dtype):
     def f(x):
