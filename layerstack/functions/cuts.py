@@ -33,7 +33,7 @@ from layerstack.core.ops import (
     op_of,
     tensors_in,
 )
-from layerstack.core.stack import current_stack, floor_of, on_floor, top, with_grad_modes
+from layerstack.core.stack import current_stack, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper, owns, value_in
 from layerstack.errors import UnsupportedError
 from layerstack.functions.nodes import at_level
@@ -49,6 +49,7 @@ from layerstack.functions.opaque import (
 )
 from layerstack.functions.protocol import CallResult, FunctionCall
 from layerstack.interpreters.autodiff import grad
+from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.jvp import tangent_of
 from layerstack.interpreters.autodiff.recording import Recording
@@ -56,6 +57,7 @@ from layerstack.interpreters.autodiff.tracked import autograd_state
 
 T = TypeVar("T")
 _ALIAS = op_of(torch.ops.aten.alias.default)
+_CUTTING = ("detach", "detach_", "set_", *NUMBER_READS)
 _AS_NUMBER = "It computes with a Python number that it read from a differentiated tensor."
 _AFTER_WRITE = "It writes one of its tensors, and then detaches, reads or works under no_grad."
 
@@ -93,8 +95,8 @@ def uncut_handlers(is_transposed: bool = False, **changes: Any) -> Handlers:
 class UncutRun:
     """One run of a rule that heeds no cut. See NOTE [Cuts].
 
-    With `spares`, it writes only tensors that it has made. With `nudges`, each number that it
-    reads from a differentiated tensor is slightly off.
+    With `spares`, a write to a tensor from outside goes to a copy, so that the run can be repeated.
+    With `nudges`, each number that it reads from a differentiated tensor is slightly off.
     """
 
     def __init__(self, name: str, rule: Rule, spares: bool = False, nudges: bool = False) -> None:
@@ -157,7 +159,7 @@ class UncutRun:
                 args, kwargs, _process(layer, op, *_spared(layer, op, args, kwargs))
             )
         result = _process(layer, op, args, kwargs)
-        if op.name in NUMBER_READS and is_differentiated(value_in(layer.token, args[0]), layer):
+        if op.name in NUMBER_READS and is_differentiated(value_in(layer.token, args[0])):
             self._has_read = True
             if self._nudges:
                 step = max(1e-6, 4 * torch.finfo(args[0].dtype).eps)
@@ -180,11 +182,8 @@ def _spared(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 # Noticing a cut
 
 
-def is_differentiated(leaf: Any, handling: Interpreter | None = None) -> bool:
-    """Tell whether a value requires grad, or has a tangent, at any level.
-
-    From inside a handler, `handling` is its layer.
-    """
+def is_differentiated(leaf: Any) -> bool:
+    """Tell whether a value requires grad, or has a tangent, at any level."""
     with private.no_torch_function():
         if not is_differentiable(leaf):
             return False
@@ -193,13 +192,11 @@ def is_differentiated(leaf: Any, handling: Interpreter | None = None) -> bool:
             if leaf.requires_grad or leaf.vmap_seats or _has_tangent(leaf):
                 return True
             leaf = leaf.value
-        if leaf.requires_grad or private.dual_level() < 0 or leaf.layout is not torch.strided:
-            return bool(leaf.requires_grad)
-        unpack = functools.partial(private.unpack_dual, leaf, private.dual_level())
-        return (under(floor_of(handling), unpack) if handling else on_floor(unpack))[1] is not None
+        return leaf.requires_grad or floor_has_tangents(leaf)
 
 
 def _is_hidden(tensor: Tensor) -> bool:
+    """Whether reading a tensor's memory would lose a derivative, or other lanes."""
     return is_transformed(tensor) or is_differentiated(tensor)
 
 
@@ -236,10 +233,9 @@ class _CutWatch(Observer):
         if self._modes[1] and not private.is_fwd_grad_enabled():  # As in inference mode.
             self._cut()  # Whatever the operands are, since their tangents cannot be seen now.
         is_off = self._modes[0] and not torch.is_grad_enabled()
-        if is_off or (op is not None and op.name in ("detach", "detach_", "set_", *NUMBER_READS)):
-            handling = None if op is None else layer
-            if any(is_differentiated(x, handling) for x in tensors_in(operands)):
-                self._cut()
+        is_cut = is_off or (op is not None and op.name in _CUTTING)
+        if is_cut and any(map(is_differentiated, tensors_in(operands))):
+            self._cut()
         return run(operands)
 
     def before_pass(self, outputs: Any, creates_graph: bool) -> None:

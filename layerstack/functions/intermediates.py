@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -51,6 +51,8 @@ class Intermediates(FunctionCall):
     input_count: int
     # Whether `forward` wrote an input, whose first value is then gone.
     has_written: bool
+    # Set in the copy that serves as the `Rules` of one run.
+    needs: tuple[bool, ...] = ()
 
     def attached(self, inputs: Args, values: Args) -> tuple[list[Any], Tensor]:
         *outputs, one = process_call(self, [*inputs, *values]).outputs
@@ -60,11 +62,24 @@ class Intermediates(FunctionCall):
         like = next(x for x in inputs if is_differentiable(x))
         outputs = [*(x.detach() for x in inputs[self.input_count :]), like.new_ones(())]
         held, varying = frozenset(range(len(inputs))), frozenset(range(len(outputs)))
-        return CallResult(
-            outputs, _ByRepeating(self, tuple(needs)), held=held, differentiable=varying
-        )
+        rules = replace(self, needs=tuple(needs))
+        return CallResult(outputs, rules, held=held, differentiable=varying)
 
-    def again(self, inputs: Args, values: Args) -> list[Tensor | None]:
+    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
+        count, is_forward = self.input_count, direction == "jvp"
+        inputs, values = tensors[:count], tensors[count : len(self.needs)]
+        varies = [x is not None for x in seeds[:count]] if is_forward else self.needs[:count]
+        if not any(varies):
+            return [None] * (len(values) + 1 if is_forward else len(self.needs))
+        again = Recording(lambda xs: self._again(xs, values), inputs, varies)
+        if is_forward:
+            return [*again.linearized()(seeds[:count]), None]
+        return [*again.pull_back(seeds, False, torch.is_grad_enabled()), *[None] * len(values)]
+
+    def fingerprint(self) -> Hashable:
+        return id(self.repeats), self.needs
+
+    def _again(self, inputs: Args, values: Args) -> list[Tensor | None]:
         """Return the intermediates as functions of the inputs, or None for those that are not."""
         for repeat in self.repeats:
             if not isinstance(found := self._try(repeat, inputs, values), str):
@@ -76,7 +91,7 @@ class Intermediates(FunctionCall):
         )
 
     def _try(self, repeat: Repeat, inputs: Args, values: Args) -> list[Tensor | None] | str:
-        """Like `again`, in one way. If that fails, return the reason."""
+        """Like `_again`, in one way. If that fails, return the reason."""
 
         def rule(inputs: Args, _: Args) -> list[Any]:
             results, loose = repeat(map_tensors(torch.clone, list(inputs)))
@@ -123,7 +138,7 @@ class _Undrawn(UncutRun):
         device = kwargs.get("device") or (operands[0].device if operands else None)
         metas, options = map_tensors(_on_meta, (args, {**kwargs}))
         options |= {"device": "meta"} if "device" in op.parameters else {}
-        # Such as `normal` or dropout, whose results vary with an operand.
+        # The result of `normal` or dropout varies with an operand. A NaN gets that refused.
         passes_on = not op.name.endswith("_like") and op.name not in ("bernoulli", "poisson")
         sources = [x for x in operands if passes_on and is_differentiable(x)]
 
@@ -138,24 +153,3 @@ class _Undrawn(UncutRun):
 
 def _on_meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-@dataclass(frozen=True)
-class _ByRepeating:
-    call: Intermediates
-    needs: tuple[bool, ...]
-
-    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
-        count = self.call.input_count
-        inputs, values = tensors[:count], tensors[count : len(self.needs)]
-        is_forward = direction == "jvp"
-        varies = [x is not None for x in seeds[:count]] if is_forward else self.needs[:count]
-        if not any(varies):
-            return [None] * (len(values) + 1 if is_forward else len(self.needs))
-        again = Recording(lambda xs: self.call.again(xs, values), inputs, varies)
-        if is_forward:
-            return [*again.linearized()(seeds[:count]), None]
-        return [*again.pull_back(seeds, False, torch.is_grad_enabled()), *[None] * len(values)]
-
-    def fingerprint(self) -> Hashable:
-        return id(self.call), self.needs

@@ -39,6 +39,7 @@ class Origin:
     attributes: Kwargs
     # Where the intermediates are among the call tensors.
     positions: list[int]
+    # Whether the ctx has others with no position, such as numbers or tensors in an object.
     has_loose_values: bool
     has_written: bool
 
@@ -54,9 +55,8 @@ class Origin:
         call = Intermediates(self.call.name, repeats, len(inputs), self.has_written)
         values, one = call.attached(inputs, [tensors[i] for i in positions])
         new = dict(zip(positions, values, strict=True))
-        return [
-            new.get(i, x) for i, x in enumerate(tensors)
-        ], one if self.has_loose_values else None
+        restored = [new.get(i, x) for i, x in enumerate(tensors)]
+        return restored, one if self.has_loose_values else None
 
     def _repeat(
         self, positions: list[int], skips_forward: bool, tensors: Args
@@ -64,7 +64,7 @@ class Origin:
         inputs = [y if x is Tensor else x for x, y in zip(self.inputs, tensors, strict=True)]
         call = self.call
         if skips_forward:
-            # What is computed from these outputs varies, and equals nothing.
+            # The outputs are NaNs that depend on the inputs, so a value made from one is refused.
             unknown = sum(x.sum().real for x in tensors if is_differentiable(x)) * math.nan
             outputs = [_unknown(y, unknown) if type(y) is ShapeDtype else y for y in self.outputs]
             call = replace(call, given=(outputs[0] if self.is_single else tuple(outputs),))
@@ -108,7 +108,7 @@ def origin_of(
     made = enumerate([*outputs, *tensors.kept])
     ignored = _ignored_cotangents(backward_of(call.function)) if len(outputs) > 1 else ()
     constants = [i for i, y in made if is_differentiable(y) and (i not in varying or i in ignored)]
-    used = {end.position for end in leaves_in(TensorRef, list(attributes.values()))}
+    used = {ref.position for ref in leaves_in(TensorRef, list(attributes.values()))}
     positions = sorted(used & {len(inputs) + i for i in constants})
     # `forward` computes on values, so a tracked tensor is one that it closed over.
     is_loose = any(not isinstance(x, TrackedTensor) for x in loose)

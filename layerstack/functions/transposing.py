@@ -67,7 +67,7 @@ def transpose(name: str, backward: Rule, tensors: Args, likes: Likes, tangents: 
 
 
 def _on_copies(backward: Rule, tensors: Args, seeds: Args) -> list[Any]:
-    """A backward that runs more than once must not write what was saved, nor its cotangents."""
+    """Run a backward on copies, since it may write its tensors and is run more than once."""
     try:
         return backward(*map_tensors(torch.clone, (list(tensors), list(seeds))))
     except RuntimeError as error:
@@ -83,7 +83,7 @@ def _on_copies(backward: Rule, tensors: Args, seeds: Args) -> list[Any]:
 
 
 class _Proving(UncutRun):
-    """The run of a backward that autograd transposes."""
+    """The run of a backward that autograd transposes, with a `Proof` that follows its ops."""
 
     def __init__(self, name: str, rule: Rule, **options: bool) -> None:
         super().__init__(name, rule, **options)

@@ -133,14 +133,16 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     # Here, to keep the machinery for Functions out of `import layerstack`.
     from layerstack.functions.cuts import uncut_handlers
 
-    tape = RecordedForward("linearize", func, primals, has_aux=False)
-    linear = tape.linearized(uncut_handlers(is_transposed=True))
+    recorded = RecordedForward("linearize", func, primals, has_aux=False)
+    linear = recorded.linearized(uncut_handlers(is_transposed=True))
 
     @private.uncompiled
     def push_forward(*tangents: Any) -> Any:
-        structure = tape.primal_structure
-        directions = _flatten_tangents("linearize", tangents, structure, tape.primals, exact=True)
-        pushed = Pushed(tape.outputs, linear(directions), tape.output_structure, None)
+        structure = recorded.primal_structure
+        directions = _flatten_tangents(
+            "linearize", tangents, structure, recorded.primals, exact=True
+        )
+        pushed = Pushed(recorded.outputs, linear(directions), recorded.output_structure, None)
         return trees.unflatten(pushed.structure, pushed.dense_tangents())
 
-    return tape.output, push_forward
+    return recorded.output, push_forward

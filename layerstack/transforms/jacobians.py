@@ -45,25 +45,25 @@ def jacrev(
 
     @named_after(func)
     def jacobian_of(*args: Any) -> Any:
-        tape = RecordedForward(
+        recorded = RecordedForward(
             "jacrev", *of_chosen("jacrev", func, argnums, args, {}), has_aux, args
         )
-        check_outputs("jacrev", tape)
-        outputs = [leaf for leaf in tape.outputs if isinstance(leaf, Tensor)]
-        _check_real("jacrev", "input or output", [*tape.primals, *outputs])
+        check_outputs("jacrev", recorded)
+        outputs = [leaf for leaf in recorded.outputs if isinstance(leaf, Tensor)]
+        _check_real("jacrev", "input or output", [*recorded.primals, *outputs])
         create_graph = torch.is_grad_enabled()
 
         def pull(basis: list[Tensor]) -> list[Tensor]:
             rows = iter(basis)
-            seeds = [next(rows) if isinstance(leaf, Tensor) else None for leaf in tape.outputs]
-            return tape.pull(seeds, chunk_size is not None, create_graph)
+            seeds = [next(rows) if isinstance(leaf, Tensor) else None for leaf in recorded.outputs]
+            return recorded.pull(seeds, chunk_size is not None, create_graph)
 
         # A backward pass draws only to replay the forward one, as checkpointing does.
         rows, _ = _over_basis(VmapCall(pull, RandomnessType.SAME, chunk_size), outputs)
         blocks = zip(*(_blocks(row, outputs, first=True) for row in rows), strict=True)
-        structures = tape.output_structure, tape.primal_structure
-        jacobian = _nest(tape.outputs, blocks, *structures, argnums)
-        return (jacobian, tape.aux) if has_aux else jacobian
+        structures = recorded.output_structure, recorded.primal_structure
+        jacobian = _nest(recorded.outputs, blocks, *structures, argnums)
+        return (jacobian, recorded.aux) if has_aux else jacobian
 
     return jacobian_of
 

@@ -71,11 +71,11 @@ def own_copies(vectors: Args) -> list[Any]:
     return [v.clone() if isinstance(v, Tensor) else v for v in vectors]
 
 
-def check_outputs(who: str, tape: RecordedForward) -> None:
-    for i, leaf in enumerate(tape.outputs):
+def check_outputs(who: str, recorded: RecordedForward) -> None:
+    for i, leaf in enumerate(recorded.outputs):
         if isinstance(leaf, Tensor) and not is_differentiable(leaf):
             raise TransformError(
-                f"{who} cannot differentiate output{trees.paths(tape.output_structure)[i]}.",
+                f"{who} cannot differentiate output{trees.paths(recorded.output_structure)[i]}.",
                 f"It is {describe(leaf)}, and only floating-point and complex tensors have "
                 "derivatives.",
                 "Return it as aux, with has_aux=True.",
@@ -89,28 +89,28 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     `pull(cotangents)` takes a cotangent for each tensor of the output, and returns a tuple with the
     vector-Jacobian product for each of `primals`. It can be called again, and be transformed.
     """
-    tape = RecordedForward("vjp", func, primals, has_aux)
-    check_outputs("vjp", tape)
-    tape.watch_for_writes()
+    recorded = RecordedForward("vjp", func, primals, has_aux)
+    check_outputs("vjp", recorded)
+    recorded.watch_for_writes()
 
     @private.uncompiled
     def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
-        structure = tape.output_structure
-        seeds = flatten_vectors("vjp", "cotangents", cotangents, structure, tape.outputs)
+        structure = recorded.output_structure
+        seeds = flatten_vectors("vjp", "cotangents", cotangents, structure, recorded.outputs)
         create_graph = torch.is_grad_enabled() if create_graph is None else create_graph
-        grads = tape.pull(own_copies(seeds), retain_graph, create_graph)
-        return trees.unflatten(tape.primal_structure, grads)
+        grads = recorded.pull(own_copies(seeds), retain_graph, create_graph)
+        return trees.unflatten(recorded.primal_structure, grads)
 
-    return (tape.output, pull, tape.aux) if has_aux else (tape.output, pull)
+    return (recorded.output, pull, recorded.aux) if has_aux else (recorded.output, pull)
 
 
 def _gradient(
     who: str, func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any
 ) -> tuple[Any, Tensor, Any]:
-    tape = RecordedForward(
+    recorded = RecordedForward(
         who, *of_chosen(who, func, argnums, args, kwargs), has_aux, (args, kwargs)
     )
-    value = tape.output
+    value = recorded.output
     if not isinstance(value, Tensor) or value.ndim or value.dtype.is_complex:
         raise TransformError(
             f"{who} cannot differentiate the function's output.",
@@ -119,9 +119,9 @@ def _gradient(
             "use vjp or jacrev.",
         )
     seed = torch.ones((), dtype=value.dtype, device=value.device)
-    grads = tape.pull([seed], retain_graph=False, create_graph=torch.is_grad_enabled())
-    gradient = trees.unflatten(tape.primal_structure, grads)
-    return gradient[0] if isinstance(argnums, int) else gradient, value, tape.aux
+    grads = recorded.pull([seed], retain_graph=False, create_graph=torch.is_grad_enabled())
+    gradient = trees.unflatten(recorded.primal_structure, grads)
+    return gradient[0] if isinstance(argnums, int) else gradient, value, recorded.aux
 
 
 def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:

@@ -27,18 +27,18 @@ def entry_for(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Derivat
     entry = DERIVATIONS[op]
     if entry.ignores:
         named = op.bind(args, kwargs)
-        if any(_may_move(layer, x) for x in tensors_in([named.get(n) for n in entry.ignores])):
+        if any(map(_may_vary, tensors_in([named.get(n) for n in entry.ignores]))):
             return entry._replace(reverse=0, forward=0, when=None)
     if op.reads_strides and not _keeps_strides(layer):
         return entry._replace(reverse=0, forward=0)
     return entry
 
 
-def _may_move(layer: Interpreter, x: torch.Tensor) -> bool:
+def _may_vary(x: torch.Tensor) -> bool:
     """Tell whether any level may differentiate in `x`. Any wrapper might hold a tangent."""
     if isinstance(x, Wrapper) and private.dual_level() >= 0:
         return True
-    return is_recorded(x) or floor_has_tangents(layer, (x,), {})
+    return is_recorded(x) or floor_has_tangents(x)
 
 
 def _keeps_strides(layer: Interpreter) -> bool:
@@ -57,7 +57,7 @@ def order_at(layer: Interpreter, args: Args, kwargs: Kwargs) -> float:
     """Count the levels, from `layer` down, that may differentiate an op."""
     if floor_records(layer, args, kwargs):
         return ANY
-    return layer.order + floor_has_tangents(layer, args, kwargs)
+    return layer.order + floor_has_tangents((args, kwargs))
 
 
 def floor_records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:

@@ -10,8 +10,9 @@ import torch
 from torch.autograd import forward_ad
 
 from layerstack import private
-from layerstack.core.interpreter import Interpreter, install
-from layerstack.core.ops import Args, Kwargs, tensors_in
+from layerstack.core.interpreter import install
+from layerstack.core.keys import AUTOGRAD
+from layerstack.core.ops import tensors_in
 from layerstack.core.wrapper import innermost
 from layerstack.errors import TransformError
 
@@ -68,12 +69,13 @@ def _leave(user: object) -> None:
             _is_ours = False
 
 
-def floor_has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
-    """Tell whether ordinary forward AD, outside all transforms, will see the op."""
+def floor_has_tangents(operands: Any) -> bool:
+    """Tell whether ordinary forward AD, outside all transforms, has a tangent for any tensor."""
     level = private.dual_level()
     if level < 0:
         return False
-    plain = [innermost(x) for x in tensors_in((args, kwargs))]
-    dense = [x for x in plain if x.layout is torch.strided and not x.is_inference()]
-    with private.force_keys(*layer.saved_keys.own), private.no_dispatch():
+    keys = private.included_keys(), private.excluded_keys() - AUTOGRAD
+    with private.no_torch_function(), private.force_keys(*keys), private.no_dispatch():
+        plain = map(innermost, tensors_in(operands))
+        dense = (x for x in plain if x.layout is torch.strided and not x.is_inference())
         return any(private.unpack_dual(x, level)[1] is not None for x in dense)

@@ -12,13 +12,8 @@ from torch import Tensor
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Op, op_of, tensors_in
-from layerstack.interpreters.autodiff.tracked import (
-    TrackedTensor,
-)
-from layerstack.interpreters.autodiff.zero_tangents import (
-    send_with_zeros,
-    zero_tangent,
-)
+from layerstack.interpreters.autodiff.tracked import TrackedTensor
+from layerstack.interpreters.autodiff.zero_tangents import send_with_zeros, zero_tangent
 
 aten = torch.ops.aten
 _ALIAS = op_of(aten.alias.default)

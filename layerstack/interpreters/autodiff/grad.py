@@ -122,7 +122,7 @@ def needs_decomposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) 
         return False
     if entry.reverse == 0 and derived.floor_records(layer, args, kwargs):
         return True
-    return entry.forward == 0 and floor_has_tangents(layer, args, kwargs)
+    return entry.forward == 0 and floor_has_tangents((args, kwargs))
 
 
 def _any_requires_grad(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:

@@ -34,10 +34,7 @@ from layerstack.interpreters.autodiff.tracked import (
     track,
     untrack,
 )
-from layerstack.interpreters.autodiff.zero_tangents import (
-    ZeroTangent,
-    send_with_zeros,
-)
+from layerstack.interpreters.autodiff.zero_tangents import ZeroTangent, send_with_zeros
 from layerstack.private import TorchMessage
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS
 

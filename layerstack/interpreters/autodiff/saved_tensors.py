@@ -118,7 +118,8 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
     with private.no_torch_function():
         rewrap = rewrapper(tensor)
         plain, rewrap_lanes = without_lanes(tensor.value)
-        if isinstance(plain, Wrapper) or _is_differentiated(plain) or _is_traced():
+        is_differentiated = plain.requires_grad or floor_has_tangents(plain)
+        if isinstance(plain, Wrapper) or is_differentiated or _is_traced():
             return keep(tensor)
     packed = on_floor(lambda: pack(plain))
 
@@ -128,12 +129,6 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
             return rewrap(rewrap_lanes(value))
 
     return restore
-
-
-def _is_differentiated(plain: Tensor) -> bool:
-    """Tell whether ordinary autograd, outside all transforms, follows a tensor in either mode."""
-    layer = top()
-    return plain.requires_grad or (layer is not None and floor_has_tangents(layer, (plain,), {}))
 
 
 def _is_traced() -> bool:

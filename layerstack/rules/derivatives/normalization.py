@@ -176,5 +176,7 @@ def weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
 
 
 @decomposition(aten._weight_norm_interface_backward)
-def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Pullback:
-    return Pullback(lambda v, g: weight_norm(v, g, dim), (v, g), grad)
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    """The saved norms are constants to autograd, so they are computed again."""
+    norms = normalization.weight_norm(v, g, dim)[1]
+    return normalization.weight_norm_backward(grad, v, g, norms, dim)
