@@ -40,7 +40,7 @@ def with_view_strides(picked: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Have a write to the result reach the source just if it would from a loop's view."""
+    """Run `reshape` or its kin on a pick. The result is tied only if a loop would get a view."""
     strides = notes_of(args[0]).view_strides if args else None
     if strides is None:
         return func(*args, **kwargs)

@@ -163,7 +163,7 @@ def _distinct(number: Tensor, lanes: Tensor | None) -> list[Any]:
     """List the values that `number` has in the chosen lanes of all vmaps."""
     if lanes is None:
         values = _of_all_lanes(number)
-    else:  # The two differ just where a lane is not chosen.
+    else:  # Fill the other lanes with 0, then with 1: only the chosen ones stay the same.
         low, high = (_of_all_lanes(number.masked_fill(~lanes, fill)) for fill in (0, 1))
         values = [a for a, b in zip(low, high, strict=True) if repr(a) == repr(b)]
     return [values[group[0]] for group in group_by_outcome(values)]

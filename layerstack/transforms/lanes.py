@@ -154,7 +154,7 @@ def with_own_memory(results: Sequence[Any], inputs: Sequence[Any] = ()) -> list[
 
 
 def _own_node(x: Batched) -> Batched:
-    """Plain autograd in the function must tell an example from the batch, if it also uses that."""
+    """Give an argument its own autograd node, since the function may also capture the batch."""
     if torch.is_grad_enabled() and (is_recorded(x.value) or may_have_tangent(x.value)):
         return Batched(x.value[...], x.dim)
     return x

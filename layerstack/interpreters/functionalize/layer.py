@@ -153,7 +153,7 @@ def unwrap_for_read(layer: Interpreter, tensor: Tensor) -> Tensor:
 
 
 def lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tensor:
-    """A write replaces a value, so the value's own memory would not show it."""
+    """Lend NumPy a tied copy. A write replaces the value, so its own memory would go stale."""
     is_array = "storage" not in method
     return ties_of(layer).lend(layer, tensor, value) if is_array and owns(layer, tensor) else value
 
@@ -184,7 +184,7 @@ def _has_other_strides(layer: Interpreter, tensor: Any) -> bool:
 
 def _call_natively(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     def native(tensor: Any) -> Any:
-        """Reading a tensor's value brings it up to date."""
+        """Return the native tensor, after a read of the value has brought it up to date."""
         if tensor is args[0]:  # It may be viewed or written, even if it has lost a derivative.
             value_in(layer.token, tensor)
         else:

@@ -25,7 +25,7 @@ class BatchedTensor(Wrapper):
 
     @property
     def requires_grad(self) -> bool:
-        """The graph is kept on the values. The layers ask here, and user code is rewritten."""
+        """A vmap records no graph, so the value answers. User code goes to `flags.py` instead."""
         return super().requires_grad or self.value.requires_grad
 
     @requires_grad.setter
@@ -33,7 +33,7 @@ class BatchedTensor(Wrapper):
         self.requires_grad_(flag)
 
     def room(self) -> int:
-        """The last lane has the least, and no lane may reach into the next."""
+        """Count the room of the last lane, which has the least. No lane may reach into the next."""
         value, dim = self.value, self.lanes.dim
         if value.numel() == 0:
             return 0
@@ -90,8 +90,9 @@ def as_stacked(value: Tensor) -> Tensor:
 
 def _may_overlap(value: Tensor) -> bool:
     """Whether one dim steps into the stretch of another, as after `expand` or `unfold`."""
-    dims = list(zip(value.stride(), value.shape, strict=True))
-    if any(type(n) is not int for dim in dims for n in dim):  # Comparing would add guards.
+    strides, shape = value.stride(), value.shape
+    dims = zip(strides, shape, strict=True)
+    if set(map(type, (*strides, *shape))) != {int}:  # Comparing symbols would add guards.
         return any(type(step) is int and step == 0 and n != 1 for step, n in dims)
     reach = 0
     for step, n in sorted(dims):

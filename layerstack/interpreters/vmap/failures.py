@@ -103,7 +103,7 @@ def note_error(
 
 
 def check_handled_errors(layer: Interpreter) -> None:
-    """The function has returned, so it caught each failure, even in lanes that had none."""
+    """As the function returns, check that each error that it caught arose in every lane."""
     try:
         for failure in vmap_state(layer).failures:
             run_on(layer.below, functools.partial(failure.check, meta_of(layer).batch_size))

@@ -58,7 +58,7 @@ class Base:
 class View:
     """How an alias was taken. `source` keeps the base alive for as long as it can be promoted."""
 
-    # Kept, since a view can have autograd state of its own: a detached one, its history.
+    # Made once and kept, since a view can have its own autograd state, as a detached one does.
     stand_in: BatchedTensor | None = None
 
     def __init__(self, tensor: Tensor, source: Tensor | None, of: Base | View, take: Take) -> None:
@@ -209,7 +209,7 @@ class FreshTensors:
         self._note(base)
 
     def _hand_over(self, tensor: Tensor, before: Tensor) -> Base | View:
-        """Have `before` take the place of a tensor that is about to show something else."""
+        """A tensor is about to get another shape or memory: move its older views to `before`."""
         origin = self._origins.pop(id(tensor))
         origin.tensor = weakref.ref(before)
         for view in origin.base.views:

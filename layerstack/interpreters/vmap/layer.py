@@ -88,7 +88,7 @@ def _aligned_values(layer: Interpreter, op: Op, args: Args) -> list[Any] | None:
 
 
 def _process_any(layer: Interpreter, plan: Plan, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Run any op, by the first entry of its plan that takes the call."""
+    """Run any op: by its plan if the lanes differ, or else once for all of them."""
     if op.is_inplace_view:
         return reshape(layer, op, args, kwargs, process)
     operands, options, batched = operands_of(layer, op, args, kwargs)
@@ -106,7 +106,8 @@ def _process_any(layer: Interpreter, plan: Plan, op: Op, args: Args, kwargs: Kwa
 
 def _run_shared(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run an op that is the same in all lanes."""
-    below, state = layer.below, vmap_state(layer)
+    below = layer.below
+    state: VmapState = layer.token.state
     if op.writes and state.rerun:
         note_shared_writes(layer, state.rerun, op, op.written(args, kwargs))
     results = below.handlers.process(below, op, args, kwargs)
@@ -120,7 +121,8 @@ def _follow(
 ) -> Any:
     """Try each way of batching the op, until one takes the call."""
     operands, options, batched = unwrapped
-    if vmap_state(layer).looped and _needs_sparse_kernel(op, operands):
+    state: VmapState = layer.token.state
+    if state.looped and _needs_sparse_kernel(op, operands):
         plan = plan[-1:]
     for kind, fn in plan:
         if kind == "decomposition":
@@ -170,7 +172,7 @@ def _may_be_scrambled(result: Any, operands: Args) -> bool:
 
 
 def _needs_sparse_kernel(op: Op, operands: Args) -> bool:
-    """Only a loop makes sparse lanes, and only a loop can take them: the rules reshape."""
+    """Whether an operand is sparse. The rules would reshape it, so the op must be looped."""
     lanes = leaves_in(Batched, operands)
     return op.is_pure and any(x.value.layout is not torch.strided for x in lanes)
 

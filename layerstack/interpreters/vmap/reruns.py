@@ -28,7 +28,7 @@ class Draws:
 
     def __init__(self, rewinds: Rewinds) -> None:
         self._rewinds = rewinds
-        # A generator is rewound now, and not at its first draw: the function may fork it by then.
+        # Generators are rewound now, since `fork_rng` may save their state before the first draw.
         self._resumes = {key: _saved_state(source) for key, (source, _) in rewinds.items()}
         for _, rewind in rewinds.values():
             rewind()

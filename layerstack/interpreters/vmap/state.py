@@ -57,7 +57,8 @@ def lanes_of(layer: Interpreter, tensor: Tensor) -> Batched | Tensor:
 
 
 def operands_of(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Operands:
-    token, fresh = layer.token, vmap_state(layer).fresh
+    token = layer.token
+    fresh: FreshTensors = token.state.fresh
     if op.flat and not fresh.any_promoted:
         operands, batched = [], False
         for arg in args:

@@ -33,8 +33,9 @@ class Write(NamedTuple):
         return Write(writer, target, target.clone(), torch.is_grad_enabled(), is_loan)
 
     def has_happened(self) -> bool:
-        is_certain = not self.is_loan
-        return is_certain or not (self.target.is_meta or have_same_values(self.target, self.before))
+        if not self.is_loan:
+            return True
+        return not (self.target.is_meta or have_same_values(self.target, self.before))
 
 
 class WritesOnce:
@@ -72,7 +73,7 @@ class WritesOnce:
         ]
         if not unlike:
             return
-        for write, values in first:  # The function may count on its first run's work.
+        for write, values in first:  # Leave what the first chunk wrote: it may be a set-up.
             data_of(write.target).copy_(values)
         raise SharedWriteError(
             f"vmap cannot run {unlike[0].writer} in chunks.",

@@ -91,12 +91,12 @@ def _assign_under_vmap(layer: Interpreter, tensor: Tensor, data: Tensor) -> None
         fresh.set_stand_in(tensor, stand_in := wrapper.like(value))
         outline = stand_in.shape, stand_in.dtype
         is_reshaped = outline != (tensor.shape, tensor.dtype)
-    if is_reshaped:  # The tensor itself still answers for its shape.
+    if is_reshaped:  # Its shape is still read from the tensor, and not from the stand-in.
         run_on(layer.below, lambda: assign_data(tensor, value.new_empty(outline[0])))
 
 
 def _tie_under_functionalize(layer: Interpreter, tensor: Tensor, data: Tensor) -> None:
-    """The two now have one value, but a write would replace that of only one."""
+    """Tie the two: they share a value now, but functionalize would give a write to only one."""
     holder = tensor if owns(layer, tensor) else data
     if not owns(layer, holder):
         return

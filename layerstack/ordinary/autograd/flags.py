@@ -68,7 +68,7 @@ def _read(func: Any, tensor: Tensor) -> Any:
                 break
             return run_on(layer, lambda: _read_stand_in(func, tensor))  # noqa: B023
         if isinstance(tensor, Wrapper) and tensor.token is layer.token:
-            if "is_function_input" in vars(tensor):  # It speaks for the layers above.
+            if "is_function_input" in vars(tensor):  # Its flag says what the layers above need.
                 break
             tensor = tensor.value
         layer = layer.below
@@ -119,7 +119,7 @@ def _require_grad(func: Any, tensor: Tensor, requires_grad: bool = True) -> Tens
 
 
 def _require_grad_of_outside(layer: Interpreter, tensor: Tensor, flag: bool) -> None:
-    """Switched on, it counts for this layer only, so that no graph is built below for nothing."""
+    """Set the flag of a captured tensor. True is set on its wrapper only, to save a graph."""
     with private.no_torch_function():
         wrapper = lift(layer.token, tensor)
         wrapper.requires_grad_(flag)
