@@ -31,7 +31,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
-from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, map_leaves, op_of
+from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, op_of
 from layerstack.errors import SourceLine
 
 SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -69,11 +69,11 @@ class TensorMeta(NamedTuple):
         """The strides that matter: those of the dims with several elements."""
         return _steps(self.shape, self.stride)
 
-    def example(self, device: torch.device | str | None = None) -> Tensor:
+    def example(self) -> Tensor:
         """Make a tensor of this geometry, filled with zeros."""
         reach = sum((n - 1) * s for n, s in zip(self.shape, self.stride, strict=True)) + 1
         size = self.offset + (reach if self.numel else 0)
-        memory = torch.zeros(size, dtype=self.dtype, device=device or self.device)
+        memory = torch.zeros(size, dtype=self.dtype, device=self.device)
         return memory.as_strided(self.shape, self.stride, self.offset)
 
 
@@ -256,39 +256,3 @@ def set_line(node: Node, line: SourceLine | None) -> None:
 @functools.lru_cache(maxsize=256)
 def _spelled(line: SourceLine) -> str:
     return f"{line}\n"
-
-
-class Builder:
-    """Adds calls that each return one tensor just before `anchor`, with the anchor's line."""
-
-    def __init__(self, anchor: Node) -> None:
-        self.anchor, self.graph = anchor, anchor.graph
-
-    def __call__(self, overload: Any, *args: Any, **kwargs: Any) -> Node:
-        """Add a call of a primitive op, and work out its `TensorMeta` by trying it on zeros."""
-        op = op_of(overload)
-        inputs = list(leaves_in(Node, (args, kwargs)))
-        # Meta kernels other than those of views are written in Python, and import the compiler.
-        device = "meta" if op.is_view else None
-        values, options = map_leaves(Node, lambda n: info(n).example(device), (args, kwargs))
-        result = TensorMeta.of(op.call(*values, **options))
-        result = result._replace(
-            device=info(inputs[0]).device if op.is_view else result.device,
-            requires_grad=result.is_differentiable and any(info(n).requires_grad for n in inputs),
-            lazy=op.is_view and info(inputs[0]).lazy,
-        )
-        return self.known(result, overload, *args, **kwargs)
-
-    def known(self, result: TensorMeta, overload: Any, *args: Any, **kwargs: Any) -> Node:
-        """Add a call whose result's `TensorMeta` the caller knows."""
-        with self.graph.inserting_before(self.anchor):
-            node = add_call(self.graph, overload, args, kwargs, line_of(self.anchor))
-        op = op_of(overload)
-        node.meta.update(info=result, derivative=self.anchor.meta.get("derivative", False))
-        if op.is_view or any(op.returned_parameters):
-            node.meta["aliases"] = 0
-        return node
-
-    def constant(self, value: Tensor) -> Node:
-        with self.graph.inserting_before(self.anchor):
-            return add_constant(self.graph, value, line_of(self.anchor))

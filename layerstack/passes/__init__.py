@@ -12,10 +12,10 @@ from layerstack.passes.constants import fold_constants
 from layerstack.passes.dead_code import remove_dead_code, remove_unused_numbers
 from layerstack.passes.embeddings import scatter_embedding_gradients
 from layerstack.passes.factored import factor_products
-from layerstack.passes.factored.sizes import comparable_sizes
 from layerstack.passes.fusion import box_numbers, fuse_sums
 from layerstack.passes.in_place import remove_writes, reuse_buffers
 from layerstack.passes.results import Results
+from layerstack.passes.sizes import comparable_sizes
 from layerstack.passes.untracked import forget_autograd
 from layerstack.passes.views import merge_views
 

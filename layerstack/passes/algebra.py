@@ -13,16 +13,11 @@ import torch
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import Args, Op
-from layerstack.graphs.graph import Builder, info, is_tensor, op_in, operands
+from layerstack.graphs.graph import info, is_tensor, op_in, operands
+from layerstack.passes.builder import Builder
 from layerstack.passes.constants import fold
-from layerstack.passes.rewriting import (
-    Sweep,
-    all_row_major,
-    broadcast_shape,
-    calls,
-    contiguous,
-    is_uniform,
-)
+from layerstack.passes.layouts import all_row_major, broadcast_shape, contiguous
+from layerstack.passes.rewriting import Sweep, calls, is_uniform
 from layerstack.rules.op_algebra import linear_groups
 
 aten = torch.ops.aten
@@ -108,11 +103,7 @@ def _filled(build: Builder, node: Node, fill: int) -> Node | None:
 
 def _as_result(build: Builder, node: Node, operand: Any) -> Node | None:
     """Return an operand, broadcast to the shape of the result."""
-    if not isinstance(operand, Node):
-        return None
-    if info(operand).shape == info(node).shape:
-        return operand
-    return build(aten.expand.default, operand, info(node).shape)
+    return build.expand(operand, info(node).shape) if isinstance(operand, Node) else None
 
 
 def _rewritten(build: Builder, node: Node, overload: Any, *args: Any) -> Node | None:
@@ -227,7 +218,7 @@ def _total(build: Builder, node: Node, x: Node, *options: Any) -> Node | None:
     """A sum over dims of size 1, as a broadcast operand's gradient often is."""
     if info(x).numel != info(node).numel:
         return None
-    return build(aten.view.default, x, info(node).shape)
+    return build.reshape(x, info(node).shape)
 
 
 # Each takes the call's arguments, in the order of its schema.

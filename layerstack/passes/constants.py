@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import map_leaves
-from layerstack.graphs.graph import Builder, info, op_in, results_of
+from layerstack.graphs.graph import info, op_in, results_of
+from layerstack.passes.builder import Builder
 from layerstack.passes.rewriting import Sweep
 
 aten = torch.ops.aten

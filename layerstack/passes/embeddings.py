@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Builder, info, operands
-from layerstack.passes.factored.emitter import Emitter
+from layerstack.graphs.graph import info, operands
+from layerstack.passes.builder import Builder
 from layerstack.passes.recycling import MIN_BYTES
 from layerstack.passes.rewriting import Sweep, calls
 
@@ -29,14 +29,14 @@ def _scattered(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     is_large = table.numel * table.dtype.itemsize >= MIN_BYTES
     if not is_large or table.device.type != "cpu" or named["scale_grad_by_freq"]:
         return None
-    emit, count = Emitter(node), info(named["indices"]).numel
-    tokens = emit.reshape(named["indices"], [count])
-    rows = emit.reshape(named["grad_output"], [count, table.shape[1]])
+    count = info(named["indices"]).numel
+    tokens = build.reshape(named["indices"], [count])
+    rows = build.reshape(named["grad_output"], [count, table.shape[1]])
     if named["padding_idx"] >= 0:
-        padding = emit.compare(
-            aten.eq.Scalar, emit.reshape(tokens, [count, 1]), named["padding_idx"]
+        padding = build.compare(
+            aten.eq.Scalar, build.reshape(tokens, [count, 1]), named["padding_idx"]
         )
-        rows = emit.pointwise(aten.masked_fill.Scalar, rows, padding, 0)
+        rows = build.pointwise(aten.masked_fill.Scalar, rows, padding, 0)
     zero = torch.zeros((), dtype=table.dtype, device=table.device)
     blank = build.constant(zero.expand(table.shape))
-    return emit.call(table.shape, aten.index_add.default, blank, 0, tokens, rows)
+    return build.call(table.shape, aten.index_add.default, blank, 0, tokens, rows)

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Builder, info, is_tensor
-from layerstack.passes.rewriting import Sweep, all_row_major, calls, is_row_major, is_uniform
+from layerstack.graphs.graph import info, is_tensor
+from layerstack.passes.builder import Builder
+from layerstack.passes.layouts import all_row_major, is_row_major
+from layerstack.passes.rewriting import Sweep, calls, is_uniform
 
 aten = torch.ops.aten
 # Narrower types compute with a Python number in more precision than a tensor of theirs holds.

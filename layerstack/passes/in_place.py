@@ -15,8 +15,9 @@ from torch.fx import Graph, Node
 
 from layerstack.core.ops import Op, map_leaves, op_of, overloads_of
 from layerstack.graphs.graph import Memory, alias_source, has_effect, info, is_tensor, op_in
-from layerstack.passes.factored.sizes import Size, in_example
-from layerstack.passes.rewriting import all_row_major, is_uniform
+from layerstack.passes.layouts import all_row_major
+from layerstack.passes.rewriting import is_uniform
+from layerstack.passes.sizes import Size, in_example
 
 aten = torch.ops.aten
 _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)

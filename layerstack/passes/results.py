@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Builder, Memory, TensorMeta, info, outputs_of
-from layerstack.passes.rewriting import contiguous, permuted
+from layerstack.graphs.graph import Memory, TensorMeta, info, outputs_of
+from layerstack.passes.builder import Builder
+from layerstack.passes.layouts import contiguous
 
 aten = torch.ops.aten
 
@@ -54,12 +55,8 @@ def copy_as(build: Builder, node: Node, wanted: TensorMeta) -> Node:
     order = sorted(range(len(shape)), key=wanted.stride.__getitem__, reverse=True)
     if order == sorted(order) or 0 in wanted.steps:
         return _contiguous_copy(build, node)
-    copy = _contiguous_copy(build, _permute(build, node, order))
-    return _permute(build, copy, [order.index(dim) for dim in range(len(shape))])
-
-
-def _permute(build: Builder, node: Node, order: list[int]) -> Node:
-    return build.known(permuted(info(node), order), aten.permute.default, node, order)
+    copy = _contiguous_copy(build, build.permute(node, order))
+    return build.permute(copy, [order.index(dim) for dim in range(len(shape))])
 
 
 def _contiguous_copy(build: Builder, node: Node) -> Node:

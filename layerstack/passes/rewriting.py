@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from layerstack.graphs.graph import (
-    Builder,
-    Memory,
-    TensorMeta,
-    alias_source,
-    info,
-    is_tensor,
-    op_in,
-)
+from layerstack.graphs.graph import Memory, TensorMeta, alias_source, info, is_tensor, op_in
+from layerstack.passes.builder import Builder
+from layerstack.passes.layouts import all_row_major, is_contiguous, is_row_major
 
 aten = torch.ops.aten
 # Returns what a call can be replaced by. It may add nodes with the builder.
@@ -116,48 +109,6 @@ def _addresses_memory(node: Node) -> bool:
 def _has_two_formats(tensor: TensorMeta) -> bool:
     """With one channel or one pixel, it is the idle strides that say "channels last"."""
     return len(tensor.shape) in (4, 5) and (tensor.shape[1] == 1 or max(tensor.shape[2:]) == 1)
-
-
-@functools.lru_cache(maxsize=1024)
-def is_row_major(tensor: TensorMeta) -> bool:
-    """Whether the dims lie in memory in their own order, gaps and broadcasting aside."""
-    steps = [step for step in tensor.steps if step]
-    return all(map(operator.gt, steps, steps[1:]))
-
-
-def all_row_major(node: Node) -> bool:
-    """Whether a pointwise call has a contiguous result for any operands that are row major."""
-    sources = node.all_input_nodes
-    return is_contiguous(info(node)) and all(
-        is_tensor(n) and is_row_major(info(n)) for n in sources
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def is_contiguous(tensor: TensorMeta) -> bool:
-    return tensor.steps == contiguous(tensor).steps
-
-
-def contiguous(tensor: TensorMeta) -> TensorMeta:
-    """Describe a new contiguous tensor of the same shape and kind."""
-    stride, step = [], 1
-    for size in reversed(tensor.shape):
-        stride.append(step)
-        step *= max(size, 1)
-    return tensor._replace(stride=tuple(reversed(stride)), offset=0, lazy=False)
-
-
-def permuted(tensor: TensorMeta, order: Sequence[int]) -> TensorMeta:
-    shape, stride = (tuple(each[dim] for dim in order) for each in (tensor.shape, tensor.stride))
-    return tensor._replace(shape=shape, stride=stride)
-
-
-def broadcast_shape(*operands: Any) -> tuple[int, ...]:
-    """Return the shape of a pointwise result. Torch's own function imports the compiler."""
-    shapes = [info(operand).shape for operand in operands if is_tensor(operand)]
-    rank = max(map(len, shapes), default=0)
-    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*padded, strict=True))
 
 
 def is_uniform(node: Node) -> bool:

@@ -7,16 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Builder, TensorMeta, alias_source, info, is_tensor, op_in
-from layerstack.passes.rewriting import (
-    Sweep,
-    all_row_major,
-    broadcast_shape,
-    calls,
-    is_contiguous,
-    is_row_major,
-    is_uniform,
-)
+from layerstack.graphs.graph import TensorMeta, alias_source, info, is_tensor, op_in
+from layerstack.passes.builder import Builder
+from layerstack.passes.layouts import all_row_major, broadcast_shape, is_contiguous, is_row_major
+from layerstack.passes.rewriting import Sweep, calls, is_uniform
 
 aten = torch.ops.aten
 # Chains shrink as the pass goes, so looking further back would find little.
@@ -42,14 +36,9 @@ def _merged(sweep: Sweep, build: Builder, node: Node) -> Node | None:
             return source
     for source in reversed(sources[1:]):
         if is_contiguous(info(source)) and is_contiguous(target):
-            return build(aten.view.default, source, target.shape)
+            return build.reshape(source, target.shape)
         if (order := _order(info(source), target)) is not None:
-            is_matrix = len(order) == 2
-            return (
-                build(aten.t.default, source)
-                if is_matrix
-                else build(aten.permute.default, source, order)
-            )
+            return build.permute(source, order)
     return None
 
 

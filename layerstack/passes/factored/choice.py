@@ -17,6 +17,7 @@ from layerstack.passes.factored.costs import cost_of
 from layerstack.passes.factored.reading import Reading
 from layerstack.passes.factored.terms import Unfactorable
 from layerstack.passes.results import copy_as
+from layerstack.passes.sizes import UnknownSize
 
 # The costs are rough, so another way must be clearly cheaper.
 MARGIN = 0.9
@@ -88,19 +89,19 @@ class Choice:
         return self._alternatives[node]
 
     def _write_out(self, reading: Reading) -> _Alternative | None:
-        node, emit, wanted = reading.node, reading.emit, info(reading.node)
+        node, build, wanted = reading.node, reading.build, info(reading.node)
         if not reading.opened or alias_source(node) is not None:
             return None
         try:
-            result = compute(emit, reading.value, wanted.dtype, reading.is_root)
-        except Unfactorable:
+            result = compute(build, reading.value, wanted.dtype, reading.is_root)
+        except (Unfactorable, UnknownSize):
             return None
         base = result
         while (source := alias_source(base)) is not None:
             base = source
         # The result may be written, so it has to be memory of its own.
-        if not emit.has_made(base) or info(result).steps != wanted.steps:
-            result = copy_as(emit.build, result, wanted)
+        if not build.has_made(base) or info(result).steps != wanted.steps:
+            result = copy_as(build, result, wanted)
         return _Alternative(result, self._cost_of_new_calls(result))
 
     def _cost_of_new_calls(self, result: Node) -> float:

@@ -12,46 +12,48 @@ import torch
 from torch.fx import Node
 
 from layerstack.graphs.graph import info
+from layerstack.passes.builder import Builder
 from layerstack.passes.factored.costs import kernel_cost
-from layerstack.passes.factored.emitter import Emitter
-from layerstack.passes.factored.sizes import in_example
 from layerstack.passes.factored.terms import Factor, Index, Indices, Term, Unfactorable, extent
 from layerstack.passes.factored.values import Joined, Lazy
+from layerstack.passes.sizes import in_example
 
 aten = torch.ops.aten
 
 
-def compute(emit: Emitter, value: Lazy, dtype: torch.dtype, root: bool = False) -> Node:
+def compute(build: Builder, value: Lazy, dtype: torch.dtype, root: bool = False) -> Node:
     """Add the calls that compute a value, or its square root."""
     if isinstance(value, Joined):
         # With two dims, `cat` cannot choose a channels-last layout.
         before = math.prod(value.shape[: value.dim])
-        parts = [compute(emit, part, dtype, root) for part in value.parts]
-        rows = tuple(emit.reshape(part, (before, info(part).numel // before)) for part in parts)
-        joined = emit.call((before, sum(info(r).shape[1] for r in rows)), aten.cat.default, rows, 1)
-        return emit.reshape(joined, value.shape)
+        parts = [compute(build, part, dtype, root) for part in value.parts]
+        rows = tuple(build.reshape(part, (before, info(part).numel // before)) for part in parts)
+        joined = build.call(
+            (before, sum(info(r).shape[1] for r in rows)), aten.cat.default, rows, 1
+        )
+        return build.reshape(joined, value.shape)
     working = torch.promote_types(dtype, torch.float32)
     # The squares of a norm's factors can overflow where those of their product do not.
     if dtype is torch.float32 and (value.is_delicate or root):
-        if info(emit.build.anchor).device.type != "mps":  # It has no float64.
+        if info(build.anchor).device.type != "mps":  # It has no float64.
             working = torch.float64
         elif value.is_delicate:
             raise Unfactorable
-    contraction = _Contraction(emit, working)
-    terms = [emit.reshape(contraction.of(term), value.shape) for term in value.terms]
-    total = functools.reduce(functools.partial(emit.pointwise, aten.add.Tensor), terms)
+    contraction = _Contraction(build, working)
+    terms = [build.reshape(contraction.of(term), value.shape) for term in value.terms]
+    total = functools.reduce(functools.partial(build.pointwise, aten.add.Tensor), terms)
     if value.is_square and value.is_delicate:
-        total = emit.pointwise(aten.clamp_min.default, total, 0)
-    return emit.cast(_root(emit, total) if root else total, dtype)
+        total = build.pointwise(aten.clamp_min.default, total, 0)
+    return build.cast(_root(build, total) if root else total, dtype)
 
 
-def _root(emit: Emitter, x: Node) -> Node:
+def _root(build: Builder, x: Node) -> Node:
     if not info(x).requires_grad:
-        return emit.pointwise(aten.sqrt.default, x)
+        return build.pointwise(aten.sqrt.default, x)
     # The derivative of a norm at zero is zero, where that of a square root is infinite.
-    zero = emit.compare(aten.eq.Scalar, x, 0)
-    root = emit.pointwise(aten.sqrt.default, emit.pointwise(aten.masked_fill.Scalar, x, zero, 1))
-    return emit.pointwise(aten.masked_fill.Scalar, root, zero, 0)
+    zero = build.compare(aten.eq.Scalar, x, 0)
+    root = build.pointwise(aten.sqrt.default, build.pointwise(aten.masked_fill.Scalar, x, zero, 1))
+    return build.pointwise(aten.masked_fill.Scalar, root, zero, 0)
 
 
 class _Piece(NamedTuple):
@@ -70,8 +72,8 @@ def _without(indices: Iterable[Index], others: Collection[Index]) -> Indices:
 
 
 class _Contraction:
-    def __init__(self, emit: Emitter, dtype: torch.dtype) -> None:
-        self.emit, self.dtype = emit, dtype
+    def __init__(self, build: Builder, dtype: torch.dtype) -> None:
+        self.build, self.dtype = build, dtype
 
     def of(self, term: Term) -> Node:
         """Compute a term, with one dim for each of its axes."""
@@ -81,31 +83,31 @@ class _Contraction:
         selectors = self._select(pieces, [factor for factor in term.factors if factor.rows])
         if term.scale != 1:
             pieces.sort(key=lambda piece: extent(piece.indices))
-            scaled = self.emit.pointwise(aten.mul.Tensor, pieces[0].node, term.scale)
+            scaled = self.build.pointwise(aten.mul.Tensor, pieces[0].node, term.scale)
             pieces[0] = pieces[0]._replace(node=scaled)
         scattered = [(s, rows) for s, owned in selectors if (rows := _among(term.axes, owned))]
         positions = tuple(index for selector, _ in scattered for index in selector.indices)
         result = self._contract(pieces, positions + term.axes)
         for selector, rows in scattered:
             result = self._scatter(result, selector, rows)
-        return self.emit.expand(self._aligned(result, term.axes), [i.size for i in term.axes])
+        return self.build.expand(self._aligned(result, term.axes), [i.size for i in term.axes])
 
     # Layout
 
     def _piece(self, node: Node, indices: Indices) -> _Piece:
-        return _Piece(self.emit.reshape(node, [index.size for index in indices]), indices)
+        return _Piece(self.build.reshape(node, [index.size for index in indices]), indices)
 
     def _load(self, factor: Factor) -> _Piece:
         """Take a factor with its dims in the order of memory, so that few steps need a copy."""
         piece = self._piece(factor.node, factor.indices)
         strides = dict(zip(piece.indices, info(piece.node).stride, strict=True))
         order = tuple(sorted(piece.indices, key=strides.__getitem__, reverse=True))
-        return _Piece(self.emit.cast(self._aligned(piece, order), self.dtype), order)
+        return _Piece(self.build.cast(self._aligned(piece, order), self.dtype), order)
 
     def _grouped(self, piece: _Piece, *groups: Indices) -> Node:
         """View a piece with one dim for each group of its indices."""
         order = [piece.indices.index(index) for group in groups for index in group]
-        return self.emit.reshape(self.emit.permute(piece.node, order), list(map(extent, groups)))
+        return self.build.reshape(self.build.permute(piece.node, order), list(map(extent, groups)))
 
     def _aligned(self, piece: _Piece, order: Indices) -> Node:
         return self._grouped(piece, *(_among([index], piece.indices) for index in order))
@@ -134,7 +136,7 @@ class _Contraction:
         if not dims:
             return piece
         kept = _among(piece.indices, needed)
-        total = self.emit.call([i.size for i in kept], aten.sum.dim_IntList, piece.node, dims)
+        total = self.build.call([i.size for i in kept], aten.sum.dim_IntList, piece.node, dims)
         return _Piece(total, kept)
 
     def _multiply(self, x: _Piece, y: _Piece, needed: set[Index], wanted: Indices) -> _Piece:
@@ -149,11 +151,13 @@ class _Contraction:
         if not inner or not (rows or columns):
             order = tuple(sorted(x.indices + columns, key=place)) if columns else x.indices
             operands = self._aligned(x, order), self._aligned(y, order)
-            return self._sum(_Piece(self.emit.pointwise(aten.mul.Tensor, *operands), order), needed)
+            return self._sum(
+                _Piece(self.build.pointwise(aten.mul.Tensor, *operands), order), needed
+            )
         if min(map(place, rows), default=-1) > min(map(place, columns), default=-1):
             x, y, rows, columns = y, x, columns, rows
         stack = [batch] if batch else []
-        result = self.emit.call(
+        result = self.build.call(
             [extent(group) for group in (*stack, rows, columns)],
             aten.bmm.default if batch else aten.mm.default,
             self._grouped(x, *stack, rows, inner),
@@ -185,7 +189,7 @@ class _Contraction:
 
     def _numbers(self, selector: Factor, rows: Sequence[Index]) -> Node:
         """Compute, for each position, the number that some of the row indices spell there."""
-        apply, digits = self.emit.pointwise, []
+        apply, digits = self.build.pointwise, []
         for i, index in enumerate(rows):
             digit, at = selector.node, selector.rows.index(index)
             if (step := extent(selector.rows[at + 1 :])) > 1:
@@ -200,14 +204,14 @@ class _Contraction:
     def _agreement(self, first: Factor, second: Factor, rows: Indices) -> _Piece:
         order = first.indices + second.indices
         numbers = (_Piece(self._numbers(s, rows), s.indices) for s in (first, second))
-        equal = self.emit.compare(aten.eq.Tensor, *(self._aligned(n, order) for n in numbers))
-        return _Piece(self.emit.cast(equal, self.dtype), order)
+        equal = self.build.compare(aten.eq.Tensor, *(self._aligned(n, order) for n in numbers))
+        return _Piece(self.build.cast(equal, self.dtype), order)
 
     def _gather(self, piece: _Piece, selector: Factor, rows: Indices) -> _Piece:
         rest = _without(piece.indices, rows)
         table, numbers = self._grouped(piece, rows, rest), self._numbers(selector, rows)
         shape = extent(selector.indices), extent(rest)
-        picked = self.emit.call(shape, aten.index_select.default, table, 0, numbers)
+        picked = self.build.call(shape, aten.index_select.default, table, 0, numbers)
         return self._piece(picked, selector.indices + rest)
 
     def _scatter(self, piece: _Piece, selector: Factor, rows: Indices) -> _Piece:
@@ -216,12 +220,12 @@ class _Contraction:
             self._grouped(piece, selector.indices, rest),
             self._numbers(selector, rows),
         )
-        return self._piece(add_rows(self.emit, source, numbers, extent(rows)), rows + rest)
+        return self._piece(add_rows(self.build, source, numbers, extent(rows)), rows + rest)
 
 
-def add_rows(emit: Emitter, rows: Node, numbers: Node, count: int, average: bool = False) -> Node:
+def add_rows(build: Builder, rows: Node, numbers: Node, count: int, average: bool = False) -> Node:
     """Add up the rows that have the same number. `index_add` would do so in no fixed order."""
     shape = count, info(rows).shape[1]
-    return emit.call(
+    return build.call(
         shape, aten.embedding_dense_backward.default, rows, numbers, count, -1, average
     )

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from layerstack.graphs.graph import TensorMeta, info, is_tensor, op_in, operands
-from layerstack.passes.factored.sizes import in_example
+from layerstack.passes.sizes import in_example
 
 aten = torch.ops.aten
 _CALL = 8000

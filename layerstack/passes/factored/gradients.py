@@ -10,36 +10,36 @@ import torch
 from torch.fx import Node
 
 from layerstack.graphs.graph import add_call, info, line_of
+from layerstack.passes.builder import Builder
 from layerstack.passes.factored.contraction import add_rows
-from layerstack.passes.factored.emitter import Emitter
 from layerstack.passes.factored.terms import Factor, Term, Unfactorable, indices_for
 from layerstack.passes.factored.values import Shape, Sum
-from layerstack.passes.rewriting import contiguous, is_row_major
+from layerstack.passes.layouts import contiguous, is_row_major
 
 aten = torch.ops.aten
 
 
 def embedding_gradient(
-    emit: Emitter, grad: Node, tokens: Node, count: int, padding: int, by_frequency: bool
+    build: Builder, grad: Node, tokens: Node, count: int, padding: int, by_frequency: bool
 ) -> Sum:
     """A selector of rows, times their gradients. Those of a repeated token are added up first."""
     length, width = info(tokens).numel, info(grad).shape[-1]
     if not 1 < length < count:
         raise Unfactorable
-    tokens = emit.copy(emit.cast(emit.reshape(tokens, [length]), torch.int64))
-    numbers = _sorted(emit, tokens)
-    first = emit.call([length], aten.searchsorted.Tensor, numbers, tokens)
-    rows = add_rows(emit, emit.reshape(grad, [length, width]), first, length, by_frequency)
+    tokens = build.copy(build.cast(build.reshape(tokens, [length]), torch.int64))
+    numbers = _sorted(build, tokens)
+    first = build.call([length], aten.searchsorted.Tensor, numbers, tokens)
+    rows = add_rows(build, build.reshape(grad, [length, width]), first, length, by_frequency)
     if padding >= 0:
-        is_padding = emit.compare(aten.eq.Scalar, emit.reshape(numbers, [length, 1]), padding)
-        rows = emit.pointwise(aten.masked_fill.Scalar, rows, is_padding, 0)
+        is_padding = build.compare(aten.eq.Scalar, build.reshape(numbers, [length, 1]), padding)
+        rows = build.pointwise(aten.masked_fill.Scalar, rows, is_padding, 0)
     position, row, column = indices_for(length), indices_for(count), indices_for(width)
     factors = Factor(numbers, position, row), Factor(rows, position + column)
     return Sum((count, width), (Term(1.0, factors, row + column),))
 
 
-def _sorted(emit: Emitter, vector: Node) -> Node:
-    anchor = emit.build.anchor
+def _sorted(build: Builder, vector: Node) -> Node:
+    anchor = build.anchor
     with anchor.graph.inserting_before(anchor):
         both = add_call(anchor.graph, aten.sort.default, (vector,), None, line_of(anchor))
         values = add_call(anchor.graph, operator.getitem, (both, 0), None, line_of(anchor))
@@ -48,7 +48,7 @@ def _sorted(emit: Emitter, vector: Node) -> Node:
 
 
 def convolution_gradient(
-    emit: Emitter, shape: Shape, grad: Node, x: Node, options: dict[str, Any]
+    build: Builder, shape: Shape, grad: Node, x: Node, options: dict[str, Any]
 ) -> Sum:
     """One image times the patches of the other, summed over samples and pixels."""
     pixels, image = (x, grad) if options["transposed"] else (grad, x)
@@ -62,14 +62,14 @@ def convolution_gradient(
     factors = (
         Factor(pixels, sample + group + output + pixel),
         Factor(
-            _patches(emit, image, counts, kernel, options), sample + group + channel + pixel + tap
+            _patches(build, image, counts, kernel, options), sample + group + channel + pixel + tap
         ),
     )
     return Sum(shape, (Term(1.0, factors, group + output + channel + tap),))
 
 
 def _patches(
-    emit: Emitter, image: Node, counts: list[int], kernel: list[int], options: dict[str, Any]
+    build: Builder, image: Node, counts: list[int], kernel: list[int], options: dict[str, Any]
 ) -> Node:
     """View (samples, channels, *pixels) as (samples, channels, *counts, *kernel)."""
     strides, paddings, dilations = (
@@ -80,13 +80,13 @@ def _patches(
         margins = [padding for padding in reversed(paddings) for _ in range(2)]
         # With one pixel, the strides of dims of size 1 could make the result channels last.
         if not is_row_major(info(image)) or max(info(image).shape[2:]) == 1:
-            image = emit.copy(image)
+            image = build.copy(image)
         lengths = [n + 2 * p for n, p in zip(info(image).shape[2:], paddings, strict=True)]
         shape = *info(image).shape[:2], *lengths
-        image = emit.call(shape, aten.constant_pad_nd.default, image, (*margins,))
+        image = build.call(shape, aten.constant_pad_nd.default, image, (*margins,))
     geometry = zip(counts, kernel, strides, dilations, strict=True)
     for dim, (count, taps, stride, dilation) in enumerate(geometry, start=2):
         span = (taps - 1) * dilation + 1
-        image = emit.unfold(image, dim, span, stride)
-        image = emit.narrow(emit.narrow(image, dim, 0, count), -1, 0, span, dilation)
+        image = build.unfold(image, dim, span, stride)
+        image = build.narrow(build.narrow(image, dim, 0, count), -1, 0, span, dilation)
     return image

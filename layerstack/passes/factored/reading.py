@@ -11,11 +11,12 @@ import torch
 from torch.fx import Node
 
 from layerstack.graphs.graph import Memory, info, is_tensor, op_in, operands
+from layerstack.passes.builder import Builder
 from layerstack.passes.factored import gradients, values
-from layerstack.passes.factored.emitter import Emitter
 from layerstack.passes.factored.terms import Unfactorable
 from layerstack.passes.factored.values import Lazy, filled, is_smaller
 from layerstack.passes.rewriting import calls
+from layerstack.passes.sizes import UnknownSize
 
 aten = torch.ops.aten
 # Products with fewer elements cost less than the calls that would stand in for them.
@@ -29,7 +30,7 @@ class Reading:
     value: Lazy
 
     def __init__(self, node: Node, compact: Mapping[Node, Lazy], memory: Memory) -> None:
-        self.node, self.shape, self.emit = node, info(node).shape, Emitter(node)
+        self.node, self.shape, self.build = node, info(node).shape, Builder(node)
         # The operands that `value` does without, since it has their factors.
         self.opened: dict[Node, None] = {}
         # Whether the call gives the square root of `value`.
@@ -42,7 +43,7 @@ class Reading:
         if self._memory.is_stable(operand):
             return operand
         if operand not in self._snapshots:
-            self._snapshots[operand] = self.emit.copy(operand)
+            self._snapshots[operand] = self.build.copy(operand)
         return self._snapshots[operand]
 
     def lazy(self, operand: Any) -> Lazy:
@@ -70,7 +71,7 @@ def read(node: Node, compact: Mapping[Node, Lazy], memory: Memory) -> Reading | 
     named = operands(call)
     try:
         reading.value = rule(reading, *(named[name] for name in op.parameters))
-    except Unfactorable:
+    except (Unfactorable, UnknownSize):
         return None
     return reading
 
@@ -104,12 +105,12 @@ def _reshaped(r: Reading, x: Node, *options: Any) -> Lazy:
 
 
 def _detached(r: Reading, x: Node) -> Lazy:
-    return values.map_factors(r.lazy(x), r.emit.detach)
+    return values.map_factors(r.lazy(x), r.build.detach)
 
 
 def _permuted(r: Reading, x: Node, order: list[int]) -> Lazy:
     rank = len(r.shape)
-    return values.einsum(r.emit, [dim % rank for dim in order], (r.lazy(x), range(rank)))
+    return values.einsum(r.build, [dim % rank for dim in order], (r.lazy(x), range(rank)))
 
 
 def _transposed(r: Reading, x: Node, first: int = 0, second: int = -1) -> Lazy:
@@ -125,13 +126,13 @@ def _sliced(r: Reading, x: Node, dim: int, start: int | None, end: int | None, s
         return r.lazy(x)
     dim %= len(r.shape)
     start, end, _ = slice(start, end).indices(info(x).shape[dim])
-    return values.narrow(r.emit, r.lazy(x), dim, start, end)
+    return values.narrow(r.build, r.lazy(x), dim, start, end)
 
 
 def _selected(r: Reading, x: Node, dim: int, index: int) -> Lazy:
     shape = info(x).shape
     dim, index = dim % len(shape), index % shape[dim]
-    return values.reshape(values.narrow(r.emit, r.lazy(x), dim, index, index + 1), r.shape)
+    return values.reshape(values.narrow(r.build, r.lazy(x), dim, index, index + 1), r.shape)
 
 
 def _expanded(r: Reading, x: Node, *options: Any) -> Lazy:
@@ -142,7 +143,7 @@ def _spread(r: Reading, value: Lazy, scale: float = 1) -> Lazy:
     """Scale a value, and broadcast it to the shape of the result."""
     if scale == 1 and value.shape == r.shape:
         return value
-    return values.product(r.emit, value, filled(scale, r.shape))
+    return values.product(r.build, value, filled(scale, r.shape))
 
 
 def _joined(r: Reading, parts: list[Node], dim: int) -> Lazy:
@@ -158,7 +159,7 @@ def _joined(r: Reading, parts: list[Node], dim: int) -> Lazy:
 
 
 def _product(r: Reading, x: Any, y: Any) -> Lazy:
-    return values.product(r.emit, r.lazy(x), r.lazy(y))
+    return values.product(r.build, r.lazy(x), r.lazy(y))
 
 
 def _quotient(r: Reading, x: Any, y: Any) -> Lazy:
@@ -168,9 +169,9 @@ def _quotient(r: Reading, x: Any, y: Any) -> Lazy:
         return _product(r, x, 1 / y)
     if info(y).numel == info(r.node).numel:
         raise Unfactorable
-    divisor = r.emit.cast(r.tensor(y), torch.promote_types(info(r.node).dtype, torch.float32))
-    inverse = r.emit.pointwise(aten.reciprocal.default, divisor)
-    return values.product(r.emit, r.lazy(x), values.whole(inverse))
+    divisor = r.build.cast(r.tensor(y), torch.promote_types(info(r.node).dtype, torch.float32))
+    inverse = r.build.pointwise(aten.reciprocal.default, divisor)
+    return values.product(r.build, r.lazy(x), values.whole(inverse))
 
 
 def _power(r: Reading, x: Node, exponent: Any) -> Lazy:
@@ -181,7 +182,7 @@ def _power(r: Reading, x: Node, exponent: Any) -> Lazy:
 
 def _sum(sign: int) -> Callable[..., Lazy]:
     def rule(r: Reading, x: Any, y: Any, alpha: Any) -> Lazy:
-        return values.add(r.emit, _spread(r, r.lazy(x)), _spread(r, r.lazy(y), sign * alpha))
+        return values.add(r.build, _spread(r, r.lazy(x)), _spread(r, r.lazy(y), sign * alpha))
 
     return rule
 
@@ -191,7 +192,7 @@ def _matmul(r: Reading, x: Node, y: Node) -> Lazy:
     rows, columns = ["row"][: ranks[0] - 1], ["column"][: ranks[1] - 1]
     left, right, stack = (range(2 - rank, 0) for rank in (*ranks, max(ranks)))
     return values.einsum(
-        r.emit,
+        r.build,
         [*stack, *rows, *columns],
         (r.lazy(x), [*left, *rows, "inner"]),
         (r.lazy(y), [*right, "inner", *columns]),
@@ -201,14 +202,14 @@ def _matmul(r: Reading, x: Node, y: Node) -> Lazy:
 def _linear(r: Reading, x: Node, weight: Node, bias: Node | None) -> Lazy:
     stack, outputs = range(len(info(x).shape) - 1), ["output"][: len(info(weight).shape) - 1]
     factors = (r.lazy(x), [*stack, "input"]), (r.lazy(weight), [*outputs, "input"])
-    product = values.einsum(r.emit, [*stack, *outputs], *factors)
-    return product if bias is None else values.add(r.emit, product, _spread(r, r.lazy(bias)))
+    product = values.einsum(r.build, [*stack, *outputs], *factors)
+    return product if bias is None else values.add(r.build, product, _spread(r, r.lazy(bias)))
 
 
 def _added_matmul(r: Reading, term: Node, x: Node, y: Node, beta: Any, alpha: Any) -> Lazy:
     if beta == 0 or alpha == 0:  # The kernels do not read what they scale by zero.
         raise Unfactorable
-    return values.add(r.emit, _spread(r, r.lazy(term), beta), _spread(r, _matmul(r, x, y), alpha))
+    return values.add(r.build, _spread(r, r.lazy(term), beta), _spread(r, _matmul(r, x, y), alpha))
 
 
 # Reductions
@@ -218,7 +219,7 @@ def _reduced(r: Reading, dims: list[int] | None, *factors: Lazy) -> Lazy:
     every = range(len(factors[0].shape))
     summed = {dim % len(every) for dim in dims} if dims else every
     kept = [dim for dim in every if dim not in summed]
-    return values.reshape(values.einsum(r.emit, kept, *((f, every) for f in factors)), r.shape)
+    return values.reshape(values.einsum(r.build, kept, *((f, every) for f in factors)), r.shape)
 
 
 def _total(r: Reading, x: Node, *options: Any) -> Lazy:
@@ -240,7 +241,7 @@ def _norm(r: Reading, x: Node, order: Any, dims: list[int] | None, *options: Any
 
 
 def _embedding(r: Reading, grad: Node, tokens: Node, *options: Any) -> Lazy:
-    return gradients.embedding_gradient(r.emit, r.tensor(grad), r.tensor(tokens), *options)
+    return gradients.embedding_gradient(r.build, r.tensor(grad), r.tensor(tokens), *options)
 
 
 def _convolution(r: Reading, grad: Node, x: Node, *rest: Any) -> Lazy:
@@ -248,7 +249,7 @@ def _convolution(r: Reading, grad: Node, x: Node, *rest: Any) -> Lazy:
     if not _expands(r.node, call):
         raise Unfactorable
     options = operands(call)
-    return gradients.convolution_gradient(r.emit, r.shape, r.tensor(grad), r.tensor(x), options)
+    return gradients.convolution_gradient(r.build, r.shape, r.tensor(grad), r.tensor(x), options)
 
 
 # Each takes the call's arguments, in the order of its schema. These can start a product.

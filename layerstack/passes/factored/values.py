@@ -10,8 +10,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from layerstack.graphs.graph import info
-from layerstack.passes.factored.emitter import Emitter
-from layerstack.passes.factored.sizes import in_example
+from layerstack.passes.builder import Builder
 from layerstack.passes.factored.terms import (
     Factor,
     Letters,
@@ -21,6 +20,7 @@ from layerstack.passes.factored.terms import (
     indices_for,
     multiply,
 )
+from layerstack.passes.sizes import in_example
 
 Shape = tuple[int, ...]
 # These bound the work for each node, which keeps the pass linear in the graph.
@@ -108,14 +108,14 @@ def reshape(value: Lazy, shape: Shape) -> Lazy:
     raise Unfactorable
 
 
-def einsum(emit: Emitter, result: Letters, *operands: Operand) -> Lazy:
+def einsum(build: Builder, result: Letters, *operands: Operand) -> Lazy:
     """Multiply values, whose dims of size one broadcast, and sum over what `result` lacks."""
-    if (cut := _blocks(emit, operands)) is not None:
+    if (cut := _blocks(build, operands)) is not None:
         letter, blocks = cut
-        parts = [einsum(emit, result, *block) for block in blocks]
+        parts = [einsum(build, result, *block) for block in blocks]
         if letter in result:
             return join(parts, result.index(letter))
-        return _total(emit, parts)
+        return _total(build, parts)
     sums = [value for value, _ in operands if isinstance(value, Sum)]
     counts = [len(value.terms) for value in sums]
     is_delicate = sum(map(_can_cancel, sums)) > 1
@@ -139,38 +139,38 @@ def einsum(emit: Emitter, result: Letters, *operands: Operand) -> Lazy:
     )
 
 
-def product(emit: Emitter, *values: Lazy) -> Lazy:
+def product(build: Builder, *values: Lazy) -> Lazy:
     """Multiply values element by element, with broadcasting."""
     rank = max(len(value.shape) for value in values)
-    return einsum(emit, range(-rank, 0), *((v, range(-len(v.shape), 0)) for v in values))
+    return einsum(build, range(-rank, 0), *((v, range(-len(v.shape), 0)) for v in values))
 
 
-def add(emit: Emitter, x: Lazy, y: Lazy) -> Lazy:
+def add(build: Builder, x: Lazy, y: Lazy) -> Lazy:
     """Add values of one shape."""
-    total = _total(emit, [x, y])
+    total = _total(build, [x, y])
     if any(len(part.terms) > _MAX_TERMS for part in _sums_in(total)):
         raise Unfactorable
     return total
 
 
-def narrow(emit: Emitter, value: Lazy, dim: int, start: int, end: int) -> Lazy:
+def narrow(build: Builder, value: Lazy, dim: int, start: int, end: int) -> Lazy:
     shape = _resized(value.shape, dim, end - start)
     if shape == value.shape:
         return value
     if isinstance(value, Sum):
-        terms = tuple(_narrow(emit, term, value.shape, dim, start, end) for term in value.terms)
+        terms = tuple(_narrow(build, term, value.shape, dim, start, end) for term in value.terms)
         return value._replace(shape=shape, terms=terms)
     if value.dim == dim:
         raise Unfactorable
-    return join([narrow(emit, part, dim, start, end) for part in value.parts], value.dim)
+    return join([narrow(build, part, dim, start, end) for part in value.parts], value.dim)
 
 
-def _total(emit: Emitter, values: Sequence[Lazy]) -> Lazy:
+def _total(build: Builder, values: Sequence[Lazy]) -> Lazy:
     dims: Letters = range(len(values[0].shape))
-    if (cut := _blocks(emit, [(value, dims) for value in values])) is not None:
+    if (cut := _blocks(build, [(value, dims) for value in values])) is not None:
         dim, blocks = cut
         return join(
-            [_total(emit, [part for part, _ in block]) for block in blocks], dims.index(dim)
+            [_total(build, [part for part, _ in block]) for block in blocks], dims.index(dim)
         )
     parts = [value for value in values if isinstance(value, Sum)]
     return Sum(
@@ -199,7 +199,7 @@ def _resized(shape: Shape, dim: int, size: int) -> Shape:
 
 
 def _blocks(
-    emit: Emitter, operands: Sequence[Operand]
+    build: Builder, operands: Sequence[Operand]
 ) -> tuple[Hashable, list[Sequence[Operand]]] | None:
     """Cut all operands where the first concatenation among them is joined, if there is one."""
     joined = [(value, names[value.dim]) for value, names in operands if isinstance(value, Joined)]
@@ -210,7 +210,7 @@ def _blocks(
         raise Unfactorable
     lengths = [part.shape[first.dim] for part in first.parts]
     columns = [
-        [(part, names) for part in _cut(emit, value, names.index(letter), lengths)]
+        [(part, names) for part in _cut(build, value, names.index(letter), lengths)]
         if letter in _long_dims(value, names)
         else [(value, names)] * len(lengths)
         for value, names in operands
@@ -218,14 +218,14 @@ def _blocks(
     return letter, list(zip(*columns, strict=True))
 
 
-def _cut(emit: Emitter, value: Lazy, dim: int, lengths: list[int]) -> Sequence[Lazy]:
+def _cut(build: Builder, value: Lazy, dim: int, lengths: list[int]) -> Sequence[Lazy]:
     if isinstance(value, Joined) and [part.shape[dim] for part in value.parts] == lengths:
         return value.parts
     ends = itertools.accumulate(lengths)
-    return [narrow(emit, value, dim, end - n, end) for n, end in zip(lengths, ends, strict=True)]
+    return [narrow(build, value, dim, end - n, end) for n, end in zip(lengths, ends, strict=True)]
 
 
-def _narrow(emit: Emitter, term: Term, shape: Shape, dim: int, start: int, end: int) -> Term:
+def _narrow(build: Builder, term: Term, shape: Shape, dim: int, start: int, end: int) -> Term:
     splits, (index,) = Splits(), indices_for(shape[dim])
     before, after = indices_for(*shape[:dim]), indices_for(*shape[dim + 1 :])
     splits.identify(term.axes, (*before, index, *after))
@@ -236,7 +236,7 @@ def _narrow(emit: Emitter, term: Term, shape: Shape, dim: int, start: int, end: 
     for i, (node, indices, _) in enumerate(factors):
         if index in indices:
             at = indices.index(index)
-            node = emit.narrow(emit.reshape(node, [j.size for j in indices]), at, start, end)
+            node = build.narrow(build.reshape(node, [j.size for j in indices]), at, start, end)
             factors[i] = Factor(node, (*indices[:at], *shorter, *indices[at + 1 :]))
     axes = (*splits.resolve(before), *shorter, *splits.resolve(after))
     return Term(term.scale, tuple(factors), axes)

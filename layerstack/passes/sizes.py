@@ -4,7 +4,7 @@ Torch's `SymInt` records an assumption whenever it is compared, and cannot be ha
 passes run, a `Size` stands wherever they expect an int. It is a number times powers of the inputs'
 dynamic sizes, each of which torch takes to be at least 2.
 
-- Arithmetic is exact, or raises `Unfactorable`.
+- Arithmetic is exact, or raises `UnknownSize`.
 - `==` is true only if it holds at every size.
 - `<` and `>` go by the example. They serve to estimate costs and to order one tensor's strides.
 """
@@ -25,7 +25,10 @@ from torch.fx import Graph
 from layerstack import private
 from layerstack.core.ops import leaves_in, map_leaves
 from layerstack.graphs.graph import SYMBOLIC, TensorMeta
-from layerstack.passes.factored.terms import Unfactorable
+
+
+class UnknownSize(Exception):
+    """A result is no product of sizes, or a pass needs the value of one."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Size:
     def __add__(self, other: Any) -> Any:
         number, powers = _parts(other)
         if number and powers != self.powers:
-            raise Unfactorable
+            raise UnknownSize
         return _product(self.number + number, self, 1, 1)
 
     __radd__ = __add__
@@ -79,7 +82,7 @@ class Size:
         return in_example(self) < in_example(other)
 
     def _needs_value(self, *others: Any) -> NoReturn:
-        raise Unfactorable
+        raise UnknownSize
 
     __index__ = __float__ = __rfloordiv__ = __rmod__ = __rsub__ = _needs_value
 
@@ -110,7 +113,7 @@ def _product(number: float, x: Any, y: Any, sign: int) -> Any:
 
 def _exact_quotient(large: Any, small: Any) -> Any:
     if not divides(small, large):
-        raise Unfactorable
+        raise UnknownSize
     return _product(_parts(large)[0] // _parts(small)[0], large, small, -1)
 
 

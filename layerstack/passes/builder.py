@@ -1,4 +1,4 @@
-"""Adding calls to a graph without running them: most are only priced, and then dropped."""
+"""Adding calls to a graph. None is run: the builder works out each result's `TensorMeta`."""
 
 from __future__ import annotations
 
@@ -6,32 +6,49 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from layerstack.graphs.graph import Builder, TensorMeta, info
-from layerstack.passes.factored.sizes import divides
-from layerstack.passes.rewriting import (
+from layerstack.core.ops import op_of
+from layerstack.graphs.graph import TensorMeta, add_call, add_constant, info, line_of
+from layerstack.passes.layouts import (
     broadcast_shape,
     contiguous,
     is_contiguous,
     is_row_major,
-    permuted,
+    view_strides,
+    with_dim,
 )
 
 aten = torch.ops.aten
 
 
-class Emitter:
-    """Adds calls just before `anchor`, each only once."""
+class Builder:
+    """Adds calls that each return one tensor, just before `anchor` and with the anchor's line."""
 
     def __init__(self, anchor: Node) -> None:
-        self.build = Builder(anchor)
+        self.anchor, self.graph = anchor, anchor.graph
         self._made: dict[Hashable, Node] = {}
 
+    def known(self, result: TensorMeta, overload: Any, *args: Any, **kwargs: Any) -> Node:
+        """Add a call whose result's `TensorMeta` the caller knows."""
+        with self.graph.inserting_before(self.anchor):
+            node = add_call(self.graph, overload, args, kwargs, line_of(self.anchor))
+        op, inherited = op_of(overload), self.anchor.meta.keys() & {"derivative", "modules"}
+        node.meta.update({key: self.anchor.meta[key] for key in inherited}, info=result)
+        if op.is_view or any(op.returned_parameters):
+            node.meta["aliases"] = 0
+        return node
+
+    def constant(self, value: Tensor) -> Node:
+        with self.graph.inserting_before(self.anchor):
+            return add_constant(self.graph, value, line_of(self.anchor))
+
     def _add(self, result: TensorMeta, overload: Any, *args: Any, **kwargs: Any) -> Node:
+        """Add a call, unless this builder has already added the same one."""
         key = overload, args, *kwargs.items()
         if key not in self._made:
-            self._made[key] = self.build.known(result, overload, *args, **kwargs)
+            self._made[key] = self.known(result, overload, *args, **kwargs)
         return self._made[key]
 
     def has_made(self, node: Node) -> bool:
@@ -80,7 +97,7 @@ class Emitter:
             return x
         if is_contiguous(was) or not was.numel:
             stride = contiguous(was._replace(shape=shape)).stride
-        elif (found := _view_strides(was, shape)) is not None:
+        elif (found := view_strides(was, shape)) is not None:
             stride = found
         else:
             return self.reshape(self.copy(x), shape)
@@ -89,54 +106,33 @@ class Emitter:
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         if list(order) == sorted(order):
             return x
-        return self._add(permuted(info(x), order), aten.permute.default, x, (*order,))
+        was = info(x)
+        shape, stride = tuple(was.shape[d] for d in order), tuple(was.stride[d] for d in order)
+        result = was._replace(shape=shape, stride=stride)
+        if len(order) == 2:  # It is quicker to call.
+            return self._add(result, aten.t.default, x)
+        return self._add(result, aten.permute.default, x, (*order,))
 
     def expand(self, x: Node, shape: Sequence[int]) -> Node:
-        """Broadcast a tensor that has as many dims as `shape`."""
         was, shape = info(x), tuple(shape)
         if was.shape == shape:
             return x
-        dims = zip(was.shape, shape, was.stride, strict=True)
-        stride = tuple(step if old == new else 0 for old, new, step in dims)
+        added = len(shape) - len(was.shape)
+        dims = zip(was.shape, shape[added:], was.stride, strict=True)
+        stride = (0,) * added + tuple(step if old == new else 0 for old, new, step in dims)
         return self._add(was._replace(shape=shape, stride=stride), aten.expand.default, x, shape)
 
     def narrow(self, x: Node, dim: int, start: int, end: int, step: int = 1) -> Node:
         was, length = info(x), end - start if step == 1 else len(range(start, end, step))
         if length == was.shape[dim]:
             return x
-        result = _with_dim(was, dim, length, step)
+        result = with_dim(was, dim, length, step)
         result = result._replace(offset=was.offset + start * was.stride[dim])
         return self._add(result, aten.slice.Tensor, x, dim, start, end, step)
 
     def unfold(self, x: Node, dim: int, span: int, step: int) -> Node:
         was = info(x)
-        result = _with_dim(was, dim, (was.shape[dim] - span) // step + 1, step)
+        result = with_dim(was, dim, (was.shape[dim] - span) // step + 1, step)
         shape, stride = (*result.shape, span), (*result.stride, was.stride[dim])
         result = result._replace(shape=shape, stride=stride)
         return self._add(result, aten.unfold.default, x, dim, span, step)
-
-
-def _with_dim(tensor: TensorMeta, dim: int, length: int, step: int) -> TensorMeta:
-    """Describe a view that has `length` of the elements along a dim, `step` apart."""
-    shape, stride = list(tensor.shape), list(tensor.stride)
-    shape[dim], stride[dim] = length, stride[dim] * step
-    return tensor._replace(shape=tuple(shape), stride=tuple(stride))
-
-
-def _view_strides(tensor: TensorMeta, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """Return the strides of a view of another shape, if there is such a view."""
-    # The count and the step of each run of evenly spaced elements, innermost last.
-    runs: list[tuple[int, int]] = []
-    for size, step in zip(tensor.shape, tensor.stride, strict=True):
-        if size != 1:
-            outer = runs.pop()[0] if runs and runs[-1][1] == size * step else 1
-            runs.append((outer * size, step))
-    strides, (count, step) = [], runs.pop()
-    for size in reversed(shape):
-        if count == 1 and size != 1:
-            count, step = runs.pop()
-        if not divides(size, count):
-            return None
-        strides.append(step)
-        count, step = count // size, step * size
-    return tuple(reversed(strides))
