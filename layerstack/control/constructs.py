@@ -1,12 +1,12 @@
 """The constructs as units that each layer handles, so that a trace can hold them whole.
 
 NOTE [A construct goes down the stack]
-Its functions are staged as graphs, and what they captured joins its operands. Each layer then
-rewrites the construct in terms of the layer below: a vmap of a loop is a loop of vmaps, the
-gradient of a `cond` a `cond` of gradients. Those rules are ordinary programs, which stage new
-constructs through the three functions here. At the bottom, jit records one node and export one of
-torch's higher-order ops. A layer that has no rule for a construct runs it as Python control flow,
-which is always right; a trace then holds only the path that was taken.
+Its functions are *staged*: each is recorded as a graph, on fake tensors, and what they captured
+joins its operands. Each layer then rewrites the construct in terms of the layer below: a vmap of a
+loop is a loop of vmaps, the gradient of a `cond` a `cond` of gradients. Those rules are ordinary
+programs, which stage new constructs through the three functions here. At the bottom, jit records
+one node and export one of torch's higher-order ops. A layer that has no rule for a construct runs
+it as Python control flow, which is always right; a trace then holds only the path that was taken.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.control import eager
+from layerstack.control.bodies import Body, dense
 from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable
-from layerstack.control.tapes import Body, dense
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import top
@@ -36,7 +36,8 @@ class _Construct:
     """What a layer may use of any construct. Calling one is the same as `bind`."""
 
     bodies: tuple[Body, ...]
-    outlines: list[ShapeDtype]
+    # The shape, dtype and device of each result.
+    returns: list[ShapeDtype]
     name: ClassVar[str]
 
     @property
@@ -46,6 +47,10 @@ class _Construct:
     @property
     def tapes(self) -> tuple[Body, ...]:
         return self.bodies
+
+    @property
+    def outlines(self) -> list[ShapeDtype]:
+        return self.returns
 
     @property
     def draws(self) -> bool:
@@ -77,7 +82,7 @@ class While(_Construct):
     name = "while_loop"
 
     def run(self, functions: Sequence[Flat], operands: Tensors) -> Leaves:
-        (test, body), (carry, constants) = functions, split(operands, len(self.outlines))
+        (test, body), (carry, constants) = functions, split(operands, len(self.returns))
         return eager.while_loop(
             lambda *state: test(*state, *constants)[0],
             lambda *state: body(*state, *constants),
@@ -122,8 +127,8 @@ def cond(pred: Tensor, true_fn: Flat, false_fn: Flat) -> Leaves:
     """The branches take no arguments."""
     stager = Stager()
     bodies = stager.stage(true_fn, 0), stager.stage(false_fn, 0)
-    _check_alike(bodies[0].outlines, bodies[1].outlines)
-    return bind(Cond(bodies, bodies[0].outlines), [pred, *stager.operands])
+    _check_alike(bodies[0].returns, bodies[1].returns)
+    return bind(Cond(bodies, bodies[0].returns), [pred, *stager.operands])
 
 
 def while_loop(
@@ -131,8 +136,8 @@ def while_loop(
 ) -> Leaves:
     stager, count = Stager(carry, numbers), len(carry)
     bodies = stager.stage(lambda *state: [test(*state)], count), stager.stage(body, count)
-    _check_alike(bodies[1].outlines, [ShapeDtype.of(x) for x in carry])
-    return bind(While(bodies, bodies[1].outlines), stager.operands)
+    _check_alike(bodies[1].returns, [ShapeDtype.of(x) for x in carry])
+    return bind(While(bodies, bodies[1].returns), stager.operands)
 
 
 def scan(
@@ -149,7 +154,7 @@ def scan(
     for x in xs:
         stager.add_input(x, ShapeDtype.of(x)._replace(shape=x.shape[1:]))
     staged = stager.stage(body, len(carry) + len(xs))
-    last, ys = split(staged.outlines, len(carry))
+    last, ys = split(staged.returns, len(carry))
     _check_alike(last, [ShapeDtype.of(x) for x in carry])
     stacked = [y._replace(shape=torch.Size([xs[0].shape[0], *y.shape])) for y in ys]
     construct = Scan((staged,), [*last, *stacked], len(carry), len(xs))
@@ -163,7 +168,7 @@ def _check_alike(left: Sequence[ShapeDtype], right: Sequence[ShapeDtype]) -> Non
 
 def bind(construct: Construct, operands: Tensors) -> Leaves:
     """From user code, interpret a construct at every level of the current stack."""
-    if not construct.outlines:
+    if not construct.returns:
         return []
     layer = top() or Interpreter.torch()
     try:
@@ -174,7 +179,7 @@ def bind(construct: Construct, operands: Tensors) -> Leaves:
 
 
 def report(name: str, refusal: Unstageable) -> None:
-    """Jit can trace again when the path changes, but an exported program cannot."""
+    """Warn in an export, whose file cannot trace again when the path changes, as jit can."""
     if private.is_making_fx():
         place = f"\n{refusal.line}" if refusal.line else ""
         warn(f"This {name} is traced along one path and not whole, since {refusal.reason}.{place}")

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs
+from layerstack.control.bodies import Body
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
-from layerstack.control.tapes import Body
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import owns
@@ -89,7 +89,7 @@ def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
     if isinstance(construct, While):
         (test, body), (carry, constants) = (
             construct.bodies,
-            split(operands, len(construct.outlines)),
+            split(operands, len(construct.returns)),
         )
         if not private.is_making_fx():  # Fake tensors look the same after any number of turns.
             return _copies(body(*operands))
@@ -103,8 +103,8 @@ def _as_scan_op(construct: Scan, operands: Tensors) -> Leaves:
     spare = [] if carry else [xs[0].new_zeros(())]  # The op needs a carry.
     # Inductor allocates the outputs itself, and looks for their sizes among the constants.
     # Those of a bare `make_fx` may yet turn into ints, which an export of its graph would reject.
-    outlines = construct.outlines if torch.compiler.is_exporting() else []
-    dims = [n for y in outlines for n in y.shape if isinstance(n, torch.SymInt)]
+    returns = construct.returns if torch.compiler.is_exporting() else []
+    dims = [n for y in returns for n in y.shape if isinstance(n, torch.SymInt)]
     sizes = {symbol: size for n in dims for symbol, size in private.symbols_in(n).items()}
 
     def step(*inputs: Any) -> tuple[Tensor, ...]:

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs
+from layerstack.control.bodies import picked, replaced, spread
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
-from layerstack.control.tapes import picked, replaced, spread
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import run_with_own_keys
 from layerstack.core.ops import Args
@@ -36,7 +36,7 @@ Cotangents = dict[int, Tensor]
 
 
 def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
-    token, count = layer.token, len(construct.outlines)
+    token, count = layer.token, len(construct.returns)
     if autograd_state(token).has_duals:
         raise Unstageable("torch.autograd.forward_ad follows it inside a grad")
     lifted, needs, varying = lift_operands(layer, construct, operands)
@@ -77,7 +77,7 @@ def attach(
     tangents: Args = (),
 ) -> Leaves:
     """Put a construct's outputs, and their tangents if any, into the layer's graph."""
-    residuals = range(len(lifted) + len(rules.construct.outlines), len(lifted) + len(outputs))
+    residuals = range(len(lifted) + len(rules.construct.returns), len(lifted) + len(outputs))
     saved = frozenset([*range(len(lifted)), *residuals])
     outcome = CallResult(outputs, rules, saved=saved, differentiable=frozenset(varying))
 
@@ -94,7 +94,7 @@ def _active(construct: While | Scan, needs: frozenset[int]) -> set[int]:
 
 
 def _carries(construct: While | Scan) -> int:
-    return construct.carries if isinstance(construct, Scan) else len(construct.outlines)
+    return construct.carries if isinstance(construct, Scan) else len(construct.returns)
 
 
 def _varying(construct: Construct, needs: frozenset[int]) -> set[int]:
@@ -120,11 +120,11 @@ def _with_residuals(construct: Construct, operands: Tensors) -> Leaves:
 
         last, ys = constructs.scan(step, carry, xs)
         return last + ys
-    (test, body), (carry, constants) = construct.bodies, split(operands, len(construct.outlines))
+    (test, body), (carry, constants) = construct.bodies, split(operands, len(construct.returns))
     return constructs.while_loop(
         lambda *state: test(*state[:-1], *constants)[0],
         lambda *state: [*body(*state[:-1], *constants), state[-1] + 1],
-        [*carry, torch.zeros((), dtype=torch.int64, device=test.outlines[0].device)],
+        [*carry, torch.zeros((), dtype=torch.int64, device=test.returns[0].device)],
     )
 
 
@@ -136,11 +136,11 @@ class Backward:
 
     def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         construct, (operands, outputs) = self.construct, split(tensors, self.operand_count)
-        residuals = outputs[len(construct.outlines) :]
+        residuals = outputs[len(construct.returns) :]
         cotangents = {i: seed for i, seed in enumerate(seeds) if seed is not None}
         try:
             if not residuals and not isinstance(construct, Cond):  # A Jvp layer keeps none.
-                residuals = _with_residuals(construct, operands)[len(construct.outlines) :]
+                residuals = _with_residuals(construct, operands)[len(construct.returns) :]
             if isinstance(construct, Cond):
                 grads = _cond(construct, operands, self.needs, cotangents)
             elif isinstance(construct, While):
@@ -201,7 +201,7 @@ def _involved(construct: While | Scan, needs: frozenset[int], cotangents: Cotang
 
     Zeros pulled back through the others would turn into NaN wherever a slope is infinite.
     """
-    body, count, outputs = construct.bodies[-1], _carries(construct), len(construct.outlines)
+    body, count, outputs = construct.bodies[-1], _carries(construct), len(construct.returns)
     ys = [i for i in cotangents if count <= i < outputs]
     seeded = [i % outputs if i >= outputs else i for i in cotangents if i not in ys]
     live = spread(lambda found: body.reaching([*found, *ys]), seeded, count)
@@ -215,7 +215,7 @@ def _while(
     needs: frozenset[int],
     cotangents: Cotangents,
 ) -> Cotangents:
-    body, count = construct.bodies[1], len(construct.outlines)
+    body, count = construct.bodies[1], len(construct.returns)
     carry, constants = split(operands, count)
     inputs = _involved(construct, needs, cotangents)
     carried = [i for i in inputs if i < count]

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs, grad_rule
+from layerstack.control.bodies import Body, picked, replaced, spread
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
-from layerstack.control.tapes import Body, picked, replaced, spread
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import run_on, with_grad_modes
@@ -85,7 +85,7 @@ def _cond(construct: Cond, operands: Tensors, tangents: Tangents) -> tuple[Leave
 
     if_true, if_false = construct.bodies
     both = constructs.cond(operands[0], lambda: pushed(if_true), lambda: pushed(if_false))
-    results, slopes = split(both, len(construct.outlines))
+    results, slopes = split(both, len(construct.returns))
     return results, dict(zip(outputs, slopes, strict=True))
 
 
@@ -98,7 +98,7 @@ def _moving(body: Body, count: int, operands: Tensors, tangents: Tangents) -> Ta
 
 
 def _while(construct: While, operands: Tensors, tangents: Tangents) -> tuple[Leaves, Tangents]:
-    (test, body), count = construct.bodies, len(construct.outlines)
+    (test, body), count = construct.bodies, len(construct.returns)
     moving = _moving(body, count, operands, tangents)
     outputs = [i for i in moving if i < count]
     carry, constants = split(operands, count)
@@ -129,5 +129,5 @@ def _scan(construct: Scan, operands: Tensors, tangents: Tangents) -> tuple[Leave
         return results[:count] + slopes[: len(carried)], results[count:] + slopes[len(carried) :]
 
     last, ys = constructs.scan(step, carry + carried, xs + sliced)
-    stacked, slopes = split(ys, len(construct.outlines) - count)
+    stacked, slopes = split(ys, len(construct.returns) - count)
     return last[:count] + stacked, dict(zip(outputs, last[count:] + slopes, strict=True))

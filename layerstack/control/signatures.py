@@ -28,15 +28,15 @@ class Form:
     def flatten(self, tree: Any) -> Leaves:
         if self._first is None:
             leaves, structure = trees.flatten(tree)
-            self._first = [_outline(leaf) for leaf in leaves], structure
+            self._first = [_without_values(leaf) for leaf in leaves], structure
             return leaves
-        outlines, structure = self._first
+        firsts, structure = self._first
         try:
             leaves = trees.leaves_like(structure, tree)
         except trees.Mismatch as mismatch:
             raise self._error("", f"In it, {mismatch}.") from None
-        for i, (leaf, first) in enumerate(zip(leaves, outlines, strict=True)):
-            if not _fits(_outline(leaf), first):
+        for i, (leaf, first) in enumerate(zip(leaves, firsts, strict=True)):
+            if not _fits(_without_values(leaf), first):
                 cause = f"It is {describe(first)} at one time, and {describe(leaf)} at another."
                 raise self._error(trees.paths(structure)[i], cause)
         return leaves
@@ -50,7 +50,7 @@ class Form:
         return TransformError(what, cause, self._remedy)
 
 
-def _outline(leaf: Any) -> Any:
+def _without_values(leaf: Any) -> Any:
     return ShapeDtype.of(leaf) if isinstance(leaf, Tensor) else leaf
 
 

@@ -15,7 +15,7 @@ from torch import Tag, Tensor
 from torch.fx import Node
 
 from layerstack import private
-from layerstack.control.tapes import Body, find_sources, picked, replaced
+from layerstack.control.bodies import Body, find_sources, picked, replaced
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token, Traits
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
@@ -35,7 +35,7 @@ from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import SourceLine, user_line
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
-from layerstack.graphs.graph import WholeCall, info, line_of, outputs_of
+from layerstack.graphs.graph import WholeCall, line_of, meta_of, outputs_of
 from layerstack.graphs.recorder import Recorder
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
 
@@ -118,7 +118,7 @@ class Stager:
         self._on_fakes(lambda: [self._recorder.tensors.add_input(x, "input") for x in self._inputs])
         sources = find_sources(graph)
         for node, (value, _) in sources.items():
-            if value and value <= self._numbers and info(node).dtype is torch.float32:
+            if value and value <= self._numbers and meta_of(node).dtype is torch.float32:
                 reason = "it computes a float from a carried int, which a tensor would round"
                 raise Unstageable(reason, line_of(node))
         return Body(graph, [sources[y] for y in outputs_of(graph)])
@@ -206,7 +206,7 @@ class Stager:
         self, layer: Interpreter, target: Any, args: Args, like: Any, is_foreign: bool
     ) -> Any:
         """Add a call that writes nothing, and whose results and draws are those of `like`."""
-        results = [self._new(y) for y in like.outlines]
+        results = [self._new(y) for y in like.returns]
         node = self._record(target, self._fake_of(layer, args), {}, results)
         node.meta.update(draws=like.draws, foreign=is_foreign)
         return self._wrapped(layer.token, results)

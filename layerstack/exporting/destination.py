@@ -44,7 +44,7 @@ def _replaceable(target: str) -> os.stat_result | None:
         raise ArgumentError(
             f"export cannot replace {target}.", "It is not a regular file.", "Give another path."
         )
-    if not found.st_mode & 0o222:  # Root could open it all the same.
+    if not found.st_mode & 0o222:  # Root can open even a read-only file.
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), target)
     os.close(os.open(target, os.O_WRONLY))
     return found

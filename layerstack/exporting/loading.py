@@ -68,7 +68,8 @@ class Loaded:
         if sources := [x for x in tensors if _has_derivative(x)]:
             outputs = [_underived(y, *sources) if is_differentiable(y) else y for y in outputs]
             for port, x in zip(self._inputs, tensors, strict=True):
-                is_parameter = x.is_leaf and x.requires_grad  # Which only no_grad lets one write.
+                # A leaf that requires grad can be written only under no_grad.
+                is_parameter = x.is_leaf and x.requires_grad
                 if port.name in self._saved.written and is_differentiable(x) and not is_parameter:
                     x.copy_(_underived(x.detach(), *sources))
         return tree_specs.original(self._saved.output, iter(outputs))

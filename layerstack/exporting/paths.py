@@ -21,7 +21,7 @@ class Path:
 
     def follow(self, fn: Callable[[], T]) -> T:
         debugger = sys.gettrace()
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 needs one such frame beforehand.
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 traces opcodes only if asked first.
         sys.settrace(self._enter)
         try:
             return fn()

@@ -29,7 +29,7 @@ from layerstack.exporting.names import attach, names_around
 from layerstack.exporting.subgraphs import Subgraph
 from layerstack.exporting.symbolic import Check, RecordingMode
 from layerstack.graphs.evaluate import Evaluation
-from layerstack.graphs.graph import info, is_tensor, line_of, op_in
+from layerstack.graphs.graph import is_tensor, line_of, meta_of, op_in
 from layerstack.graphs.guards import overwrite
 from layerstack.graphs.tensors import is_plain
 from layerstack.inspecting import tree_specs
@@ -161,7 +161,7 @@ class _UnderExport(Evaluation):
             if (op := op_in(node)) is None:
                 args = map_leaves(Subgraph, lambda fn: replace(fn, evaluation=_UnderExport), args)
             elif is_tensor(node):
-                args, kwargs = with_explicit_dtype(op, args, kwargs, info(node))
+                args, kwargs = with_explicit_dtype(op, args, kwargs, meta_of(node))
             return target(*args, **kwargs)
 
 

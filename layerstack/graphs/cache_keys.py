@@ -90,7 +90,7 @@ def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ..
 
 
 def pattern(items: Any) -> tuple[int, ...]:
-    """Tell which of some items are equal, whatever they are."""
+    """Tell which of some items are equal to which, without keeping the items."""
     first: dict[Any, int] = {}
     return tuple([first.setdefault(item, i) for i, item in enumerate(items)])
 
@@ -103,7 +103,11 @@ def _describe(values: Any, parts: list[Any], tensors: list[Tensor], depth: int) 
             tensors.append(value)
             parts.append(Tensor)
         elif kind is dict and depth < 8:
-            parts += (kind, tuple(value), tuple(map(type, value)))  # 1 equals True.
+            parts += (
+                kind,
+                tuple(value),
+                tuple(map(type, value)),
+            )  # The type counts too, since 1 equals True.
             _describe(value.values(), parts, tensors, depth + 1)
         elif (kind is tuple or kind is list) and depth < 8:
             parts += (kind, len(value))

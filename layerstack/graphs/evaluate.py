@@ -13,7 +13,7 @@ from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
 from layerstack.core.stack import with_grad_modes
-from layerstack.graphs.graph import SYMBOLIC, info, is_tensor, outputs_of
+from layerstack.graphs.graph import SYMBOLIC, is_tensor, meta_of, outputs_of
 
 
 def evaluate(graph: Graph, args: Sequence[Tensor]) -> list[Tensor]:
@@ -64,7 +64,7 @@ class Evaluation:
     def _take_argument(self, node: Node) -> None:
         value = self.values[node] = self._args[self._args_used]
         self._args_used += 1
-        for dim, size in enumerate(info(node).shape if is_tensor(node) else ()):
+        for dim, size in enumerate(meta_of(node).shape if is_tensor(node) else ()):
             if not isinstance(size, int):
                 self.learn(size, value.shape[dim])
 

@@ -1,8 +1,8 @@
 """Recording a call of an `autograd.Function`.
 
-Its `forward` runs under the recorder like any other code. If those ops are all there is to it, they
-stay in the graph. If ordinary autograd needs its `backward`, or it ran code outside PyTorch, they
-give way to one node that makes the call again.
+Its `forward` runs under the recorder like any other code. Usually those ops stay in the graph. If
+ordinary autograd needs its `backward`, or it ran code outside PyTorch, they are replaced by one
+node that makes the call again.
 """
 
 from __future__ import annotations
@@ -41,18 +41,18 @@ T = TypeVar("T")
 
 def record_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     recorder: GuardedRecorder = layer.token.state
-    body = _Body(recorder, inputs)
+    forward = _ForwardRun(recorder, inputs)
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(inputs))
     if is_tracked:
-        lowered = _Recorded(call, lambda fn: body.run(lambda: run_on(layer, fn)), lambda x: x)
+        lowered = _Recorded(call, lambda fn: forward.run(lambda: run_on(layer, fn)), lambda x: x)
         outcome = raised(run_without_layer(layer, lambda: process_call(lowered, inputs)), inputs)
         with private.no_torch_function():
             nodes = (y.grad_fn for y in _tensors(outcome.outputs))
             recorder.function_nodes.update(node for node in nodes if hasattr(node, "tensors"))
     else:
-        outcome = with_grad_modes(False, False, lambda: body.run(lambda: _forward(call, inputs)))
-    if is_tracked or body.foreign:
-        recorder.attempt(body.replace_by_call, call, inputs, outcome)
+        outcome = with_grad_modes(False, False, lambda: forward.run(lambda: _forward(call, inputs)))
+    if is_tracked or forward.foreign:
+        recorder.attempt(forward.replace_by_call, call, inputs, outcome)
     return outcome
 
 
@@ -70,14 +70,14 @@ def _forward(call: FunctionCall, inputs: Args) -> CallResult:
 
 
 class _Recorded(Lowered):
-    """Only `forward` is to run under the recorder: the rules may run long after it has left."""
+    """Runs `forward` under the recorder, but not the derivatives, which may run after it ends."""
 
     def forward(self, inputs: Args, needs: Any) -> CallResult:
         outcome = super().forward(inputs, needs)
         return replace(outcome, rules=outcome.upper().rules)
 
 
-class _Body:
+class _ForwardRun:
     """One run of a `forward`, and the state of the recording before it."""
 
     def __init__(self, recorder: GuardedRecorder, inputs: Args) -> None:
@@ -101,7 +101,7 @@ class _Body:
         recorder, profiler = self._recorder, sys.getprofile()
         outer, recorder.on_leaving = recorder.on_leaving, self._note_leaving
         # Native code can read a tensor's memory unseen, so calls of it must be seen themselves.
-        ours = profiler is None or getattr(profiler, "__func__", None) is _Body._note_event
+        ours = profiler is None or getattr(profiler, "__func__", None) is _ForwardRun._note_event
         self.foreign = not ours
         try:
             if ours:
@@ -147,9 +147,9 @@ class _Body:
 
 
 def _signature(outcome: CallResult) -> Hashable:
-    """What the code after a call may have relied on."""
-    ends = (*outcome.outputs, *outcome.kept)
-    return frozen([(ShapeDtype.of(x), x.stride()) if isinstance(x, Tensor) else x for x in ends])
+    """Return the results' shapes, strides and Python values, which later code may rely on."""
+    made = (*outcome.outputs, *outcome.kept)
+    return frozen([(ShapeDtype.of(x), x.stride()) if isinstance(x, Tensor) else x for x in made])
 
 
 def _results(outcome: CallResult, label: int) -> list[Any]:

@@ -7,7 +7,7 @@ A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or
 - A `get_attr` node is a constant, held in `meta["constant"]`. Nothing writes it.
 - A call's target is a primitive `OpOverload`, `operator.getitem` on one with several results, or a
   Python function, which counts as an effect unless `meta["has_effect"]` is false.
-- Each node that is a strided tensor has a `TensorMeta` in `meta["info"]`. Later `view` calls rely
+- Each node that is a strided tensor has a `TensorMeta` in `meta["tensor"]`. Later `view` calls rely
   on its strides, so a pass keeps them (`passes.rewriting.Sweep.replace` sees to that).
 - Sizes, in a `TensorMeta` or among a call's arguments, may be torch's symbolic numbers. Their
   symbols are those of the placeholders, and those that a call returns, in `meta["number"]`.
@@ -42,7 +42,7 @@ class TensorMeta(NamedTuple):
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
-    # True of this trace only, if the memory is an input's.
+    # For a view of an input, a later call may have another one.
     offset: int
     dtype: torch.dtype
     device: torch.device
@@ -93,14 +93,14 @@ class WholeCall(NamedTuple):
     tensors: list[Node]
 
 
-def info(node: Node) -> TensorMeta:
-    found: TensorMeta = node.meta["info"]
+def meta_of(node: Node) -> TensorMeta:
+    found: TensorMeta = node.meta["tensor"]
     return found
 
 
 def is_tensor(value: Any) -> bool:
     """Whether an argument is a node that stands for one tensor."""
-    return isinstance(value, Node) and "info" in value.meta
+    return isinstance(value, Node) and "tensor" in value.meta
 
 
 def op_in(node: Node) -> Op | None:
@@ -192,7 +192,7 @@ class Memory:
         self.written: set[Node] = set()
         for node in graph.nodes:
             if "aliases" in node.meta:
-                self.root(node)  # In order, so that no long chain is ever followed.
+                self.root(node)  # Caching the roots in order keeps the recursion shallow.
             op = op_in(node)
             if op is None or op.writes:
                 self.written.update(map(self.root, written_by(node)))
@@ -242,7 +242,7 @@ def add_call(
 def add_constant(graph: Graph, value: Tensor, line: SourceLine | None) -> Node:
     node = graph.create_node("get_attr", "constant")
     node.target = node.name
-    node.meta.update(constant=value, info=TensorMeta.of(value))
+    node.meta.update(constant=value, tensor=TensorMeta.of(value))
     set_line(node, line)
     return node
 

@@ -31,9 +31,9 @@ from layerstack.rules.nn.recurrent import dropout_of
 from layerstack.rules.nn.unrolled import CELLS
 
 aten = torch.ops.aten
-# Decomposed, these would guard on a number where Python sees only a truth.
+# These decompose to `item()`. Kept whole, the guard is on true or false, and not on a number.
 _KEPT_WHOLE = (op_of(aten.is_nonzero.default), op_of(aten.allclose.default))
-# What these return is fixed by the key of the trace.
+# These read only shapes, which the cache key already fixes, so they need no guard.
 _READ_METADATA = ("is_same_size", "_has_same_storage_numel")
 _UNREPEATABLE = {
     "_make_dual": "it uses torch.autograd.forward_ad (layerstack.jvp can be recorded)",
@@ -50,7 +50,7 @@ class Refusal(NamedTuple):
 
 @dataclass
 class Facts:
-    """What is known only once a recording has ended, and which its nodes may then consult."""
+    """What is known only once a recording has ended. A Function's node reads it in a replay."""
 
     differentiates: bool = False
     # Whether a Function called native code of its own.
@@ -74,16 +74,16 @@ class GuardedRecorder(Recorder):
         # The placeholders that were written, and the streams that were drawn from, in order.
         self.written: dict[Node, None] = {}
         self.drawn: dict[Stream, None] = {}
-        # How many of each came before the last guard.
+        # How many of those two came before the last guard, and so are undone if a guard fails.
         self.undone = (0, 0)
-        # If set, it is given each input before that is written.
+        # If set, it saves each input before the first write to it.
         self.undo: guards.Undo | None = None
         # The arguments, by the ids of the aliases that the function got for them.
         self.originals: dict[int, Tensor] = {}
         self.facts = Facts()
         # The autograd nodes of Functions, which hold tensors that the user has not stored.
         self.function_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Set while the running code can be called again, and so may leave PyTorch.
+        # Set inside a Function's `forward`, which may leave PyTorch since a replay can call it.
         self.on_leaving: Callable[[], None] | None = None
 
     def refuse(self, reason: str) -> None:
@@ -111,7 +111,7 @@ class GuardedRecorder(Recorder):
         return self.originals.get(id(leaf), leaf)
 
     def guard(self, node: Node, outcome: Any) -> None:
-        """Hold the trace to the Python value that a node has now."""
+        """Add a check that a node has, in each replay, the Python value that it has now."""
         line = node.meta["line"]
         add_call(self.graph, guards.guard, (node, outcome, len(self.outcomes)), None, line)
         self.outcomes.append((repr(outcome), line))

@@ -53,7 +53,7 @@ def _leaves_torch(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> An
 
 
 def _refusing(reason: str, on_any_tensor: bool = True) -> Handler:
-    """Handle a call that reads or changes state which hangs on its first argument."""
+    """Refuse a call that uses Python state of its first argument, such as `.grad` or a hook."""
 
     def handler(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
         tensor = args[0]

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.errors import user_line
-from layerstack.graphs.graph import TensorMeta, add_call, info, set_line
+from layerstack.graphs.graph import TensorMeta, add_call, meta_of, set_line
 
 aten = torch.ops.aten
 
@@ -49,7 +49,7 @@ class TensorTable:
 
     def describe(self, tensor: Tensor, node: Node) -> None:
         if tensor.layout is torch.strided:
-            node.meta["info"] = TensorMeta.of(tensor)._replace(requires_grad=False)
+            node.meta["tensor"] = TensorMeta.of(tensor)._replace(requires_grad=False)
 
     def add_input(self, tensor: Tensor, name: str) -> Node:
         self.check(tensor)
@@ -108,7 +108,7 @@ class AutogradTable(TensorTable):
             raise Untraceable("it uses a sparse, nested or quantized tensor, or a tensor subclass")
 
     def describe(self, tensor: Tensor, node: Node) -> None:
-        node.meta["info"] = TensorMeta.of(tensor)
+        node.meta["tensor"] = TensorMeta.of(tensor)
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is itself an argument, or is captured."""
@@ -119,7 +119,7 @@ class AutogradTable(TensorTable):
     def note_result(self, tensor: Tensor, node: Node) -> None:
         self.describe(tensor, node)
         if tensor.requires_grad and not torch.is_grad_enabled():
-            node.meta["info"] = info(node)._replace(requires_grad=False)
+            node.meta["tensor"] = meta_of(node)._replace(requires_grad=False)
             if self.lookup(tensor) is not None:
                 return  # It was written, but keeps its history and so its node.
         self.assign(tensor, node)
@@ -127,7 +127,7 @@ class AutogradTable(TensorTable):
         memory = tensor.untyped_storage()
         aliases = self._made.setdefault(memory, {}) if is_new_memory else self._made.get(memory)
         if aliases is not None:
-            geometry = _geometry(info(node))
+            geometry = _geometry(meta_of(node))
             if (
                 tensor.requires_grad
                 or geometry not in aliases
@@ -137,7 +137,7 @@ class AutogradTable(TensorTable):
 
     def node_of(self, tensor: Tensor) -> Node:
         node = self.lookup(tensor) or self._meet(tensor)
-        if tensor.requires_grad != info(node).requires_grad:
+        if tensor.requires_grad != meta_of(node).requires_grad:
             node = self.assign(tensor, self._with_new_history(tensor, node))
         return node
 
@@ -165,14 +165,14 @@ class AutogradTable(TensorTable):
         is_set = tensor.is_leaf
         target: Any = set_requires_grad if is_set else aten.alias.default
         node = add_call(self._graph, target, (node,), None, user_line())
-        node.meta.update(info=TensorMeta.of(tensor), aliases=0, writes=is_set, foreign=is_set)
+        node.meta.update(tensor=TensorMeta.of(tensor), aliases=0, writes=is_set, foreign=is_set)
         return node
 
     def _detached(self, node: Node) -> Node:
-        if not info(node).requires_grad:
+        if not meta_of(node).requires_grad:
             return node
         detached = add_call(self._graph, aten.detach.default, (node,), None, user_line())
-        detached.meta.update(info=info(node)._replace(requires_grad=False), aliases=0)
+        detached.meta.update(tensor=meta_of(node)._replace(requires_grad=False), aliases=0)
         return detached
 
 

@@ -141,7 +141,7 @@ def original(form: Form, tensors: Iterator[Any]) -> Any:
         return _stand_in(built)
     if issubclass(cls, tuple):
         return getattr(cls, "_make", cls)(built.values())
-    instance = cls.__new__(cls)  # Its `__init__` has had its turn.
+    instance = cls.__new__(cls)  # The fields are those that its `__init__` already computed.
     for name, value in built.items():
         object.__setattr__(instance, name, value)
     return instance

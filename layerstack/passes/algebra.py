@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import Args, Op
-from layerstack.graphs.graph import info, is_tensor, op_in, operands
+from layerstack.graphs.graph import is_tensor, meta_of, op_in, operands
 from layerstack.passes.builder import Builder
 from layerstack.passes.constants import fold
 from layerstack.passes.layouts import all_row_major, broadcast_shape, contiguous
@@ -44,8 +44,8 @@ def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     if folded := fold(build, node):
         return folded[node]
     if op.is_view and (fill := fill_of(node.args[0])) is not None and is_uniform(node):
-        node.meta["fill"] = None if info(node).lazy or info(node).dtype.is_complex else fill
-    if not info(node).numel or not is_uniform(node) or info(node).dtype is torch.bool:
+        node.meta["fill"] = None if meta_of(node).lazy or meta_of(node).dtype.is_complex else fill
+    if not meta_of(node).numel or not is_uniform(node) or meta_of(node).dtype is torch.bool:
         return None
     if op.is_pure and _is_derivative(node) and _is_linear_in_zeros(op, node.args):
         return _filled(build, node, 0)
@@ -88,13 +88,13 @@ def _find_fill(node: Node) -> Any:
     op = op_in(node)
     if op is not None and op.name in ("full", "full_like", "new_full"):
         return torch.full(
-            (), operands(node)["fill_value"], dtype=info(node).dtype, device="cpu"
+            (), operands(node)["fill_value"], dtype=meta_of(node).dtype, device="cpu"
         ).item()
     return _FILLS.get(op.name) if op else None
 
 
 def _filled(build: Builder, node: Node, fill: int) -> Node | None:
-    result = info(node)
+    result = meta_of(node)
     if result.requires_grad:  # Its operands are owed a gradient, if only of zeros.
         return None
     options = {"dtype": result.dtype, "device": result.device}
@@ -103,17 +103,17 @@ def _filled(build: Builder, node: Node, fill: int) -> Node | None:
 
 def _as_result(build: Builder, node: Node, operand: Any) -> Node | None:
     """Return an operand, broadcast to the shape of the result."""
-    return build.expand(operand, info(node).shape) if isinstance(operand, Node) else None
+    return build.expand(operand, meta_of(node).shape) if isinstance(operand, Node) else None
 
 
 def _rewritten(build: Builder, node: Node, overload: Any, *args: Any) -> Node | None:
     """Return another pointwise call, if it has the shape and the layout of this one."""
-    if broadcast_shape(*args) != info(node).shape:
+    if broadcast_shape(*args) != meta_of(node).shape:
         return None
-    same_layout = all(info(a).steps == info(node).steps for a in args if is_tensor(a))
+    same_layout = all(meta_of(a).steps == meta_of(node).steps for a in args if is_tensor(a))
     if not same_layout and not all_row_major(node):
         return None
-    return build.known(info(node), overload, *args)
+    return build.known(meta_of(node), overload, *args)
 
 
 def _is_derivative(node: Node) -> bool:
@@ -125,13 +125,13 @@ def _negated(value: Any) -> Node | None:
     if not calls(value, aten.neg.default) or not value.meta.get("pure"):
         return None
     source: Node = value.args[0]
-    return source if info(source).steps == info(value).steps else None
+    return source if meta_of(source).steps == meta_of(value).steps else None
 
 
 def _product(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
     for factor, other in ((x, y), (y, x)):
         fill = fill_of(factor)
-        if fill is None or info(node).dtype.is_complex or not is_tensor(other):
+        if fill is None or meta_of(node).dtype.is_complex or not is_tensor(other):
             continue
         if fill == 0 and not _is_derivative(node):  # A fill does not tell the sign of a zero.
             continue
@@ -187,7 +187,7 @@ def _power(build: Builder, node: Node, x: Node, exponent: Any) -> Node | None:
 
 def _magnitude(build: Builder, node: Node, x: Node) -> None:
     # A square can do without it, but for autograd: the second derivatives at zero differ.
-    node.meta["pure"] = not info(node).requires_grad and info(x).steps == info(node).steps
+    node.meta["pure"] = not meta_of(node).requires_grad and meta_of(x).steps == meta_of(node).steps
 
 
 def _copy(build: Builder, node: Node, x: Node, *options: Any) -> Node | None:
@@ -200,11 +200,13 @@ def _matrix_product(build: Builder, node: Node, x: Node, y: Node) -> Node | None
     other = y if _is_identity(x) else x if _is_identity(y) else None
     if other is None:
         return None
-    return build.known(info(node), aten.clone.default, other, memory_format=torch.contiguous_format)
+    return build.known(
+        meta_of(node), aten.clone.default, other, memory_format=torch.contiguous_format
+    )
 
 
 def _is_identity(node: Node) -> bool:
-    shape = info(node).shape
+    shape = meta_of(node).shape
     if shape[-1] != shape[-2]:
         return False
     if node.op != "get_attr":
@@ -216,9 +218,9 @@ def _is_identity(node: Node) -> bool:
 
 def _total(build: Builder, node: Node, x: Node, *options: Any) -> Node | None:
     """A sum over dims of size 1, as a broadcast operand's gradient often is."""
-    if info(x).numel != info(node).numel:
+    if meta_of(x).numel != meta_of(node).numel:
         return None
-    return build.reshape(x, info(node).shape)
+    return build.reshape(x, meta_of(node).shape)
 
 
 # Each takes the call's arguments, in the order of its schema.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from layerstack.core.ops import op_of
-from layerstack.graphs.graph import TensorMeta, add_call, add_constant, info, line_of
+from layerstack.graphs.graph import TensorMeta, add_call, add_constant, line_of, meta_of
 from layerstack.passes.layouts import (
     broadcast_shape,
     contiguous,
@@ -35,7 +35,7 @@ class Builder:
         with self.graph.inserting_before(self.anchor):
             node = add_call(self.graph, overload, args, kwargs, line_of(self.anchor))
         op, inherited = op_of(overload), self.anchor.meta.keys() & {"derivative", "modules"}
-        node.meta.update({key: self.anchor.meta[key] for key in inherited}, info=result)
+        node.meta.update({key: self.anchor.meta[key] for key in inherited}, tensor=result)
         if op.is_view or any(op.returned_parameters):
             node.meta["aliases"] = 0
         return node
@@ -57,7 +57,7 @@ class Builder:
     def call(self, shape: Sequence[int], overload: Any, *args: Any, **kwargs: Any) -> Node:
         """Add a call with a contiguous result, of its first tensor's dtype unless one is given."""
         operands = [x for arg in args for x in (arg if isinstance(arg, tuple) else [arg])]
-        tensors = [info(x) for x in operands if isinstance(x, Node)]
+        tensors = [meta_of(x) for x in operands if isinstance(x, Node)]
         dtype = kwargs.get("dtype", tensors[0].dtype)
         tracked = dtype.is_floating_point and any(tensor.requires_grad for tensor in tensors)
         result = tensors[0]._replace(shape=tuple(shape), dtype=dtype, requires_grad=tracked)
@@ -69,30 +69,32 @@ class Builder:
 
     def compare(self, overload: Any, *args: Any) -> Node:
         node = self.pointwise(overload, *args)
-        node.meta["info"] = info(node)._replace(dtype=torch.bool, requires_grad=False)
+        node.meta["tensor"] = meta_of(node)._replace(dtype=torch.bool, requires_grad=False)
         return node
 
     def _row_major(self, x: Any) -> Any:
         """The result of a pointwise call on such operands is contiguous."""
-        return self.copy(x) if isinstance(x, Node) and not is_row_major(info(x)) else x
+        return self.copy(x) if isinstance(x, Node) and not is_row_major(meta_of(x)) else x
 
     def copy(self, x: Node) -> Node:
         layout = torch.contiguous_format
-        return self.call(info(x).shape, aten.clone.default, x, memory_format=layout)
+        return self.call(meta_of(x).shape, aten.clone.default, x, memory_format=layout)
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
-        if info(x).dtype is dtype:
+        if meta_of(x).dtype is dtype:
             return x
         layout = torch.contiguous_format
-        return self.call(info(x).shape, aten._to_copy.default, x, dtype=dtype, memory_format=layout)
+        return self.call(
+            meta_of(x).shape, aten._to_copy.default, x, dtype=dtype, memory_format=layout
+        )
 
     def detach(self, x: Node) -> Node:
-        if not info(x).requires_grad:
+        if not meta_of(x).requires_grad:
             return x
-        return self._add(info(x)._replace(requires_grad=False), aten.detach.default, x)
+        return self._add(meta_of(x)._replace(requires_grad=False), aten.detach.default, x)
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
-        was, shape = info(x), tuple(shape)
+        was, shape = meta_of(x), tuple(shape)
         if was.shape == shape:
             return x
         if is_contiguous(was) or not was.numel:
@@ -106,7 +108,7 @@ class Builder:
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         if list(order) == sorted(order):
             return x
-        was = info(x)
+        was = meta_of(x)
         shape, stride = tuple(was.shape[d] for d in order), tuple(was.stride[d] for d in order)
         result = was._replace(shape=shape, stride=stride)
         if len(order) == 2:  # It is quicker to call.
@@ -114,7 +116,7 @@ class Builder:
         return self._add(result, aten.permute.default, x, (*order,))
 
     def expand(self, x: Node, shape: Sequence[int]) -> Node:
-        was, shape = info(x), tuple(shape)
+        was, shape = meta_of(x), tuple(shape)
         if was.shape == shape:
             return x
         added = len(shape) - len(was.shape)
@@ -123,7 +125,7 @@ class Builder:
         return self._add(was._replace(shape=shape, stride=stride), aten.expand.default, x, shape)
 
     def narrow(self, x: Node, dim: int, start: int, end: int, step: int = 1) -> Node:
-        was, length = info(x), end - start if step == 1 else len(range(start, end, step))
+        was, length = meta_of(x), end - start if step == 1 else len(range(start, end, step))
         if length == was.shape[dim]:
             return x
         result = with_dim(was, dim, length, step)
@@ -131,7 +133,7 @@ class Builder:
         return self._add(result, aten.slice.Tensor, x, dim, start, end, step)
 
     def unfold(self, x: Node, dim: int, span: int, step: int) -> Node:
-        was = info(x)
+        was = meta_of(x)
         result = with_dim(was, dim, (was.shape[dim] - span) // step + 1, step)
         shape, stride = (*result.shape, span), (*result.stride, was.stride[dim])
         result = result._replace(shape=shape, stride=stride)

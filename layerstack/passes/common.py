@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import info
+from layerstack.graphs.graph import meta_of
 from layerstack.passes.rewriting import Sweep
 
 _COMMUTATIVE = ("mul.Tensor", "add.Tensor")
@@ -19,8 +19,8 @@ def merge_common_calls(graph: Graph) -> None:
     sweep = Sweep(graph)
     first: dict[Hashable, Node] = {}
     for node in sweep:
-        if node.op == "get_attr" and info(node).numel <= _MAX_COMPARED:
-            key: Hashable = info(node), _contents(node)
+        if node.op == "get_attr" and meta_of(node).numel <= _MAX_COMPARED:
+            key: Hashable = meta_of(node), _contents(node)
         elif sweep.memory.is_pure(node):
             key = node.target, _operands(node), _key(sorted(node.kwargs.items()))
         else:

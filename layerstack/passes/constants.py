@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import map_leaves
-from layerstack.graphs.graph import info, op_in, results_of
+from layerstack.graphs.graph import meta_of, op_in, results_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.rewriting import Sweep
 
@@ -42,12 +42,12 @@ def fold(build: Builder, node: Node) -> dict[Node, Node]:
     op, sources = op_in(node), node.all_input_nodes
     assert op is not None
     if node.target in SHAPE_READERS:
-        if info(sources[0]).numel > MAX_ELEMENTS:
+        if meta_of(sources[0]).numel > MAX_ELEMENTS:
             return {}
     elif not _has_constant_operands(node):
         return {}
     results = list(results_of(node))
-    if not results or (not op.is_view and any(info(r).numel > MAX_ELEMENTS for r in results)):
+    if not results or (not op.is_view and any(meta_of(r).numel > MAX_ELEMENTS for r in results)):
         return {}
     args, kwargs = map_leaves(Node, _value, (node.args, node.kwargs))
     value = op.call(*args, **kwargs)
@@ -59,7 +59,7 @@ def _has_constant_operands(node: Node) -> bool:
 
 
 def _value(node: Node) -> Tensor:
-    value: Tensor = node.meta["constant"] if node.op == "get_attr" else info(node).example()
+    value: Tensor = node.meta["constant"] if node.op == "get_attr" else meta_of(node).example()
     return value
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import info, operands
+from layerstack.graphs.graph import meta_of, operands
 from layerstack.passes.builder import Builder
 from layerstack.passes.recycling import MIN_BYTES
 from layerstack.passes.rewriting import Sweep, calls
@@ -25,11 +25,11 @@ def scatter_embedding_gradients(graph: Graph) -> None:
 def _scattered(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     if not calls(node, aten.embedding_dense_backward.default) or sweep.is_differentiable:
         return None
-    named, table = operands(node), info(node)
+    named, table = operands(node), meta_of(node)
     is_large = table.numel * table.dtype.itemsize >= MIN_BYTES
     if not is_large or table.device.type != "cpu" or named["scale_grad_by_freq"]:
         return None
-    count = info(named["indices"]).numel
+    count = meta_of(named["indices"]).numel
     tokens = build.reshape(named["indices"], [count])
     rows = build.reshape(named["grad_output"], [count, table.shape[1]])
     if named["padding_idx"] >= 0:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import info, is_tensor
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import all_row_major, is_row_major
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
@@ -24,10 +24,10 @@ def fuse_sums(graph: Graph) -> None:
 
 
 def _fused(sweep: Sweep, build: Builder, node: Node) -> Node | None:
-    if info(node).dtype not in _WIDE or node.kwargs or not is_uniform(node):
+    if meta_of(node).dtype not in _WIDE or node.kwargs or not is_uniform(node):
         return None
     if calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 2 and not sweep.is_differentiable:
-        return build.known(info(node), aten.mul.Tensor, node.args[0], node.args[0])
+        return build.known(meta_of(node), aten.mul.Tensor, node.args[0], node.args[0])
     if not calls(node, aten.add.Tensor, aten.sub.Tensor) or not all_row_major(node):
         return None
     x, y = node.args
@@ -50,15 +50,15 @@ def _can_inline(sweep: Sweep, term: Any) -> bool:
 
 
 def _with_term(build: Builder, node: Node, base: Any, term: Any, sign: int) -> Node | None:
-    result, (left, right) = info(node), term.args
+    result, (left, right) = meta_of(node), term.args
     if term.target is aten.mm.default:
-        if info(term).shape != result.shape or sign < 0:
+        if meta_of(term).shape != result.shape or sign < 0:
             return None
         return build.known(result, aten.addmm.default, base, left, right)
     # A factor that broadcasts would be multiplied once for each element of the sum.
-    if info(term).shape != result.shape or not is_tensor(left):
+    if meta_of(term).shape != result.shape or not is_tensor(left):
         return None
-    if not all(is_row_major(info(factor)) for factor in term.all_input_nodes):
+    if not all(is_row_major(meta_of(factor)) for factor in term.all_input_nodes):
         return None
     if not is_tensor(right):
         return build.known(result, aten.add.Tensor, base, left, alpha=sign * right)
@@ -74,7 +74,7 @@ def box_numbers(graph: Graph) -> None:
             node.target, node.args = aten.sub.Tensor, node.args[::-1]
         if not calls(node, *_ARITHMETIC) or not is_uniform(node):
             continue
-        dtype, device = info(node).dtype, info(node).device
+        dtype, device = meta_of(node).dtype, meta_of(node).device
         for i, number in enumerate(node.args):
             if type(number) in (int, float) and dtype in _WIDE and device.type == "cpu":
                 key = repr(number), dtype

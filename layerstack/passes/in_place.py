@@ -1,4 +1,4 @@
-"""Trading writes for new tensors, where nothing could tell which of the two an op did.
+"""Turning in-place ops into functional ones and back, where nothing can see the difference.
 
 The other passes want no writes, since they leave written memory alone. Replay wants them back,
 since an op that overwrites a dead operand allocates nothing and stays in the cache.
@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import Op, map_leaves, op_of, overloads_of
-from layerstack.graphs.graph import Memory, alias_source, has_effect, info, is_tensor, op_in
+from layerstack.graphs.graph import Memory, alias_source, has_effect, is_tensor, meta_of, op_in
 from layerstack.passes.layouts import all_row_major
 from layerstack.passes.rewriting import is_uniform
 from layerstack.passes.sizes import Size, in_example
@@ -40,14 +40,14 @@ class Lifetimes:
         """Whether an operand is a whole buffer, laid out like the result, that dies at `node`."""
         if not is_tensor(operand):
             return False
-        if info(operand)._replace(stride=()) != info(node)._replace(stride=()):
+        if meta_of(operand)._replace(stride=()) != meta_of(node)._replace(stride=()):
             return False
         root = self._roots[operand]
         others = (n for n in node.all_input_nodes if n is not operand)
         return (
             self._last_users[root] is node
-            and info(operand).steps == info(node).steps
-            and info(root).numel == info(node).numel
+            and meta_of(operand).steps == meta_of(node).steps
+            and meta_of(root).numel == meta_of(node).numel
             and _is_own(root)
             and all(self._roots[other] is not root for other in others)
         )
@@ -85,17 +85,19 @@ def remove_writes(graph: Graph) -> None:
 
 def _keeps_dtype(node: Node, twin: Op) -> bool:
     """`x.gt_(0)` keeps the dtype of `x`, where `x.gt(0)` does not."""
-    if not info(node).dtype.is_floating_point or info(node).offset:
+    if not meta_of(node).dtype.is_floating_point or meta_of(node).offset:
         return False
     return twin.name == "masked_fill" or (
-        is_uniform(node) and _result_dtype(twin, node) is info(node).dtype
+        is_uniform(node) and _result_dtype(twin, node) is meta_of(node).dtype
     )
 
 
 def _result_dtype(op: Op, node: Node) -> torch.dtype:
     def probe(operand: Node) -> torch.Tensor:
         return torch.ones(
-            [1] * len(info(operand).shape), dtype=info(operand).dtype, device=info(operand).device
+            [1] * len(meta_of(operand).shape),
+            dtype=meta_of(operand).dtype,
+            device=meta_of(operand).device,
         )
 
     args, kwargs = map_leaves(Size, in_example, torch.fx.map_arg((node.args, node.kwargs), probe))
@@ -107,7 +109,7 @@ def _is_plain_view(node: Node, source: Node) -> bool:
     op = op_in(node)
     if op is None or op.writes or not (is_tensor(node) and is_tensor(source)):
         return False
-    return info(source).requires_grad == info(node).requires_grad
+    return meta_of(source).requires_grad == meta_of(node).requires_grad
 
 
 def reuse_buffers(graph: Graph) -> None:
@@ -124,7 +126,9 @@ def reuse_buffers(graph: Graph) -> None:
             node.args, dying = node.args[::-1], [0]
         if dying[0] == 0 and (twin := writing_twin(op, op.name + "_")) is not None:
             node.target, node.meta["aliases"] = twin.overload, 0
-        elif info(node).numel >= _MIN_FOR_OUT and (twin := writing_twin(op, op.name)) is not None:
+        elif (
+            meta_of(node).numel >= _MIN_FOR_OUT and (twin := writing_twin(op, op.name)) is not None
+        ):
             node.meta["aliases"] = sum(map(is_tensor, node.args[: dying[0]]))
             node.kwargs = {**node.kwargs, twin.out_parameters[0]: node.args[dying[0]]}
             node.target = twin.overload

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from layerstack.graphs.graph import TensorMeta, info, is_tensor
+from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of
 from layerstack.passes.sizes import divides
 
 
@@ -22,8 +22,8 @@ def is_row_major(tensor: TensorMeta) -> bool:
 def all_row_major(node: Node) -> bool:
     """Whether a pointwise call has a contiguous result for any operands that are row major."""
     sources = node.all_input_nodes
-    return is_contiguous(info(node)) and all(
-        is_tensor(n) and is_row_major(info(n)) for n in sources
+    return is_contiguous(meta_of(node)) and all(
+        is_tensor(n) and is_row_major(meta_of(n)) for n in sources
     )
 
 
@@ -43,7 +43,7 @@ def contiguous(tensor: TensorMeta) -> TensorMeta:
 
 def broadcast_shape(*operands: Any) -> tuple[int, ...]:
     """Return the shape of a pointwise result. Torch's own function imports the compiler."""
-    shapes = [info(operand).shape for operand in operands if is_tensor(operand)]
+    shapes = [meta_of(operand).shape for operand in operands if is_tensor(operand)]
     rank = max(map(len, shapes), default=0)
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*padded, strict=True))

@@ -19,8 +19,8 @@ from layerstack.graphs.graph import (
     TensorMeta,
     add_call,
     alias_source,
-    info,
     line_of,
+    meta_of,
     op_in,
     outputs_of,
 )
@@ -67,7 +67,7 @@ def recycle_results(graph: Graph) -> list[Pool]:
         chain = [result]
         while (source := alias_source(chain[-1])) is not None:
             chain.append(source)
-        root, like = chain[-1], info(chain[-1])
+        root, like = chain[-1], meta_of(chain[-1])
         is_large = like.numel * like.dtype.itemsize >= MIN_BYTES
         if not is_large or like.device.type != "cpu" or (twin := _out_twin(root)) is None:
             continue
@@ -75,7 +75,7 @@ def recycle_results(graph: Graph) -> list[Pool]:
             pools.append(Pool(like))
             with graph.inserting_before(output):
                 block = add_call(graph, pools[-1].take, (), None, line_of(root))
-            block.meta["info"] = like
+            block.meta["tensor"] = like
             root.meta["aliases"] = sum(isinstance(arg, Node) for arg in root.args)
             root.target, root.kwargs = twin.overload, {**root.kwargs, twin.out_parameters[0]: block}
             for node in reversed(chain):

@@ -1,11 +1,11 @@
-"""Keeping the caller from noticing the passes in how the results share memory."""
+"""Making the results share memory, after the passes, just as they did before them."""
 
 from __future__ import annotations
 
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Memory, TensorMeta, info, outputs_of
+from layerstack.graphs.graph import Memory, TensorMeta, meta_of, outputs_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import contiguous
 
@@ -21,8 +21,8 @@ class Results:
     def __init__(self, graph: Graph) -> None:
         memory = Memory(graph)
         self._graph = graph
-        self._tracked = {n for n in graph.find_nodes(op="placeholder") if info(n).requires_grad}
-        self._before = [(node, memory.root(node), info(node)) for node in outputs_of(graph)]
+        self._tracked = {n for n in graph.find_nodes(op="placeholder") if meta_of(n).requires_grad}
+        self._before = [(node, memory.root(node), meta_of(node)) for node in outputs_of(graph)]
 
     def restore(self) -> None:
         graph, memory = self._graph, Memory(self._graph)
@@ -37,7 +37,7 @@ class Results:
             if old_root.op != "placeholder" and (
                 root.op != "call_function"
                 or owners.setdefault(root, old_root) is not old_root
-                or info(node).steps != wanted.steps
+                or meta_of(node).steps != wanted.steps
             ):
                 node = copy_as(build, node, wanted)
             elif root in self._tracked and not wanted.requires_grad:
@@ -60,6 +60,8 @@ def copy_as(build: Builder, node: Node, wanted: TensorMeta) -> Node:
 
 
 def _contiguous_copy(build: Builder, node: Node) -> Node:
-    result = contiguous(info(node))
-    options = {} if result.steps == info(node).steps else {"memory_format": torch.contiguous_format}
+    result = contiguous(meta_of(node))
+    options = (
+        {} if result.steps == meta_of(node).steps else {"memory_format": torch.contiguous_format}
+    )
     return build.known(result, aten.clone.default, node, **options)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from layerstack.graphs.graph import Memory, TensorMeta, alias_source, info, is_tensor, op_in
+from layerstack.graphs.graph import Memory, TensorMeta, alias_source, is_tensor, meta_of, op_in
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import all_row_major, is_contiguous, is_row_major
 
@@ -37,7 +37,7 @@ class Sweep:
 
     @functools.cached_property
     def is_differentiable(self) -> bool:
-        return any(is_tensor(node) and info(node).requires_grad for node in self.graph.nodes)
+        return any(is_tensor(node) and meta_of(node).requires_grad for node in self.graph.nodes)
 
     @functools.cached_property
     def _addresses(self) -> bool:
@@ -48,7 +48,7 @@ class Sweep:
         for node in self.graph.nodes:
             if self._shifts and (base := alias_source(node)) in self._shifts:
                 shift = self._shifts[base]
-                node.meta["info"] = info(node)._replace(offset=info(node).offset + shift)
+                node.meta["tensor"] = meta_of(node)._replace(offset=meta_of(node).offset + shift)
                 self._shifts[node] = shift
             if replacements and not replacements.keys().isdisjoint(node.all_input_nodes):
                 node.args, node.kwargs = map_arg(
@@ -65,20 +65,20 @@ class Sweep:
                 better = rule(self, build, latest)
                 if better is None or not self.replace(node, better):
                     break
-                if node.prev is made:  # An earlier node has had its turn.
+                if node.prev is made:  # It is an older node, to which the rule was already applied.
                     break
                 latest = better
 
     def replace(self, old: Node, new: Node) -> bool:
-        """Have the users of `old` take `new`, of equal value, unless they could tell."""
+        """Have the users of `old` take `new`, of equal value, unless its layout matters."""
         if is_tensor(old):
-            was, now = info(old), info(new)
+            was, now = meta_of(old), meta_of(new)
             if not self._passes_for(now, was, old):
                 return False
             shift = self._shifts.get(old, 0) + now.offset - was.offset
             if shift:
                 self._shifts[old] = shift
-            old.meta["info"] = was._replace(offset=now.offset)
+            old.meta["tensor"] = was._replace(offset=now.offset)
         self._replacements[old] = new
         return True
 
@@ -96,8 +96,10 @@ class Sweep:
         op = op_in(user)
         if op is None or not op.is_pure or not is_tensor(user):
             return False
-        if op.name in _LAYOUT_BLIND or (op.name in ("cat", "stack") and len(info(user).shape) < 4):
-            return is_contiguous(info(user))
+        if op.name in _LAYOUT_BLIND or (
+            op.name in ("cat", "stack") and len(meta_of(user).shape) < 4
+        ):
+            return is_contiguous(meta_of(user))
         return op.is_pointwise and is_row_major(operand) and all_row_major(user)
 
 
@@ -107,14 +109,14 @@ def _addresses_memory(node: Node) -> bool:
 
 
 def _has_two_formats(tensor: TensorMeta) -> bool:
-    """With one channel or one pixel, it is the idle strides that say "channels last"."""
+    """With one channel or one pixel, only the strides of size-1 dims tell the memory format."""
     return len(tensor.shape) in (4, 5) and (tensor.shape[1] == 1 or max(tensor.shape[2:]) == 1)
 
 
 def is_uniform(node: Node) -> bool:
     """Whether all the tensors of a call have the dtype and the device of its result."""
-    kind = info(node).dtype, info(node).device
-    return all((info(n).dtype, info(n).device) == kind for n in node.all_input_nodes)
+    kind = meta_of(node).dtype, meta_of(node).device
+    return all((meta_of(n).dtype, meta_of(n).device) == kind for n in node.all_input_nodes)
 
 
 def calls(value: Any, *overloads: Any) -> bool:

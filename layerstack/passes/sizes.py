@@ -139,18 +139,18 @@ def comparable_sizes(graph: Graph) -> Iterator[None]:
     A call with a size that is no such product, like `n - 1`, loses its `TensorMeta` for that time.
     The passes leave it alone, as they do a sparse tensor, and also the calls that take it.
     """
-    before = {node: node.meta["info"] for node in graph.nodes if "info" in node.meta}
+    before = {node: node.meta["tensor"] for node in graph.nodes if "tensor" in node.meta}
     for node in graph.nodes:
         values = map_leaves(SYMBOLIC, _from_torch, (node.args, node.kwargs, before.get(node)))
         if any(True for _ in leaves_in(SYMBOLIC, values)):
-            node.meta.pop("info", None)
+            node.meta.pop("tensor", None)
         elif node in before:
             node.args, node.kwargs = values[:2]
-            node.meta["info"] = TensorMeta(*values[2])
+            node.meta["tensor"] = TensorMeta(*values[2])
     yield
     for node in graph.nodes:
-        meta = node.meta.get("info", before.get(node))
+        meta = node.meta.get("tensor", before.get(node))
         values = map_leaves(Size, _to_torch, (node.args, node.kwargs, meta))
         node.args, node.kwargs = values[:2]
         if meta is not None:
-            node.meta["info"] = TensorMeta(*values[2])
+            node.meta["tensor"] = TensorMeta(*values[2])

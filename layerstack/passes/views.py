@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import TensorMeta, alias_source, info, is_tensor, op_in
+from layerstack.graphs.graph import TensorMeta, alias_source, is_tensor, meta_of, op_in
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import all_row_major, broadcast_shape, is_contiguous, is_row_major
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
@@ -30,34 +30,34 @@ def _merged(sweep: Sweep, build: Builder, node: Node) -> Node | None:
         if may_drop and is_uniform(node) and all_row_major(node):
             _drop_broadcasts(node)
         return None
-    target, sources = info(node), list(_sources(node))
+    target, sources = meta_of(node), list(_sources(node))
     for source in reversed(sources):
-        if (info(source).shape, info(source).steps) == (target.shape, target.steps):
+        if (meta_of(source).shape, meta_of(source).steps) == (target.shape, target.steps):
             return source
     for source in reversed(sources[1:]):
-        if is_contiguous(info(source)) and is_contiguous(target):
+        if is_contiguous(meta_of(source)) and is_contiguous(target):
             return build.reshape(source, target.shape)
-        if (order := _order(info(source), target)) is not None:
+        if (order := _order(meta_of(source), target)) is not None:
             return build.permute(source, order)
     return None
 
 
 def _sources(node: Node) -> Iterator[Node]:
     """Yield, nearest first, the tensors up the chain of which `node` has all the elements."""
-    target = info(node)
+    target = meta_of(node)
     for _ in range(_MAX_STEPS):
         source = alias_source(node)
-        if source is None or _kind(info(source)) != _kind(target):
+        if source is None or _kind(meta_of(source)) != _kind(target):
             return
-        if target.requires_grad and 0 in info(source).steps:
+        if target.requires_grad and 0 in meta_of(source).steps:
             return  # Elements that share memory still have a gradient each.
-        if (info(source).numel, info(source).offset) == (target.numel, target.offset):
+        if (meta_of(source).numel, meta_of(source).offset) == (target.numel, target.offset):
             yield source
         node = source
 
 
 def _kind(tensor: TensorMeta) -> object:
-    """A lazy tensor is of a kind with no other, since `lazy` does not tell which bit is set."""
+    """Return what a view must keep. Lazy tensors never match: `lazy` may be conj or neg."""
     return tensor.dtype, tensor.requires_grad, tensor.lazy and object()
 
 
@@ -84,14 +84,14 @@ def _drop_broadcasts(node: Node) -> None:
         while calls(operand, *_BROADCASTS):
             assert isinstance(operand, Node)
             source = operand.all_input_nodes[0]
-            shape, whole = info(source).shape, info(operand).shape
+            shape, whole = meta_of(source).shape, meta_of(operand).shape
             if (
                 operand.target is not aten.expand.default
                 and whole != (1,) * (len(whole) - len(shape)) + shape
             ):
                 break
             others = [arg for j, arg in enumerate(node.args) if j != i and is_tensor(arg)]
-            keeps_shape = broadcast_shape(source, *others) == info(node).shape
-            if not keeps_shape or not is_row_major(info(source)):
+            keeps_shape = broadcast_shape(source, *others) == meta_of(node).shape
+            if not keeps_shape or not is_row_major(meta_of(source)):
                 break
             node.update_arg(i, operand := source)

@@ -16,7 +16,7 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
-from layerstack.graphs.graph import info, is_tensor
+from layerstack.graphs.graph import is_tensor, meta_of
 
 _found: dict[Hashable, Callable[..., Any]] = {}
 # What a binding passes for an option that was left out.
@@ -49,7 +49,7 @@ def binding_for(op: Op, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
 
 
 def _returns_sizes(op: Op) -> bool:
-    """A binding would make tensors of them, as of the lengths that attention kernels return."""
+    """Whether an op returns ints, as attention kernels do. A binding would make them tensors."""
     return any(str(result.type) == "int" for result in private.schema_of(op.overload).returns)
 
 
@@ -58,7 +58,7 @@ def _kinds(values: Sequence[Any]) -> Hashable:
 
     def kind(value: Any) -> object:
         if is_tensor(value):
-            return info(value).dtype, bool(info(value).shape)
+            return meta_of(value).dtype, bool(meta_of(value).shape)
         if isinstance(value, list | tuple):
             return min(len(value), 2), frozenset(map(kind, value))
         return type(value)
@@ -68,7 +68,7 @@ def _kinds(values: Sequence[Any]) -> Hashable:
 
 def _makes_call(fn: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> bool:
     def probe(node: Node) -> Tensor:
-        return torch.ones([1] * len(info(node).shape), dtype=info(node).dtype, device="cpu")
+        return torch.ones([1] * len(meta_of(node).shape), dtype=meta_of(node).dtype, device="cpu")
 
     def same(got: Any, wanted: Any) -> bool:
         if isinstance(got, list | tuple) and isinstance(wanted, list | tuple):

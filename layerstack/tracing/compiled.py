@@ -14,7 +14,7 @@ from layerstack import passes, private
 from layerstack.core import keys
 from layerstack.core.stack import with_grad_modes
 from layerstack.graphs.cache_keys import pattern
-from layerstack.graphs.graph import Memory, TensorMeta, info, is_foreign, op_in, outputs_of
+from layerstack.graphs.graph import Memory, TensorMeta, is_foreign, meta_of, op_in, outputs_of
 from layerstack.graphs.guards import GuardFailed, Undo
 from layerstack.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
@@ -26,7 +26,7 @@ Lowering = Callable[[Graph, bool], None]
 
 
 def in_plain_state(fn: Callable[[], Any]) -> Any:
-    """Call `fn` clear of the caller's modes, which are not meant for the compiler's own tensors."""
+    """Call `fn` with the caller's modes off, since they are not meant for the passes' tensors."""
     modes = [private.mode_at(i) for i in range(private.mode_count())]
     try:
         while private.mode_count():
@@ -48,7 +48,7 @@ class Compiled:
         self.fits, self.last_used = fits, 0
         self.captured = trace.captured
         self.captured_fit = private.tensor_guard(inputs[len(inputs) - len(self.captured) :])
-        self.infos = [info(node) for node in graph.find_nodes(op="placeholder")]
+        self.metas = [meta_of(node) for node in graph.find_nodes(op="placeholder")]
         self.outcomes = [outcome for outcome, _ in trace.outcomes]
         # Overlap between inputs matters only if one is written.
         self._overlap = _overlap(inputs) if trace.writes else None
@@ -93,14 +93,14 @@ class Compiled:
         if self._overlap is not None and self._overlap != _overlap(inputs):
             return None
         for position in self._offsets:
-            if inputs[position].storage_offset() != self.infos[position].offset:
+            if inputs[position].storage_offset() != self.metas[position].offset:
                 return None
         return inputs
 
     def why_not(self, tensors: Sequence[Tensor]) -> str | None:
         """Say why `inputs_for` gives nothing, if it does."""
         captured = [reference() for reference in self.captured]
-        for i, (tensor, was) in enumerate(zip([*tensors, *captured], self.infos, strict=True)):
+        for i, (tensor, was) in enumerate(zip([*tensors, *captured], self.metas, strict=True)):
             if tensor is None:
                 return "a captured tensor was replaced"
             which = f"tensor argument {i}" if i < len(tensors) else "a captured tensor"
@@ -145,7 +145,7 @@ def _overlap(inputs: Sequence[Tensor]) -> object:
 
 
 def _inputs_read_by_offset(graph: Graph) -> list[int]:
-    """Most traces apply wherever in its storage an input begins, as the slices of a data set do."""
+    """List the inputs whose storage offset an op reads. Any other may begin anywhere."""
     memory = Memory(graph)
     roots = {
         memory.root(node.all_input_nodes[0])

@@ -1,4 +1,4 @@
-"""The function gets copies of the caller's containers, and what it does to them must still show."""
+"""Repeating on the caller's containers what a traced function did to its copies of them."""
 
 from __future__ import annotations
 

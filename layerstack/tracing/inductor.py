@@ -19,9 +19,9 @@ from layerstack.graphs.graph import (
     Memory,
     add_call,
     has_effect,
-    info,
     is_tensor,
     line_of,
+    meta_of,
     op_in,
     results_of,
     written_by,
@@ -74,12 +74,12 @@ def _must_be_replayed(node: Node) -> bool:
         return True
     if (op := op_in(node)) and op.is_composite:  # Inductor would unroll a network of cuDNN's.
         return True
-    if op and op.reads_strides and info(node.all_input_nodes[0]).requires_grad:
+    if op and op.reads_strides and meta_of(node.all_input_nodes[0]).requires_grad:
         return True  # Inductor would choose other strides than its backward pass assumes.
-    if any(is_tensor(source) and info(source).lazy for source in node.all_input_nodes):
+    if any(is_tensor(source) and meta_of(source).lazy for source in node.all_input_nodes):
         return True
     return any(
-        info(result).lazy or any(user.target is guards.shape_of for user in result.users)
+        meta_of(result).lazy or any(user.target is guards.shape_of for user in result.users)
         for result in results_of(node)
     )
 
@@ -87,7 +87,7 @@ def _must_be_replayed(node: Node) -> bool:
 def _compile(graph: Graph, run: list[Node], differentiable: bool) -> None:
     members = set(run)
     sources = dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in members)
-    inputs = [node for node in sources if node.op != "get_attr" or info(node).numel > 1]
+    inputs = [node for node in sources if node.op != "get_attr" or meta_of(node).numel > 1]
     outputs = [node for node in run if any(user not in members for user in node.users)]
     part = Graph()
     copies: dict[Node, Node] = {}
@@ -96,7 +96,7 @@ def _compile(graph: Graph, run: list[Node], differentiable: bool) -> None:
     for node in (*(n for n in sources if n not in copies), *run):
         copies[node] = part.node_copy(node, copies.__getitem__)
     part.output(tuple(copies[node] for node in outputs))
-    examples = [info(n).example().requires_grad_(info(n).requires_grad) for n in inputs]
+    examples = [meta_of(n).example().requires_grad_(meta_of(n).requires_grad) for n in inputs]
     module = flat_module(part)
     compiled = with_grad_modes(
         differentiable, False, lambda: private.compile_with_inductor(module, examples)
@@ -105,7 +105,7 @@ def _compile(graph: Graph, run: list[Node], differentiable: bool) -> None:
         call = add_call(graph, compiled, inputs, None, line_of(run[0]))
         for i, node in enumerate(outputs):
             result = add_call(graph, operator.getitem, (call, i), None, line_of(node))
-            result.meta["info"] = info(node)
+            result.meta["tensor"] = meta_of(node)
             node.replace_all_uses_with(result)
     for node in reversed(run):
         graph.erase_node(node)

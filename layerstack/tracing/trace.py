@@ -19,7 +19,7 @@ from layerstack.errors import SourceLine
 from layerstack.graphs import guarded
 from layerstack.graphs.cache_keys import SCALARS, frozen
 from layerstack.graphs.functions import record_call
-from layerstack.graphs.graph import info, outputs_of
+from layerstack.graphs.graph import meta_of, outputs_of
 from layerstack.graphs.guarded import GuardedRecorder, Refusal
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.python_api import CallWatch
@@ -124,7 +124,7 @@ def _layer(recorder: GuardedRecorder) -> Interpreter:
 
 
 def _with_aliases(recorder: GuardedRecorder, leaves: Sequence[Any]) -> list[Any]:
-    """Put an alias for each argument, or one that is also captured would pass for an argument."""
+    """Give the function an alias of each argument, to tell it from the same tensor captured."""
     aliases: dict[int, Tensor] = {}
 
     def alias_of(tensor: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ def _with_aliases(recorder: GuardedRecorder, leaves: Sequence[Any]) -> list[Any]
 
 
 def _noting_modules(found: Surroundings, fn: Callable[[], T]) -> T:
-    """Search each module that `fn` calls, however it came by it."""
+    """Run `fn`, and add each module that it calls to `found`."""
     thread, called = threading.get_ident(), {}
 
     def note(module: nn.Module, args: Any) -> None:
@@ -178,7 +178,7 @@ def _finish(
         watched=Watched(found, {id(reference()) for reference in captured}),
         leaves=[Tensor if isinstance(leaf, Tensor) else leaf for leaf in results],
         structure=structure,
-        differentiable=joins_history or any(info(node).requires_grad for node in outputs),
+        differentiable=joins_history or any(meta_of(node).requires_grad for node in outputs),
         outcomes=recorder.outcomes,
         writes=[positions[node] for node in recorder.written],
         generators=[stream.generator for stream in recorder.drawn],
@@ -190,13 +190,13 @@ def _check_python_effects(
     watch: CallWatch, found: Surroundings, arguments: Sequence[Any], results: Sequence[Any]
 ) -> None:
     """Refuse a recording whose function did something in Python that its tensors depend on."""
-    if watch.ran_backward and any(info(n).requires_grad for n in watch.recorder.tensors.inputs):
+    if watch.ran_backward and any(meta_of(n).requires_grad for n in watch.recorder.tensors.inputs):
         raise Untraceable(
             "it calls backward(), which adds to .grad (layerstack.grad can be recorded)"
         )
     if watch.recorder.facts.differentiates and watch.recorder.facts.calls_extension:
         raise Untraceable("it differentiates a Function whose native code reads memory unseen")
-    # A seed that leaves the generator as it already was shows in no other way.
+    # Seeding may leave the generator's state as it was, so only the name in the code shows it.
     if watch.recorder.drawn and "manual_seed" in found.own_names:
         raise Untraceable("it seeds a generator")
     if watch.printed and any(isinstance(leaf, str) for leaf in results):

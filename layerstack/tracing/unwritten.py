@@ -6,7 +6,7 @@ import re
 
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import info, op_in, written_by
+from layerstack.graphs.graph import meta_of, op_in, written_by
 from layerstack.graphs.tensors import Untraceable
 
 _ALLOCATES = re.compile(r"(new_)?empty(_like|_strided|_permuted)?")
@@ -19,7 +19,7 @@ _TEMPLATES = re.compile(
 def check_all_written(graph: Graph) -> None:
     for node in graph.nodes:
         op = op_in(node)
-        if op is None or not _ALLOCATES.fullmatch(op.name) or 0 in info(node).shape:
+        if op is None or not _ALLOCATES.fullmatch(op.name) or 0 in meta_of(node).shape:
             continue
         if not any(_may_write(user, node) for user in node.users) and any(map(_reads, node.users)):
             raise Untraceable(f"it reads the result of {op}, which no op has written")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from layerstack import grad, jacrev, jit, jvp, passes
-from layerstack.graphs.graph import info, is_tensor
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.constants import MAX_ELEMENTS
 from layerstack.passes.results import Results
 from layerstack.tracing.graph_module import flat_module
@@ -80,7 +80,7 @@ class CheckedInterpreter(torch.fx.Interpreter):
     def run_node(self, node):
         result = super().run_node(node)
         if is_tensor(node):
-            described = info(node)
+            described = meta_of(node)
             assert (described.shape, described.dtype) == (result.shape, result.dtype)
             assert described.steps == described.of(result).steps
         return result

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from layerstack.graphs.graph import alias_source, info
+from layerstack.graphs.graph import alias_source, meta_of
 from layerstack.passes.factored.contraction import compute
 from layerstack.passes.factored.costs import cost_of
 from layerstack.passes.factored.reading import Reading
@@ -41,7 +41,7 @@ class Choice:
         }
 
     def replacements(self) -> dict[Node, Node]:
-        # Hope that no product is needed, and then think again in the light of those that are.
+        # First assume that no product is needed. Then choose again, with the needed ones as free.
         _, needed = self._choose(free=())
         chosen, needed = self._choose(free=needed)
         groups = self._groups()
@@ -69,7 +69,7 @@ class Choice:
         return chosen, needed
 
     def _groups(self) -> dict[Node, Node]:
-        """Name each result by one of those that it shares products with."""
+        """Group the results that share products. Each maps to one member of its group."""
         neighbours = {node: list(reading.opened) for node, reading in self._readings.items()}
         for node, reading in self._readings.items():
             for operand in reading.opened:
@@ -89,7 +89,7 @@ class Choice:
         return self._alternatives[node]
 
     def _write_out(self, reading: Reading) -> _Alternative | None:
-        node, build, wanted = reading.node, reading.build, info(reading.node)
+        node, build, wanted = reading.node, reading.build, meta_of(reading.node)
         if not reading.opened or alias_source(node) is not None:
             return None
         try:
@@ -100,7 +100,7 @@ class Choice:
         while (source := alias_source(base)) is not None:
             base = source
         # The result may be written, so it has to be memory of its own.
-        if not build.has_made(base) or info(result).steps != wanted.steps:
+        if not build.has_made(base) or meta_of(result).steps != wanted.steps:
             result = copy_as(build, result, wanted)
         return _Alternative(result, self._cost_of_new_calls(result))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from layerstack.graphs.graph import info
+from layerstack.graphs.graph import meta_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored.costs import kernel_cost
 from layerstack.passes.factored.terms import Factor, Index, Indices, Term, Unfactorable, extent
@@ -27,15 +27,15 @@ def compute(build: Builder, value: Lazy, dtype: torch.dtype, root: bool = False)
         # With two dims, `cat` cannot choose a channels-last layout.
         before = math.prod(value.shape[: value.dim])
         parts = [compute(build, part, dtype, root) for part in value.parts]
-        rows = tuple(build.reshape(part, (before, info(part).numel // before)) for part in parts)
+        rows = tuple(build.reshape(part, (before, meta_of(part).numel // before)) for part in parts)
         joined = build.call(
-            (before, sum(info(r).shape[1] for r in rows)), aten.cat.default, rows, 1
+            (before, sum(meta_of(r).shape[1] for r in rows)), aten.cat.default, rows, 1
         )
         return build.reshape(joined, value.shape)
     working = torch.promote_types(dtype, torch.float32)
     # The squares of a norm's factors can overflow where those of their product do not.
     if dtype is torch.float32 and (value.is_delicate or root):
-        if info(build.anchor).device.type != "mps":  # It has no float64.
+        if meta_of(build.anchor).device.type != "mps":  # It has no float64.
             working = torch.float64
         elif value.is_delicate:
             raise Unfactorable
@@ -48,7 +48,7 @@ def compute(build: Builder, value: Lazy, dtype: torch.dtype, root: bool = False)
 
 
 def _root(build: Builder, x: Node) -> Node:
-    if not info(x).requires_grad:
+    if not meta_of(x).requires_grad:
         return build.pointwise(aten.sqrt.default, x)
     # The derivative of a norm at zero is zero, where that of a square root is infinite.
     zero = build.compare(aten.eq.Scalar, x, 0)
@@ -100,7 +100,7 @@ class _Contraction:
     def _load(self, factor: Factor) -> _Piece:
         """Take a factor with its dims in the order of memory, so that few steps need a copy."""
         piece = self._piece(factor.node, factor.indices)
-        strides = dict(zip(piece.indices, info(piece.node).stride, strict=True))
+        strides = dict(zip(piece.indices, meta_of(piece.node).stride, strict=True))
         order = tuple(sorted(piece.indices, key=strides.__getitem__, reverse=True))
         return _Piece(self.build.cast(self._aligned(piece, order), self.dtype), order)
 
@@ -225,7 +225,7 @@ class _Contraction:
 
 def add_rows(build: Builder, rows: Node, numbers: Node, count: int, average: bool = False) -> Node:
     """Add up the rows that have the same number. `index_add` would do so in no fixed order."""
-    shape = count, info(rows).shape[1]
+    shape = count, meta_of(rows).shape[1]
     return build.call(
         shape, aten.embedding_dense_backward.default, rows, numbers, count, -1, average
     )

@@ -8,7 +8,7 @@ import operator
 import torch
 from torch.fx import Node
 
-from layerstack.graphs.graph import TensorMeta, info, is_tensor, op_in, operands
+from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of, op_in, operands
 from layerstack.passes.sizes import in_example
 
 aten = torch.ops.aten
@@ -34,12 +34,12 @@ def cost_of(node: Node) -> float:
     op = op_in(call)
     if op is None or op.is_view or "aliases" in node.meta or not is_tensor(node):
         return 0
-    inputs, result = [info(n) for n in call.all_input_nodes if is_tensor(n)], info(node)
+    inputs, result = [meta_of(n) for n in call.all_input_nodes if is_tensor(n)], meta_of(node)
     inner = 0
     if op.name in _LEFT_FACTORS:
-        inner = info(operands(call)[_LEFT_FACTORS[op.name]]).shape[-1]
+        inner = meta_of(operands(call)[_LEFT_FACTORS[op.name]]).shape[-1]
     elif op.name == "convolution_backward":
-        samples, _, *pixels = info(operands(call)["grad_output"]).shape
+        samples, _, *pixels = meta_of(operands(call)["grad_output"]).shape
         inner = samples * math.prod(pixels)
     return _CALL + kernel_cost(sum(map(_size, inputs)), _size(result), _size(result) * inner)
 

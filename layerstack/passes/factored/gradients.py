@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from layerstack.graphs.graph import add_call, info, line_of
+from layerstack.graphs.graph import add_call, line_of, meta_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored.contraction import add_rows
 from layerstack.passes.factored.terms import Factor, Term, Unfactorable, indices_for
@@ -23,7 +23,7 @@ def embedding_gradient(
     build: Builder, grad: Node, tokens: Node, count: int, padding: int, by_frequency: bool
 ) -> Sum:
     """A selector of rows, times their gradients. Those of a repeated token are added up first."""
-    length, width = info(tokens).numel, info(grad).shape[-1]
+    length, width = meta_of(tokens).numel, meta_of(grad).shape[-1]
     if not 1 < length < count:
         raise Unfactorable
     tokens = build.copy(build.cast(build.reshape(tokens, [length]), torch.int64))
@@ -43,7 +43,7 @@ def _sorted(build: Builder, vector: Node) -> Node:
     with anchor.graph.inserting_before(anchor):
         both = add_call(anchor.graph, aten.sort.default, (vector,), None, line_of(anchor))
         values = add_call(anchor.graph, operator.getitem, (both, 0), None, line_of(anchor))
-    values.meta["info"] = contiguous(info(vector))
+    values.meta["tensor"] = contiguous(meta_of(vector))
     return values
 
 
@@ -52,7 +52,7 @@ def convolution_gradient(
 ) -> Sum:
     """One image times the patches of the other, summed over samples and pixels."""
     pixels, image = (x, grad) if options["transposed"] else (grad, x)
-    (samples, _, *counts), (outputs, inputs, *kernel) = info(pixels).shape, shape
+    (samples, _, *counts), (outputs, inputs, *kernel) = meta_of(pixels).shape, shape
     groups = options["groups"]
     patch_elements = samples * groups * inputs * math.prod([*counts, *kernel])
     if len(counts) != len(kernel) or patch_elements >= math.prod(shape):
@@ -79,10 +79,10 @@ def _patches(
     if any(paddings):
         margins = [padding for padding in reversed(paddings) for _ in range(2)]
         # With one pixel, the strides of dims of size 1 could make the result channels last.
-        if not is_row_major(info(image)) or max(info(image).shape[2:]) == 1:
+        if not is_row_major(meta_of(image)) or max(meta_of(image).shape[2:]) == 1:
             image = build.copy(image)
-        lengths = [n + 2 * p for n, p in zip(info(image).shape[2:], paddings, strict=True)]
-        shape = *info(image).shape[:2], *lengths
+        lengths = [n + 2 * p for n, p in zip(meta_of(image).shape[2:], paddings, strict=True)]
+        shape = *meta_of(image).shape[:2], *lengths
         image = build.call(shape, aten.constant_pad_nd.default, image, (*margins,))
     geometry = zip(counts, kernel, strides, dilations, strict=True)
     for dim, (count, taps, stride, dilation) in enumerate(geometry, start=2):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from layerstack.graphs.graph import Memory, info, is_tensor, op_in, operands
+from layerstack.graphs.graph import Memory, is_tensor, meta_of, op_in, operands
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored import gradients, values
 from layerstack.passes.factored.terms import Unfactorable
@@ -30,7 +30,7 @@ class Reading:
     value: Lazy
 
     def __init__(self, node: Node, compact: Mapping[Node, Lazy], memory: Memory) -> None:
-        self.node, self.shape, self.build = node, info(node).shape, Builder(node)
+        self.node, self.shape, self.build = node, meta_of(node).shape, Builder(node)
         # The operands that `value` does without, since it has their factors.
         self.opened: dict[Node, None] = {}
         # Whether the call gives the square root of `value`.
@@ -49,8 +49,11 @@ class Reading:
     def lazy(self, operand: Any) -> Lazy:
         if not isinstance(operand, Node):
             return filled(operand)
-        dtype = info(self.node).dtype
-        if torch.promote_types(info(operand).dtype, dtype) is not dtype and info(operand).shape:
+        dtype = meta_of(self.node).dtype
+        if (
+            torch.promote_types(meta_of(operand).dtype, dtype) is not dtype
+            and meta_of(operand).shape
+        ):
             raise Unfactorable  # The call rounds its operand.
         if operand not in self._compact:
             return values.whole(self.tensor(operand))
@@ -77,24 +80,24 @@ def read(node: Node, compact: Mapping[Node, Lazy], memory: Memory) -> Reading | 
 
 
 def _is_supported(node: Node, call: Node) -> bool:
-    result = info(node)
+    result = meta_of(node)
     if result.dtype not in _REAL or not all(map(is_tensor, call.all_input_nodes)):
         return False
     return all(
         0 not in tensor.shape
         and tensor.device == result.device
         and not (tensor.lazy or tensor.dtype.is_complex)
-        for tensor in (result, *map(info, call.all_input_nodes))
+        for tensor in (result, *map(meta_of, call.all_input_nodes))
     )
 
 
 def _expands(node: Node, call: Node) -> bool:
-    if info(node).numel < MIN_ELEMENTS or not calls(call, *_SOURCES):
+    if meta_of(node).numel < MIN_ELEMENTS or not calls(call, *_SOURCES):
         return False
     if call.target is aten.convolution_backward.default:  # Its weight is only a shape.
         wanted = list(operands(call)["output_mask"])
         return wanted == [False, True, False] and node.args == (call, 1)
-    return is_smaller(call.all_input_nodes, info(node).numel)
+    return is_smaller(call.all_input_nodes, meta_of(node).numel)
 
 
 # Moving elements
@@ -122,15 +125,15 @@ def _transposed(r: Reading, x: Node, first: int = 0, second: int = -1) -> Lazy:
 def _sliced(r: Reading, x: Node, dim: int, start: int | None, end: int | None, step: int) -> Lazy:
     if step != 1:
         raise Unfactorable
-    if r.shape == info(x).shape:
+    if r.shape == meta_of(x).shape:
         return r.lazy(x)
     dim %= len(r.shape)
-    start, end, _ = slice(start, end).indices(info(x).shape[dim])
+    start, end, _ = slice(start, end).indices(meta_of(x).shape[dim])
     return values.narrow(r.build, r.lazy(x), dim, start, end)
 
 
 def _selected(r: Reading, x: Node, dim: int, index: int) -> Lazy:
-    shape = info(x).shape
+    shape = meta_of(x).shape
     dim, index = dim % len(shape), index % shape[dim]
     return values.reshape(values.narrow(r.build, r.lazy(x), dim, index, index + 1), r.shape)
 
@@ -167,9 +170,9 @@ def _quotient(r: Reading, x: Any, y: Any) -> Lazy:
         if y == 0:
             raise Unfactorable
         return _product(r, x, 1 / y)
-    if info(y).numel == info(r.node).numel:
+    if meta_of(y).numel == meta_of(r.node).numel:
         raise Unfactorable
-    divisor = r.build.cast(r.tensor(y), torch.promote_types(info(r.node).dtype, torch.float32))
+    divisor = r.build.cast(r.tensor(y), torch.promote_types(meta_of(r.node).dtype, torch.float32))
     inverse = r.build.pointwise(aten.reciprocal.default, divisor)
     return values.product(r.build, r.lazy(x), values.whole(inverse))
 
@@ -188,7 +191,7 @@ def _sum(sign: int) -> Callable[..., Lazy]:
 
 
 def _matmul(r: Reading, x: Node, y: Node) -> Lazy:
-    ranks = len(info(x).shape), len(info(y).shape)
+    ranks = len(meta_of(x).shape), len(meta_of(y).shape)
     rows, columns = ["row"][: ranks[0] - 1], ["column"][: ranks[1] - 1]
     left, right, stack = (range(2 - rank, 0) for rank in (*ranks, max(ranks)))
     return values.einsum(
@@ -200,7 +203,7 @@ def _matmul(r: Reading, x: Node, y: Node) -> Lazy:
 
 
 def _linear(r: Reading, x: Node, weight: Node, bias: Node | None) -> Lazy:
-    stack, outputs = range(len(info(x).shape) - 1), ["output"][: len(info(weight).shape) - 1]
+    stack, outputs = range(len(meta_of(x).shape) - 1), ["output"][: len(meta_of(weight).shape) - 1]
     factors = (r.lazy(x), [*stack, "input"]), (r.lazy(weight), [*outputs, "input"])
     product = values.einsum(r.build, [*stack, *outputs], *factors)
     return product if bias is None else values.add(r.build, product, _spread(r, r.lazy(bias)))
@@ -227,7 +230,7 @@ def _total(r: Reading, x: Node, *options: Any) -> Lazy:
 
 
 def _mean(r: Reading, x: Node, *options: Any) -> Lazy:
-    return _spread(r, _total(r, x), math.prod(r.shape) / info(x).numel)
+    return _spread(r, _total(r, x), math.prod(r.shape) / meta_of(x).numel)
 
 
 def _norm(r: Reading, x: Node, order: Any, dims: list[int] | None, *options: Any) -> Lazy:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from layerstack.graphs.graph import info
+from layerstack.graphs.graph import meta_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored.terms import (
     Factor,
@@ -48,7 +48,7 @@ Operand = tuple[Lazy, Letters]
 
 def whole(node: Node) -> Sum:
     """A tensor as its own only factor."""
-    shape = info(node).shape
+    shape = meta_of(node).shape
     axes = indices_for(*shape)
     return Sum(shape, (Term(1.0, (Factor(node, axes),), axes),))
 
@@ -81,7 +81,7 @@ def is_compact(value: Lazy) -> bool:
 
 
 def is_smaller(tensors: Iterable[Node], count: int) -> bool:
-    return sum(in_example(info(node).numel) for node in tensors) < count
+    return sum(in_example(meta_of(node).numel) for node in tensors) < count
 
 
 def map_factors(value: Lazy, change: Callable[[Node], Node]) -> Lazy:
@@ -186,7 +186,7 @@ def _can_cancel(value: Sum) -> bool:
 
 
 def _is_difference(value: Sum) -> bool:
-    """People subtract what they expect to be close, and want the digits that are left."""
+    """Whether terms have opposite signs. Squaring such a sum would lose its few good digits."""
     return len({term.scale < 0 for term in value.terms}) > 1
 
 

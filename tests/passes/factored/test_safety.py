@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import layerstack as ls
 from layerstack import passes
-from layerstack.graphs.graph import info, is_tensor
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.factored import factor_products
 
 SHAPE = 16, 192, 160
@@ -23,7 +23,7 @@ def count_products(fn, *args):
     """Count the calls that allocate a tensor as large as the product."""
     nodes = ls.jit(fn).graph(*args).graph.nodes
     fresh = [n for n in nodes if is_tensor(n) and n.all_input_nodes and "aliases" not in n.meta]
-    return sum(info(node).numel >= torch.Size(SHAPE).numel() for node in fresh)
+    return sum(meta_of(node).numel >= torch.Size(SHAPE).numel() for node in fresh)
 
 
 def norms(a, b):

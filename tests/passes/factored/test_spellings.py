@@ -7,7 +7,7 @@ from torch.nn import functional as nnf
 from torch.testing import assert_close
 
 import layerstack as ls
-from layerstack.graphs.graph import info, is_tensor
+from layerstack.graphs.graph import is_tensor, meta_of
 
 LANES = 12
 
@@ -15,7 +15,7 @@ LANES = 12
 def largest(fn, *args):
     graph = ls.jit(fn).graph(*args).graph
     made = [n for n in graph.nodes if is_tensor(n) and n.op == "call_function"]
-    return max(info(node).numel for node in made)
+    return max(meta_of(node).numel for node in made)
 
 
 def randn(*shape):

@@ -1,0 +1,157 @@
+"""A branch or a loop's body as a graph that captures nothing, and what its results depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import getitem
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from layerstack import passes, private
+from layerstack.core import keys
+from layerstack.core.shape_dtype import ShapeDtype
+from layerstack.graphs.evaluate import evaluate
+from layerstack.graphs.graph import (
+    Memory,
+    draws,
+    is_foreign,
+    is_tensor,
+    meta_of,
+    op_in,
+    outputs_of,
+    results_of,
+    written_by,
+)
+from layerstack.tracing.compiled import in_plain_state
+from layerstack.tracing.replay import Program
+
+aten = torch.ops.aten
+# Stands among a result's sources for the random numbers that went into it.
+DRAWS = -1
+
+
+class Sources(NamedTuple):
+    """The positions of the inputs on which a tensor's value, and its derivative, may depend."""
+
+    value: frozenset[int] = frozenset()
+    derivative: frozenset[int] = frozenset()
+
+
+class Body:
+    """A staged function. Calling it evaluates its graph, under whatever layers are seated."""
+
+    def __init__(self, graph: Graph, sources: Sequence[Sources]) -> None:
+        self.graph, self.sources = graph, sources
+        metas = map(meta_of, outputs_of(graph))
+        self.returns = [ShapeDtype(torch.Size(y.shape), y.dtype, y.device) for y in metas]
+        self.draws = any(map(draws, graph.nodes))
+        self.is_foreign = any(map(is_foreign, graph.nodes))
+        self._uses_no_grad = any(not n.meta.get("grad_modes", [True])[0] for n in graph.nodes)
+        self._compiled: dict[bool, Callable[..., list[Tensor]]] = {}
+        _swap_views_for_reshapes(graph)
+
+    def __call__(self, *args: Tensor) -> list[Tensor]:
+        return evaluate(self.graph, [dense(x) for x in args])
+
+    @property
+    def outlines(self) -> list[ShapeDtype]:
+        return self.returns
+
+    def on_floor(self, is_tracked: bool) -> Callable[..., list[Tensor]]:
+        """Return the fastest way to call this where no layer, tracer or forward AD is following."""
+        if self.is_foreign or (is_tracked and self._uses_no_grad):
+            return self
+        if is_tracked not in self._compiled:
+            self._compiled[is_tracked] = in_plain_state(lambda: _compile(self.graph, is_tracked))
+        return self._compiled[is_tracked]
+
+    def reached_from(self, inputs: Iterable[int], by: str) -> set[int]:
+        """Return the outputs whose "value" or "derivative" may depend on these inputs."""
+        given = set(inputs)
+        return {i for i, sources in enumerate(self.sources) if given & getattr(sources, by)}
+
+    def reaching(self, outputs: Iterable[int]) -> set[int]:
+        """Return the inputs that may get a gradient from these outputs."""
+        return {i for output in outputs for i in self.sources[output].derivative}
+
+
+def _compile(staged: Graph, is_tracked: bool) -> Callable[..., list[Tensor]]:
+    """Run jit's passes on a copy of a graph. With `is_tracked`, any input may require grad."""
+    graph = Graph()
+    graph.output(graph.graph_copy(staged, {}))
+    tracked = set(graph.find_nodes(op="placeholder") if is_tracked else ())
+    count, memory = len(graph.find_nodes(op="placeholder")), Memory(graph)
+    for node in graph.nodes:
+        if node.target is aten.reshape.default:  # The passes want primitive ops.
+            node.target = aten.view.default
+        # Written memory may get a history through any of its views.
+        is_reached = any(n in tracked or not memory.is_stable(n) for n in node.all_input_nodes)
+        if is_tracked and is_reached and node.target is not aten.detach.default:
+            tracked.add(node)
+    for node in filter(is_tensor, tracked):
+        node.meta["tensor"] = meta_of(node)._replace(requires_grad=meta_of(node).is_differentiable)
+    passes.simplify(graph, is_tracked)
+    _swap_views_for_reshapes(graph)
+    passes.tune_for_replay(graph, is_tracked)
+    program = Program(graph)
+
+    def replay(*args: Tensor) -> list[Tensor]:
+        with private.exclude_keys(keys.AUTOCAST):  # Its casts are in the graph.
+            return list(program.run(*map(dense, args[:count])))
+
+    return replay
+
+
+def _swap_views_for_reshapes(graph: Graph) -> None:
+    """A kernel's strides may not be its fake's. Where nothing is written, a copy does as well."""
+    memory = Memory(graph)
+    for node in graph.nodes:
+        is_view = node.target is aten.view.default or node.target is aten._unsafe_view.default
+        if is_view and memory.is_stable(node):
+            node.target = aten.reshape.default
+
+
+def find_sources(graph: Graph) -> dict[Node, Sources]:
+    """Work out the sources of each tensor of a graph, as they are once it has run."""
+    memory, by_root = Memory(graph), dict[Node, Sources]()
+
+    def note(tensor: Node, value: frozenset[int], derivative: frozenset[int]) -> None:
+        kept = derivative if meta_of(tensor).is_differentiable else frozenset()
+        by_root[memory.root(tensor)] = Sources(value, kept)
+
+    for i, node in enumerate(graph.find_nodes(op="placeholder")):
+        note(node, frozenset([i]), frozenset([i]))
+    for node in graph.nodes:
+        op = op_in(node)
+        if node.op == "call_function" and node.target is not getitem and not (op and op.is_view):
+            known = [by_root[memory.root(source)] for source in node.all_input_nodes]
+            value = frozenset([DRAWS] if draws(node) else []).union(*(s.value for s in known))
+            derivative = frozenset[int]().union(*(s.derivative for s in known))
+            for tensor in (*results_of(node), *written_by(node)):
+                note(tensor, value, derivative)
+    return {node: by_root[memory.root(node)] for node in graph.nodes if is_tensor(node)}
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Lay a tensor out as a body's fake inputs were, since the views in its graph rely on that."""
+    return (tensor.resolve_conj() if tensor.dtype.is_complex else tensor).contiguous()
+
+
+def spread(grow: Callable[[set[int]], set[int]], start: Iterable[int], carries: int) -> set[int]:
+    """Add the carries that `grow` finds to a set of a loop's inputs, until there are no more."""
+    found = set(start)
+    while more := {i for i in grow(found) if i < carries} - found:
+        found |= more
+    return found
+
+
+def picked(values: Sequence[Any], positions: Iterable[int]) -> list[Any]:
+    return [values[i] for i in positions]
+
+
+def replaced(values: Sequence[Any], positions: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    changes = dict(zip(positions, new, strict=True))
+    return [changes.get(i, value) for i, value in enumerate(values)]
