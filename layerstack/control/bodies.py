@@ -31,6 +31,10 @@ from layerstack.tracing.replay import Program
 aten = torch.ops.aten
 # Stands among a result's sources for the random numbers that went into it.
 DRAWS = -1
+# With views and pointwise ops, the parts of a composite op that always have its derivative.
+_PLAIN_PARTS = frozenset(
+    ("mm", "bmm", "addmm", "mv", "dot", "sum", "mean", "cat", "_to_copy", "_unsafe_view")
+)
 
 
 class Sources(NamedTuple):
@@ -49,7 +53,7 @@ class Body:
         self.returns = [ShapeDtype(torch.Size(y.shape), y.dtype, y.device) for y in metas]
         self.draws = any(map(draws, graph.nodes))
         self.is_foreign = any(map(is_foreign, graph.nodes))
-        self._uses_no_grad = any(not n.meta.get("grad_modes", [True])[0] for n in graph.nodes)
+        self._suits_autograd = all(map(_suits_autograd, graph.nodes))
         self._compiled: dict[bool, Callable[..., list[Tensor]]] = {}
         _swap_views_for_reshapes(graph)
 
@@ -62,7 +66,7 @@ class Body:
 
     def on_floor(self, is_tracked: bool) -> Callable[..., list[Tensor]]:
         """Return the fastest way to call this where no layer, tracer or forward AD is following."""
-        if self.is_foreign or (is_tracked and self._uses_no_grad):
+        if self.is_foreign or (is_tracked and not self._suits_autograd):
             return self
         if is_tracked not in self._compiled:
             self._compiled[is_tracked] = in_plain_state(lambda: _compile(self.graph, is_tracked))
@@ -76,6 +80,19 @@ class Body:
     def reaching(self, outputs: Iterable[int]) -> set[int]:
         """Return the inputs that may get a gradient from these outputs."""
         return {i for output in outputs for i in self.sources[output].derivative}
+
+
+def _suits_autograd(node: Node) -> bool:
+    """Whether plain autograd is right on a node as it stands, with no `evaluate` around it.
+
+    Nothing requires grad during staging, so a composite op may have chosen a forward-only kernel.
+    """
+    op, (grad_mode, _) = op_in(node), node.meta.get("grad_modes", (True, True))
+    if not grad_mode:
+        return False
+    if op is None or "whole" not in node.meta:
+        return True
+    return op.is_view or op.is_pointwise or op.name in _PLAIN_PARTS
 
 
 def _compile(staged: Graph, is_tracked: bool) -> Callable[..., list[Tensor]]:

@@ -167,9 +167,9 @@ class Stager:
         results = under(layer, op.run_composite, *args, **kwargs)
         tensors = nodes_of(list(tensors_in((args, kwargs, results))))
         parts = list(self._recorder.nodes_after(start))
-        whole = WholeCall(op.overload, values, options, parts, tensors)
+        whole = WholeCall(op.overload, values, options, _grad_modes(), parts, tensors)
         for part in parts:
-            part.meta.update(whole=whole, grad_modes=_grad_modes())
+            part.meta["whole"] = whole
         return results
 
     def _capture_sizes(self, layer: Interpreter, number: Any) -> None:

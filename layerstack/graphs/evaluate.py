@@ -75,7 +75,7 @@ class Evaluation:
         kwargs = map_arg(source.kwargs, self.values.__getitem__) if source.kwargs else {}
         if self._sizes:
             args, kwargs = self.with_sizes((args, kwargs))
-        reverse, forward = node.meta.get("grad_modes", modes)
+        reverse, forward = whole.grad_modes if whole else node.meta.get("grad_modes", modes)
         if (wanted := (reverse and modes[0], forward and modes[1])) == modes:
             result = self.call(node, source.target, args, kwargs)
         else:

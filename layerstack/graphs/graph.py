@@ -88,6 +88,7 @@ class WholeCall(NamedTuple):
     target: Any
     args: Any
     kwargs: Any
+    grad_modes: tuple[bool, bool]
     parts: list[Node]
     # The node, after the call, of each tensor among its arguments and then its results.
     tensors: list[Node]

@@ -267,3 +267,12 @@ def test_plain_backward_through_a_replayed_loop_keeps_detach_and_writes():
         found, wanted = jitted.run(w, batch), f(Python, w, batch)
         assert_close(torch.autograd.grad(found, w), torch.autograd.grad(wanted, w))
     assert len(jitted.calls) == 1
+
+
+def test_plain_backward_through_an_op_that_has_a_forward_only_kernel():
+    bags, tokens = torch.nn.EmbeddingBag(5, 3), torch.tensor([[0, 1], [1, 4]])
+    jitted = Counted(lambda p: cond(p, lambda: bags(tokens), lambda: 2 * bags(tokens)).sum())
+    (slope,) = torch.autograd.grad(bags(tokens).sum(), bags.weight)
+    for pred, factor in ((True, 1), (False, 2)):
+        (found,) = torch.autograd.grad(jitted.run(torch.tensor(pred)), bags.weight)
+        assert_close(found, factor * slope)
