@@ -19,6 +19,7 @@ from layerstack.interpreters.autodiff import grad, jvp
 from layerstack.interpreters.autodiff.tracked import AutogradState
 from layerstack.interpreters.functionalize import layer as functionalize
 from layerstack.interpreters.vmap import layer as vmap
+from layerstack.interpreters.vmap.state import VmapState
 from layerstack.ordinary import (
     constructors,
     deep_copies,
@@ -52,7 +53,7 @@ VMAP = Handlers(
     process_construct=vmap_constructs.at_vmap,
     retry_diverged=scalars.once_per_value,
     traits=Traits(has_lanes=True, needs_calls=True, repeatable=True),
-    new_state=vmap.VmapState,
+    new_state=VmapState,
 )
 GRAD = Handlers(
     process=grad.process,

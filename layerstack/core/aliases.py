@@ -35,6 +35,10 @@ class Notes:
     # For the wrapper of an outside tensor: whether the function switched its `requires_grad` off,
     # and whether a backward pass has left it a `.grad` whose graph could not be kept.
     was_frozen = lost_graph = False
+    # For an alias that a Function's `forward` gets: its own `requires_grad` is the one to read.
+    is_function_input = False
+    # The token of the vmap that checks its hooks for gradients that are summed over the lanes.
+    guarded_for: object = None
 
 
 NO_NOTES = Notes()

@@ -14,7 +14,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from layerstack import private
-from layerstack.core.aliases import NO_NOTES, Notes, is_promoted, notes_of
+from layerstack.core.aliases import NO_NOTES, Notes, notes_of
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import (
@@ -79,10 +79,6 @@ class Wrapper(Tensor):
         """Take over the value and the shape of another wrapper."""
         private.copy_metadata(self, other)
         self.value = other.value
-
-    @property
-    def vmap_seats(self) -> bool:
-        return is_promoted(self)
 
     @property
     def __torch_function__(self) -> Any:

@@ -19,7 +19,7 @@ from layerstack.debugging.unwrapping import lane_counts, lane_dims, read_lanes
 from layerstack.debugging.watch import in_lane, name_of, watch
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.vmap import collective_ops
-from layerstack.interpreters.vmap.layer import lanes_of
+from layerstack.interpreters.vmap.state import lanes_of
 from layerstack.interpreters.watch import Step
 from layerstack.rules.batched import Batched
 from layerstack.rules.plans import plan_for

@@ -15,7 +15,7 @@ from layerstack.core.spelling import spell_dtype
 from layerstack.debugging.report import Call, Report
 from layerstack.debugging.unwrapping import physical_layout
 from layerstack.debugging.watch import name_of
-from layerstack.interpreters.vmap.layer import meta_of, vmap_state
+from layerstack.interpreters.vmap.state import meta_of, vmap_state
 from layerstack.interpreters.watch import Step, run_watched
 from layerstack.transforms.arguments import Function, named_after
 

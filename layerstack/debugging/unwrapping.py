@@ -12,7 +12,7 @@ from layerstack.core.stack import current_stack, run_on, top
 from layerstack.core.wrapper import Wrapper, innermost, read, without_dead_wrappers
 from layerstack.interpreters.functionalize.functional_tensor import FunctionalTensor
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
-from layerstack.interpreters.vmap.layer import lanes_of, meta_of
+from layerstack.interpreters.vmap.state import lanes_of, meta_of
 from layerstack.rules.batched import lanes_first
 
 T = TypeVar("T")

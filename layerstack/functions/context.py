@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from layerstack import private
+from layerstack.core.aliases import annotate
 from layerstack.core.ops import Args, is_differentiable, leaves_in
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
@@ -54,7 +55,7 @@ def requiring_grad(tensor: Tensor) -> Tensor:
             return tensor
         alias = tensor.shallow_copy() if isinstance(tensor, Wrapper) else tensor.detach()
         alias.requires_grad = True
-        vars(alias)["is_function_input"] = True  # The flag is then read here, not on its value.
+        annotate(alias).is_function_input = True  # The flag is then read here, not on its value.
         return alias
 
 

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import is_promoted
 from layerstack.core.interpreter import Handlers, Interpreter, TransformType, handlers_for
 from layerstack.core.keys import LocalKeys
 from layerstack.core.modes import under
@@ -189,7 +190,7 @@ def is_differentiated(leaf: Any) -> bool:
             return False
         while isinstance(leaf, Wrapper):
             # A tensor that a vmap has promoted keeps its history elsewhere.
-            if leaf.requires_grad or leaf.vmap_seats or _has_tangent(leaf):
+            if leaf.requires_grad or is_promoted(leaf) or _has_tangent(leaf):
                 return True
             leaf = leaf.value
         return leaf.requires_grad or floor_has_tangents(leaf)

@@ -13,7 +13,7 @@ from layerstack.core.ops import Args, Kwargs, Op, map_leaves
 from layerstack.core.stack import current_stack
 from layerstack.core.wrapper import owns
 from layerstack.errors import EscapedTensorError, SharedWriteError
-from layerstack.functions.opaque import Opaque, sealed
+from layerstack.functions.opaque import sealed
 from layerstack.functions.protocol import (
     CallResult,
     Direction,
@@ -22,6 +22,7 @@ from layerstack.functions.protocol import (
     unwrapped,
     unwrapping,
 )
+from layerstack.interpreters.vmap.divergence import Unwind
 from layerstack.interpreters.vmap.reruns import Draws, Rewinds, draw_refusal
 from layerstack.interpreters.vmap.state import meta_of, warn_of_loop
 from layerstack.rules.batched import Batched
@@ -140,7 +141,7 @@ class RulesByLane:
     def _running_lane(self) -> int:
         for layer in reversed(current_stack()):
             if layer.token is self.token:
-                raise Opaque(self.token)
+                raise Unwind(self.token)
             if isinstance(lane := layer.token.state, Lane) and lane.token is self.token:
                 return lane.number
         raise EscapedTensorError(

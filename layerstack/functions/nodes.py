@@ -16,7 +16,7 @@ from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token
 from layerstack.core.modes import run_with_own_keys
 from layerstack.core.ops import Args
 from layerstack.core.stack import run_on, top, with_grad_modes
-from layerstack.core.wrapper import innermost, value_in
+from layerstack.core.wrapper import memory_of, value_in
 from layerstack.errors import CapturedWriteError
 from layerstack.functions.opaque import watch_writes
 from layerstack.functions.protocol import (
@@ -119,10 +119,8 @@ def _push_forward(outcome: CallResult, inputs: Args, tangents: Args) -> list[Any
 
 
 def _alias_among(tensor: Tensor, others: Args) -> Any:
-    with private.no_torch_function():
-        storage = private.storage_id(innermost(tensor))
-        tensors = (x for x in others if isinstance(x, Tensor))
-        return next((x for x in tensors if private.storage_id(innermost(x)) == storage), None)
+    memory = memory_of(tensor)
+    return next((x for x in others if isinstance(x, Tensor) and memory_of(x) == memory), None)
 
 
 def _needs(inputs: Args, may_have_tangents: bool) -> list[bool]:

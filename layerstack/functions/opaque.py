@@ -24,18 +24,12 @@ from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
 from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
+from layerstack.interpreters.vmap.divergence import Unwind
 from layerstack.private import TorchMessage
 
 T = TypeVar("T")
 Rule = Callable[[Args, Args], list[Any]]
 LEAVES_TORCH = "It reads its tensors outside PyTorch, or its examples take different paths."
-
-
-class Opaque(BaseException):
-    """Unwinds to the `attempt` for `token`. No `except Exception` of the user's stops it."""
-
-    def __init__(self, token: Token | None) -> None:
-        self.token = token
 
 
 def attempt(
@@ -52,7 +46,7 @@ def attempt(
 
     def before_read(tensor: Tensor) -> None:
         if hidden(tensor):
-            raise Opaque(token)
+            raise Unwind(token)
         if handlers.before_read is not None:
             handlers.before_read(tensor)
 
@@ -62,8 +56,8 @@ def attempt(
         result = run_on(watching, fn)
         settle_loans(watching)  # Its ties end with this copy of the layer.
         return result
-    except Opaque as opaque:
-        if opaque.token is not token:
+    except Unwind as signal:
+        if signal.target is not token:
             raise
     except RuntimeError as error:
         if not isinstance(error, DivergenceError) and not TorchMessage.NO_POINTER.is_in(error):

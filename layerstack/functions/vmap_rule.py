@@ -12,7 +12,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, leaves_in, map_leaves, map_tensors
 from layerstack.core.stack import run_on, seat, with_grad_modes
-from layerstack.core.wrapper import innermost, owns
+from layerstack.core.wrapper import memory_of, owns
 from layerstack.errors import SharedWriteError
 from layerstack.functions.looping import lane_by_lane
 from layerstack.functions.opaque import attempt
@@ -29,7 +29,7 @@ from layerstack.functions.protocol import (
 )
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.lane_hooks import chosen_lane, only_lane
-from layerstack.interpreters.vmap.layer import lanes_of, meta_of, vmap_state
+from layerstack.interpreters.vmap.state import lanes_of, meta_of, vmap_state
 from layerstack.rules.batched import Batched, BatchInfo, any_batched, lanes_first
 from layerstack.rules.given import follow_given_rule
 
@@ -50,9 +50,9 @@ def over_lanes(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResu
 
     with private.no_torch_function():
         outcome = raised(below, inputs, wrap)
-        storages = {private.storage_id(innermost(x)) for x in leaves_in(Tensor, values)}
+        storages = {memory_of(x) for x in leaves_in(Tensor, values)}
         shared = [y for y in leaves_in(Tensor, outcome.outputs) if not owns(layer, y)]
-        made = [y for y in shared if private.storage_id(innermost(y)) not in storages]
+        made = [y for y in shared if memory_of(y) not in storages]
     vmap_state(layer).fresh.note_new(made)
     return outcome
 

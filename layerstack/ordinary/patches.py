@@ -23,6 +23,7 @@ from layerstack import private
 from layerstack.core.modes import REWRITES, user_front
 from layerstack.core.ops import Args
 from layerstack.core.stack import current_stack
+from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
 from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.ordinary import checkpoints, function_shell
@@ -66,6 +67,7 @@ def torch_patches() -> list[Patch]:
         ),
         Patch(*DYNAMO_ENTRY, _run_construct, _is_exporting),
         Patch(type(torch.autograd.Variable), "__call__", _make_variable),
+        Patch(torch.utils, "swap_tensors", _refuse_swap),
         Patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters),
         Patch(torch.nn.TransformerEncoder, "forward", encode, _is_exporting),
         Patch(torch.nn.Module, "__setattr__", assign, is_substituting),
@@ -168,3 +170,11 @@ def _make_variable(
 
 def _flatten_parameters(original: Any, module: Any) -> None:
     """A transform's tensors have no memory to move, and cuDNN can do without."""
+
+
+def _refuse_swap(original: Any, *tensors: Tensor, **named: Tensor) -> None:
+    raise UnsupportedError(
+        "A transform cannot run torch.utils.swap_tensors.",
+        "It exchanges what two tensor objects hold with no op, so the layers would lose both.",
+        "Swap the names (a, b = b, a), or write the values with copy_.",
+    )

@@ -22,7 +22,7 @@ from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Toke
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.stack import run_on, seat, with_grad_modes
-from layerstack.core.wrapper import Wrapper, mirror, unwrap, value_in, wrap_views
+from layerstack.core.wrapper import Wrapper, memory_of, mirror, unwrap, value_in, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.functions.protocol import (
     CallResult,
@@ -36,7 +36,6 @@ from layerstack.functions.wrapped import through
 from layerstack.interpreters.autodiff import derived
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_outer_grad_mode
 from layerstack.interpreters.functionalize import layer as functionalize
-from layerstack.interpreters.functionalize.functional_tensor import storage_of
 from layerstack.rules.derivatives.registry import DERIVATIONS
 from layerstack.rules.plans import plan_for
 
@@ -276,7 +275,7 @@ def _unaliased(layer: Interpreter, op: Op, args: Args, results: Any) -> Any:
     """Copy an operand that a handler hands back, since the program may write the result."""
     if op.name in ("lift_fresh", "_unsafe_view"):
         return results
-    given = {storage_of(tensor) for tensor in tensors_in(args)}
+    given = {memory_of(tensor) for tensor in tensors_in(args)}
     return map_tensors(
-        lambda t: layer.below.process(_CLONE, (t,)) if storage_of(t) in given else t, results
+        lambda t: layer.below.process(_CLONE, (t,)) if memory_of(t) in given else t, results
     )

@@ -10,7 +10,7 @@ from layerstack.core.wrapper import owns
 from layerstack.extend import Paired, Transform, map_leaves, watch
 from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.functionalize.layer import functionalize_state
-from layerstack.interpreters.vmap.layer import vmap_state
+from layerstack.interpreters.vmap.state import vmap_state
 from tests.oracles import plain_grad, rand, thread_state
 
 aten = torch.ops.aten

@@ -356,3 +356,11 @@ def test_a_tensor_is_known_again_after_an_outer_vmap_has_promoted_it():
     xs = torch.randn(2, 3)
     assert_close(vmap(through_argument_and_capture)(xs), 2 * xs[:, 1:])
     assert_close(vmap(in_chunks)(xs), xs)
+
+
+@pytest.mark.parametrize("transform", [vmap, grad, functionalize])
+def test_swapping_two_tensors_is_refused_only_inside(transform):
+    with pytest.raises(ls.UnsupportedError, match="Swap the names"):
+        transform(lambda x: torch.utils.swap_tensors(torch.zeros(2), x * 2))(torch.ones(2))
+    torch.utils.swap_tensors(a := torch.zeros(2), torch.ones(2))
+    assert a.tolist() == [1, 1]

@@ -15,7 +15,7 @@ from layerstack.core.modes import run_with_own_keys, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.shape_dtype import extent
 from layerstack.core.stack import with_grad_modes
-from layerstack.core.wrapper import Wrapper, memory_of, mirror, new_wrapper
+from layerstack.core.wrapper import Wrapper, mirror, new_wrapper
 from layerstack.interpreters.functionalize.layouts import Layout
 from layerstack.rules.derivatives.strided import copied, differentiable_form
 from layerstack.rules.registry import with_defaults
@@ -117,9 +117,6 @@ def wrap_native(
     wrapper.native, wrapper.memory = native, memory
     wrapper.seen_writes, wrapper.detached = memory.writes, detached
     return wrapper
-
-
-storage_of = memory_of
 
 
 def keeps_views(layer: Interpreter) -> bool:

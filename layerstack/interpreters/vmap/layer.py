@@ -41,8 +41,6 @@ from layerstack.rules.loop import loop_over
 from layerstack.rules.plans import POINTWISE, plan_for
 from layerstack.rules.registry import PLANS, Entry
 
-__all__ = ["VmapState", "lanes_of", "lend", "meta_of", "process", "unwrap_for_read", "vmap_state"]
-
 Plan = tuple[Entry, ...]
 _INDEX = op_of(torch.ops.aten.index.Tensor)
 

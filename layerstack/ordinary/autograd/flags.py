@@ -64,11 +64,11 @@ def _read(func: Any, tensor: Tensor) -> Any:
         if layer.below.traits.ignores_cuts:  # From there down, a detached tensor has a history.
             break
         if is_promoted(tensor) and layer.traits.has_lanes:
-            if "is_function_input" in vars(tensor):  # Its stand-in does not have its flag.
+            if notes_of(tensor).is_function_input:  # Its stand-in does not have its flag.
                 break
             return run_on(layer, lambda: _read_stand_in(func, tensor))  # noqa: B023
         if isinstance(tensor, Wrapper) and tensor.token is layer.token:
-            if "is_function_input" in vars(tensor):  # Its flag says what the layers above need.
+            if notes_of(tensor).is_function_input:  # Its flag says what the layers above need.
                 break
             tensor = tensor.value
         layer = layer.below

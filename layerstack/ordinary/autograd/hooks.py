@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import annotate, notes_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
@@ -168,12 +169,12 @@ def _with_own_gradient(layer: Interpreter, tensor: Tensor, call: str) -> Wrapper
     # These two only compare tensors, so no layer need be seated for them.
     everywhere = frozenset(each.token for each in current_stack())
     run_on(layer.below, guard)
-    vars(tensor)["guarded_for"] = layer.token
+    annotate(tensor).guarded_for = layer.token
     return stand_in
 
 
 def is_guarded(layer: Interpreter, tensor: Tensor) -> bool:
-    return vars(tensor).get("guarded_for") is layer.token
+    return notes_of(tensor).guarded_for is layer.token
 
 
 def _descends_from(stand_in: Wrapper, tensor: Tensor) -> bool:
