@@ -60,10 +60,6 @@ class Body:
     def __call__(self, *args: Tensor) -> list[Tensor]:
         return evaluate(self.graph, [dense(x) for x in args])
 
-    @property
-    def outlines(self) -> list[ShapeDtype]:
-        return self.returns
-
     def on_floor(self, is_tracked: bool) -> Callable[..., list[Tensor]]:
         """Return the fastest way to call this where no layer, tracer or forward AD is following."""
         if self.is_foreign or (is_tracked and not self._suits_autograd):

@@ -45,14 +45,6 @@ class _Construct:
         return self.name
 
     @property
-    def tapes(self) -> tuple[Body, ...]:
-        return self.bodies
-
-    @property
-    def outlines(self) -> list[ShapeDtype]:
-        return self.returns
-
-    @property
     def draws(self) -> bool:
         return any(body.draws for body in self.bodies)
 
@@ -62,9 +54,6 @@ class _Construct:
 
     def __call__(self: Any, *operands: Tensor) -> Leaves:
         return bind(self, operands)
-
-    def bind(self, operands: Tensors) -> Leaves:
-        return self(*operands)
 
 
 class Cond(_Construct):
@@ -117,10 +106,6 @@ Construct = Cond | While | Scan
 
 def split(values: Sequence[Any], count: int) -> tuple[Leaves, Leaves]:
     return list(values[:count]), list(values[count:])
-
-
-def is_random(construct: Construct) -> bool:
-    return construct.draws
 
 
 def cond(pred: Tensor, true_fn: Flat, false_fn: Flat) -> Leaves:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs
+from layerstack.control.bodies import DRAWS, Body, spread
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
-from layerstack.control.tapes import DRAWS, Tape, spread
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import run_on
 from layerstack.interpreters.vmap.batched_tensor import batch
@@ -36,15 +36,15 @@ class Lanes:
     size: int
     randomness: RandomnessType
 
-    def outputs(self, tape: Tape, mapped: Collection[int]) -> set[int]:
+    def outputs(self, body: Body, mapped: Collection[int]) -> set[int]:
         draws = [DRAWS] if self.randomness is RandomnessType.DIFFERENT else []
-        return tape.reached_from([*mapped, *draws], "value")
+        return body.reached_from([*mapped, *draws], "value")
 
     def run(
-        self, tape: Tape, values: Tensors, mapped: Collection[int], outputs: Collection[int]
+        self, body: Body, values: Tensors, mapped: Collection[int], outputs: Collection[int]
     ) -> Leaves:
         inputs = [Batched(x) if i in mapped else x for i, x in enumerate(values)]
-        results, _ = VmapCall(lambda xs: tape(*xs), self.randomness).run(inputs, self.size)
+        results, _ = VmapCall(lambda xs: body(*xs), self.randomness).run(inputs, self.size)
         return self.expanded(results, outputs)
 
     def expanded(self, values: Leaves, positions: Collection[int]) -> Leaves:
@@ -53,16 +53,14 @@ class Lanes:
 
 def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     lanes = Lanes(meta_of(layer).batch_size, meta_of(layer).randomness)
-    if constructs.is_random(construct) and (
-        vmap_state(layer).rerun or lanes.randomness is RandomnessType.ERROR
-    ):
+    if construct.draws and (vmap_state(layer).rerun or lanes.randomness is RandomnessType.ERROR):
         raise Unstageable("the vmap around it must see each random draw")
     given = [lanes_of(layer, x) for x in operands]
     mapped = {i for i, x in enumerate(given) if isinstance(x, Batched)}
 
     def lower() -> Lowered:
         values = [x.at(0) if isinstance(x, Batched) else x for x in given]
-        if not mapped and not constructs.is_random(construct):
+        if not mapped and not construct.draws:
             return constructs.bind(construct, values), set()
         if isinstance(construct, Cond):
             return _cond(lanes, construct, values, mapped)
@@ -80,7 +78,7 @@ def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
 
 
 def _cond(lanes: Lanes, construct: Cond, operands: Tensors, mapped: set[int]) -> Lowered:
-    (pred, *values), (if_true, if_false) = operands, construct.tapes
+    (pred, *values), (if_true, if_false) = operands, construct.bodies
     inputs = {i - 1 for i in mapped if i}
     if 0 not in mapped:
         outputs = lanes.outputs(if_true, inputs) | lanes.outputs(if_false, inputs)
@@ -89,20 +87,20 @@ def _cond(lanes: Lanes, construct: Cond, operands: Tensors, mapped: set[int]) ->
             lambda: lanes.run(if_true, values, inputs, outputs),
             lambda: lanes.run(if_false, values, inputs, outputs),
         ), outputs
-    outputs = set(range(len(construct.outlines)))
+    outputs = set(range(len(construct.returns)))
 
-    def taken(tape: Tape, mask: Tensor) -> Leaves:
+    def taken(body: Body, mask: Tensor) -> Leaves:
         return constructs.cond(
             mask.any(),
-            lambda: lanes.run(tape, _stand_ins(mask, values, inputs), inputs, outputs),
-            lambda: lanes.expanded([outline.zeros() for outline in tape.outlines], outputs),
+            lambda: lanes.run(body, _stand_ins(mask, values, inputs), inputs, outputs),
+            lambda: lanes.expanded([y.zeros() for y in body.returns], outputs),
         )
 
     return merge(pred, taken(if_true, pred), taken(if_false, ~pred)), outputs
 
 
 def _while(lanes: Lanes, construct: While, operands: Tensors, mapped: set[int]) -> Lowered:
-    (test, body), count = construct.tapes, len(construct.outlines)
+    (test, body), count = construct.bodies, len(construct.returns)
     inputs = spread(lambda found: lanes.outputs(body, found), mapped, count)
     differs = bool(lanes.outputs(test, inputs))
     inputs |= set(range(count)) if differs else set()
@@ -126,7 +124,7 @@ def _while(lanes: Lanes, construct: While, operands: Tensors, mapped: set[int]) 
 
 
 def _scan(lanes: Lanes, construct: Scan, operands: Tensors, mapped: set[int]) -> Lowered:
-    (body,), count = construct.tapes, construct.carries
+    (body,), count = construct.bodies, construct.carries
     inputs = spread(lambda found: lanes.outputs(body, found), mapped, count)
     outputs = lanes.outputs(body, inputs) | {i for i in inputs if i < count}
     carry, xs, constants = construct.parts(lanes.expanded(list(operands), inputs - mapped))

@@ -63,7 +63,7 @@ class Observer(TorchFunctionMode):
 
     def _process_construct(self, layer: Interpreter, construct: Any, operands: Args) -> Any:
         return self.step(
-            layer, None, operands, lambda x: run_on(layer.below, lambda: construct.bind(x))
+            layer, None, operands, lambda x: run_on(layer.below, lambda: construct(*x))
         )
 
     def __torch_function__(

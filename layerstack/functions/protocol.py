@@ -148,7 +148,7 @@ def unwrapping(
         return raised(run_without_layer(layer, lambda: process_call(lowered, values)), inputs)
 
     def pass_construct_on(layer: Interpreter, construct: Any, operands: Args) -> Any:
-        return run_on(layer.below, lambda: construct.bind([*map(unwrap, operands)]))
+        return run_on(layer.below, lambda: construct(*map(unwrap, operands)))
 
     layer = Interpreter.custom(
         CustomInterpreterMeta("Function"),
