@@ -22,7 +22,7 @@ from layerstack.graphs.tensors import TensorTable, Untraceable
 def check_owners(
     tensors: TensorTable, captured: Sequence[weakref.ref[Tensor]], *held: list[Any]
 ) -> None:
-    """Spoil a recording unless the program holds each captured tensor, and no other.
+    """Refuse a recording unless the program holds each captured tensor, and no other.
 
     `held` are the lists in which the tracer itself still has tensors.
     """

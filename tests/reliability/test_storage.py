@@ -128,3 +128,14 @@ def test_no_access_to_a_wrappers_memory_crashes_or_misreads():
     code = "from tests.reliability.test_storage import try_every_access; try_every_access()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert done.returncode == 0, f"{done.stdout.splitlines()[-1:]}\n{done.stderr[-2000:]}"
+
+
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y[1:]])
+def test_a_storage_that_is_held_under_functionalize_shows_later_writes(view):
+    def f(x):
+        y = x * 1
+        storage = view(y).untyped_storage()
+        y.add_(1)
+        return x.new_tensor(through_storage(storage))
+
+    assert functionalize(f)(torch.tensor([1.0, 2.0, 3.0])).tolist() == [2, 3, 4]
