@@ -106,9 +106,7 @@ def test_imports_run_one_way_inside_each_folder():
 
 def test_nothing_outside_a_layer_tests_its_tag_or_guesses_at_its_state():
     tag = re.compile(r"\.key (is|in|not|==|!=)|(getattr|hasattr)\([\w.]+\.(meta|state|handlers),")
-    # The extras know only the public names, of which the tag is one.
-    own = [path for path in SOURCES if path.parent.name != "extras"]
-    assert [path.name for path in own if tag.search(path.read_text())] == []
+    assert [path.name for path in SOURCES if tag.search(path.read_text())] == []
 
 
 def test_private_torch_names_live_in_one_module():

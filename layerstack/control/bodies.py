@@ -119,7 +119,7 @@ def _compile(staged: Graph, is_tracked: bool) -> Callable[..., list[Tensor]]:
 
 
 def _swap_views_for_reshapes(graph: Graph) -> None:
-    """A kernel's strides may not be its fake's. Where nothing is written, a copy does as well."""
+    """Turn `view` of unwritten memory into `reshape`: real strides may differ from fake ones."""
     memory = Memory(graph)
     for node in graph.nodes:
         is_view = node.target is aten.view.default or node.target is aten._unsafe_view.default

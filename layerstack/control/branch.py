@@ -143,7 +143,7 @@ class Branch:
     def __init__(self, who: str, mask: Tensor, forks: list[Fork], all_take_it: bool) -> None:
         self.who, self.mask, self.forks, self.all_take_it = who, mask, forks, all_take_it
         self.stand_ins: dict[Hashable, tuple[Tensor, Tensor]] = {}
-        # How each view of an outside tensor was made, and its source, whose id that relies on.
+        # Each outside view's recipe and base. The base is held, since the recipe uses its id.
         self.views = AliasTable[tuple[Hashable, Tensor]]()
         # The tensors that were made under the layer, and whether each may be written.
         self.inside = AliasTable[bool]()

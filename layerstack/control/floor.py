@@ -15,11 +15,11 @@ from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While,
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import is_differentiable
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import owns
 from layerstack.interpreters.functionalize import layer as functionalize
 from layerstack.interpreters.functionalize.functional_tensor import make_functional
-from layerstack.transforms.arguments import is_differentiable
 
 _AUTOGRAD = private.DispatchKey.AutogradFunctionality
 
@@ -77,7 +77,7 @@ def _apart(tensors: Tensors, others: Tensors = ()) -> Leaves:
 
 
 def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
-    """Torch's ops want no aliasing at all, and the same strides on every path."""
+    """Call torch's own op, on copies: it allows no aliases, and wants equal strides everywhere."""
 
     def function(body: Body) -> Any:
         return lambda *inputs: tuple(_copies(body(*inputs)))

@@ -22,14 +22,13 @@ from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import run_with_own_keys
-from layerstack.core.ops import Args
+from layerstack.core.ops import Args, is_differentiable
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.functions.nodes import attach_node, modes_below
 from layerstack.functions.protocol import CallResult, Direction
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
 from layerstack.interpreters.autodiff.tracked import autograd_state, lift, track
 from layerstack.transforms import reverse
-from layerstack.transforms.arguments import is_differentiable
 
 # Cotangents or gradients, by the position of their value.
 Cotangents = dict[int, Tensor]
@@ -98,7 +97,7 @@ def _carries(construct: While | Scan) -> int:
 
 
 def _varying(construct: Construct, needs: frozenset[int]) -> set[int]:
-    """Return the outputs that may."""
+    """Return the outputs whose derivative may depend on the operands in `needs`."""
     if isinstance(construct, Cond):
         inputs = [i - 1 for i in needs]
         return {i for body in construct.bodies for i in body.reached_from(inputs, "derivative")}

@@ -31,7 +31,7 @@ from layerstack.core.ops import (
 )
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.stack import seat, with_grad_modes
+from layerstack.core.stack import grad_modes, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import SourceLine, user_line
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
@@ -109,7 +109,7 @@ class Stager:
         )
         try:
             results = seat(layer, run)
-        except Exception as error:  # If it is a real one, Python control flow will meet it again.
+        except Exception as error:  # Python control flow will raise it, if it is real.
             summary = str(error).partition("\n")[0]
             raise Unstageable(
                 f"with no values it raises {type(error).__name__}: {summary}"
@@ -167,7 +167,7 @@ class Stager:
         results = under(layer, op.run_composite, *args, **kwargs)
         tensors = nodes_of(list(tensors_in((args, kwargs, results))))
         parts = list(self._recorder.nodes_after(start))
-        whole = WholeCall(op.overload, values, options, _grad_modes(), parts, tensors)
+        whole = WholeCall(op.overload, values, options, grad_modes(), parts, tensors)
         for part in parts:
             part.meta["whole"] = whole
         return results
@@ -215,7 +215,7 @@ class Stager:
 
     def _record(self, target: Any, args: Args, kwargs: Kwargs, results: Any) -> Node:
         node = self._on_fakes(lambda: self._recorder.record(target, args, kwargs, results))
-        node.meta["grad_modes"] = _grad_modes()
+        node.meta["grad_modes"] = grad_modes()
         return node
 
     def _fake_of(self, layer: Interpreter, values: Any) -> Any:
@@ -243,10 +243,6 @@ class Stager:
 
 def _refuse(reason: str) -> NoReturn:
     raise Unstageable(reason)
-
-
-def _grad_modes() -> tuple[bool, bool]:
-    return torch.is_grad_enabled(), private.is_fwd_grad_enabled()
 
 
 def _tensors_made(outcome: CallResult) -> list[Tensor]:

@@ -26,9 +26,9 @@ class Notes:
     stand_in: Wrapper | None = None
     # The tied copies that must live as long as this tensor does. See NOTE [Ties].
     tied_copies: tuple[Tensor, ...] = ()
-    # For a pick, the strides that a real view would have.
+    # For the copy that `y[i]` is with a mapped `i`: the strides that a real view would have.
     view_strides: Sequence[int] | None = None
-    # For the base of views under Grad or Jvp. See `replayed_views`.
+    # For a base under Grad or Jvp, its views, which `replayed_views` checks before a write.
     views: list[weakref.ref[Tensor]] | None = None
     reshaped_views: Sequence[weakref.ref[Tensor]] = ()
     untied: tuple[weakref.ref[Tensor], ...] = ()

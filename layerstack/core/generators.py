@@ -1,9 +1,15 @@
-"""The generators from which ops draw when they are given none."""
+"""The generators from which ops draw, and how to put one back."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Generator
+
+from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 
 
 def default_generator(device: torch.device) -> Generator | None:
@@ -23,3 +29,22 @@ def default_generator(device: torch.device) -> Generator | None:
 def default_generators() -> list[Generator]:
     """List those of the CPU and of the CUDA devices, if CUDA has been started."""
     return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def device_of_draw(op: Op, args: Args, kwargs: Kwargs) -> torch.device:
+    """Tell where a random op draws. "cuda" gets its index, since it shares that generator."""
+    name = op.bind(args, kwargs).get("device") or next((t.device for t in tensors_in(args)), "cpu")
+    device = torch.device(name)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is None:
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
+
+
+def saved_state(source: Generator | torch.device) -> Callable[[], Any]:
+    """Return how to put back a generator, or that of a device whose back end hides it."""
+    if isinstance(source, torch.device):
+        module = torch.get_device_module(source)
+        return functools.partial(module.set_rng_state, module.get_rng_state(source), source)
+    return functools.partial(source.set_state, source.get_state())

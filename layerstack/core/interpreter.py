@@ -136,14 +136,14 @@ class Handlers:
     process: OpHandler
     send_to_next: OpHandler
 
-    # Wrapping. A layer's `Wrapper` wraps with `like`. These run as code under the layer below.
+    # Wrapping. The two unwrap handlers run as user code on the layer below; `Wrapper.like` wraps.
     # What a tensor is to the layer below.
     unwrap: Callable[[Interpreter, Tensor], Tensor]
     # The same when Python reads the tensor's memory, if that needs more.
     unwrap_for_read: Callable[[Interpreter, Tensor], Tensor] | None = None
-    # These two are called from user code. One hears of each tensor whose memory Python reads.
+    # Called from user code, just before Python reads a tensor's memory.
     before_read: Callable[[Tensor], None] | None = None
-    # The other is for a read that keeps the memory, as NumPy's does. It gets the tensor, its
+    # Called from user code for a read that keeps the memory, as NumPy's. It gets the tensor, its
     # unwrapped value and the method's name, and returns what the layer below is to lend.
     lend: Callable[[Interpreter, Tensor, Tensor, str], Tensor] | None = None
 
@@ -272,7 +272,7 @@ class Interpreter:
 
     @property
     def outer_grad_modes(self) -> tuple[bool, bool]:
-        """Reverse and forward AD, each False if it is on for this layer's sake only."""
+        """Whether the layers below may use reverse and forward AD: not if it was off outside."""
         match meta := self.meta:
             case JvpInterpreterMeta():
                 return meta.prev_grad_mode, meta.prev_fwd_grad_mode

@@ -58,7 +58,7 @@ class SavedKeys(NamedTuple):
     floor_with_modes: LocalKeys
     front: LocalKeys
     own: LocalKeys
-    # As in a mode's handler, for calling one directly.
+    # The keys inside `__torch_dispatch__`, which `run_as_handler` sets to call a handler.
     handler: LocalKeys
 
     @staticmethod

@@ -44,7 +44,7 @@ _NO_KWARGS: Kwargs = {}
 class _HandingMode(LayerMode):
     """Hands each op to `handler`, or else to the `process` that the layer has at that moment."""
 
-    supports_higher_order_operators = True  # They then reach us, and get a clear error.
+    supports_higher_order_operators = True  # So that `_first_met` can refuse them clearly.
 
     def __init__(self, layer: Interpreter, handler: OpHandler | None = None) -> None:
         self.layer, self.handler = layer, handler
@@ -58,7 +58,7 @@ class _HandingMode(LayerMode):
             # detach, it would cut the levels below out of every second derivative.
             if (copy := getattr(args[0], "shallow_copy", None)) is not None:
                 return copy()
-            # While `torch.export` holds a factory's result, that is copied too, and must be seen.
+            # Under `torch.export`, go on: its tracer must record the detach of a plain tensor.
             if not private.is_recording_pre_dispatch():
                 return args[0].detach()
         if func is _LAYOUT:

@@ -50,6 +50,10 @@ class Op:
         self.is_builtin = self.namespace == "aten"
         self.is_pointwise = Tag.pointwise in tags
         self.is_random = Tag.nondeterministic_seeded in tags or "generator" in self.parameters
+        self.reads_number = self.is_builtin and self.name in ("item", "_local_scalar_dense")
+        # Such as `zeros_like` and `new_empty`.
+        is_factory = self.name.startswith("new_") or self.name.endswith("_like")
+        self.takes_only_shape = self.is_builtin and is_factory
         # `lift_fresh` marks a new constant, such as the result of `torch.tensor`.
         self.is_view = overload.is_view and self.name != "lift_fresh"
         # Changes the shape or strides of its first argument, not its values.
@@ -100,14 +104,14 @@ class Op:
             {p: named[p] for p in keywords if p in named},
         )
 
-    def written(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
-        """List the tensors that this call writes."""
+    def written(self, args: Args, kwargs: Kwargs, kind: Any = Tensor) -> list[Any]:
+        """List the tensors that this call writes. In a graph they are of another `kind`."""
         named = self.bind(args, kwargs)
         if self.updates_statistics:
             momentum = named.get("momentum", named.get("exponential_average_factor"))
             if not named.get("training", True) or momentum == 0:
                 return []
-        return list(tensors_in([named[name] for name in self.writes]))
+        return list(leaves_in(kind, [named[name] for name in self.writes]))
 
     def draws(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether this call uses a generator. Fused kernels are tagged so even with no dropout."""

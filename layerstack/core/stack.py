@@ -113,6 +113,11 @@ def on_floor(fn: Callable[[], T]) -> T:
     return fn() if layer is None else run_on(floor_of(layer), fn)
 
 
+def grad_modes() -> tuple[bool, bool]:
+    """Tell whether reverse and forward AD are on."""
+    return torch.is_grad_enabled(), private.is_fwd_grad_enabled()
+
+
 def with_grad_modes(grad_mode: bool, fwd_grad_mode: bool, fn: Callable[[], T]) -> T:
     """Run `fn` with reverse and forward AD switched as given."""
     before = torch.is_grad_enabled(), private.is_fwd_grad_enabled()

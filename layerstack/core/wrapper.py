@@ -68,6 +68,12 @@ class Wrapper(Tensor):
     def shallow_copy(self) -> Self:
         return self.like(self.value)
 
+    def rewrapper(self) -> Callable[[Tensor], Tensor]:
+        """Return `like`, without keeping this wrapper's value alive."""
+        blank = self.shallow_copy()
+        del blank.value
+        return blank.like
+
     def room(self) -> int:
         """Count the elements that its storage has from its first one on."""
         return room_of(self.value)
@@ -293,7 +299,7 @@ def raw_read(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     makes_array = name in ("numpy", "__array__", "__dlpack__") and not kwargs.get("force")
     if makes_array and _is_being_differentiated(tensor):
         if (layer := top()) is not None and layer.handlers.before_read is not None:
-            layer.handlers.before_read(tensor)  # It may know a way to run on plain tensors.
+            layer.handlers.before_read(tensor)  # `attempt` may rerun on plain tensors.
         raise TransformError(
             f"{name} cannot read a tensor that requires grad.",
             "What is computed from the array would have no derivative.",
@@ -320,7 +326,7 @@ def read(tensor: Tensor, what: str, reader: Callable[[Tensor], T]) -> T:
         if what == "data_ptr" and has_no_address and owns(layer, tensor):
             raise DivergenceError(
                 f"{layer.name} cannot give this tensor's data_ptr.",
-                "Each example has its own address.",
+                "It stands for many tensors, or for one yet to be computed, so it has no address.",
                 "Call the native code from an autograd.Function or a custom op, which get plain "
                 "tensors.",
             )
@@ -386,7 +392,7 @@ def _call_on_values(func: Any, types: Any, args: Args = (), kwargs: Kwargs | Non
 
 
 def _refuse_raw_reads(func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    """Ops are refused at the floor, and the shape can still be asked for."""
+    """Refuse raw reads and writes of an escaped tensor. `__torch_dispatch__` refuses its ops."""
     if getattr(func, "__name__", None) in RAW_READS + RAW_WRITES:
         raise escape_error(func.__name__, next(leaves_in(Wrapper, (args, kwargs))))
     return DISABLED_TORCH_FUNCTION(func, types, args, kwargs or {})

@@ -22,6 +22,7 @@ from layerstack.exporting.own_draws import OwnDraws
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.tensors import is_plain
 from layerstack.inspecting import tree_specs
+from layerstack.rules.derivatives.registry import widened
 
 _SET_DATA = private.native_tensor.data.__set__
 
@@ -69,7 +70,7 @@ class UndoMode(private.LeanDispatchMode):
             if tensor.layout is torch.strided and tensor.untyped_storage() not in self.made:
                 self._undo.save(tensor.detach())
                 self.written.add(private.storage_id(tensor))
-        if op.is_random or op.is_composite or not op.is_builtin:  # Only a tag tells of a draw.
+        if op.is_random or op.is_composite or not op.is_builtin:  # These may draw untagged.
             results = self.draws.around(lambda: func(*args, **kwargs))
         else:
             results = func(*args, **kwargs)
@@ -178,5 +179,4 @@ def difference(call: ExportedCall, eager: EagerRun, found: Sequence[Tensor]) -> 
 def _magnitude(tensor: Tensor) -> float:
     if not is_differentiable(tensor) or not tensor.numel():
         return 0.0
-    wide = tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32))
-    return float(wide.abs().nan_to_num(0.0, 0.0).max())
+    return float(widened(tensor.to_dense()).abs().nan_to_num(0.0, 0.0).max())

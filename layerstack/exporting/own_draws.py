@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from torch import Generator
 
+from layerstack.core.generators import saved_state
 from layerstack.graphs.draws import state_of
 
 T = TypeVar("T")
@@ -66,11 +67,11 @@ class OwnDraws:
     @contextlib.contextmanager
     def repeated(self) -> Iterator[None]:
         """Give the block the run's numbers, and then put the generators where they were."""
-        states = [(course, course.generator.get_state()) for course in self._drawn]
+        resumes = [saved_state(course.generator) for course in self._drawn]
         try:
-            for course, _ in states:
+            for course in self._drawn:
                 course.generator.set_state(course.start)
             yield
         finally:
-            for course, state in states:
-                course.generator.set_state(state)
+            for resume in resumes:
+                resume()

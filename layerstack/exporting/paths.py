@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from layerstack.core.frames import with_tracer
 from layerstack.tracing.surroundings import is_own_code
 
 T = TypeVar("T")
@@ -20,13 +21,8 @@ class Path:
         self._next: defaultdict[tuple[CodeType, int], set[int]] = defaultdict(set)
 
     def follow(self, fn: Callable[[], T]) -> T:
-        debugger = sys.gettrace()
         sys._getframe().f_trace_opcodes = True  # Python 3.12 traces opcodes only if asked first.
-        sys.settrace(self._enter)
-        try:
-            return fn()
-        finally:
-            sys.settrace(debugger)
+        return with_tracer(self._enter, fn)
 
     def _enter(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not is_own_code(frame.f_code) or "site-packages" in frame.f_code.co_filename:

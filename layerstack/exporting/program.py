@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,13 +12,14 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from layerstack import passes, private
+from layerstack.core.frames import user_frames
 from layerstack.core.ops import Args, Kwargs, map_leaves
+from layerstack.core.shape_dtype import extent
 from layerstack.errors import (
     ArgumentError,
     LayerstackError,
     SourceLine,
     UnsupportedError,
-    is_users,
     user_line,
 )
 from layerstack.exporting.call import ExportedCall
@@ -130,11 +130,7 @@ def _is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
 
 def _refusal(call: ExportedCall, error: Exception) -> UnsupportedError:
     """The function ran eagerly, so it fails here only because fake tensors have no memory."""
-    frames = [
-        (frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if is_users(frame.f_code.co_filename)
-    ]
+    frames = user_frames(error)
     own = [each for each in frames if "site-packages" not in each[0].f_code.co_filename]
     name, line = call.name, None
     for frame, number in (own or frames)[-1:]:
@@ -232,8 +228,7 @@ def _copy_alone(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided or copy.stride() == tensor.stride():
         return copy
     shape, strides = tensor.shape, tensor.stride()
-    span = 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
-    copy = tensor.new_zeros(span).as_strided(shape, strides)
+    copy = tensor.new_zeros(extent(shape, strides)).as_strided(shape, strides)
     overwrite(copy, tensor)
     return copy
 

@@ -21,12 +21,14 @@ import torch
 from torch import Generator, Tensor
 
 from layerstack import private
+from layerstack.core.frames import with_tracer
 from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.errors import SourceLine, TransformError, user_line
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
 from layerstack.graphs.cache_keys import SCALARS
 from layerstack.graphs.tensors import is_plain
+from layerstack.interpreters.ties import have_same_values
 from layerstack.tracing.surroundings import Surroundings
 
 MAX_RUNS = 4
@@ -72,13 +74,14 @@ def run_until_steady(call: ExportedCall) -> Repeated:
     start = Surroundings([call.fn])
     log = first = _Log(start.generators)
     try:
-        # Its draws stay until the end, so that a seed shows even if it was the generator's last.
+        # The first run's draws are rewound last, so that a repeated `manual_seed` shows as a jump.
         outcome = run_eagerly(call, call.copies(), first)
         for _ in range(MAX_RUNS - 1):
             around, previous, log = Surroundings([call.fn]), log, _Log(start.generators)
             python_draws, entropy = _watch_python_draws(around), _Entropy()
+            run = functools.partial(run_eagerly, call, call.copies(), log)
             try:
-                latest = entropy.watch(functools.partial(run_eagerly, call, call.copies(), log))
+                latest = with_tracer(entropy.on_call, run)
             finally:
                 log.draws.take_back()
             problem = _change(previous, log) or _carried(around, log) or python_draws()
@@ -120,7 +123,7 @@ def _is_same(old: Tensor, new: Tensor, before: _Log) -> bool:
         return old.storage_offset() == new.storage_offset()
     if new.untyped_storage() in before.made:
         return False
-    return old.is_meta or bool(((old == new) | (old.isnan() & new.isnan())).all())
+    return old.is_meta or have_same_values(old, new)
 
 
 def _carried(around: Surroundings, log: _Log) -> _Problem | None:
@@ -162,15 +165,7 @@ class _Entropy:
 
     problem: _Problem | None = None
 
-    def watch(self, run: Callable[[], EagerRun]) -> EagerRun:
-        debugger = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            return run()
-        finally:
-            sys.settrace(debugger)
-
-    def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
+    def on_call(self, frame: FrameType, event: str, arg: Any) -> None:
         code = frame.f_code
         if code in _SYSTEM_DRAWS or (code is _SEED and frame.f_locals["a"] is None):
             self.problem = _DRAWS, _AS_A_TENSOR, None

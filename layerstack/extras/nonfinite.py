@@ -110,7 +110,7 @@ def _parts_to_check(step: Step) -> list[tuple[str, Callable[[list[Any]], list[An
     parts: list[tuple[str, Callable[[list[Any]], list[Any]]]] = []
     if step.parent is None:
         parts.append(("", list))
-    if step.layer.key is layerstack.TransformType.JVP and not _is_nested_in_layer(step):
+    if step.layer.traits.uses_forward_ad and not _is_nested_in_layer(step):
         parts.append(("The tangent of ", _with_tangents))
     return parts
 

@@ -34,11 +34,11 @@ from layerstack.core.ops import (
     op_of,
     tensors_in,
 )
-from layerstack.core.stack import current_stack, top, with_grad_modes
+from layerstack.core.stack import current_stack, grad_modes, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper, owns, value_in
 from layerstack.errors import UnsupportedError
 from layerstack.functions.nodes import at_level
-from layerstack.functions.observing import NUMBER_READS, Observer, observer_of
+from layerstack.functions.observing import Observer, observer_of
 from layerstack.functions.opaque import (
     LEAVES_TORCH,
     Rule,
@@ -58,7 +58,7 @@ from layerstack.interpreters.autodiff.tracked import autograd_state
 
 T = TypeVar("T")
 _ALIAS = op_of(torch.ops.aten.alias.default)
-_CUTTING = ("detach", "detach_", "set_", *NUMBER_READS)
+_CUTTING = ("detach", "detach_", "set_")
 _AS_NUMBER = "It computes with a Python number that it read from a differentiated tensor."
 _AFTER_WRITE = "It writes one of its tensors, and then detaches, reads or works under no_grad."
 
@@ -160,7 +160,7 @@ class UncutRun:
                 args, kwargs, _process(layer, op, *_spared(layer, op, args, kwargs))
             )
         result = _process(layer, op, args, kwargs)
-        if op.name in NUMBER_READS and is_differentiated(value_in(layer.token, args[0])):
+        if op.reads_number and is_differentiated(value_in(layer.token, args[0])):
             self._has_read = True
             if self._nudges:
                 step = max(1e-6, 4 * torch.finfo(args[0].dtype).eps)
@@ -228,13 +228,13 @@ class _CutWatch(Observer):
     def __init__(self, operands: Args) -> None:
         self.has_cut = self.has_stopped = False
         self._written = watch_writes(operands)
-        self._modes = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
+        self._modes = grad_modes()
 
     def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
         if self._modes[1] and not private.is_fwd_grad_enabled():  # As in inference mode.
             self._cut()  # Whatever the operands are, since their tangents cannot be seen now.
         is_off = self._modes[0] and not torch.is_grad_enabled()
-        is_cut = is_off or (op is not None and op.name in _CUTTING)
+        is_cut = is_off or (op is not None and (op.reads_number or op.name in _CUTTING))
         if is_cut and any(map(is_differentiated, tensors_in(operands))):
             self._cut()
         return run(operands)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import math
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -13,12 +12,14 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.frames import is_known_module, with_tracer
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
 from layerstack.functions.opaque import holds_everywhere
 from layerstack.interpreters.autodiff.forward_ops import NUMBERS
+from layerstack.rules.derivatives.registry import widened
 from layerstack.rules.op_algebra import linear_groups
 
 Backward = Callable[[Args], list[Any]]
@@ -39,15 +40,16 @@ class Proof:
     ) -> Any:
         """Call `run`, which computes the op."""
         varying = [x for x in tensors_in((args, kwargs)) if _varies(layer, x)]
-        takes_shape = op.name.endswith("_like") or op.name.startswith("new_")
-        is_computed = bool(varying) and not (op.is_view or takes_shape)
+        is_computed = bool(varying) and not (op.is_view or op.takes_only_shape)
         if is_computed:
             self._holds = self._holds and self._is_linear(op, args, varying)
         elif op.writes:
-            for target in op.written(args, kwargs):  # A later op would not see what is in it.
+            # A constant in known zeros ends the proof, since they would still count as zeros.
+            for target in op.written(args, kwargs):
                 self._holds = self._holds and not self._is_zero(target)
         result = run()
-        if is_computed and not all(map(is_differentiable, tensors_in(result))):  # It has rounded.
+        # An integer or bool result is not linear in the cotangents.
+        if is_computed and not all(map(is_differentiable, tensors_in(result))):
             self._holds = False
         if op.name in _ZEROS and result.layout is torch.strided:
             self._zeros[_memory(result)] = result
@@ -155,7 +157,7 @@ class Trial:
         The tolerance is relative to the first `measured` of them.
         """
         for column in zip(*results, strict=True):
-            terms = [_wide(y) for y in column if y is not None]
+            terms = [widened(y.to_dense()) for y in column if y is not None]
             if terms:
                 total = sum(terms[1:], terms[0])
                 is_finite = total.isfinite()
@@ -166,12 +168,11 @@ class Trial:
 
     def _run(self, cotangents: Args, limit: float = math.inf) -> tuple[list[Any], int]:
         """Return the results, and how many lines of the user's code it took to get them."""
-        lines, tracer, collects = 0, sys.gettrace(), gc.isenabled()
+        lines, collects = 0, gc.isenabled()
 
         def count(frame: FrameType, event: str, value: Any) -> Any:
             nonlocal lines
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package in ("torch", "layerstack") or package in sys.stdlib_module_names:
+            if is_known_module(frame.f_globals.get("__name__", "")):
                 return None
             lines += 1
             if lines > limit:
@@ -181,10 +182,8 @@ class Trial:
         def counted(layer: Interpreter) -> list[Any]:
             try:
                 gc.disable()  # The lines of its callbacks would pass for a solver's extra steps.
-                sys.settrace(count)
-                return self._backward(cotangents)
+                return with_tracer(count, lambda: self._backward(cotangents))
             finally:
-                sys.settrace(tracer)
                 if collects:
                     gc.enable()
 
@@ -200,7 +199,3 @@ class Trial:
 
 def _times(leaves: Args, scale: float) -> list[Any]:
     return [None if x is None else x * scale for x in leaves]
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -154,7 +154,7 @@ def at_floor(floor: Interpreter, call: FunctionCall, inputs: Args) -> CallResult
 
 
 def _on_their_own(outputs: Args, inputs: Args) -> list[Any]:
-    """Autograd forbids writes to a view that a Function returns, and batching rules make many."""
+    """Detach outputs that have a graph or view a non-input: autograd forbids writing those."""
     given = {id(x) for x in inputs if isinstance(x, Tensor)}
     bases = given | {id(base_of(x)) for x in inputs if isinstance(x, Tensor)}
 
@@ -210,7 +210,7 @@ def at_level(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult
 
 
 def modes_below(layer: Interpreter) -> tuple[bool, bool]:
-    """The layer switched its own AD mode on, but not for the layers below."""
+    """Return the AD modes for the layers below: on only if on both now and outside this layer."""
     reverse, forward = layer.outer_grad_modes
     return reverse and torch.is_grad_enabled(), forward and private.is_fwd_grad_enabled()
 
@@ -261,10 +261,9 @@ def _pull_back(token: Token | None, rules: Rules, tensors: Args, cotangents: Arg
     layer = top()
     if layer is None or token is None or layer.token is not token:
         return in_place()
-    meta = layer.meta
-    if not isinstance(meta, GradInterpreterMeta) or autograd_state(token).has_duals:
+    if not layer.traits.reverse_mode or autograd_state(token).has_duals:
         return run_on(layer, in_place)
-    if meta.records and torch.is_grad_enabled():
+    if layer.records and torch.is_grad_enabled():
         return run_on(layer, in_place)
 
     unwrap = functools.partial(value_in, token)
@@ -281,6 +280,7 @@ def _pull_back(token: Token | None, rules: Rules, tensors: Args, cotangents: Arg
         if not private.TorchMessage.NOT_RECORDED.is_in(error):
             raise
         # It runs autograd on its saved tensors, which require grad only at this level.
+        meta = cast(GradInterpreterMeta, layer.meta)
         return run_on(layer.with_meta(replace(meta, records=True)).on(layer.below), in_place)
     with private.no_torch_function():
         return [g if g is None else track(unwrap(g), token) for g in grads]

@@ -17,7 +17,6 @@ from layerstack.functions.protocol import FunctionCall, process_call
 
 T = TypeVar("T")
 # The ops by which Python gets a number out of a tensor.
-NUMBER_READS = ("item", "_local_scalar_dense")
 _PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 

@@ -54,7 +54,7 @@ def attempt(
     written = watch_writes(operands)
     try:
         result = run_on(watching, fn)
-        settle_loans(watching)  # Its ties end with this copy of the layer.
+        settle_loans(watching)  # Now, since only `watching` knows what it has lent.
         return result
     except Unwind as signal:
         if signal.target is not token:

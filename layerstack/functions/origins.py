@@ -140,7 +140,7 @@ def _ignored_cotangents(backward: Any) -> frozenset[int]:
 
 @functools.lru_cache(maxsize=256)
 def _unused_parameters(code: CodeType) -> frozenset[int]:
-    """Count from the parameter after the ctx."""
+    """Return the positions of the parameters that `code` never reads. 0 is the one after ctx."""
     steps = (step for step in dis.get_instructions(code) if "LOAD" in step.opname)
     used = {*code.co_cellvars, *leaves_in(str, [step.argval for step in steps])}
     names = code.co_varnames[1 : code.co_argcount]

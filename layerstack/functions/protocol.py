@@ -167,7 +167,7 @@ def seeing_values(token: Token) -> Callable[[Callable[[], T]], T]:
     """Return a way to run code in which a layer that is not seated has plain values."""
 
     def run(fn: Callable[[], T]) -> T:
-        # With no layer left to confuse, its wrappers fall away by themselves.
+        # An empty stack needs no extra layer: a wrapper whose layer has left acts as its value.
         return unwrapping(lambda x: value_in(token, x), fn) if top() else fn()
 
     return run
@@ -258,7 +258,7 @@ def raised(
 
     outputs, kept = wrapped(above.outputs, below.outputs), wrapped(above.kept, below.kept)
     for output, index in above.dirty.items():
-        if output not in below.dirty:  # The layer kept the write from those below.
+        if output not in below.dirty:  # The write never reached the layers below.
             inputs[index].copy_(outputs[output])
         outputs[output] = inputs[index]
     return CallResult(**{**vars(above), "outputs": outputs, "kept": kept})

@@ -25,7 +25,7 @@ from layerstack.core.ops import Args, Op, is_differentiable, map_tensors, tensor
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.errors import UnsupportedError
 from layerstack.functions.intermediates import Intermediates
-from layerstack.functions.observing import NUMBER_READS, Observer
+from layerstack.functions.observing import Observer
 from layerstack.functions.opaque import Rule
 from layerstack.functions.protocol import CallResult
 
@@ -55,7 +55,7 @@ class Dependents(Observer):
     def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
         results, given = run(operands), list(tensors_in(operands))
         depends = any(x in self for x in given)
-        self._was_read |= depends and op is not None and op.name in NUMBER_READS
+        self._was_read |= depends and op is not None and op.reads_number
         if depends or self._was_read or (op is not None and op.name in _BLANKS):
             made = [y for y in _tensors_of(results) if not any(y is x for x in given)]
             written = op.written(*operands) if op is not None and op.writes else []
@@ -88,7 +88,7 @@ class Dependents(Observer):
 
 
 def _forms(tensor: Tensor) -> Iterator[Tensor]:
-    """Yield a tensor, and each value that it will act as if its layers leave before `backward`."""
+    """Yield a tensor and the values inside it, since `backward` may run after its layers end."""
     yield tensor
     while isinstance(tensor, Wrapper) and tensor.outlives_layer:
         yield (tensor := tensor.value)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
-from layerstack.core.stack import with_grad_modes
+from layerstack.core.stack import grad_modes, with_grad_modes
 from layerstack.graphs.graph import SYMBOLIC, is_tensor, meta_of, outputs_of
 
 
@@ -36,7 +35,7 @@ class Evaluation:
 
     def advance(self, graph: Graph) -> None:
         """Run the nodes that have not run yet."""
-        values, modes = self.values, (torch.is_grad_enabled(), private.is_fwd_grad_enabled())
+        values, modes = self.values, grad_modes()
         with private.exclude_keys(keys.AUTOCAST):  # Its casts are in the graph.
             for node in graph.nodes:
                 if node in values:

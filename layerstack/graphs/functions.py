@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from layerstack import private
+from layerstack.core.frames import is_known_module
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
 from layerstack.core.shape_dtype import ShapeDtype
@@ -118,10 +119,9 @@ class _ForwardRun:
     def _note_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
             module = function.__module__ or type(function.__self__).__module__
-            package = module.partition(".")[0]
-            if package not in ("torch", "layerstack") and package not in sys.stdlib_module_names:
+            if not is_known_module(module):
                 self.foreign = True
-                self._recorder.facts.calls_extension |= package != "numpy"
+                self._recorder.facts.calls_extension |= module.partition(".")[0] != "numpy"
 
     def replace_by_call(self, call: FunctionCall, inputs: Args, outcome: CallResult) -> None:
         recorder, graph, line = self._recorder, self._recorder.graph, user_line()

@@ -32,6 +32,7 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, op_of
+from layerstack.core.shape_dtype import extent
 from layerstack.errors import SourceLine
 
 SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -71,8 +72,7 @@ class TensorMeta(NamedTuple):
 
     def example(self) -> Tensor:
         """Make a tensor of this geometry, filled with zeros."""
-        reach = sum((n - 1) * s for n, s in zip(self.shape, self.stride, strict=True)) + 1
-        size = self.offset + (reach if self.numel else 0)
+        size = self.offset + extent(self.shape, self.stride)
         memory = torch.zeros(size, dtype=self.dtype, device=self.device)
         return memory.as_strided(self.shape, self.stride, self.offset)
 
@@ -141,12 +141,7 @@ def written_by(node: Node) -> list[Node]:
     op = op_in(node)
     if op is None:
         return list(node.all_input_nodes) if node.meta.get("writes") else []
-    if not op.writes:
-        return []
-    named = operands(node)
-    if op.updates_statistics and not named.get("training", True):
-        return []
-    return list(leaves_in(Node, [named[name] for name in op.writes]))
+    return op.written(node.args, node.kwargs, Node) if op.writes else []
 
 
 def has_effect(node: Node) -> bool:

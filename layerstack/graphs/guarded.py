@@ -17,6 +17,7 @@ from torch import Generator, Tensor
 from torch.fx import Node
 
 from layerstack import private
+from layerstack.core.generators import device_of_draw
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
@@ -179,9 +180,8 @@ class GuardedRecorder(Recorder):
             return list(self.streams)
         if not op.draws(args, kwargs):
             return []
-        named = op.bind(args, kwargs)
-        device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
-        stream = self.streams.of(named.get("generator"), torch.device(device))
+        generator = op.bind(args, kwargs).get("generator")
+        stream = self.streams.of(generator, device_of_draw(op, args, kwargs))
         if stream is None:
             raise Untraceable("it draws from a generator that it may have made itself")
         return [stream]

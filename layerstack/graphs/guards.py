@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.generators import saved_state
 from layerstack.core.stack import with_grad_modes
 
 
@@ -37,7 +38,7 @@ class Undo:
     """Puts tensors and generators back as they were when they were given to it."""
 
     def __init__(self, tensors: Iterable[Tensor], generators: Iterable[torch.Generator]) -> None:
-        self._states = [(generator, generator.get_state()) for generator in generators]
+        self._rewinds = [saved_state(generator) for generator in generators]
         self._copies: list[tuple[Tensor, Tensor]] = []
         for tensor in tensors:
             self.save(tensor)
@@ -47,8 +48,8 @@ class Undo:
         self._copies.append((tensor, with_grad_modes(not tensor.is_leaf, False, tensor.clone)))
 
     def __call__(self) -> None:
-        for generator, state in self._states:
-            generator.set_state(state)
+        for rewind in self._rewinds:
+            rewind()
         for tensor, copy in reversed(self._copies):
             overwrite(tensor, copy)
 

@@ -62,7 +62,7 @@ class Recorder:
             self.bind_python_value(node, result)
 
     def bind_python_value(self, node: Node, value: Any) -> None:
-        """On fake tensors such a value is symbolic, or follows from their shapes."""
+        """Note a symbolic result. A plain number needs no note, as the fakes' shapes fix it."""
         if isinstance(value, SYMBOLIC):
             node.meta["number"] = value
 

@@ -22,7 +22,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import user_front
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.stack import with_grad_modes
+from layerstack.core.stack import grad_modes, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.functions.nodes import Node
 from layerstack.functions.protocol import process_call
@@ -61,7 +61,7 @@ def function_attribute(cls: Any, name: str) -> Any:
 
 def _new_shell() -> Any:
     ctx = _ShellContext()
-    _starting.shell = ctx, (torch.is_grad_enabled(), private.is_fwd_grad_enabled())
+    _starting.shell = ctx, grad_modes()
     return ctx
 
 

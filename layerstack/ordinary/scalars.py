@@ -30,7 +30,6 @@ from layerstack.ordinary.autograd.levels import value_of
 from layerstack.ordinary.moving_numbers import constant, unrecorded
 
 aten = torch.ops.aten
-_READS = (aten.item.default, aten._local_scalar_dense.default)
 
 
 def _full(place: int, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,9 +120,9 @@ class _Cases:
 
     def _attempt(self, answers: dict[int, Any], lanes: Tensor | None) -> Any:
         def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-            if op.overload in _READS and id(args[0]) in answers:
+            if op.reads_number and id(args[0]) in answers:
                 return answers[id(args[0])]
-            if op.overload in _READS and id(args[0]) in self._numbers:
+            if op.reads_number and id(args[0]) in self._numbers:
                 raise Unwind(args[0])
             if (op.is_random and not self._may_draw) or "running_mean" in op.parameters:
                 raise Unwind(self)

@@ -27,15 +27,8 @@ Lowering = Callable[[Graph, bool], None]
 
 def in_plain_state(fn: Callable[[], Any]) -> Any:
     """Call `fn` with the caller's modes off, since they are not meant for the passes' tensors."""
-    modes = [private.mode_at(i) for i in range(private.mode_count())]
-    try:
-        while private.mode_count():
-            private.pop_mode(None)
-        with private.inference_mode(False), private.exclude_keys(keys.AUTOCAST):
-            return with_grad_modes(False, True, fn)
-    finally:
-        for mode in modes[private.mode_count() :]:
-            private.push_mode(mode)
+    with private.inference_mode(False), private.exclude_keys(keys.AUTOCAST):
+        return private.with_no_modes(lambda: with_grad_modes(False, True, fn))
 
 
 class Compiled:

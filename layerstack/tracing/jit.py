@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from typing_extensions import ParamSpec
 
 from layerstack import passes, private
+from layerstack.core.frames import user_frames
 from layerstack.core.interpreter import install
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.spelling import describe
@@ -21,7 +22,6 @@ from layerstack.errors import (
     RetraceWarning,
     SourceLine,
     UnsupportedError,
-    is_users,
     warn,
 )
 from layerstack.graphs import cache_keys
@@ -208,7 +208,7 @@ class Jitted(Generic[P, R]):
                 result = self._fn(*args, **kwargs)
             except Exception as again:
                 if type(again) is not type(error) or self._backend == "inductor":
-                    error, line = again, _line_in(again.__traceback__) or line
+                    error, line = again, _line_in(again) or line
             else:
                 self._drop(entry, error, line)
                 return result
@@ -234,15 +234,11 @@ class _Method:
         return self.__wrapped__(*args, **kwargs)
 
 
-def _line_in(traceback: types.TracebackType | None) -> SourceLine | None:
-    """Return the innermost line of the user's in a traceback."""
-    line = None
-    while traceback is not None:
-        code = traceback.tb_frame.f_code
-        if is_users(code.co_filename):
-            line = SourceLine(code.co_filename, traceback.tb_lineno, code.co_name)
-        traceback = traceback.tb_next
-    return line
+def _line_in(error: Exception) -> SourceLine | None:
+    """Return the innermost line of the user's that an error has passed."""
+    for frame, line in user_frames(error)[-1:]:
+        return SourceLine(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return None
 
 
 def _is_inside_transform() -> bool:

@@ -51,7 +51,7 @@ class Trace:
     # The positions of the inputs that it writes, and the generators that it draws from.
     writes: list[int]
     generators: list[Generator]
-    # How many of each come before the last guard, and so may have to be undone.
+    # How many `writes` and `generators` precede the last guard, and are undone if one fails.
     undone: tuple[int, int]
 
     def result(self, outputs: Sequence[Tensor]) -> Any:

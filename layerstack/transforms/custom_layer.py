@@ -265,7 +265,7 @@ class Definition:
 @functools.cache
 def _reads_no_payload(op: Op) -> bool:
     """Whether the op takes only a shape from its tensors, or gives only Python values."""
-    if op.is_builtin and (op.name.startswith("new_") or op.name.endswith("_like")):
+    if op.takes_only_shape:
         return True
     results = private.schema_of(op.overload).returns
     return not op.writes and not any("Tensor" in str(result.type) for result in results)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -31,7 +31,6 @@ from layerstack.private import (
     push_saved_tensors_hooks,
     saved_tensors_hooks,
 )
-from layerstack.rules.batched import Batched
 
 T = TypeVar("T")
 # What is stored in place of a tensor: a way to get it back.
@@ -116,10 +115,11 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
     if not isinstance(tensor, Wrapper):
         return functools.partial(unpack, pack(tensor))
     with private.no_torch_function():
-        rewrap = rewrapper(tensor)
+        rewrap = tensor.rewrapper()
         plain, rewrap_lanes = without_lanes(tensor.value)
         is_differentiated = plain.requires_grad or floor_has_tangents(plain)
-        if isinstance(plain, Wrapper) or is_differentiated or _is_traced():
+        is_followed = any(layer.traits.follows_ops for layer in current_stack())
+        if isinstance(plain, Wrapper) or is_differentiated or is_followed:
             return keep(tensor)
     packed = on_floor(lambda: pack(plain))
 
@@ -131,24 +131,10 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
     return restore
 
 
-def _is_traced() -> bool:
-    return any(layer.traits.follows_ops for layer in current_stack())
-
-
-def rewrapper(wrapper: Wrapper) -> Callable[[Tensor], Tensor]:
-    """Return `wrapper.like`, without keeping the wrapper's value alive."""
-    blank: Any = wrapper.shallow_copy()
-    blank.value = None
-    if hasattr(blank, "lanes"):
-        blank.lanes = Batched(blank.value, blank.lanes.dim)
-    like: Callable[[Tensor], Tensor] = blank.like
-    return like
-
-
 def without_lanes(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Take the outer vmaps' wrappers off a tensor, and return how to put them on again."""
     if not isinstance(tensor, BatchedTensor):
         return tensor, lambda value: value
-    rewrap = rewrapper(tensor)
+    rewrap = tensor.rewrapper()
     plain, rewrap_inner = without_lanes(tensor.value)
     return plain, lambda value: rewrap(rewrap_inner(value))

@@ -18,7 +18,7 @@ from layerstack.core.interpreter import Interpreter, OpHandler, Token
 from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.reshaping import reshape_in_place
-from layerstack.core.stack import with_grad_modes
+from layerstack.core.stack import grad_modes, with_grad_modes
 from layerstack.core.wrapper import Wrapper, innermost, mirror, wrap_views
 from layerstack.errors import CapturedWriteError
 from layerstack.interpreters.autodiff.replayed_views import check_write, note_views
@@ -94,7 +94,7 @@ def lift(token: Token, tensor: Tensor) -> TrackedTensor:
         wrapper = track(tensor, token, captured=id(tensor) not in state.arguments)
         state.wrappers[id(tensor)] = wrapper
     is_unmarked = state.marks_outside and tensor.requires_grad and not wrapper.requires_grad
-    if is_unmarked and not _is_tracked(tensor):
+    if is_unmarked and not isinstance(nearest_tracked(tensor), TrackedTensor):
         wrapper.requires_grad = True
     return wrapper
 
@@ -104,10 +104,11 @@ def as_lifted(token: Token, leaf: Any) -> Any:
     return autograd_state(token).wrappers.get(id(leaf), leaf)
 
 
-def _is_tracked(tensor: Tensor) -> bool:
+def nearest_tracked(tensor: Tensor) -> Tensor:
+    """Strip wrappers down to one that has a graph, or else to the plain tensor."""
     while isinstance(tensor, Wrapper) and not isinstance(tensor, TrackedTensor):
         tensor = tensor.value
-    return isinstance(tensor, TrackedTensor)
+    return tensor
 
 
 def untrack(token: Token, tensor: Tensor) -> Tensor:
@@ -194,7 +195,7 @@ def _reshape(layer: Interpreter, op: Op, args: Args, values: Args, kwargs: Kwarg
 
 def _under_current_modes(back: OpHandler, called: Op) -> OpHandler:
     """A custom op's autograd kernel switches AD off on its way down; lower levels still need it."""
-    modes = torch.is_grad_enabled(), private.is_fwd_grad_enabled()
+    modes = grad_modes()
 
     def handler(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op is not called:

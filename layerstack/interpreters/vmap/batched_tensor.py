@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -19,6 +20,10 @@ class BatchedTensor(Wrapper):
 
     def like(self, value: Tensor) -> BatchedTensor:
         return batch(Batched(value, self.lanes.dim), self.token)
+
+    def rewrapper(self) -> Callable[[Tensor], Tensor]:
+        dim, token = self.lanes.dim, self.token
+        return lambda value: batch(Batched(value, dim), token)
 
     def describe(self) -> str:
         return f"vmap[dim={self.lanes.dim}]"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +10,14 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.generators import default_generator, default_generators
+from layerstack.core.generators import (
+    default_generator,
+    default_generators,
+    device_of_draw,
+    saved_state,
+)
 from layerstack.core.interpreter import RandomnessType
-from layerstack.core.ops import Args, Kwargs, Op, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.core.wrapper import memory_of
 from layerstack.errors import DivergenceError, RandomnessError, UnsupportedError
 from layerstack.interpreters.vmap.divergence import Unwind
@@ -29,24 +33,22 @@ class Draws:
     def __init__(self, rewinds: Rewinds) -> None:
         self._rewinds = rewinds
         # Generators are rewound now, since `fork_rng` may save their state before the first draw.
-        self._resumes = {key: _saved_state(source) for key, (source, _) in rewinds.items()}
+        self._resumes = {key: saved_state(source) for key, (source, _) in rewinds.items()}
         for _, rewind in rewinds.values():
             rewind()
         self._starts: dict[object, Callable[[], Any]] = {
-            private.generator_id(g): _saved_state(g) for g in default_generators()
+            private.generator_id(g): saved_state(g) for g in default_generators()
         }
 
     def note(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        named = op.bind(args, kwargs)
-        device = named.get("device") or next((t.device for t in tensors_in(args)), "cpu")
-        device = _with_index(device)
+        named, device = op.bind(args, kwargs), device_of_draw(op, args, kwargs)
         if device.type == "meta":
             return
         source = named.get("generator") or default_generator(device) or device
         key = source if isinstance(source, torch.device) else private.generator_id(source)
         self._resumes.pop(key, None)
         if key not in self._rewinds:
-            self._rewinds[key] = source, self._starts.get(key) or _saved_state(source)
+            self._rewinds[key] = source, self._starts.get(key) or saved_state(source)
 
     def finish(self) -> None:
         """Undo the rewinding of each generator that this run has not drawn from."""
@@ -151,21 +153,3 @@ class Rerun:
             "Return the new value instead of writing it, and draw random numbers outside, or "
             "keep the choice in tensors (torch.where, layerstack.cond).",
         )
-
-
-def _with_index(name: torch.device | str) -> torch.device:
-    """Spell a device in one way, since "cuda" and "cuda:0" share a generator."""
-    device = torch.device(name)
-    if device.type in ("cpu", "meta"):
-        return torch.device(device.type)
-    if device.index is None:
-        return torch.device(device.type, torch.accelerator.current_device_index())
-    return device
-
-
-def _saved_state(source: torch.Generator | torch.device) -> Callable[[], Any]:
-    """Return how to put back a generator, or that of a device whose back end hides it."""
-    if isinstance(source, torch.device):
-        module = torch.get_device_module(source)
-        return functools.partial(module.set_rng_state, module.get_rng_state(source), source)
-    return functools.partial(source.set_state, source.get_state())

@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch
 
 from layerstack import private
-from layerstack.core.generators import default_generator
+from layerstack.core.generators import default_generator, saved_state
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.stack import on_floor
 from layerstack.errors import UnsupportedError
@@ -30,12 +30,12 @@ class Shard:
 
     def __init__(self, ranks: Ranks, size: int, randomness: RandomnessType) -> None:
         self.ranks, self.randomness = ranks, randomness
-        self._saved: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
+        self._saved: dict[int, Callable[[], object]] = {}
         self._is_running = False
         seed = 0 if randomness is RandomnessType.ERROR else _draw_seed(torch.default_generator)
         table = ranks.exchange(f'a vmap with randomness="{randomness.value}"', (size, seed))
         sizes = [size for size, _ in table]
-        self.start, self.total, self._seed = sum(sizes[: ranks.rank]), sum(sizes), table[0][1]
+        self.start, self._seed = sum(sizes[: ranks.rank]), table[0][1]
 
     def seeded(self, devices: Iterable[torch.device], fn: Callable[[], T]) -> T:
         """Run `fn` with these devices' generators reseeded. See NOTE [Randomness across ranks]."""
@@ -65,15 +65,15 @@ class Shard:
 
     def _reseed(self, generator: torch.Generator, seed: int, stream: str) -> None:
         if private.generator_id(generator) not in self._saved:
-            self._saved[private.generator_id(generator)] = generator, on_floor(generator.get_state)
+            self._saved[private.generator_id(generator)] = on_floor(lambda: saved_state(generator))
             rank = self.ranks.rank if self.randomness is RandomnessType.DIFFERENT else 0
             base = hashlib.blake2b(f"{seed} {stream}".encode(), digest_size=7).digest()
             # Adding the rank keeps the seeds apart in the 32 bits that the CPU's generator reads.
             generator.manual_seed(int.from_bytes(base, "little") + rank)
 
     def _restore(self) -> None:
-        for generator, state in self._saved.values():
-            generator.set_state(state)
+        for rewind in self._saved.values():
+            rewind()
 
 
 def _draw_seed(generator: torch.Generator) -> int:

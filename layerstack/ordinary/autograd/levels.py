@@ -15,7 +15,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.stack import run_on, top
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, nearest_tracked
 from layerstack.interpreters.vmap.state import meta_of, vmap_state
 from layerstack.rules.batched import Batched
 
@@ -89,7 +89,7 @@ def with_lanes_at(layer: Interpreter, tensor: Tensor, dim: int) -> Tensor:
 def leaves_under(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
     """Yield the leaves that a backward pass from `outputs` would accumulate into."""
     with private.no_torch_function():
-        carriers = [_carrier(output) for output in outputs]
+        carriers = [nearest_tracked(output) for output in outputs]
         pending = [t.grad_fn for t in carriers]
     yield from (t for t, node in zip(carriers, pending, strict=True) if node is None)
     seen = set(pending)
@@ -101,9 +101,3 @@ def leaves_under(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
             if child not in seen:
                 seen.add(child)
                 pending.append(child)
-
-
-def _carrier(tensor: Tensor) -> Tensor:
-    while isinstance(tensor, Wrapper) and not isinstance(tensor, TrackedTensor):
-        tensor = tensor.value
-    return tensor

@@ -1,0 +1,35 @@
+"""Watching Python code run, and telling the user's frames from those of libraries."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+from layerstack.errors import is_users
+
+T = TypeVar("T")
+
+
+def with_tracer(tracer: Callable[[FrameType, str, Any], Any], fn: Callable[[], T]) -> T:
+    """Run `fn` with `tracer` in the place of any debugger, as for `sys.settrace`."""
+    debugger = sys.gettrace()
+    try:
+        sys.settrace(tracer)
+        return fn()
+    finally:
+        sys.settrace(debugger)
+
+
+def is_known_module(name: str) -> bool:
+    """Whether a module belongs to torch, to layerstack or to Python itself."""
+    package = name.partition(".")[0]
+    return package in ("torch", "layerstack") or package in sys.stdlib_module_names
+
+
+def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """List the user's frames that an error has passed, each with its line, outermost first."""
+    passed = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in passed if is_users(frame.f_code.co_filename)]
