@@ -2,9 +2,12 @@
 
 import itertools
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch removed it")
 
 
 def rand(*shape):

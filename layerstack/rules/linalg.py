@@ -72,7 +72,7 @@ register(on_matrices(0), aten.linalg_lu, aten.linalg_qr)
 register(on_matrices(1), aten._linalg_eigh)
 register(on_matrices(0, 2), aten._linalg_svd)
 register(on_matrices(0, 1, 2), aten.lu_unpack)
-register(on_matrices(), *available("cholesky"))
+register(on_matrices(), *available("cholesky", "linalg_matrix_sqrth", "linalg_polar"))
 
 
 @batching_rule(aten._linalg_det, aten._linalg_slogdet)

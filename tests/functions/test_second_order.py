@@ -138,7 +138,8 @@ def scripted(g, x):
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    scripted = torch.jit.script(scripted)
+    if hasattr(torch.jit, "script"):  # Torch 2.16 has removed it.
+        scripted = torch.jit.script(scripted)
 
 OUTSIDE = SimpleNamespace(buffer=torch.zeros(3, dtype=torch.float64))
 

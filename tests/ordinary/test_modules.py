@@ -29,7 +29,7 @@ from tests.nestings import (
     vmap_jvp,
     vmap_vmap,
 )
-from tests.oracles import loop, rand
+from tests.oracles import loop, needs_torchscript, rand
 
 FEW = [vmap, vmap_vmap, vmap_grad, grad_vmap, vmap_jvp]
 
@@ -365,6 +365,7 @@ def test_padded_positions_of_an_encoder_hold_what_a_plain_call_gives(mode):
         assert_close(ls.vmap(encode)(xs, masks), want)
 
 
+@needs_torchscript
 def test_a_patched_module_can_still_be_scripted():
     encoder, x = small_encoder(), torch.randn(2, 3, 4)
     assert_close(ls.vmap(encoder)(x), torch.jit.script(encoder)(x))

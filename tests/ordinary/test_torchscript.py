@@ -7,9 +7,9 @@ from torch.testing import assert_close
 
 import layerstack as ls
 from tests import nestings
-from tests.oracles import rand
+from tests.oracles import needs_torchscript, rand
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = [needs_torchscript, pytest.mark.filterwarnings("ignore:.*torch.jit")]
 
 
 class Potential(nn.Module):

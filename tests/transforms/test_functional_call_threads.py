@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from layerstack import functional_call, grad, jit
+from tests.oracles import needs_torchscript
 
 _pause = threading.local()
 
@@ -276,6 +277,7 @@ def test_a_module_that_assigns_an_attribute_still_compiles_whole():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 @pytest.mark.parametrize("name", ["tied", "plain attribute"])
+@needs_torchscript
 def test_the_module_can_be_scripted_and_saved_afterwards(name):
     part, other = (nn.Sequential(OrderedDict(part=PARTS[name]())) for _ in range(2))
     x = torch.randn(2, 3)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import layerstack as ls
 from layerstack import grad, jacfwd, vmap
-from tests.oracles import loop, plain_grad, thread_state
+from tests.oracles import loop, needs_torchscript, plain_grad, thread_state
 
 SHARED = torch.zeros(3)
 
@@ -101,7 +101,10 @@ def catch_all(x):
     return x
 
 
-@pytest.mark.parametrize("make", [lambda: torch.jit.script(rectify), lambda: catch_all])
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(lambda: torch.jit.script(rectify), marks=needs_torchscript), lambda: catch_all],
+)
 def test_nothing_stops_a_split(make):
     xs = torch.tensor([[1.0, 2.0], [-1.0, -2.0]])
     assert_close(vmap(make(), divergence="split")(xs), loop(rectify, xs))
