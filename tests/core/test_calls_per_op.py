@@ -31,7 +31,7 @@ def calls_in_package(run):
         (ls.vmap, torch.sin, 13),
         (ls.grad, torch.sin, 45),
         (lambda f: ls.vmap(ls.grad(f)), torch.sin, 70),
-        (lambda f: lambda x: ls.jvp(f, (x,), (x,)), lambda x: x @ torch.eye(3), 170),
+        (lambda f: lambda x: ls.jvp(f, (x,), (x,)), lambda x: x @ torch.eye(3), 125),
         (ls.functionalize, torch.sin, 82),
     ],
     ids=["vmap", "grad", "vmap(grad)", "jvp", "functionalize"],
