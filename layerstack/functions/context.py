@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from torch.autograd.function import FunctionCtx
 from layerstack import private
 from layerstack.core.aliases import annotate
 from layerstack.core.ops import Args, is_differentiable, leaves_in
+from layerstack.core.scoped import with_value
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import base_of
@@ -64,9 +65,7 @@ def showing_as_differentiated(tensors: Args, fn: Callable[[], T]) -> T:
 
     It gets values without the wrapper that has the flag, and may skip a gradient if it hears False.
     """
-    context = copy_context()
-    context.run(_SHOWN.set, tensors)
-    return context.run(fn)
+    return with_value(_SHOWN, tensors, fn)
 
 
 def is_shown_as_differentiated(tensor: Tensor) -> bool:

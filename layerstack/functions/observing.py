@@ -16,7 +16,7 @@ from layerstack.core.stack import run_on, seat
 from layerstack.functions.protocol import FunctionCall, process_call
 
 T = TypeVar("T")
-# The ops by which Python gets a number out of a tensor.
+# The calls that start a backward pass.
 _PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 

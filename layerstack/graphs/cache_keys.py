@@ -103,11 +103,8 @@ def _describe(values: Any, parts: list[Any], tensors: list[Tensor], depth: int) 
             tensors.append(value)
             parts.append(Tensor)
         elif kind is dict and depth < 8:
-            parts += (
-                kind,
-                tuple(value),
-                tuple(map(type, value)),
-            )  # The type counts too, since 1 equals True.
+            # The type of each key counts too, since 1 equals True.
+            parts += (kind, tuple(value), tuple(map(type, value)))
             _describe(value.values(), parts, tensors, depth + 1)
         elif (kind is tuple or kind is list) and depth < 8:
             parts += (kind, len(value))

@@ -5,7 +5,7 @@ See NOTE [Orders] for the table that this reads.
 
 from __future__ import annotations
 
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
+from layerstack.core.scoped import with_value
 from layerstack.core.wrapper import Wrapper, innermost, is_recorded
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.recording import Recording
@@ -73,9 +74,9 @@ def floor_records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
 
 def decompose(layer: Interpreter, entry: Derivation, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """From inside a handler, compute an op by its decomposition."""
-    context = copy_context()
-    context.run(_RUNNING.set, (*_RUNNING.get(), (layer.token, op)))
-    result = context.run(under, layer, call, entry, op, args, kwargs)
+    result = with_value(
+        _RUNNING, (*_RUNNING.get(), (layer.token, op)), under, layer, call, entry, op, args, kwargs
+    )
     if not isinstance(result, Pullback):
         return result
     grads = under(layer, _gradients, result)

@@ -12,7 +12,7 @@ pass runs through a Jvp layer's own graph, tangents follow it, as they do in pla
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
+from layerstack.core.scoped import with_value
 from layerstack.core.wrapper import Wrapper
 
 T = TypeVar("T")
@@ -32,9 +33,7 @@ def keeps_tangents() -> bool:
 
 
 def with_grad_mode_ignored(ignored: bool, fn: Callable[[], T]) -> T:
-    context = copy_context()
-    context.run(_IGNORED.set, ignored)
-    return context.run(fn)
+    return with_value(_IGNORED, ignored, fn)
 
 
 def with_outer_grad_mode(layer: Interpreter, fn: Callable[..., T], /, *args: Any) -> T:

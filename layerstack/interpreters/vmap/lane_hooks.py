@@ -10,7 +10,7 @@ be dropped.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Token
+from layerstack.core.scoped import with_value
 from layerstack.core.wrapper import Wrapper
 
 T = TypeVar("T")
@@ -53,9 +54,7 @@ def has_hook_on_sum(vmap: Token, leaf: Tensor) -> bool:
 
 
 def with_chosen_lane(vmap: Token, index: Lane, fn: Callable[[], T]) -> T:
-    context = copy_context()
-    context.run(_CHOSEN.set, (*_CHOSEN.get(), (vmap, index)))
-    return context.run(fn)
+    return with_value(_CHOSEN, (*_CHOSEN.get(), (vmap, index)), fn)
 
 
 def chosen_lane(vmap: Token) -> Lane | None:
