@@ -6,7 +6,7 @@ A trace is a `torch.fx.Graph` whose nodes must run in order, since some write or
 - Placeholders are the tensor arguments, then the captured tensors. The output is a flat tuple.
 - A `get_attr` node is a constant, held in `meta["constant"]`. Nothing writes it.
 - A call's target is a primitive `OpOverload`, `operator.getitem` on one with several results, or a
-  Python function, which counts as an effect unless `meta["has_effect"]` is false.
+  Python function, which counts as an effect. `meta["has_effect"]`, if it is set, decides that.
 - Each node that is a strided tensor has a `TensorMeta` in `meta["tensor"]`. Later `view` calls rely
   on its strides, so a pass keeps them (`passes.rewriting.Sweep.replace` sees to that).
 - Sizes, in a `TensorMeta` or among a call's arguments, may be torch's symbolic numbers. Their
@@ -146,10 +146,11 @@ def written_by(node: Node) -> list[Node]:
 
 def has_effect(node: Node) -> bool:
     """Whether a call does anything but return results and write its operands."""
+    if "has_effect" in node.meta:
+        return bool(node.meta["has_effect"])
     op = op_in(node)
     if op is None:
-        is_call = node.op == "call_function" and node.target is not operator.getitem
-        return bool(node.meta.get("has_effect", is_call))
+        return node.op == "call_function" and node.target is not operator.getitem
     if op.is_random:
         return op.draws(node.args, node.kwargs)
     return not op.is_builtin or not (op.returns or op.writes)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch.fx import Graph
 
 from layerstack.passes.algebra import simplify_algebra
+from layerstack.passes.checks import add_checks, drop_needless_checks
 from layerstack.passes.common import merge_common_calls
 from layerstack.passes.constants import fold_constants
 from layerstack.passes.dead_code import remove_dead_code, remove_unused_numbers
@@ -37,10 +38,12 @@ def simplify(graph: Graph, differentiable: bool) -> None:
     results = Results(graph)
     if not differentiable:
         forget_autograd(graph)
+    add_checks(graph)
     remove_dead_code(graph)
     for run_pass in PIPELINE:
         run_pass(graph)
         remove_dead_code(graph)
+    drop_needless_checks(graph)
     results.restore()
 
 
