@@ -28,10 +28,10 @@ from layerstack.exporting.loading import load
 from layerstack.exporting.program import program_of, record
 from layerstack.exporting.repeats import run_until_steady
 from layerstack.exporting.small_sizes import least_sizes
+from layerstack.exporting.state import State
 from layerstack.inspecting import tree_specs
 from layerstack.inspecting.metadata import Metadata
 from layerstack.ordinary.patches import own_constructs
-from layerstack.tracing.surroundings import Surroundings
 
 
 def export(
@@ -85,11 +85,11 @@ def _program(call: ExportedCall, shapes: Any) -> tuple[EagerRun, Metadata, Any, 
     eager, op_count = run_until_steady(call)
     saved = Metadata(call.forms, eager.form, [call.paths[i] for i in eager.written])
     saved = saved._replace(needs_contiguous=depends_on_layout(call, eager))
-    slots = Surroundings([call.fn]).slots
+    places = State(call.fn).places
 
     def store_real_tensors() -> str | None:
         """If the function has assigned a tensor, run it so that it assigns the example's."""
-        changed = [s.name for s in slots if isinstance(s.read(), torch.Tensor) and s.changed()]
+        changed = [p.name for p in places if isinstance(p.read(), torch.Tensor) and p.changed()]
         if changed:
             run_eagerly(call, call.copies(), UndoMode()).draws.take_back()
         return next(iter(changed), None)

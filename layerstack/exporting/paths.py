@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import sysconfig
 from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from layerstack.core.frames import with_tracer
-from layerstack.tracing.surroundings import is_own_code
+from layerstack.errors import LIBRARY_FOLDERS
 
 T = TypeVar("T")
+_INSTALLED = (*LIBRARY_FOLDERS, *(sysconfig.get_path(p) + os.sep for p in ("stdlib", "purelib")))
+
+
+def is_own_file(file: str) -> bool:
+    """Whether a source file is the user's own, and belongs to no installed library."""
+    return not file.startswith(_INSTALLED) and "site-packages" not in file
 
 
 class Path:
@@ -25,7 +33,7 @@ class Path:
         return with_tracer(self._enter, fn)
 
     def _enter(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if not is_own_code(frame.f_code) or "site-packages" in frame.f_code.co_filename:
+        if not is_own_file(frame.f_code.co_filename):
             return None
         frame.f_trace_opcodes, last = True, -1
 

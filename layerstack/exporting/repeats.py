@@ -14,7 +14,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +26,10 @@ from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.errors import SourceLine, TransformError, user_line
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
-from layerstack.graphs.cache_keys import SCALARS
+from layerstack.exporting.probes import first_read
+from layerstack.exporting.state import SCALARS, State
 from layerstack.graphs.tensors import is_plain
 from layerstack.interpreters.ties import have_same_values
-from layerstack.tracing.surroundings import Surroundings
 
 MAX_RUNS = 4
 _NUMBERS: Any = (bool, int, float, complex)
@@ -71,13 +71,14 @@ class Repeated(NamedTuple):
 
 def run_until_steady(call: ExportedCall) -> Repeated:
     """Run the function on the example, and raise unless its calls are alike."""
-    start = Surroundings([call.fn])
-    log = first = _Log(start.generators)
+    start = State(call.fn)
+    generators = start.objects(Generator)
+    log = first = _Log(generators)
     try:
         # The first run's draws are rewound last, so that a repeated `manual_seed` shows as a jump.
         outcome = run_eagerly(call, call.copies(), first)
         for _ in range(MAX_RUNS - 1):
-            around, previous, log = Surroundings([call.fn]), log, _Log(start.generators)
+            around, previous, log = State(call.fn), log, _Log(generators)
             python_draws, entropy = _watch_python_draws(around), _Entropy()
             run = functools.partial(run_eagerly, call, call.copies(), log)
             try:
@@ -85,7 +86,8 @@ def run_until_steady(call: ExportedCall) -> Repeated:
             finally:
                 log.draws.take_back()
             problem = _change(previous, log) or _carried(around, log) or python_draws()
-            problem = problem or entropy.problem or _jump(log) or _accumulated(call, log, latest)
+            problem = problem or _stepped(call, around) or entropy.problem or _jump(log)
+            problem = problem or _accumulated(call, log, latest)
             if problem is None:
                 return Repeated(outcome if first.draws.can_repeat else latest, len(log.steps))
     finally:
@@ -126,31 +128,45 @@ def _is_same(old: Tensor, new: Tensor, before: _Log) -> bool:
     return old.is_meta or have_same_values(old, new)
 
 
-def _carried(around: Surroundings, log: _Log) -> _Problem | None:
-    """Look for a tensor that the call both read and replaced, and for a number that it stepped."""
+def _carried(around: State, log: _Log) -> _Problem | None:
+    """Look for a tensor that the call both read and replaced."""
     read = {private.storage_id(x): step.line for step in log.steps for x in step.outside}
-    for slot in around.slots:
-        is_tensor = isinstance(slot.value, Tensor) and is_plain(slot.value)
-        if is_tensor and slot.changed() and private.storage_id(slot.value) in read:
-            cause = f"It reads `{slot.name}`, and assigns another tensor to it for the next call."
-            return cause, _AS_A_TENSOR, read[private.storage_id(slot.value)]
-    around.slots[:] = [s for s in around.slots if isinstance(s.value, SCALARS) and s.sized is None]
-    name = around.changed_state()
+    for place in around.places:
+        is_tensor = isinstance(place.value, Tensor) and is_plain(place.value)
+        if is_tensor and place.changed() and private.storage_id(place.value) in read:
+            cause = f"It reads `{place.name}`, and assigns another tensor to it for the next call."
+            return cause, _AS_A_TENSOR, read[private.storage_id(place.value)]
+    return None
+
+
+def _stepped(call: ExportedCall, around: State) -> _Problem | None:
+    """Look for a Python value that the call changed, and that the next one reads."""
+    changed = [p for p in around.places if isinstance(p.value, SCALARS) and p.changed()]
+    # Python can test these with `is`, which no probe would notice.
+    name = next((p.name for p in changed if isinstance(p.value, bool | None)), None)
+    places = [p for p in changed if isinstance(p.read(), SCALARS)]
+    places += (p for p in around.places if around.has_grown(p.value) and not p.changed())
+    if name is None and places:
+        mode = UndoMode(around.objects(Generator))
+        try:
+            name = first_read(call.fn, places, lambda: run_eagerly(call, call.copies(), mode))
+        finally:
+            mode.draws.take_back()
     return None if name is None else (f"It changes `{name}`, and reads it.", _AS_A_TENSOR, None)
 
 
-def _watch_python_draws(around: Surroundings) -> Callable[[], _Problem | None]:
+def _watch_python_draws(around: State) -> Callable[[], _Problem | None]:
     numpy = sys.modules.get("numpy.random")
     kinds = (random.Random, *((numpy.RandomState, numpy.Generator) if numpy else ()))
     reads: list[Callable[[], Any]] = [
         found.__reduce__
-        for found in around.objects()
-        if isinstance(found, kinds) and not isinstance(found, random.SystemRandom)
+        for found in around.objects(kinds)
+        if not isinstance(found, random.SystemRandom)
     ]
     # Other threads move the global generators too, so then the code must mention them.
-    is_suspect = threading.active_count() == 1 or around.mentions("random")
+    is_suspect = threading.active_count() == 1 or "random" in around.names
     for module, name in ((random, "getstate"), (numpy, "get_state")):
-        if module and (is_suspect or any(found is module for found in around.objects())):
+        if module and (is_suspect or module in around.objects(ModuleType)):
             reads.append(getattr(module, name))
 
     def states() -> list[bytes]:

@@ -180,6 +180,65 @@ def test_a_function_whose_calls_differ_is_refused(make, exported):
         exported(make(), torch.zeros(2))
 
 
+class Slotted:
+    __slots__ = ("steps",)
+
+
+STEPS = 0
+
+
+def counting(kind, use):
+    """Return a function that steps a count and hands it to `use`, and one that reads the count."""
+    slotted, items, table, local = Slotted(), [0], {"steps": 0}, threading.local()
+    slotted.steps = local.steps = 0
+
+    class Shared:
+        steps = 0
+
+    def step(by):
+        global STEPS
+        if kind == "global":
+            STEPS += by
+            return STEPS
+        if kind in ("list", "dict"):
+            holder, key = (items, 0) if kind == "list" else (table, "steps")
+            holder[key] = holder[key] + by
+            return holder[key]
+        holder = {"slot": slotted, "class": Shared, "thread": local}[kind]
+        holder.steps += by
+        return holder.steps
+
+    return vmap(lambda x: x * use(step(1))), lambda: step(0)
+
+
+@pytest.mark.parametrize("kind", ["global", "list", "dict", "slot", "class", "thread"])
+def test_a_count_is_refused_only_if_it_is_read(kind, exported):
+    for use in (lambda n: 1 + (n % 900 == 899), lambda n: ([1] * 900)[n], lambda n: min(1.0, n)):
+        fn, count = counting(kind, use)
+        with pytest.raises(TransformError, match="and reads it"):
+            exported(fn, torch.ones(2))
+        assert type(count()) is int
+    fn, count = counting(kind, lambda n: 2)
+    assert exported(fn, torch.ones(2))(torch.ones(2)).tolist() == [2, 2]
+    assert type(count()) is int
+
+
+def test_a_set_that_grows_is_refused_only_if_it_is_read(exported):
+    seen = set()
+    exported(lambda x: (seen.add(object()), x * 2)[1], torch.ones(2))
+    with pytest.raises(TransformError, match="changes `seen`"):
+        exported(lambda x: (seen.add(object()), x * (len(seen) < 99))[1], torch.ones(2))
+    assert type(seen) is set
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_count_that_a_library_steps_is_refused(exported):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(2))], lr=1.0)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    with pytest.raises(TransformError, match="not alike"):
+        exported(lambda x: (schedule.step(), x * schedule.get_last_lr()[0])[1], torch.ones(2))
+
+
 def test_a_write_that_another_captured_tensor_would_miss_is_refused(exported):
     counts = torch.zeros(3)
     head = counts[:1]
