@@ -22,7 +22,7 @@ from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.grad_mode import with_grad_mode_ignored
 from layerstack.interpreters.autodiff.saved_tensors import for_level, with_hooks, without_lanes
 from layerstack.ordinary.substitution import current_view, with_view
-from layerstack.ordinary.swapped_modules import running_swaps
+from layerstack.ordinary.swapped_modules import tensors_in_use
 from layerstack.private import Hooks, saved_tensors_hooks
 
 # An owner that matches no level. With it, nothing is recomputed.
@@ -53,7 +53,7 @@ def prepare_region(
     recompute: Callable[..., None], args: Args
 ) -> tuple[Callable[..., None], list[Any]]:
     """Return how to run a region again from anywhere, and the inputs for torch to save."""
-    owner, stack, swaps = _owner(), current_stack(), running_swaps()
+    owner, stack, recompute = _owner(), current_stack(), with_view(tensors_in_use(), recompute)
     forward_ad = private.is_fwd_grad_enabled()
     saved, rewraps = [], []
     for arg in args:
@@ -70,10 +70,7 @@ def prepare_region(
             with private.no_torch_function():
                 values = [x.tensor if type(x) is Held else x for x in inputs]
                 args = [rewrap(x) for rewrap, x in zip(rewraps, values, strict=True)]
-            body = functools.partial(recompute, *args)
-            for swap in swaps:
-                body = functools.partial(swap.run, body)
-            with_hooks(for_level(hooks, owner), body)
+            with_hooks(for_level(hooks, owner), lambda: recompute(*args))
 
         again = functools.partial(_on_stack, stack, owner, run)
         with_grad_modes(True, forward_ad, lambda: with_grad_mode_ignored(False, again))

@@ -85,9 +85,9 @@ class Substitution:
 
     def add(self, module: nn.Module, name: str, value: Any, table: str | None) -> Substitute:
         """Add a substitute, before `run`."""
-        substitute = Substitute(module, name, value, table)
-        home = vars(module) if table is None else own_table(vars(module)[table])
-        self.view[id(home), name] = substitute
+        home = module.__dict__ if table is None else module.__dict__[table]
+        key = id(home.own if type(home) is _Table else home), name
+        substitute = self.view[key] = Substitute(module, name, value, table)
         return substitute
 
     def add_to_copies(self, module: nn.Module) -> None:
@@ -108,8 +108,7 @@ class Substitution:
         try:
             with _lock:
                 _running.add(self)
-                for substitute in self.view.values():
-                    self._redirect(substitute)
+                self._redirect(self.view.values())
             _thread.running = self
             # A backward pass that the module starts must not move to a device's thread.
             private.set_multithreading_enabled(False)
@@ -130,22 +129,26 @@ class Substitution:
     def _add_now(self, module: nn.Module, name: str, value: Any) -> Substitute:
         substitute = self.add(module, name, value, private.table_name(module, name))
         with _lock:
-            self._redirect(substitute)
+            self._redirect([substitute])
         return substitute
 
-    def _redirect(self, substitute: Substitute) -> None:
-        module, table = substitute.module, substitute.table
-        if table is None:
-            found = vars(type(module)).get(substitute.name)
-            self._use(found if type(found) is _Attribute else _Attribute(module, substitute.name))
-        else:
-            found = vars(module)[table]
-            is_up = type(found) is _Table and found.module is module
-            self._use(found if is_up else _Table(module, table))
-        if isinstance(module, _PARAMETER_CONTAINERS) and isinstance(substitute.value, Tensor):
-            found = vars(substitute.value).get(private.IS_PARAMETER)
-            if found is not True:
-                self._use(found or _ParameterMark(substitute.value))
+    def _redirect(self, substitutes: Iterable[Substitute]) -> None:
+        for substitute in substitutes:
+            module, table = substitute.module, substitute.table
+            if table is None:
+                name = substitute.name
+                found = vars(type(module)).get(name)
+                self._use(found if type(found) is _Attribute else _Attribute(module, name))
+            elif type(found := module.__dict__[table]) is not _Table:
+                self._use(_Table(module, table, found))
+            elif found.module is not module:  # The module is a shallow copy.
+                self._use(_Table(module, table, found.own))
+            elif self not in found.users:
+                self._use(found)
+            if isinstance(module, _PARAMETER_CONTAINERS) and isinstance(substitute.value, Tensor):
+                found = vars(substitute.value).get(private.IS_PARAMETER)
+                if found is not True:
+                    self._use(found or _ParameterMark(substitute.value))
 
     def _use(self, redirect: _Redirect) -> None:
         if self not in redirect.users:
@@ -284,23 +287,27 @@ class _Table(_Redirect, MutableMapping[str, Any]):
     It is not a dict, which native code would read without asking.
     """
 
-    def __init__(self, module: nn.Module, attribute: str) -> None:
-        self.module, self.attribute, self.users = module, attribute, set()
-        self.own: dict[str, Any] = own_table(vars(module)[attribute])
+    def __init__(self, module: nn.Module, attribute: str, own: dict[str, Any]) -> None:
+        self.module, self.attribute, self.own, self.users = module, attribute, own, set()
 
     def put_up(self) -> None:
-        vars(self.module)[self.attribute] = self
+        self.module.__dict__[self.attribute] = self
 
     def take_down(self) -> None:
-        if vars(self.module).get(self.attribute) is self:
-            vars(self.module)[self.attribute] = self.own
+        namespace = self.module.__dict__
+        if namespace.get(self.attribute) is self:
+            namespace[self.attribute] = self.own
+
+    # Each read of a parameter comes through these two, so they do the work of `_find` themselves.
 
     def __contains__(self, name: Any) -> bool:
-        found = _find(self.own, name)
+        running = _thread.running
+        found = None if running is None else running.view.get((id(self.own), name))
         return name in self.own if found is None else found.value is not ABSENT
 
     def __getitem__(self, name: str) -> Any:
-        found = _find(self.own, name)
+        running = _thread.running
+        found = None if running is None else running.view.get((id(self.own), name))
         if found is None:
             return self.own[name]
         if found.value is ABSENT:

@@ -6,30 +6,24 @@ The region runs again in the backward pass, by when the `functional_call` around
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from layerstack import private
-from layerstack.ordinary.substitution import Substitution, current_view, with_view
+from layerstack.ordinary.substitution import Substitution, View, current_view
 
 
-class Swap(NamedTuple):
-    """`run(body)` calls `body` with the tensors of the moment when this was made."""
-
-    run: Callable[[Callable[[], None]], None]
-
-
-def running_swaps() -> list[Swap]:
+def tensors_in_use() -> View:
     """Return the tensors of the `functional_call`s that this thread is inside, torch's included."""
     seen = Substitution(dict(current_view()))
     for root in _modules_that_torch_has_swapped():
         for module in root.modules():
             if not isinstance(module, ScriptModule):
                 _add_tensors(seen, module)
-    return [Swap(with_view(seen.view, lambda body: body()))]
+    return seen.view
 
 
 def _add_tensors(seen: Substitution, module: nn.Module) -> None:

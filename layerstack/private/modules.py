@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import RNNBase
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -46,7 +47,7 @@ def table_name(module: Any, name: str) -> str | None:
 def derived_attributes(module: torch.nn.Module) -> list[str]:
     """Name the plain attributes that torch computes from the module's parameters in each call."""
     names = []
-    if isinstance(module, torch.nn.RNNBase):
+    if isinstance(module, RNNBase):
         names += ["_flat_weights", "_flat_weight_refs"]
     for hook in list(module._forward_pre_hooks.values()):
         if isinstance(hook, WeightNorm | SpectralNorm):
@@ -69,15 +70,43 @@ def parametrization_cache() -> object | None:
 
 def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield every parameter and buffer under each of its names, in one pass."""
-    return tensors_of(module.named_modules(remove_duplicate=False))
-
-
-def tensors_of(modules: Iterable[tuple[str, torch.nn.Module]]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the parameters and buffers that these named modules hold themselves."""
-    for prefix, owner in modules:
+    for prefix, owner in module.named_modules(remove_duplicate=False):
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None:
                 yield f"{prefix}.{name}" if prefix else name, tensor
+
+
+class ModuleTree:
+    """What `functional_call` asks of a module and of those inside it, found in one quick walk."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        # Each parameter and buffer under its full name: its module, its name there, and its table.
+        self.places: dict[str, tuple[torch.nn.Module, str, str]] = {}
+        # The modules that may have `derived_attributes` or `parametrized_names`.
+        self.deriving: list[torch.nn.Module] = []
+        # The id of the tensor under each full name. Names that share one are tied.
+        self.ids: dict[str, int] = {}
+        self._visit(root, "")
+
+    def _visit(self, module: torch.nn.Module, prefix: str) -> None:
+        if module._parameters:
+            self._add(module, prefix, "_parameters")
+        if module._buffers:
+            self._add(module, prefix, "_buffers")
+        children = module._modules
+        is_recurrent = isinstance(module, RNNBase)
+        if is_recurrent or module._forward_pre_hooks or "parametrizations" in children:
+            self.deriving.append(module)
+        if children:
+            for name, child in children.items():
+                if child is not None:
+                    self._visit(child, f"{prefix}{name}.")
+
+    def _add(self, module: torch.nn.Module, prefix: str, table: str) -> None:
+        for name, tensor in getattr(module, table).items():
+            if tensor is not None:
+                path = prefix + name
+                self.places[path], self.ids[path] = (module, name, table), id(tensor)
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
@@ -88,5 +117,5 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 def drop_borrowed_weights(module: torch.nn.Module) -> None:
     """A recurrent layer keeps the weights of torch's `functional_call` until it is next called."""
-    if isinstance(module, torch.nn.RNNBase):
+    if isinstance(module, RNNBase):
         module._update_flat_weights()

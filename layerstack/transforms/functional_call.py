@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.utils import parametrize
 
 from layerstack import private
@@ -16,7 +16,8 @@ from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
 from layerstack.ordinary.substitution import ABSENT, Substitution, current_view, has_setter
 
-Named = Iterable[tuple[str, Tensor]]
+# The module that holds a tensor, the name there, and the table if it is in one.
+_Place = tuple[nn.Module, str, str | None]
 
 
 @private.uncompiled
@@ -35,20 +36,24 @@ def functional_call(
     must be exactly the module's. Only the calling thread sees the given tensors, and the module is
     as before afterwards, whatever happens.
     """
-    _check_replaceable(module, torch.jit.ScriptModule | nn.DataParallel)
+    _check_replaceable(module, (ScriptModule, nn.DataParallel))
     install()
     given = _merged(parameter_and_buffer_dicts)
     args = () if args is None else args if isinstance(args, tuple) else (args,)
-    modules = dict(module.named_modules(remove_duplicate=False))
-    tensors = _with_ties(private.tensors_of(modules.items()), given) if tie_weights else given
+    tree = private.ModuleTree(module)
+    has_ties = tie_weights and len(set(tree.ids.values())) < len(tree.ids)
+    tensors = _with_ties(tree.ids, given) if has_ties else given
     if strict:
-        _check_names(module, tensors)
+        _check_names(module, tree.places.keys(), tensors.keys())
     substitution = Substitution(dict(current_view()))
-    for each in modules.values():
+    for each in tree.deriving:
         substitution.add_derived(each)
     substitutes, properties = {}, {}
     for path, tensor in tensors.items():
-        owner, name, table = _place(modules, path, tensor)
+        place: _Place | None = tree.places.get(path)
+        if place is None or isinstance(place[0], ScriptModule) or not isinstance(tensor, Tensor):
+            place = _checked_place(module, path, tensor)
+        owner, name, table = place
         if table is None and has_setter(owner, name):
             properties[path] = owner, name
         else:
@@ -61,9 +66,9 @@ def functional_call(
             substitution.set_property(*place, tensors[path])
         result = module(*args, **(kwargs or {}))
         # The module may have rebound a buffer, as in `self.steps = self.steps + 1`.
-        for path in given:
+        for path, tensor in given.items():
             now = getattr(*properties[path]) if path in properties else substitutes[path].value
-            if now is not given[path] and now is not ABSENT:
+            if now is not tensor and now is not ABSENT:
                 given[path] = now
         return result
 
@@ -99,13 +104,13 @@ def _merged(dicts: Any) -> dict[str, Any]:
     return merged
 
 
-def _with_ties(named: Named, given: dict[str, Any]) -> dict[str, Any]:
+def _with_ties(ids: dict[str, int], given: dict[str, Any]) -> dict[str, Any]:
     names_of = defaultdict(list)
-    for name, tensor in named:
-        names_of[id(tensor)].append(name)
+    for name, identity in ids.items():
+        names_of[identity].append(name)
     tensors = dict(given)
-    for names in names_of.values():
-        chosen = [name for name in names if name in given] if len(names) > 1 else []
+    for names in [names for names in names_of.values() if len(names) > 1]:
+        chosen = [name for name in names if name in given]
         if any(given[name] is not given[chosen[0]] for name in chosen):
             raise ArgumentError(
                 f"functional_call got different values for {chosen}.",
@@ -117,31 +122,26 @@ def _with_ties(named: Named, given: dict[str, Any]) -> dict[str, Any]:
     return tensors
 
 
-def _check_names(module: nn.Module, tensors: dict[str, Any]) -> None:
-    own = {name for name, _ in private.named_tensors(module)}
-    if own != tensors.keys():
+def _check_names(module: nn.Module, own: Set[str], given: Set[str]) -> None:
+    if own != given:
         raise TransformError(
             f"functional_call with strict=True got the wrong names for {type(module).__name__}.",
-            f"Missing key(s): {sorted(own - tensors.keys())}. "
-            f"Unexpected key(s): {sorted(tensors.keys() - own)}.",
+            f"Missing key(s): {sorted(own - given)}. Unexpected key(s): {sorted(given - own)}.",
             "Give every parameter and buffer, or pass strict=False.",
         )
 
 
-def _place(
-    modules: dict[str, nn.Module], path: str, tensor: Any
-) -> tuple[nn.Module, str, str | None]:
-    """Return the module that holds `path`, the name there, and the table if it is in one."""
+def _checked_place(root: nn.Module, path: str, tensor: Any) -> _Place:
     parent, _, name = path.rpartition(".")
     try:
-        owner = modules[parent] if parent in modules else modules[""].get_submodule(parent)
+        owner = root.get_submodule(parent)
     except AttributeError as error:
         raise MissingModuleError(
             f"functional_call cannot set {path!r}.",
             f"{error}.",
             "Take the names from module.named_parameters() and module.named_buffers().",
         ) from None
-    _check_replaceable(owner, torch.jit.ScriptModule)
+    _check_replaceable(owner, ScriptModule)
     table = private.table_name(owner, name)
     if table is None and parametrize.is_parametrized(owner, name):
         raise ArgumentError(

@@ -285,3 +285,15 @@ def test_the_module_can_be_scripted_and_saved_afterwards(name):
     grad(lambda p: functional_call(part, p, x)[0].sum())(tensors_of(other))
     torch.save(part, io.BytesIO())
     assert_close(torch.jit.script(part)(x), want)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("traces", [False, True])
+@needs_torchscript
+def test_a_scripted_part_runs_but_takes_no_tensors(traces):
+    part, x = nn.Linear(3, 3), torch.randn(3)
+    part = torch.jit.trace(part, x) if traces else torch.jit.script(part)
+    net = nn.Sequential(part, nn.Linear(3, 3))
+    assert_close(functional_call(net, {"1.weight": torch.eye(3)}, x), net[0](x) + net[1].bias)
+    with pytest.raises(RuntimeError, match="its own copies"):
+        functional_call(net, {"0.weight": torch.eye(3)}, x)
