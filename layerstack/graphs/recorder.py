@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, map_tensors, op_of, tensors_in
+from layerstack.core.structural import IS_STRUCTURAL
 from layerstack.errors import user_line
 from layerstack.graphs.graph import SYMBOLIC, add_call, line_of, set_line
 from layerstack.graphs.tensors import TensorTable
@@ -43,6 +44,7 @@ class Recorder:
         values, options = map_tensors(self.tensors.operand, (args, kwargs))
         node = add_call(self.graph, target, values, options, user_line())
         node.meta["derivative"] = private.in_backward() or private.dual_level() >= 0
+        node.meta["structural"] = IS_STRUCTURAL.get()
         return node
 
     def bind(self, node: Node, result: Any, operands: list[Tensor]) -> None:

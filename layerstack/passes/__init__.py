@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
+from layerstack.graphs.graph import meta_of
 from layerstack.passes.algebra import simplify_algebra
 from layerstack.passes.checks import add_checks, drop_needless_checks
 from layerstack.passes.common import merge_common_calls
@@ -22,7 +23,6 @@ from layerstack.passes.views import merge_views
 
 # Each is followed by `remove_dead_code`.
 PIPELINE: list[Callable[[Graph], None]] = [
-    remove_writes,
     fold_constants,
     merge_views,
     simplify_algebra,
@@ -35,16 +35,18 @@ PIPELINE: list[Callable[[Graph], None]] = [
 
 def simplify(graph: Graph, differentiable: bool) -> None:
     """Run the passes that suit every back end."""
-    results = Results(graph)
+    add_checks(graph)
+    tracked = [node for node in graph.find_nodes(op="placeholder") if meta_of(node).requires_grad]
     if not differentiable:
         forget_autograd(graph)
-    add_checks(graph)
     remove_dead_code(graph)
+    remove_writes(graph)
+    results = Results(graph, tracked, differentiable)
     for run_pass in PIPELINE:
         run_pass(graph)
         remove_dead_code(graph)
-    drop_needless_checks(graph)
     results.restore()
+    drop_needless_checks(graph)
 
 
 def simplify_for_export(graph: Graph) -> None:

@@ -1,7 +1,7 @@
 """Zero tangents, identity bases and the other operands that leave an op nothing to do.
 
-A derivative formula multiplies by ones and adds zeros freely. A product with zero is dropped only
-there, where it stands for "no dependence": in the user's own code `0 * inf` stays NaN.
+A derivative formula multiplies by ones and adds zeros freely. A zero is dropped only there, and
+only if it is structural (see `core.structural`). Any other keeps `0 * inf` a NaN.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from layerstack.core.ops import Args, Op
 from layerstack.graphs.graph import is_tensor, meta_of, op_in, operands
 from layerstack.passes.builder import Builder
-from layerstack.passes.constants import fold
+from layerstack.passes.constants import fold, is_structural
 from layerstack.passes.layouts import all_row_major, broadcast_shape, contiguous
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
 from layerstack.rules.op_algebra import linear_groups
@@ -48,7 +48,10 @@ def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     if not meta_of(node).numel or not is_uniform(node) or meta_of(node).dtype is torch.bool:
         return None
     if op.is_pure and _is_derivative(node) and _is_linear_in_zeros(op, node.args):
-        return _filled(build, node, 0)
+        zeros = _filled(build, node, 0)
+        if zeros is not None:
+            zeros.meta["structural"] = True
+        return zeros
     rule = _RULES.get(node.target)
     named = operands(node) if rule else {}
     better = rule(build, node, *(named[name] for name in op.parameters)) if rule else None
@@ -58,10 +61,13 @@ def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:
 
 
 def _is_linear_in_zeros(op: Op, args: Args) -> bool:
-    def is_zero(i: int) -> bool:
-        return i < len(args) and is_tensor(args[i]) and fill_of(args[i]) == 0
+    groups = linear_groups(op)
+    return any(all(i < len(args) and _is_absent(args[i]) for i in group) for group in groups)
 
-    return any(all(map(is_zero, group)) for group in linear_groups(op))
+
+def _is_absent(value: Any) -> bool:
+    """Whether an operand is a zero that stands for "no dependence"."""
+    return is_tensor(value) and is_structural(value) and fill_of(value) == 0
 
 
 def _is_new(node: Node, build: Builder) -> bool:
@@ -133,7 +139,7 @@ def _product(build: Builder, node: Node, x: Any, y: Any) -> Node | None:
         fill = fill_of(factor)
         if fill is None or meta_of(node).dtype.is_complex or not is_tensor(other):
             continue
-        if fill == 0 and not _is_derivative(node):  # A fill does not tell the sign of a zero.
+        if fill == 0:  # A fill does not tell the sign of a zero.
             continue
         if fill == 1:
             return _as_result(build, node, other)
@@ -158,9 +164,9 @@ def _sum(sign: int) -> Callable[..., Node | None]:
         if alpha != 1:
             return None
         if _is_derivative(node):  # Elsewhere, adding zero must turn -0.0 into 0.0.
-            if fill_of(y) == 0:
+            if _is_absent(y):
                 return _as_result(build, node, x)
-            if fill_of(x) == 0 and is_tensor(y):
+            if _is_absent(x) and is_tensor(y):
                 negative = aten.neg.default
                 return (
                     _as_result(build, node, y) if sign > 0 else _rewritten(build, node, negative, y)
@@ -207,7 +213,7 @@ def _matrix_product(build: Builder, node: Node, x: Node, y: Node) -> Node | None
 
 def _is_identity(node: Node) -> bool:
     shape = meta_of(node).shape
-    if shape[-1] != shape[-2]:
+    if shape[-1] != shape[-2] or not is_structural(node):
         return False
     if node.op != "get_attr":
         return calls(node, aten.eye.default, aten.eye.m)

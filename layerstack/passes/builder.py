@@ -80,6 +80,14 @@ class Builder:
         layout = torch.contiguous_format
         return self.call(meta_of(x).shape, aten.clone.default, x, memory_format=layout)
 
+    def copy_as(self, x: Node, wanted: TensorMeta) -> Node:
+        """Copy a tensor to new memory with the strides of `wanted`, less any gaps."""
+        dims = range(len(wanted.shape))
+        order = sorted(dims, key=wanted.stride.__getitem__, reverse=True)
+        if 0 in wanted.steps:
+            return self.copy(x)
+        return self.permute(self.copy(self.permute(x, order)), [order.index(dim) for dim in dims])
+
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         if meta_of(x).dtype is dtype:
             return x

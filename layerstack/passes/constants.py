@@ -13,6 +13,7 @@ from layerstack.core.ops import map_leaves
 from layerstack.graphs.graph import meta_of, op_in, results_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.rewriting import Sweep
+from layerstack.rules.op_algebra import linear_groups
 
 aten = torch.ops.aten
 # A trace keeps its constants for good, so large ones are made afresh on each call.
@@ -51,7 +52,26 @@ def fold(build: Builder, node: Node) -> dict[Node, Node]:
         return {}
     args, kwargs = map_leaves(Node, _value, (node.args, node.kwargs))
     value = op.call(*args, **kwargs)
-    return {result: build.constant(_part(value, result, node)) for result in results}
+    constants = {result: build.constant(_part(value, result, node)) for result in results}
+    for constant in constants.values():
+        constant.meta["structural"] = is_structural(node)
+    return constants
+
+
+def is_structural(node: Node) -> bool:
+    """Whether a tensor is a zero tangent or a Jacobian's basis, or only rearranges one."""
+    while not node.meta.get("structural"):
+        if len(node.all_input_nodes) != 1 or not _rearranges(node):
+            return False
+        node = node.all_input_nodes[0]
+    return True
+
+
+def _rearranges(node: Node) -> bool:
+    op = op_in(node)
+    if op is None:
+        return node.target is operator.getitem
+    return op.is_view or (linear_groups(op) == ((0,),) and op.name != "div")
 
 
 def _has_constant_operands(node: Node) -> bool:

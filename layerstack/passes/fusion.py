@@ -43,7 +43,7 @@ def _fused(sweep: Sweep, build: Builder, node: Node) -> Node | None:
 def _can_inline(sweep: Sweep, term: Any) -> bool:
     return (
         calls(term, aten.mul.Tensor, aten.mm.default)
-        and sum(bool(user.users) for user in term.users) == 1
+        and sum(bool(user.users) or user.op == "output" for user in term.users) == 1
         and sweep.memory.is_pure(term)
         and is_uniform(term)
     )

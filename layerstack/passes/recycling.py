@@ -24,6 +24,7 @@ from layerstack.graphs.graph import (
     op_in,
     outputs_of,
 )
+from layerstack.passes.checks import open_demands
 from layerstack.passes.in_place import writing_twin
 
 MIN_BYTES = 1 << 22
@@ -63,6 +64,7 @@ class Pool:
 def recycle_results(graph: Graph) -> list[Pool]:
     """Compute each large result last, into a pool's memory. Autograd must not be on."""
     memory, output, pools = Memory(graph), graph.output_node(), []
+    writes_inputs = any(root.op == "placeholder" for root in memory.written)
     for result in dict.fromkeys(outputs_of(graph)):
         chain = [result]
         while (source := alias_source(chain[-1])) is not None:
@@ -70,6 +72,8 @@ def recycle_results(graph: Graph) -> list[Pool]:
         root, like = chain[-1], meta_of(chain[-1])
         is_large = like.numel * like.dtype.itemsize >= MIN_BYTES
         if not is_large or like.device.type != "cpu" or (twin := _out_twin(root)) is None:
+            continue
+        if writes_inputs and open_demands(root):  # Its error must come before those writes.
             continue
         if all(len(node.users) == 1 and op_in(node) and memory.is_pure(node) for node in chain):
             pools.append(Pool(like))

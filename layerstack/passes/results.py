@@ -1,67 +1,135 @@
-"""Making the results share memory, after the passes, just as they did before them."""
+"""Keeping apart the results that memory or autograd could tell apart.
+
+A caller may write one result and read another, or ask for the gradient of one by another. So while
+the passes run, each result and the memory that it lies in are hidden behind a call of `_pin`. No
+pass can merge such a call with another, or let a later op go round it.
+"""
 
 from __future__ import annotations
 
-import torch
-from torch.fx import Graph, Node
+import collections
+from collections.abc import Iterable
 
-from layerstack.graphs.graph import Memory, TensorMeta, meta_of, outputs_of
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from layerstack.core.shape_dtype import extent
+from layerstack.graphs.graph import (
+    Memory,
+    TensorMeta,
+    add_call,
+    alias_source,
+    line_of,
+    meta_of,
+    outputs_of,
+)
 from layerstack.passes.builder import Builder
-from layerstack.passes.layouts import contiguous
 
 aten = torch.ops.aten
 
 
+def _pin(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class Results:
-    """Notes the results of a graph before the passes, to `restore` them afterwards.
+    """Pins the results of a graph before the passes, to `restore` them afterwards."""
 
-    A result that was new memory must stay so: not an input's, a constant's or another result's.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        memory = Memory(graph)
-        self._graph = graph
-        self._tracked = {n for n in graph.find_nodes(op="placeholder") if meta_of(n).requires_grad}
-        self._before = [(node, memory.root(node), meta_of(node)) for node in outputs_of(graph)]
+    def __init__(self, graph: Graph, tracked: Iterable[Node], differentiable: bool) -> None:
+        """`tracked` are the inputs that require grad, even if no result does."""
+        self._graph, self._tracked, self._is_differentiable = graph, set(tracked), differentiable
+        owners = _owners(graph, differentiable)
+        pinned, pins = {*outputs_of(graph), *owners}, dict[Node, Node]()
+        for node in list(graph.nodes):
+            _redirect(node, pins)
+            if node in pinned and node.op != "placeholder":
+                with graph.inserting_after(node):
+                    pin = pins[node] = add_call(graph, _pin, (node,), None, line_of(node))
+                pin.meta.update({k: node.meta[k] for k in node.meta.keys() & {"tensor", "modules"}})
+                if node not in owners:
+                    pin.meta["aliases"] = 0
+        self._pinned = {pin: node for node, pin in pins.items()}
 
     def restore(self) -> None:
+        """Replace each pin by its operand, or by an alias or a copy if that is not its own."""
         graph, memory = self._graph, Memory(self._graph)
-        build = Builder(graph.output_node())
-        owners: dict[Node, Node] = {}
         restored: dict[Node, Node] = {}
+        # The roots and the objects that some result has taken for itself.
+        roots: set[Node] = set()
         objects: set[Node] = set()
-        for node, (was, old_root, wanted) in zip(outputs_of(graph), self._before, strict=True):
-            if was in restored:
-                continue
+        outputs = set(outputs_of(graph))
+        for pin in self._pinned:
+            node, build, wanted = pin.all_input_nodes[0], Builder(pin), meta_of(pin)
             root = memory.root(node)
-            if old_root.op != "placeholder" and (
-                root.op != "call_function"
-                or owners.setdefault(root, old_root) is not old_root
-                or meta_of(node).steps != wanted.steps
-            ):
-                node = copy_as(build, node, wanted)
+            if "aliases" not in pin.meta:
+                if root in roots or not self._may_keep_memory(pin, memory):
+                    node = _copy(build, node, wanted)
+                else:
+                    roots.add(root)
             elif root in self._tracked and not wanted.requires_grad:
                 node = build.known(wanted, aten.detach.default, node)
-            elif node in objects or (node.op == "placeholder" and node is not was):
+            elif node in objects or node.op == "placeholder" or self._is_shared(node):
                 node = build.known(wanted, aten.alias.default, node)
-            objects.add(node)
-            restored[was] = node
-        graph.output_node().args = (tuple(restored[was] for was, _, _ in self._before),)
+            restored[pin] = restored.get(node, node)
+            if pin in outputs:
+                objects.update((pin, node))
+        for node in graph.nodes:
+            _redirect(node, restored)
+        for pin in reversed(restored):
+            graph.erase_node(pin)
+
+    def _is_shared(self, node: Node) -> bool:
+        """Whether gradients could reach a node by another way than through its pin."""
+        return self._is_differentiable and len(node.users) > 1
+
+    def _may_keep_memory(self, pin: Node, memory: Memory) -> bool:
+        """Whether a pin's operand fills a block of memory that the result can have."""
+        chain = [pin.all_input_nodes[0]]
+        while (source := alias_source(chain[-1])) is not None:
+            chain.append(source)
+        root = chain[-1]
+        if root.op != "call_function" or root.target is _pin:
+            return False
+        if root is not self._pinned[pin] and meta_of(root).numel != meta_of(pin).numel:
+            return False
+        # Other ops may share it only if they are done with it before anything writes it.
+        is_private = all(len(node.users) == 1 for node in chain)
+        return is_private or (memory.is_stable(pin) and not self._is_differentiable)
 
 
-def copy_as(build: Builder, node: Node, wanted: TensorMeta) -> Node:
-    """Copy a tensor to new memory with the strides of `wanted`, less any gaps."""
-    shape = wanted.shape
-    order = sorted(range(len(shape)), key=wanted.stride.__getitem__, reverse=True)
-    if order == sorted(order) or 0 in wanted.steps:
-        return _contiguous_copy(build, node)
-    copy = _contiguous_copy(build, build.permute(node, order))
-    return build.permute(copy, [order.index(dim) for dim in range(len(shape))])
+def _owners(graph: Graph, differentiable: bool) -> set[Node]:
+    """Return a node for each block of memory that the results lie in.
+
+    That is its root, or else its only result if that fills it, which leaves the passes more to do.
+    """
+    memory, sharers = Memory(graph), collections.defaultdict(set)
+    for node in outputs_of(graph):
+        sharers[memory.root(node)].add(node)
+
+    def owner(root: Node) -> Node:
+        result, *others = sharers[root]
+        if others or differentiable or root.op == "placeholder" or not memory.is_stable(root):
+            return root
+        tensor = meta_of(result)
+        fills = tensor.numel == meta_of(root).numel and _is_dense(tensor) and not tensor.lazy
+        return result if fills and tensor.dtype is meta_of(root).dtype else root
+
+    return set(map(owner, sharers))
 
 
-def _contiguous_copy(build: Builder, node: Node) -> Node:
-    result = contiguous(meta_of(node))
-    options = (
-        {} if result.steps == meta_of(node).steps else {"memory_format": torch.contiguous_format}
-    )
-    return build.known(result, aten.clone.default, node, **options)
+def _is_dense(tensor: TensorMeta) -> bool:
+    return 0 not in tensor.steps and extent(tensor.shape, tensor.stride) == tensor.numel
+
+
+def _redirect(node: Node, replacements: dict[Node, Node]) -> None:
+    if not replacements.keys().isdisjoint(node.all_input_nodes):
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: replacements.get(n, n))
+
+
+def _copy(build: Builder, node: Node, wanted: TensorMeta) -> Node:
+    """Copy a tensor that has the strides of `wanted`, and keep any gaps: its views rely on them."""
+    if extent(wanted.shape, wanted.stride) <= wanted.numel:
+        return build.known(wanted._replace(offset=0, lazy=False), aten.clone.default, node)
+    blank = build.known(wanted, aten.new_empty_strided.default, node, wanted.shape, wanted.stride)
+    return build.known(wanted, aten.copy_.default, blank, node)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import TensorMeta, alias_source, is_tensor, meta_of, op_in
+from layerstack.graphs.graph import TensorMeta, alias_source, has_effect, is_tensor, meta_of, op_in
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import all_row_major, broadcast_shape, is_contiguous, is_row_major
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
@@ -47,7 +47,7 @@ def _sources(node: Node) -> Iterator[Node]:
     target = meta_of(node)
     for _ in range(_MAX_STEPS):
         source = alias_source(node)
-        if source is None or _kind(meta_of(source)) != _kind(target):
+        if source is None or has_effect(node) or _kind(meta_of(source)) != _kind(target):
             return
         if target.requires_grad and 0 in meta_of(source).steps:
             return  # Elements that share memory still have a gradient each.

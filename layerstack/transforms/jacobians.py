@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.structural import structural
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.vmap.batched_tensor import as_stacked
 from layerstack.rules.batched import Batched, lanes_first
@@ -126,7 +127,7 @@ def _over_basis(call: VmapCall, tensors: Sequence[Tensor]) -> Results:
 
     def chunk(start: int, count: int) -> list[Batched]:
         pairs = zip(tensors, offsets, strict=True)
-        return [Batched(_basis(t, count, start - offset)) for t, offset in pairs]
+        return [Batched(structural(_basis, t, count, start - offset)) for t, offset in pairs]
 
     return call.run_chunks(chunk, total)
 

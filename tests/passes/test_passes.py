@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from layerstack import grad, jacrev, jit, jvp, passes
+from layerstack import grad, jacfwd, jacrev, jit, jvp, passes
 from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.constants import MAX_ELEMENTS
 from layerstack.passes.results import Results
@@ -95,6 +95,7 @@ def for_replay(graph):
     "run_pass",
     [
         passes.remove_dead_code,
+        passes.remove_writes,
         *dict.fromkeys(passes.PIPELINE),
         passes.fuse_sums,
         passes.reuse_buffers,
@@ -106,7 +107,7 @@ def for_replay(graph):
 def test_a_pass_keeps_the_meaning_of_a_random_graph(run_pass, seed):
     program, x, y = random_program(seed), rand(3, 3), rand(3, 3).T
     graph = trace(program, (x * 2, y * 2), {})[1].graph
-    results = Results(graph)
+    results = Results(graph, (), False)
     run_pass(graph)
     results.restore()
     graph.lint()
@@ -172,9 +173,13 @@ def test_constants_are_folded_unless_they_are_large():
 
 def test_zero_tangents_and_identity_bases_cost_nothing():
     def pushed(x, v):
-        return jvp(torch.mul, (x, x.cos()), (v, torch.zeros_like(v)))[1]
+        return jvp(lambda y: y * x.cos(), (x,), (v,))[1]
+
+    def by_block(x, y):
+        return jacfwd(torch.mul, argnums=(0, 1), chunk_size=3)(x, y)[0]
 
     assert ops_of(pushed, rand(3), rand(3)) == ["cos", "mul"]
+    assert ops_of(by_block, rand(3), rand(3)).count("mul") == 2
     assert ops_of(grad(lambda x: x.sin().sum()), rand(3)) == ["cos"]
     assert "mm" not in ops_of(jacrev(lambda x, w: (x[None] @ w)[0]), rand(3), rand(3, 3))
 
@@ -185,6 +190,27 @@ def test_the_users_own_zeros_keep_their_nans_and_signs():
 
     x = torch.tensor([torch.inf, -0.0])
     assert_close(replayed(f, x), f(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda y: y * 0,
+        lambda y: y * torch.zeros_like(y),
+        lambda y: torch.where(torch.zeros(2, dtype=torch.bool), y, 1.0),
+        lambda y: torch.eye(2, dtype=y.dtype) @ y.expand(2, 2).T,
+        lambda y: y + 1 / (-y + 0),
+    ],
+    ids=["number", "tensor", "mask", "identity", "sum"],
+)
+@pytest.mark.parametrize("derivative", [grad, jacrev, jacfwd])
+def test_the_users_own_zeros_keep_their_nans_in_a_derivative(derivative, scaled):
+    def f(x):
+        y = scaled(x.sqrt())
+        return y.sum(), y
+
+    x, both = torch.tensor([0.0, 4.0]), derivative(f, has_aux=True)
+    assert_close(replayed(both, x), both(x), equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, op_of
+from layerstack.core.structural import structural
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, send_down
 from layerstack.private import make_wrapper
 from layerstack.rules.op_algebra import linear_groups
@@ -42,7 +43,9 @@ def zero_tangent(token: Token, shape: Sequence[int], dtype: Any, device: Any) ->
 def _fill_in(layer: Interpreter, zero: Any) -> None:
     """Turn a zero tangent into an ordinary wrapper."""
     options = {"dtype": zero.dtype, "device": zero.device}
-    zero.value = layer.below.handlers.process(layer.below, _ZEROS, (zero.shape,), options)
+    zero.value = structural(
+        layer.below.handlers.process, layer.below, _ZEROS, (zero.shape,), options
+    )
     zero.__class__ = TrackedTensor
 
 

@@ -16,7 +16,6 @@ from layerstack.passes.factored.contraction import compute
 from layerstack.passes.factored.costs import cost_of
 from layerstack.passes.factored.reading import Reading
 from layerstack.passes.factored.terms import Unfactorable
-from layerstack.passes.results import copy_as
 from layerstack.passes.sizes import UnknownSize
 
 # The costs are rough, so another way must be clearly cheaper.
@@ -101,7 +100,7 @@ class Choice:
             base = source
         # The result may be written, so it has to be memory of its own.
         if not build.has_made(base) or meta_of(result).steps != wanted.steps:
-            result = copy_as(build, result, wanted)
+            result = build.copy_as(result, wanted)
         return _Alternative(result, self._cost_of_new_calls(result))
 
     def _cost_of_new_calls(self, result: Node) -> float:
