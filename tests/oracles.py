@@ -29,6 +29,19 @@ def central_difference(f, x, v, h=1e-6):
     return (f(x + h * v) - f(x - h * v)) / (2 * h)
 
 
+class DoubledSlope(torch.autograd.Function):
+    """A sine whose backward is twice too large, so that a result shows whether it was used."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0].cos()
+
+
 class OpLog(TorchDispatchMode):
     """Lists the ops that reach the kernels."""
 

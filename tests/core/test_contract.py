@@ -11,7 +11,7 @@ from layerstack.extend import Paired, Transform, map_leaves, watch
 from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.functionalize.layer import functionalize_state
 from layerstack.interpreters.vmap.state import vmap_state
-from tests.oracles import plain_grad, rand, thread_state
+from tests.oracles import DoubledSlope, plain_grad, rand, thread_state
 
 aten = torch.ops.aten
 onlooker, carrier = Transform("onlooker"), Transform("carrier", payloads=True)
@@ -50,17 +50,6 @@ LAYERS = {
 }
 each_layer = pytest.mark.parametrize("through", LAYERS.values(), ids=LAYERS)
 pytestmark = pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
-
-
-class Steep(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, g):
-        return 3 * g * ctx.saved_tensors[0].cos()
 
 
 @each_layer
@@ -108,7 +97,7 @@ def test_python_reads_the_values_that_a_write_left(through):
 @pytest.mark.parametrize("outer", [plain_grad, lambda f, x: ls.grad(f)(x)])
 def test_a_function_reaches_the_levels_below_with_its_own_backward(through, outer):
     x = rand(3)
-    assert_close(outer(lambda x: through(Steep.apply, x).sum(), x), 3 * x.cos())
+    assert_close(outer(lambda x: through(DoubledSlope.apply, x).sum(), x), 2 * x.cos())
 
 
 @each_layer

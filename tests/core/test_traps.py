@@ -17,7 +17,7 @@ import layerstack
 from layerstack import functionalize, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from layerstack.core.ops import op_of
 from layerstack.rules.plans import plan_for
-from tests.oracles import OpLog, loop, plain_grad, rand, thread_state
+from tests.oracles import DoubledSlope, OpLog, loop, plain_grad, rand, thread_state
 
 
 def test_a_saved_output_keeps_its_place_in_the_levels_below():
@@ -57,17 +57,6 @@ cube.register_autograd(
 def test_lower_levels_record_a_custom_op():
     x = rand()
     assert_close(grad(grad(lambda x: cube(x) * x))(x), 12 * x**2)
-
-
-class DoubledSlope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, g):
-        return 2 * g * ctx.saved_tensors[0].cos()
 
 
 def test_every_level_uses_the_backward_of_a_function():
