@@ -28,7 +28,7 @@ def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[An
     Under vmap each example takes its own branch, and the other one neither raises for it nor
     touches its gradient. Both must return the same structure, shapes and dtypes.
     """
-    _check_call("cond", "operands", operands, true_fn=true_fn, false_fn=false_fn)
+    check_call("cond", "operands", operands, true_fn=true_fn, false_fn=false_fn)
     pred = _truth("cond", "pred", pred)
     if isinstance(pred, bool):
         return (true_fn if pred else false_fn)(*operands)
@@ -51,7 +51,7 @@ def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Sequence[An
     Under vmap each example stops at its own turn. `body_fn` must keep the structure, shapes and
     dtypes of `carried_inputs`.
     """
-    _check_call("while_loop", "carried_inputs", carried_inputs, cond_fn=cond_fn, body_fn=body_fn)
+    check_call("while_loop", "carried_inputs", carried_inputs, cond_fn=cond_fn, body_fn=body_fn)
     carry = Form("while_loop", "carry", "Have body_fn return a tuple that mirrors its arguments.")
     leaves = carry.flatten(tuple(carried_inputs))
 
@@ -80,7 +80,7 @@ def scan(
     Return the last carry and the stacked `y`s, each in the place of its `x`. They are stacked along
     `dim` too, or along 0 if they have too few dims. With `length`, `xs` may be `None`.
     """
-    _check_call("scan", "", (), combine_fn=combine_fn)
+    check_call("scan", "", (), combine_fn=combine_fn)
     sequences, structure = trees.flatten(xs)
     dim, length = _scanned_dim(sequences, structure, dim, length)
     carry = Form("scan", "carry", "Have combine_fn return a carry that mirrors init.")
@@ -119,7 +119,7 @@ def _staged_or_eager(who: str, run: Callable[[Any], T], may_stage: bool = True) 
     return run(eager)
 
 
-def _check_call(who: str, name: str, values: Any, **functions: Any) -> None:
+def check_call(who: str, name: str, values: Any, **functions: Any) -> None:
     for role, function in functions.items():
         if not callable(function):
             raise ArgumentTypeError(

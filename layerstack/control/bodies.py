@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -159,12 +159,3 @@ def spread(grow: Callable[[set[int]], set[int]], start: Iterable[int], carries: 
     while more := {i for i in grow(found) if i < carries} - found:
         found |= more
     return found
-
-
-def picked(values: Sequence[Any], positions: Iterable[int]) -> list[Any]:
-    return [values[i] for i in positions]
-
-
-def replaced(values: Sequence[Any], positions: Iterable[int], new: Iterable[Any]) -> list[Any]:
-    changes = dict(zip(positions, new, strict=True))
-    return [changes.get(i, value) for i, value in enumerate(values)]

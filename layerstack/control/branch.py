@@ -22,7 +22,7 @@ from layerstack import private
 from layerstack.core.aliases import AliasTable
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, RandomnessType, Traits
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, each_tensor, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, memory_of
 from layerstack.errors import UnsupportedError
@@ -253,12 +253,8 @@ def _pass_call_on(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallR
     """A Function gets stand-ins, so that its backward finds them among what it saved."""
     branch: Branch = layer.token.state
     outside = [x for x in tensors_in(inputs) if not branch.may_write(x)]
-
-    def below() -> CallResult:
-        values = [unwrap(layer, x) if isinstance(x, Tensor) else x for x in inputs]
-        return process_call(call, values)
-
-    outcome = run_on(layer.below, below)
+    values = run_on(layer.below, lambda: each_tensor(lambda x: unwrap(layer, x), inputs))
+    outcome = run_on(layer.below, lambda: process_call(call, values))
     _check_writes(branch, call.name, [inputs[i] for i in outcome.dirty.values()])
     borrowed = {memory_of(x) for x in (*outside, *(s for _, s in branch.stand_ins.values()))}
     for result in tensors_in((outcome.outputs, outcome.kept)):

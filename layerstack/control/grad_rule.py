@@ -7,7 +7,7 @@ works each state out again, from checkpoints about the square root of that count
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,16 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs
-from layerstack.control.bodies import picked, replaced, spread
+from layerstack.control.bodies import spread
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import run_with_own_keys
-from layerstack.core.ops import Args, is_differentiable
+from layerstack.core.ops import Args, is_differentiable, picked, replaced
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.functions.nodes import attach_node, modes_below
-from layerstack.functions.protocol import CallResult, Direction
+from layerstack.functions.protocol import CallResult, Direction, Rules
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
 from layerstack.interpreters.autodiff.tracked import autograd_state, lift, track
 from layerstack.transforms import reverse
@@ -128,7 +128,7 @@ def _with_residuals(construct: Construct, operands: Tensors) -> Leaves:
 
 
 @dataclass(frozen=True)
-class Backward:
+class Backward(Rules):
     construct: Construct
     operand_count: int
     needs: frozenset[int]
@@ -153,9 +153,6 @@ class Backward:
         inputs = sorted(self.needs)
         found = _pull(lambda *xs: _as_python(construct, xs), operands, inputs, cotangents)
         return replaced([None] * len(operands), inputs, found)
-
-    def fingerprint(self) -> Hashable:
-        return self
 
 
 def _as_python(construct: Construct, operands: Tensors) -> Leaves:

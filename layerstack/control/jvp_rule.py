@@ -13,10 +13,11 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs, grad_rule
-from layerstack.control.bodies import Body, picked, replaced, spread
+from layerstack.control.bodies import Body, spread
 from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import picked, replaced
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.functions.nodes import modes_below

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from layerstack.control import constructs
-from layerstack.control.bodies import replaced
 from layerstack.control.eager import Test
 from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Unstageable
+from layerstack.core.ops import replaced
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 

@@ -15,7 +15,7 @@ from torch import Tag, Tensor
 from torch.fx import Node
 
 from layerstack import private
-from layerstack.control.bodies import Body, find_sources, picked, replaced
+from layerstack.control.bodies import Body, find_sources
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token, Traits
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
@@ -27,6 +27,8 @@ from layerstack.core.ops import (
     leaves_in,
     map_tensors,
     op_of,
+    picked,
+    replaced,
     tensors_in,
 )
 from layerstack.core.reshaping import reshape_in_place

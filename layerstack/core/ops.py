@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +10,13 @@ import torch
 from torch import Tag, Tensor
 
 from layerstack import private
+from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.private import OpOverload
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
+_TYPED = (Tensor, ShapeDtype)
 _BACKEND_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd", "Autograd")
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # These update running statistics exactly when training, whatever their schemas say.
@@ -215,4 +217,18 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def is_differentiable(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)
+    return isinstance(leaf, _TYPED) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex)
+
+
+def each_tensor(fn: Callable[[Any], Any], values: Args) -> list[Any]:
+    """Apply `fn` to the tensors of a flat list. Unlike `map_tensors`, it opens no container."""
+    return [fn(x) if isinstance(x, Tensor) else x for x in values]
+
+
+def picked(values: Args, positions: Iterable[int]) -> list[Any]:
+    return [values[i] for i in positions]
+
+
+def replaced(values: Args, positions: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    changes = dict(zip(positions, new, strict=True))
+    return [changes.get(i, value) for i, value in enumerate(values)]

@@ -17,14 +17,7 @@ from layerstack import private
 from layerstack.core.aliases import NO_NOTES, Notes, notes_of
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import REWRITES
-from layerstack.core.ops import (
-    Args,
-    Kwargs,
-    leaves_in,
-    map_leaves,
-    map_tensors,
-    tensors_in,
-)
+from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.stack import run_on, top
 from layerstack.errors import (
     DivergenceError,
@@ -33,12 +26,7 @@ from layerstack.errors import (
     UnsupportedError,
     is_called_by_user,
 )
-from layerstack.private import (
-    DISABLED_TORCH_FUNCTION,
-    OpOverload,
-    forbid_pointer,
-    make_wrapper,
-)
+from layerstack.private import DISABLED_TORCH_FUNCTION, OpOverload, forbid_pointer, make_wrapper
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
@@ -255,6 +243,34 @@ def room_of(tensor: Tensor) -> int:
         return tensor.room()
     with private.no_torch_function():
         return tensor.untyped_storage().nbytes() // tensor.itemsize - int(tensor.storage_offset())
+
+
+def storage_of(tensor: Tensor) -> object | None:
+    """Return the storage of the plain tensor beneath all wrappers, unless that is sparse."""
+    with private.no_torch_function():
+        plain = innermost(tensor)
+        return plain.untyped_storage() if private.has_storage(plain) else None
+
+
+def whole_storage(tensor: Tensor) -> Tensor:
+    """From user code, view all of a tensor's memory as a vector."""
+    return tensor.as_strided([int(tensor.storage_offset()) + room_of(tensor)], [1], 0)
+
+
+def watch_writes(operands: Args) -> Callable[[], list[Tensor]]:
+    """Return a function that lists the operands which have been written since this call."""
+
+    def state(tensor: Tensor) -> tuple[Tensor, int]:
+        with private.no_torch_function():
+            plain = innermost(tensor)  # Under functionalize, a write replaces it.
+            return plain, private.version_of(plain)
+
+    def is_written(tensor: Tensor, plain: Tensor, version: int) -> bool:
+        now = state(tensor)
+        return now[0] is not plain or now[1] != version
+
+    before = [(x, *state(x)) for x in tensors_in(operands)]
+    return lambda: [entry[0] for entry in before if is_written(*entry)]
 
 
 def is_recorded(tensor: Tensor) -> bool:

@@ -15,10 +15,11 @@ from layerstack.core.ops import Op, is_differentiable, map_tensors, op_of, tenso
 from layerstack.core.spelling import describe
 from layerstack.core.stack import on_floor
 from layerstack.debugging.check_derivatives import check_derivatives
-from layerstack.debugging.unwrapping import lane_counts, lane_dims, read_lanes
+from layerstack.debugging.unwrapping import lane_counts, lane_dims
 from layerstack.debugging.watch import in_lane, name_of, watch
 from layerstack.errors import RuleMismatchError
 from layerstack.interpreters.vmap import collective_ops
+from layerstack.interpreters.vmap.queries import read_lanes
 from layerstack.interpreters.vmap.state import lanes_of
 from layerstack.interpreters.watch import Step
 from layerstack.rules.batched import Batched

@@ -17,10 +17,11 @@ from torch import Tensor
 from layerstack.core.ops import is_differentiable, map_tensors, tensors_in
 from layerstack.core.stack import current_stack, on_floor, with_grad_modes
 from layerstack.core.wrapper import is_recorded
-from layerstack.debugging.unwrapping import lane_counts, read_lanes
+from layerstack.debugging.unwrapping import lane_counts
 from layerstack.debugging.watch import in_lane, name_of
 from layerstack.errors import ArgumentError, RuleMismatchError
 from layerstack.interpreters.vmap.axes import axis_of
+from layerstack.interpreters.vmap.queries import read_lanes
 from layerstack.interpreters.watch import Step
 from layerstack.private import function_of
 from layerstack.transforms.forward import jvp

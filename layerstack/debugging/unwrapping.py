@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
-
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.stack import current_stack, run_on, top
-from layerstack.core.wrapper import Wrapper, innermost, read, without_dead_wrappers
+from layerstack.core.stack import current_stack
+from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.interpreters.functionalize.functional_tensor import FunctionalTensor
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
-from layerstack.interpreters.vmap.state import lanes_of, meta_of
-from layerstack.rules.batched import lanes_first
-
-T = TypeVar("T")
+from layerstack.interpreters.vmap.queries import read_lanes
+from layerstack.interpreters.vmap.state import meta_of
 
 
 def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
@@ -38,17 +33,6 @@ def find_lane(mask: Tensor) -> tuple[int, ...] | None:
 
 def _first_true(mask: Tensor) -> tuple[int, ...] | None:
     return tuple(mask.nonzero()[0].tolist()) if mask.any() else None
-
-
-def read_lanes(tensor: Tensor, reader: Callable[[Tensor], T]) -> T:
-    """Call `reader`, outside all layers, on a plain tensor with a leading dim for each vmap."""
-    tensor, layer = without_dead_wrappers(tensor), top()
-    if layer is None:
-        return read(tensor, "find_lane", reader)
-    if layer.traits.has_lanes:
-        lanes, size = lanes_of(layer, tensor), meta_of(layer).batch_size
-        return run_on(layer.below, lambda: read_lanes(lanes_first(lanes, size), reader))
-    return run_on(layer.below, lambda: read_lanes(layer.unwrap_for_read(tensor), reader))
 
 
 def lane_counts() -> list[int]:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from layerstack import private
+from layerstack.control.api import check_call
 from layerstack.core.interpreter import install
-from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack
-from layerstack.errors import ArgumentTypeError, TransformError, UnsupportedError, warn
+from layerstack.errors import TransformError, UnsupportedError, warn
 from layerstack.exporting import destination, manifest
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.compiling import compile_into
@@ -48,7 +48,13 @@ def export(
     AOTInductor package, which runs from C++. Whatever is at `path` is replaced only once the new
     file has been loaded and has given the function's own results.
     """
-    _check_call(fn, args)
+    check_call("export", "args", args, fn=fn)
+    if current_stack():
+        raise UnsupportedError(
+            "export cannot start inside a transform.",
+            "The transform's tensors have no plain values to save.",
+            "Export the outermost function: export(vmap(f), ...).",
+        )
     install()
     call = ExportedCall(fn, args)
     shapes = call.dynamic_shapes(dynamic_shapes)
@@ -59,25 +65,6 @@ def export(
         _write(draft, call, program, native)
         manifest.annotate(draft, saved, least)
         _compare(call, eager, load(draft))
-
-
-def _check_call(fn: Any, args: Any) -> None:
-    if not callable(fn):
-        raise ArgumentTypeError(
-            "export cannot call fn.", f"It is {describe(fn)}.", "Pass a function."
-        )
-    if not isinstance(args, tuple | list):
-        raise ArgumentTypeError(
-            "export cannot use args.",
-            f"It is {describe(args)}, not a tuple of arguments.",
-            "Write (x,) for a single one.",
-        )
-    if current_stack():
-        raise UnsupportedError(
-            "export cannot start inside a transform.",
-            "The transform's tensors have no plain values to save.",
-            "Export the outermost function: export(vmap(f), ...).",
-        )
 
 
 def _program(call: ExportedCall, shapes: Any) -> tuple[EagerRun, Metadata, Any, dict[str, int]]:

@@ -11,8 +11,6 @@ from layerstack.inspecting.archive import Archive, printable
 from layerstack.inspecting.metadata import Metadata
 from layerstack.inspecting.weights import Stored, stored_weights
 
-ENTRY = metadata.TABLE
-
 
 def annotate(path: str, saved: Metadata, least: dict[str, int]) -> None:
     """Add the metadata and the table to a file that torch has written."""
@@ -22,7 +20,7 @@ def annotate(path: str, saved: Metadata, least: dict[str, int]) -> None:
         table = "".join("\t".join(map(printable, row)) + "\n" for row in rows)
     with zipfile.ZipFile(path, "a") as file:
         file.writestr(zipfile.ZipInfo(archive.root + metadata.ENTRY), saved.to_json())
-        file.writestr(zipfile.ZipInfo(archive.root + ENTRY), table)
+        file.writestr(zipfile.ZipInfo(archive.root + metadata.TABLE), table)
 
 
 def _rows(

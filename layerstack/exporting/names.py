@@ -63,14 +63,15 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         defaults = function.__defaults__ or ()
         yield from zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False)
         scope = function.__globals__
-        yield from ((name, scope[name]) for name in _global_names(code) if name in scope)
+        yield from ((name, scope[name]) for name in global_names(code) if name in scope)
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
+def global_names(code: types.CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that a function names, with the functions inside it."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 def _entries(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -172,7 +172,7 @@ def program_of(call: ExportedCall, eager: EagerRun, recording: Recording, shapes
 
     def body(module: nn.Module, fakes: list[Tensor]) -> Any:
         recording.assume_sizes(fakes)
-        state = dict(private.named_tensors(module))
+        state = dict((*module.named_parameters(), *module.named_buffers()))
         weights = [state[paths[node]] if node in used else None for node in recording.captured]
         # The recorded views rely on the strides of the example's copy.
         inputs = [aten.contiguous.default(x) for x in fakes]

@@ -24,13 +24,10 @@ from layerstack.exporting.loading import flat_function
 from layerstack.exporting.paths import Path
 from layerstack.inspecting import sizes
 from layerstack.inspecting.metadata import Metadata
+from layerstack.interpreters.vmap.divergence import Unwind
 
 # For each tensor input, the dynamic dims: each is a factor times a symbol, plus an offset.
 Dims = list[dict[int, tuple[int, str, int]]]
-
-
-class _Endless(BaseException):
-    """Stops a trial. No `except Exception` of the user's does."""
 
 
 class _Trial(UndoMode):
@@ -43,7 +40,7 @@ class _Trial(UndoMode):
     def note_op(self, func: Any, args: Args, kwargs: Kwargs) -> None:
         self._ops_left -= 1
         if self._ops_left < 0:
-            raise _Endless
+            raise Unwind(self)
         # On an accelerator a bad index ends the process's use of it. On the CPU it only raises.
         indices = (x for x in tensors_in(args) if x.dtype in (torch.int32, torch.int64))
         may_index = any(not x.is_cpu for x in tensors_in(args)) and any(True for _ in indices)
@@ -82,7 +79,7 @@ def least_sizes(
             eager, path = attempt([x.clone() for x in inputs])
             with eager.draws.repeated(), torch.no_grad():
                 found = run_eagerly(run, inputs, _Trial(example_ops))
-        except (Exception, _Endless):
+        except (Exception, Unwind):
             return None
         results = [*found.outputs, *found.inputs]
         return eager.form == saved.output and difference(call, eager, results) is None, path

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 
 from layerstack.core.frames import is_known_module
 from layerstack.errors import LIBRARY_FOLDERS
+from layerstack.exporting.names import MAX_OBJECTS, global_names
 from layerstack.exporting.paths import is_own_file
 from layerstack.ordinary.substitution import own_table
 
-MAX_OBJECTS = 50_000
 MAX_ITEMS = 4096
 SCALARS = (int, float, complex, str, bytes, types.NoneType)
 _MISSING = object()
@@ -109,7 +109,7 @@ class State:
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._add(name, _contents, lambda c, new: setattr(c, "cell_contents", new), cell)
-        names = _names_in(code)
+        names = set(global_names(code))
         if not code.co_filename.startswith(LIBRARY_FOLDERS):
             self.names |= names
         if is_own_file(code.co_filename):
@@ -168,12 +168,6 @@ class State:
 
 def _package_of(cls: type) -> str:
     return str(getattr(cls, "__module__", "builtins")).partition(".")[0]
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    """List the globals and attributes that a function names, with the functions inside it."""
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def _contents(cell: types.CellType) -> Any:

@@ -35,7 +35,7 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.stack import current_stack, grad_modes, top, with_grad_modes
-from layerstack.core.wrapper import Wrapper, owns, value_in
+from layerstack.core.wrapper import Wrapper, owns, value_in, watch_writes
 from layerstack.errors import UnsupportedError
 from layerstack.functions.nodes import at_level
 from layerstack.functions.observing import Observer, observer_of
@@ -46,7 +46,6 @@ from layerstack.functions.opaque import (
     is_transformed,
     run_or_seal,
     sealed,
-    watch_writes,
 )
 from layerstack.functions.protocol import CallResult, FunctionCall
 from layerstack.interpreters.autodiff import grad
@@ -55,6 +54,7 @@ from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.jvp import tangent_of
 from layerstack.interpreters.autodiff.recording import Recording
 from layerstack.interpreters.autodiff.tracked import autograd_state
+from layerstack.interpreters.vmap.divergence import Unwind
 
 T = TypeVar("T")
 _ALIAS = op_of(torch.ops.aten.alias.default)
@@ -252,11 +252,7 @@ class _CutWatch(Observer):
         self.has_cut = True
         if not self._written():
             self.has_stopped = True
-            raise _Stop
-
-
-class _Stop(BaseException):
-    """Unwinds from a cut. No `except Exception` of the user's stops it."""
+            raise Unwind(self)
 
 
 def would_lose_derivative(*tensors: Tensor) -> bool:
@@ -287,7 +283,7 @@ def run_rule(name: str, rule: Rule, tensors: Args, seeds: Args) -> list[Any]:
     watch, run = _CutWatch((tensors, seeds)), functools.partial(rule, tensors, seeds)
     try:
         results = watch.observe(lambda: attempt(name, run, (tensors, seeds), None, _is_hidden))
-    except (_Stop, Exception):  # Native code, such as TorchScript, turns the stop into an error.
+    except (Unwind, Exception):  # Native code, such as TorchScript, turns the stop into an error.
         if not watch.has_stopped:
             raise
     if watch.has_stopped:

@@ -19,6 +19,7 @@ from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
 from layerstack.functions.opaque import holds_everywhere
 from layerstack.interpreters.autodiff.forward_ops import NUMBERS
+from layerstack.interpreters.vmap.divergence import Unwind
 from layerstack.rules.derivatives.registry import widened
 from layerstack.rules.op_algebra import linear_groups
 
@@ -106,10 +107,6 @@ def generic(likes: Args, number: int) -> list[Any]:
     return [None if like is None else values(like, i) for i, like in enumerate(likes)]
 
 
-class _Endless(BaseException):
-    """Stops a solver that cannot reach its tolerance on a huge cotangent."""
-
-
 class Trial:
     """Runs a backward on three cotangents that add up to zero, and on huge and tiny ones."""
 
@@ -140,7 +137,9 @@ class Trial:
             scale, word = 2.0**power, "large" if power > 0 else "small"
             try:
                 grads, lines = self._run(_times(self.cotangents, scale), 8 * self._lines + 1000)
-            except (_Endless, Exception):  # An overflow, or a solver that gives up.
+            except (Unwind, Exception) as error:  # An overflow, or a solver that gives up.
+                if isinstance(error, Unwind) and error.target is not self:
+                    raise
                 continue
             # On a tiny cotangent a solver stops early, with a rough result of the same size.
             is_rough = scale < 1 and lines != self._lines
@@ -175,8 +174,8 @@ class Trial:
             if is_known_module(frame.f_globals.get("__name__", "")):
                 return None
             lines += 1
-            if lines > limit:
-                raise _Endless
+            if lines > limit:  # A solver may never reach its tolerance on a huge cotangent.
+                raise Unwind(self)
             return count
 
         def counted(layer: Interpreter) -> list[Any]:

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, RandomnessType, Token
-from layerstack.core.ops import Args, Kwargs, Op, map_leaves
+from layerstack.core.ops import Args, Kwargs, Op, each_tensor
 from layerstack.core.stack import current_stack
 from layerstack.core.wrapper import owns
 from layerstack.errors import EscapedTensorError, SharedWriteError
 from layerstack.functions.opaque import sealed
-from layerstack.functions.protocol import (
-    CallResult,
-    Direction,
-    FunctionCall,
-    Rules,
-    unwrapped,
-    unwrapping,
-)
+from layerstack.functions.protocol import CallResult, Direction, FunctionCall, Rules, unwrapping
 from layerstack.interpreters.vmap.divergence import Unwind
 from layerstack.interpreters.vmap.reruns import Draws, Rewinds, draw_refusal
 from layerstack.interpreters.vmap.state import meta_of, warn_of_loop
@@ -42,7 +35,6 @@ def lane_by_lane(
     """Return the outcome of a call on `Batched` operands, with `Batched` results."""
     size, rewinds = meta_of(layer).batch_size, Rewinds()
     warn_of_loop(layer, call.name, "and its code cannot be batched", "a vmap staticmethod can help")
-    # In an empty batch, one made-up lane shows the shapes of the results.
     runs = [_run_lane(layer, call, operands, needs, i, rewinds) for i in range(size or 1)]
     first = runs[0]
     if not all(isinstance(operands[i], Batched) for i in first.dirty.values()):
@@ -52,17 +44,13 @@ def lane_by_lane(
             "Pass it a mapped tensor to write, such as x.new_zeros(shape).",
         )
 
-    def stacked(columns: list[Args]) -> list[Any]:
-        results = stack_lanes(call.name, [list(column) for column in columns])
-        return list(map_leaves(Batched, lambda x: x if size else Batched(x.value[:0]), results))
-
-    outputs = stacked(
-        [[None if i in first.dirty else y for i, y in enumerate(r.outputs)] for r in runs]
-    )
+    unwritten = [[None if i in first.dirty else y for i, y in enumerate(r.outputs)] for r in runs]
+    outputs = stack_lanes(call.name, unwritten, size)
     for output, index in first.dirty.items():
         outputs[output] = operands[index]
     if all(_traits(run) == _traits(first) for run in runs[1:]):
-        return replace(first, outputs=outputs, kept=stacked([run.kept for run in runs]))
+        kept = stack_lanes(call.name, [run.kept for run in runs], size)
+        return replace(first, outputs=outputs, kept=kept)
     return replace(_by_lane(call.name, layer.token, runs, len(operands)), outputs=outputs)
 
 
@@ -96,11 +84,8 @@ def _run_lane(
 ) -> CallResult:
     meta, draws = meta_of(layer), Draws(rewinds)
 
-    def pick(x: Batched) -> Tensor:
-        return x.value.select(x.dim, number) if meta.batch_size else x.value.new_zeros(x.shape)
-
     def unwrap(tensor: Any) -> Any:
-        return pick(tensor.lanes) if owns(layer, tensor) else tensor
+        return tensor.lanes.lane(number) if owns(layer, tensor) else tensor
 
     def check(_: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> None:
         if op.is_random and meta.randomness is RandomnessType.ERROR:
@@ -108,17 +93,19 @@ def _run_lane(
         if op.is_random and meta.randomness is RandomnessType.SAME:
             draws.note(op, args, kwargs)
 
-    inputs = [pick(x) if isinstance(x, Batched) else x for x in operands]
+    inputs = [x.lane(number) if isinstance(x, Batched) else x for x in operands]
     lane = Lane(layer.token, number)
     try:
         run = unwrapping(unwrap, lambda: call.forward(inputs, needs), lane, check)
     finally:
         draws.finish()
-    return replace(run, outputs=unwrapped(unwrap, run.outputs), kept=unwrapped(unwrap, run.kept))
+    return replace(
+        run, outputs=each_tensor(unwrap, run.outputs), kept=each_tensor(unwrap, run.kept)
+    )
 
 
 @dataclass(frozen=True)
-class RulesByLane:
+class RulesByLane(Rules):
     """The rules of a call whose lanes each left something else on their ctx."""
 
     name: str
@@ -134,9 +121,6 @@ class RulesByLane:
 
         reason = "Each example left its own Python values on the ctx, so it runs once for each."
         return sealed(f"{self.name}.{direction}", reason, for_one_lane, tensors, seeds)
-
-    def fingerprint(self) -> Hashable:
-        return id(self)
 
     def _running_lane(self) -> int:
         for layer in reversed(current_stack()):

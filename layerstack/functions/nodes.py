@@ -14,11 +14,10 @@ from torch.autograd.graph import increment_version
 from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token
 from layerstack.core.modes import run_with_own_keys
-from layerstack.core.ops import Args
+from layerstack.core.ops import Args, each_tensor
 from layerstack.core.stack import run_on, top, with_grad_modes
-from layerstack.core.wrapper import memory_of, value_in
+from layerstack.core.wrapper import memory_of, value_in, watch_writes
 from layerstack.errors import CapturedWriteError
-from layerstack.functions.opaque import watch_writes
 from layerstack.functions.protocol import (
     CallResult,
     FunctionCall,
@@ -28,7 +27,6 @@ from layerstack.functions.protocol import (
     raised,
     run_without_layer,
     seeing_values,
-    unwrapped,
 )
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.replayed_views import note_untied
@@ -181,7 +179,7 @@ def at_level(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult
     def below_with_modes(fn: Callable[[], T]) -> T:
         return run_without_layer(layer, lambda: with_grad_modes(*modes, fn))
 
-    values, written_inputs = unwrapped(unwrap, lifted), watch_writes(lifted)
+    values, written_inputs = each_tensor(unwrap, lifted), watch_writes(lifted)
     lowered = Lowered(call, seeing_values(token), unwrap, needs)
     below = below_with_modes(lambda: process_call(lowered, values))
     with private.no_torch_function():
@@ -269,7 +267,7 @@ def _pull_back(token: Token | None, rules: Rules, tensors: Args, cotangents: Arg
     unwrap = functools.partial(value_in, token)
 
     def on_values() -> list[Any]:
-        return rules.run("backward", unwrapped(unwrap, tensors), unwrapped(unwrap, cotangents))
+        return rules.run("backward", each_tensor(unwrap, tensors), each_tensor(unwrap, cotangents))
 
     modes = modes_below(layer)
     try:

@@ -15,11 +15,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack import private
 from layerstack.core.interpreter import Token
-from layerstack.core.ops import Args, is_differentiable, tensors_in
+from layerstack.core.ops import Args, is_differentiable
 from layerstack.core.stack import current_stack, run_on, top
-from layerstack.core.wrapper import Wrapper, innermost
+from layerstack.core.wrapper import Wrapper, watch_writes
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
 from layerstack.interpreters.ties import settle_loans
@@ -69,22 +68,6 @@ def attempt(
             "Make the write after the read, or write a clone.",
         )
     return None
-
-
-def watch_writes(operands: Args) -> Callable[[], list[Tensor]]:
-    """Return a function that lists the operands which have been written since this call."""
-
-    def state(tensor: Tensor) -> tuple[Tensor, int]:
-        with private.no_torch_function():
-            plain = innermost(tensor)  # Under functionalize, a write replaces it.
-            return plain, private.version_of(plain)
-
-    def is_written(tensor: Tensor, plain: Tensor, version: int) -> bool:
-        now = state(tensor)
-        return now[0] is not plain or now[1] != version
-
-    before = [(x, *state(x)) for x in tensors_in(operands)]
-    return lambda: [entry[0] for entry in before if is_written(*entry)]
 
 
 def holds_everywhere(condition: Tensor) -> bool:

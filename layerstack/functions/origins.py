@@ -16,7 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from layerstack.core.ops import Args, Kwargs, is_differentiable, leaves_in, tensors_in
+from layerstack.core.ops import (
+    Args,
+    Kwargs,
+    is_differentiable,
+    leaves_in,
+    picked,
+    replaced,
+    tensors_in,
+)
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.functions.context import CallTensors, TensorRef, loose_values
 from layerstack.functions.cuts import is_differentiated
@@ -53,10 +61,8 @@ class Origin:
         ways = (True, False) if self.call.setup_context else (False,)
         repeats = [functools.partial(self._repeat, positions, skips) for skips in ways]
         call = Intermediates(self.call.name, repeats, len(inputs), self.has_written)
-        values, one = call.attached(inputs, [tensors[i] for i in positions])
-        new = dict(zip(positions, values, strict=True))
-        restored = [new.get(i, x) for i, x in enumerate(tensors)]
-        return restored, one if self.has_loose_values else None
+        values, one = call.attached(inputs, picked(tensors, positions))
+        return replaced(tensors, positions, values), one if self.has_loose_values else None
 
     def _repeat(
         self, positions: list[int], skips_forward: bool, tensors: Args

@@ -21,14 +21,8 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import (
-    CustomInterpreterMeta,
-    Interpreter,
-    OpHandler,
-    Token,
-    Traits,
-)
-from layerstack.core.ops import Args, Kwargs, Op, map_tensors
+from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, OpHandler, Token, Traits
+from layerstack.core.ops import Args, Kwargs, Op, each_tensor, map_tensors, picked, replaced
 from layerstack.core.stack import run_on, seat, top
 from layerstack.core.wrapper import value_in
 
@@ -47,6 +41,7 @@ class Rules(Protocol):
 
     def fingerprint(self) -> Hashable:
         """Return a value that two runs share only if their rules can stand in for each other."""
+        return id(self)
 
 
 @dataclass(frozen=True)
@@ -141,9 +136,7 @@ def unwrapping(
         return op.hand_back(args, kwargs, results) if op.writes else results
 
     def pass_on(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
-        values = run_without_layer(
-            layer, lambda: [unwrap(x) if isinstance(x, Tensor) else x for x in inputs]
-        )
+        values = run_without_layer(layer, lambda: each_tensor(unwrap, inputs))
         lowered = Lowered(call, lambda body: unwrapping(unwrap, body, state, check), unwrap)
         return raised(run_without_layer(layer, lambda: process_call(lowered, values)), inputs)
 
@@ -180,13 +173,17 @@ class RulesAround:
     inner: Rules
     around: Callable[[Callable[[], Any]], Any]
     unwrap: Callable[[Tensor], Tensor]
+    # Where the final values of some inputs are among the call tensors. See `CallResult`.
+    moves: dict[int, int] | None = None
 
     def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
+        if self.moves:
+            tensors = replaced(tensors, self.moves, picked(tensors, self.moves.values()))
         results = self.around(lambda: self.inner.run(direction, tensors, seeds))
-        return unwrapped(self.unwrap, results)
+        return each_tensor(self.unwrap, results)
 
     def fingerprint(self) -> Hashable:
-        return self.inner.fingerprint()
+        return self.inner.fingerprint(), tuple((self.moves or {}).items())
 
 
 @dataclass(frozen=True)
@@ -226,7 +223,10 @@ class Lowered(CallBelow):
         inner = self.inner.differentiated_twice() if any(needs) and any(self.needs) else self.inner
         above: CallResult = self.around(lambda: inner.forward(inputs, either))
         rules = RulesAround(above.rules, self.around, self.unwrap)
-        outputs, kept = unwrapped(self.unwrap, above.outputs), unwrapped(self.unwrap, above.kept)
+        outputs, kept = (
+            each_tensor(self.unwrap, above.outputs),
+            each_tensor(self.unwrap, above.kept),
+        )
         return lower(above, outputs=outputs, kept=kept, rules=rules)
 
     def vmap_rule(self, fills_context: bool = False) -> Callable[..., Any] | None:
@@ -235,10 +235,6 @@ class Lowered(CallBelow):
 
 def backward_of(function: Any) -> Any:
     return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-
-
-def unwrapped(unwrap: Callable[[Tensor], Tensor], leaves: Args) -> list[Any]:
-    return [unwrap(x) if isinstance(x, Tensor) else x for x in leaves]
 
 
 def lower(above: CallResult, **changes: Any) -> CallResult:

@@ -19,10 +19,17 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.ops import Args, Op, is_differentiable, map_tensors, tensors_in
-from layerstack.core.wrapper import Wrapper, innermost
+from layerstack.core.ops import (
+    Args,
+    Op,
+    is_differentiable,
+    map_tensors,
+    picked,
+    replaced,
+    tensors_in,
+)
+from layerstack.core.wrapper import Wrapper, innermost, storage_of
 from layerstack.errors import UnsupportedError
 from layerstack.functions.intermediates import Intermediates
 from layerstack.functions.observing import Observer
@@ -46,7 +53,7 @@ class Dependents(Observer):
         self._positions: dict[int, int] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._tensors or _storage(tensor) in self._storages
+        return id(tensor) in self._tensors or storage_of(tensor) in self._storages
 
     def add(self, tensors: Any) -> None:
         for tensor in filter(is_differentiable, tensors_in(tensors)):
@@ -98,14 +105,8 @@ def _tensors_of(results: Any) -> Iterator[Tensor]:
     return tensors_in(results.outputs if isinstance(results, CallResult) else results)
 
 
-def _storage(tensor: Tensor) -> object | None:
-    with private.no_torch_function():
-        plain = innermost(tensor)
-        return plain.untyped_storage() if private.has_storage(plain) else None
-
-
 def _storages(leaves: Args) -> set[object]:
-    return {_storage(x) for x in leaves if is_differentiable(x)} - {None}
+    return {storage_of(x) for x in leaves if is_differentiable(x)} - {None}
 
 
 class _Uses(Observer):
@@ -184,12 +185,10 @@ def with_strays_followed(
             )
         replacing = _Replacing(dict(zip(outside, operands[total:], strict=True)))
         repeated = replacing.observe(lambda: again(operands[:count], operands[count:total]))
-        return [repeated[i] for i in slots], []
+        return picked(repeated, slots), []
 
     operands = [x if isinstance(x, Tensor) else None for x in (*tensors, *seeds)]
     operands += [own for _, own in outside.values()]
     call = Intermediates(name, [repeat], len(operands), has_written=False)
-    attached = dict(
-        zip(slots, call.attached(operands, [results[i].detach() for i in slots])[0], strict=True)
-    )
-    return [attached.get(i, y) for i, y in enumerate(results)]
+    attached, _ = call.attached(operands, [results[i].detach() for i in slots])
+    return replaced(results, slots, attached)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -26,7 +26,7 @@ from layerstack.errors import LoopWarning, UnsupportedError, warn
 from layerstack.functions.cuts import UncutRun, process_uncut_call, run_rule
 from layerstack.functions.linearity import Backward, Proof, Trial, generic
 from layerstack.functions.opaque import Rule, holds_everywhere, run_or_seal
-from layerstack.functions.protocol import CallResult, Direction, FunctionCall, process_call
+from layerstack.functions.protocol import CallResult, Direction, FunctionCall, Rules, process_call
 from layerstack.interpreters.autodiff.recording import Recording, linear_transpose
 
 Likes = Sequence[ShapeDtype | None]
@@ -170,7 +170,7 @@ def is_being_transposed() -> bool:
 
 
 @dataclass(frozen=True)
-class LinearStandIn(FunctionCall):
+class LinearStandIn(FunctionCall, Rules):
     """Takes the place of a backward in a pass of which only the transpose will be used."""
 
     name: str
@@ -192,6 +192,3 @@ class LinearStandIn(FunctionCall):
         if direction == "jvp":
             return [None] * len(self.gradients)
         return [*[None] * self.tensor_count, *self.jvp(tensors[: self.tensor_count], seeds)]
-
-    def fingerprint(self) -> Hashable:
-        return id(self)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from layerstack import private
-from layerstack.core.ops import Args, Kwargs, leaves_in, map_tensors
+from layerstack.core.ops import Args, Kwargs, each_tensor, is_differentiable, leaves_in, map_tensors
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import TransformError
@@ -39,12 +39,6 @@ _ONCE = "It is marked @once_differentiable."
 
 def _shape_dtypes(leaves: Args) -> tuple[ShapeDtype | None, ...]:
     return tuple(ShapeDtype.of(x) if isinstance(x, Tensor) else None for x in leaves)
-
-
-def _has_derivative(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | ShapeDtype) and (
-        leaf.dtype.is_floating_point or leaf.dtype.is_complex
-    )
 
 
 @dataclass(frozen=True)
@@ -136,7 +130,7 @@ class UserRules:
     def _jvp(self, tensors: Args, tangents: Args) -> list[Any]:
         ctx = self._context(tensors, "saved_for_forward")
         if ctx.materialize_grads:
-            tangents = _dense(tangents, [x if _has_derivative(x) else None for x in self.inputs])
+            tangents = _dense(tangents, [x if is_differentiable(x) else None for x in self.inputs])
         return self._checked("jvp", self.function.jvp(ctx, *tangents), len(self.outputs))
 
     def _transposed(self, tensors: Args, tangents: Args) -> list[Any]:
@@ -241,7 +235,9 @@ class UserCall(FunctionCall):
             )
         dirty = {as_output[id(x)]: as_input[id(x)] for x in ctx.dirty_tensors}
         constant = {id(y) for y in ctx.non_differentiable}
-        varying = [i for i, y in enumerate(outputs) if _has_derivative(y) and id(y) not in constant]
+        varying = [
+            i for i, y in enumerate(outputs) if is_differentiable(y) and id(y) not in constant
+        ]
 
         first_output = len(inputs)
         # A constant that is handed on as an output gets its derivative from this call.
@@ -282,14 +278,13 @@ class UserCall(FunctionCall):
         rules = UserRules(
             self.function, self.name, attributes, *likes, frozenset(varying), origin, dependents
         )
-        outputs = [inputs[as_input[id(y)]] if id(y) in as_input else _alive(y) for y in outputs]
+        outputs = each_tensor(
+            lambda y: inputs[as_input[id(y)]] if id(y) in as_input else without_dead_wrappers(y),
+            outputs,
+        )
         for i in handed_on & {position - first_output for position in saved | held}:
             outputs[i] = outputs[i].detach()  # Autograd would save the input in its place.
         tables = frozenset(saved), frozenset(held - saved), dirty, frozenset(varying)
         return CallResult(
             outputs, rules, tensors.kept, *tables, is_single, grad_dtypes=ctx.output_grad_dtypes
         )
-
-
-def _alive(leaf: Any) -> Any:
-    return without_dead_wrappers(leaf) if isinstance(leaf, Tensor) else leaf

@@ -6,33 +6,29 @@ The layer sees the ops of `forward`. Its wrappers need only `.value` and `.like`
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.ops import Args, tensors_in
+from layerstack.core.ops import Args, each_tensor, tensors_in
 from layerstack.core.stack import current_stack, seat, with_grad_modes
-from layerstack.core.wrapper import innermost, owns, value_in
+from layerstack.core.wrapper import innermost, owns, value_in, watch_writes
 from layerstack.functions.context import requiring_grad
-from layerstack.functions.opaque import attempt, watch_writes
+from layerstack.functions.opaque import attempt
 from layerstack.functions.protocol import (
     CallBelow,
     CallResult,
-    Direction,
     FunctionCall,
-    Rules,
     RulesAround,
     lower,
     process_call,
     raised,
     run_without_layer,
     seeing_values,
-    unwrapped,
 )
 
 
@@ -110,7 +106,7 @@ class Rewrapped(CallBelow):
     def _lowered(self, above: CallResult, inputs: Args, new: dict[int, Tensor]) -> CallResult:
         """`new` has the final values of the inputs that were not really written."""
         unwrap = functools.partial(value_in, self.layer.token)
-        outputs, kept = unwrapped(unwrap, above.outputs), unwrapped(unwrap, above.kept)
+        outputs, kept = each_tensor(unwrap, above.outputs), each_tensor(unwrap, above.kept)
         dirty = {output: i for output, i in above.dirty.items() if i not in new}
         moves = {i: len(inputs) + output for output, i in above.dirty.items() if i in new}
         for i in sorted(new.keys() - moves.keys()):
@@ -119,22 +115,6 @@ class Rewrapped(CallBelow):
         for output, i in dirty.items():
             outputs[output] = inputs[i]
         saved, held = (frozenset(moves.get(i, i) for i in s) for s in (above.saved, above.held))
-        rules = Moved(RulesAround(above.rules, seeing_values(self.layer.token), unwrap), moves)
+        rules = RulesAround(above.rules, seeing_values(self.layer.token), unwrap, moves)
         changes = {"dirty": dirty, "saved": saved, "held": held - saved, "moves": moves}
         return lower(above, outputs=outputs, kept=kept, rules=rules, **changes)
-
-
-@dataclass(frozen=True)
-class Moved:
-    """Rules that find the final values of some inputs elsewhere among the call tensors."""
-
-    inner: Rules
-    moves: dict[int, int]
-
-    def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
-        return self.inner.run(
-            direction, [tensors[self.moves.get(i, i)] for i in range(len(tensors))], seeds
-        )
-
-    def fingerprint(self) -> Hashable:
-        return self.inner.fingerprint(), tuple(self.moves.items())

@@ -23,7 +23,7 @@ from layerstack.interpreters.autodiff.grad_mode import with_grad_mode_ignored
 from layerstack.interpreters.autodiff.saved_tensors import for_level, with_hooks, without_lanes
 from layerstack.ordinary.substitution import current_view, with_view
 from layerstack.ordinary.swapped_modules import tensors_in_use
-from layerstack.private import Hooks, saved_tensors_hooks
+from layerstack.private import saved_tensors_hooks
 
 # An owner that matches no level. With it, nothing is recomputed.
 _NOBODY = Token("nobody")
@@ -42,11 +42,6 @@ def _owner() -> Token | None:
     if not all(layer.traits.repeatable for layer in stack):
         return _NOBODY
     return next((each.token for each in reversed(stack) if not each.traits.has_lanes), None)
-
-
-def region_hooks(hooks: Hooks) -> Hooks:
-    """Return a region's hooks as they must be on the current stack."""
-    return for_level(hooks, _owner())
 
 
 def prepare_region(
@@ -123,7 +118,7 @@ def run_reentrant(original: Any, ctx: Any, function: Any, *args: Any) -> Any:
 
 def make_region_hooks(original: Any, hooks: Any, frame: Any) -> None:
     original(hooks, frame)
-    hooks.pack_hook, hooks.unpack_hook = region_hooks((hooks.pack_hook, hooks.unpack_hook))
+    hooks.pack_hook, hooks.unpack_hook = for_level((hooks.pack_hook, hooks.unpack_hook), _owner())
 
 
 def enter_beneath(original: Any, mode: Any) -> Any:

@@ -19,14 +19,13 @@ from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.stack import current_stack, run_on, top
+from layerstack.core.stack import current_stack, top
 from layerstack.core.wrapper import memory_of
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters.vmap.divergence import Unwind, group_by_outcome, mask_lanes, merge
-from layerstack.interpreters.vmap.queries import is_mapped_number
+from layerstack.interpreters.vmap.queries import is_mapped_number, read_lanes
 from layerstack.interpreters.vmap.state import meta_of
 from layerstack.ordinary.autograd.flags import make_leaf
-from layerstack.ordinary.autograd.levels import value_of
 from layerstack.ordinary.moving_numbers import constant, unrecorded
 
 aten = torch.ops.aten
@@ -169,13 +168,7 @@ def _distinct(number: Tensor, lanes: Tensor | None) -> list[Any]:
 
 
 def _of_all_lanes(tensor: Tensor) -> list[Any]:
-    layer = top()
-    if layer is None:
-        return tensor.flatten().tolist()
-    if layer.traits.has_lanes:
-        value = value_of(layer, tensor)
-        return run_on(layer.below, lambda: _of_all_lanes(value))
-    return run_on(layer.below, lambda: _of_all_lanes(layer.unwrap_for_read(tensor)))
+    return read_lanes(tensor, lambda plain: plain.flatten().tolist())
 
 
 REWRITES: Rewrites = {

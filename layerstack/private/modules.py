@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import RNNBase
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
@@ -66,14 +65,6 @@ def parametrized_names(module: torch.nn.Module) -> Iterable[str]:
 def parametrization_cache() -> object | None:
     """Return the cache of the open `parametrize.cached()`, which all threads share, if any."""
     return parametrize._cache if parametrize._cache_enabled else None
-
-
-def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield every parameter and buffer under each of its names, in one pass."""
-    for prefix, owner in module.named_modules(remove_duplicate=False):
-        for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
-            if tensor is not None:
-                yield f"{prefix}.{name}" if prefix else name, tensor
 
 
 class ModuleTree:

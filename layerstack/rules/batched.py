@@ -51,6 +51,12 @@ class Batched:
     def device(self) -> torch.device:
         return self.value.device
 
+    def lane(self, number: int) -> Tensor:
+        """Return one lane. An empty batch gets a made-up one, which shows the shapes of results."""
+        if self.batch_size == 0:
+            return self.value.new_zeros(self.shape)
+        return self.value.select(self.dim, number)
+
     def at(self, dim: int) -> Tensor:
         """Return the physical tensor with the lanes moved to `dim`."""
         return self.value if dim == self.dim else self.value.movedim(self.dim, dim)

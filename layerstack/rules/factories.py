@@ -79,11 +79,6 @@ register_decomposition(
 # Questions, which have one answer for all lanes
 
 
-@batching_rule(aten.is_same_size.default)
-def batch_is_same_size(op: OpOverload, x: Operand, other: Operand) -> bool:
-    return x.shape == other.shape
-
-
 @batching_rule(aten.is_set_to.default)
 def batch_is_set_to(op: OpOverload, x: Operand, other: Operand) -> bool:
     return isinstance(x, Batched) and isinstance(other, Batched) and op(x.at(0), other.at(0))

@@ -156,28 +156,14 @@ def batch_index_put(
     return Batched(op(selection.source, selection.indices, values, *flags), selection.source_dim)
 
 
-def _clamped(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The masked ops allow any index where the mask is false."""
-    return [
-        None if index is None else index.clamp(-size, size - 1)
-        for index, size in zip(indices, x.shape, strict=False)
-    ]
-
-
 def masked_index(op: OpOverload, x: Tensor, mask: Tensor, indices: list[Any], fill: Any) -> Any:
     if x.numel() == 0:
         indexed = {dim for dim, index in enumerate(indices) if index is not None}
         x = x.new_zeros([1 if dim in indexed else size for dim, size in enumerate(x.shape)])
-    return aten.index(x, _clamped(x, indices)).masked_fill(~mask, fill)
-
-
-def masked_accumulate(
-    op: OpOverload, x: Tensor, mask: Tensor, indices: list[Any], values: Tensor
-) -> Any:
-    if x.numel() == 0:
-        return x.clone()
-    return aten.index_put(x, _clamped(x, indices), values.masked_fill(~mask, 0), True)
+    # Any index is allowed where the mask is false.
+    pairs = zip(indices, x.shape, strict=False)
+    clamped = [None if index is None else index.clamp(-n, n - 1) for index, n in pairs]
+    return aten.index(x, clamped).masked_fill(~mask, fill)
 
 
 register_decomposition(masked_index, aten._unsafe_masked_index.default)
-register_decomposition(masked_accumulate, aten._unsafe_masked_index_put_accumulate.default)

@@ -26,8 +26,8 @@ def loop_over(batch_size: int, op: OpOverload, /, *args: Any, **kwargs: Any) -> 
             "Give it a rule with layerstack.register_batching_rule.",
         )
 
-    def run(pick: Any) -> Any:
-        lane_args, lane_kwargs = map_leaves(Batched, pick, (args, kwargs))
+    def run(number: int) -> Any:
+        lane_args, lane_kwargs = map_leaves(Batched, lambda x: x.lane(number), (args, kwargs))
         targets = facts.written(lane_args, lane_kwargs) if facts.writes else []
         shapes = [x.shape for x in targets]
         results = op(*lane_args, **lane_kwargs)
@@ -39,23 +39,21 @@ def loop_over(batch_size: int, op: OpOverload, /, *args: Any, **kwargs: Any) -> 
             )
         return results
 
-    if batch_size == 0:
-        # One made-up lane shows the shapes of the results.
-        results = stack_lanes(op, [run(lambda x: x.value.new_zeros(x.shape))])
-        return map_leaves(Batched, lambda x: Batched(x.value[:0]), results)
-    lanes = [run(lambda x, i=i: x.value.select(x.dim, i)) for i in range(batch_size)]
-    return stack_lanes(op, lanes)
+    return stack_lanes(op, [run(number) for number in range(batch_size or 1)], batch_size)
 
 
-def stack_lanes(op: object, lanes: list[Any]) -> Any:
-    """Join what each lane got from `op`. They must agree on shapes and on plain values."""
+def stack_lanes(op: object, lanes: list[Any], count: int) -> Any:
+    """Join what each lane got from `op`. They must agree on shapes and on plain values.
+
+    If their `count` is 0, the only one is made up.
+    """
     first = lanes[0]
     if isinstance(first, Tensor):
         _check_equal(op, [tuple(lane.shape) for lane in lanes], "one shape for the result")
-        return Batched(torch.stack(lanes))
+        return Batched(torch.stack(lanes) if count else torch.stack(lanes)[:0])
     if isinstance(first, list | tuple):
         _check_equal(op, [len(lane) for lane in lanes], "one number of results")
-        columns = [stack_lanes(op, list(column)) for column in zip(*lanes, strict=True)]
+        columns = [stack_lanes(op, list(column), count) for column in zip(*lanes, strict=True)]
         return columns if isinstance(first, list) else tuple(columns)
     _check_equal(op, lanes, "one result")
     return first

@@ -52,11 +52,6 @@ def _in_every_lane(x: Operand, info: BatchInfo) -> Batched:
     return Batched(lanes_first(x, info.batch_size))
 
 
-def _one_lane(x: Batched) -> Tensor:
-    """Return a tensor that has the shape and layout of a lane."""
-    return x.value.select(x.dim, 0) if x.batch_size else x.value.new_zeros(x.shape)
-
-
 # Draws of a given size
 
 
@@ -96,7 +91,7 @@ def draw_like(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **options
     if not isinstance(x, Batched):
         return op(x, *args, **options)
     # Batched like any tensor made from `x`, so that each example can write into its own.
-    return _in_every_lane(op(_one_lane(x), *args, **options), info)
+    return _in_every_lane(op(x.lane(0), *args, **options), info)
 
 
 def draw_in_place(op: OpOverload, info: BatchInfo, x: Operand, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +170,7 @@ def draw_dropout(op: OpOverload, info: BatchInfo, x: Operand, p: float, train: b
         return op(x, p, train)
     if is_certain:
         return lanes_at(0, op(x.at(0), p, train))
-    _, mask = op(_one_lane(x).detach().clone(memory_format=torch.contiguous_format), p, train)
+    _, mask = op(x.lane(0).detach().clone(memory_format=torch.contiguous_format), p, train)
     return Batched(x.at(0) * mask * (1 / (1 - p))), _in_every_lane(mask, info)
 
 

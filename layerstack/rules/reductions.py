@@ -1,4 +1,4 @@
-"""Ops that reduce dims, and ops that work along a dim and keep it."""
+"""Ops that reduce dims, and ops that work along a dim and keep it, such as a sort."""
 
 from __future__ import annotations
 
@@ -110,6 +110,7 @@ register_family(
     *(aten._safe_softmax.default, aten._softmax_backward_data.default),
     *(aten._log_softmax_backward_data.default, aten.glu.default, aten.glu_backward.default),
     *(aten.glu_jvp.default, aten.glu_backward_jvp.default),
+    *(aten.sort.default, aten.sort.stable, aten.topk, aten.kthvalue),
 )
 
 
@@ -165,10 +166,6 @@ def _norm(op: OpOverload, x: Tensor, p: float | None = 2, **kwargs: Any) -> Any:
     return twin(x, p, [], False, **kwargs)
 
 
-def _dist(op: OpOverload, x: Tensor, other: Tensor, p: float = 2) -> Any:
-    return aten.norm.Scalar(x - other, p)
-
-
 def _count_nonzero(op: OpOverload, x: Tensor, dim: int | None = None) -> Any:
     return aten.count_nonzero.dim_IntList(x, [] if dim is None else [dim])
 
@@ -179,6 +176,5 @@ def _trace(op: OpOverload, x: Tensor) -> Tensor:
 
 
 register_decomposition(_norm, aten.norm.Scalar, aten.norm.ScalarOpt_dtype)
-register_decomposition(_dist, aten.dist.default)
 register_decomposition(_count_nonzero, aten.count_nonzero.default)
 register_decomposition(_trace, aten.trace.default)

@@ -1,4 +1,4 @@
-"""Sorting, searching sorted data, and finding the distinct elements."""
+"""Searching sorted data, and finding the distinct elements."""
 
 from __future__ import annotations
 
@@ -9,30 +9,13 @@ from torch import Tensor
 
 from layerstack.core.ops import op_of
 from layerstack.private import OpOverload
-from layerstack.rules.batched import (
-    Batched,
-    Operand,
-    batch_size_of,
-    lanes_first,
-    rank_of,
-    wrap_dim,
-)
+from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, rank_of, wrap_dim
 from layerstack.rules.dims import flattened
-from layerstack.rules.operands import lanes_then_dims, reject
+from layerstack.rules.operands import reject
 from layerstack.rules.reads import true_positions
 from layerstack.rules.registry import batching_rule, register_decomposition
 
 aten = torch.ops.aten
-
-
-@batching_rule(aten.sort.default, aten.sort.stable, aten.topk, aten.kthvalue)
-def batch_sort(op: OpOverload, x: Batched, *args: Any, **kwargs: Any) -> tuple[Batched, ...]:
-    facts = op_of(op)
-    named = facts.bind((lanes_then_dims(x, x.batch_size), *args), kwargs)
-    named["dim"] = wrap_dim(op, named["dim"], x.rank) + 1
-    positional, keywords = facts.unbind(named)
-    results = op(*positional, **keywords)
-    return tuple(Batched(result if x.rank else result.view(x.batch_size)) for result in results)
 
 
 # Searching

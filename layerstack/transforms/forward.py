@@ -12,18 +12,14 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import is_differentiable
 from layerstack.core.spelling import describe
-from layerstack.core.wrapper import owns
+from layerstack.core.wrapper import owns, value_in
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
 from layerstack.interpreters.autodiff.jvp import make_duals, tangent_of
 from layerstack.interpreters.autodiff.recording import differentiate
-from layerstack.interpreters.autodiff.tracked import as_lifted, autograd_state, untrack
+from layerstack.interpreters.autodiff.tracked import as_lifted, autograd_state
 from layerstack.transforms import trees
-from layerstack.transforms.arguments import (
-    Function,
-    flatten_primals,
-    flatten_vectors,
-)
+from layerstack.transforms.arguments import Function, flatten_primals, flatten_vectors
 from layerstack.transforms.reverse import RecordedForward, own_copies, split_result
 
 
@@ -64,7 +60,7 @@ def push(
         leaves, output_structure, aux = split_result(who, token, result, has_aux)
         leaves = [as_lifted(token, leaf) for leaf in leaves]
         pushed = [tangent_of(layer, leaf) if owns(layer, leaf) else None for leaf in leaves]
-        outputs = [untrack(token, leaf) for leaf in leaves]
+        outputs = [value_in(token, leaf) for leaf in leaves]
         return Pushed(outputs, pushed, output_structure, aux)
 
     return with_dual_level(lambda: differentiate(layer, body, others))

@@ -11,9 +11,9 @@ from layerstack import private
 from layerstack.core.interpreter import Token
 from layerstack.core.ops import Args, is_differentiable
 from layerstack.core.spelling import describe
+from layerstack.core.wrapper import value_in
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.recording import Recording
-from layerstack.interpreters.autodiff.tracked import untrack
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
     Argnums,
@@ -63,7 +63,7 @@ def split_result(
     output, aux = split_aux(who, result, has_aux)
     leaves, structure = trees.flatten(output)
     check_has_tensor(who, output, leaves)
-    return leaves, structure, trees.map_tensors(lambda t: untrack(token, t), aux)
+    return leaves, structure, trees.map_tensors(lambda t: value_in(token, t), aux)
 
 
 def own_copies(vectors: Args) -> list[Any]:

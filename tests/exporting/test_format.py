@@ -9,7 +9,6 @@ import torch
 from torch.testing import assert_close
 
 import layerstack
-from layerstack.exporting import manifest
 from layerstack.inspecting import metadata
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -35,7 +34,7 @@ def test_format_1_can_be_inspected():
     assert found.values("weight").tolist() == [[1, -2, 3], [4, 5, -6]]
     assert found.weights[0].quantization.scale == "weight_scale"
     with zipfile.ZipFile(FORMAT_1) as file:
-        assert file.read(f"archive/{manifest.ENTRY}").startswith(b"format\t1\n")
+        assert file.read(f"archive/{metadata.TABLE}").startswith(b"format\t1\n")
 
 
 @pytest.mark.parametrize("opener", [layerstack.load, layerstack.inspect])

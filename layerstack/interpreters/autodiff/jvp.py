@@ -13,7 +13,7 @@ from layerstack.core.interpreter import Interpreter, JvpInterpreterMeta
 from layerstack.core.modes import run_with_own_keys, under, with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
-from layerstack.core.wrapper import owns
+from layerstack.core.wrapper import owns, value_in
 from layerstack.errors import LayerstackError, UnsupportedError
 from layerstack.interpreters.autodiff import derived
 from layerstack.interpreters.autodiff.forward_ops import (
@@ -32,7 +32,6 @@ from layerstack.interpreters.autodiff.tracked import (
     record,
     send_down,
     track,
-    untrack,
 )
 from layerstack.interpreters.autodiff.zero_tangents import ZeroTangent, send_with_zeros
 from layerstack.private import TorchMessage
@@ -137,7 +136,7 @@ def tangent_of(layer: Interpreter, wrapper: Tensor) -> Tensor | None:
         layer, lambda: private.unpack_dual(wrapper, private.dual_level())[1]
     )
     return (
-        None if tangent is None or type(tangent) is ZeroTangent else untrack(layer.token, tangent)
+        None if tangent is None or type(tangent) is ZeroTangent else value_in(layer.token, tangent)
     )
 
 

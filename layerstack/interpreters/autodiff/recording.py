@@ -22,8 +22,8 @@ from layerstack.core.interpreter import (
 )
 from layerstack.core.ops import Args
 from layerstack.core.stack import seat, with_grad_modes
-from layerstack.core.wrapper import innermost, owns
-from layerstack.interpreters.autodiff.tracked import as_lifted, autograd_state, track, untrack
+from layerstack.core.wrapper import innermost, owns, value_in
+from layerstack.interpreters.autodiff.tracked import as_lifted, autograd_state, track
 
 T = TypeVar("T")
 Vectors = list[Tensor | None]
@@ -67,7 +67,7 @@ class Recording:
                     if owns(layer, y) and (y.grad_fn is not None or y.requires_grad)
                 }
             self._captured = list(state.wrappers.values())
-            self.outputs: list[Any] = [untrack(token, y) for y in results]
+            self.outputs: list[Any] = [value_in(token, y) for y in results]
 
         layer = self._layer.with_meta(self._layer.meta)
         layer.handlers = handlers or layer.handlers
@@ -99,7 +99,7 @@ class Recording:
                 inputs = self._inputs.values()
                 found = private.run_backward(live.values(), seeds, inputs, retain_graph, watched)
             for i, grad in zip(self._inputs, found, strict=True):
-                grads[i] = None if grad is None else untrack(token, grad)
+                grads[i] = None if grad is None else value_in(token, grad)
             return grads
 
         if not (live and self._inputs):

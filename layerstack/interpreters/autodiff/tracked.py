@@ -19,7 +19,7 @@ from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import grad_modes, with_grad_modes
-from layerstack.core.wrapper import Wrapper, innermost, mirror, wrap_views
+from layerstack.core.wrapper import Wrapper, innermost, mirror, value_in, wrap_views
 from layerstack.errors import CapturedWriteError
 from layerstack.interpreters.autodiff.replayed_views import check_write, note_views
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
@@ -111,13 +111,6 @@ def nearest_tracked(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def untrack(token: Token, tensor: Tensor) -> Tensor:
-    """Return what a tensor is to the layer below."""
-    if isinstance(tensor, TrackedTensor) and tensor.token is token:
-        return tensor.value
-    return tensor
-
-
 def record(
     layer: Interpreter,
     op: Op,
@@ -127,7 +120,7 @@ def record(
 ) -> Any:
     """Run a primitive op through this level's autograd."""
     token = layer.token
-    if op.overload is _DETACH and untrack(token, args[0]) is args[0]:
+    if op.overload is _DETACH and value_in(token, args[0]) is args[0]:
         # Torch detaches a tensor before it reads its memory, and a wrapper has none.
         return layer.below.handlers.process(layer.below, op, args, kwargs)
     options = kwargs
@@ -166,7 +159,7 @@ def send_down(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
             arg.value if type(arg) is TrackedTensor and arg.token is token else arg for arg in args
         ]
     else:
-        values, options = map_tensors(lambda t: untrack(token, t), (args, kwargs))
+        values, options = map_tensors(lambda t: value_in(token, t), (args, kwargs))
     if op.is_inplace_view:
         return _reshape(layer, op, args, values, kwargs)
     results = below.handlers.process(below, op, values, options)
@@ -239,7 +232,7 @@ def _check_writes(
 def _is_argument(state: AutogradState, tensor: TrackedTensor) -> bool:
     """Whether this is an argument that is not differentiated, or a view of one."""
     base = base_of(tensor)
-    return id(untrack(tensor.token, tensor if base is None else base)) in state.arguments
+    return id(value_in(tensor.token, tensor if base is None else base)) in state.arguments
 
 
 def _note_write_to_aliases(state: AutogradState, target: TrackedTensor, is_tracked: bool) -> None:

@@ -19,7 +19,14 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, overloads_of, tensors_in
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import is_recorded, memory_of, owns, room_of, value_in, wrap_views
+from layerstack.core.wrapper import (
+    is_recorded,
+    memory_of,
+    owns,
+    value_in,
+    whole_storage,
+    wrap_views,
+)
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.functionalize.functional_tensor import (
@@ -157,8 +164,8 @@ def lend(layer: Interpreter, tensor: Tensor, value: Tensor, method: str) -> Tens
     if not owns(layer, tensor):
         return value
     if "storage" in method:  # That is all of the memory, not only what this view shows.
-        whole = tensor.detach().as_strided([int(tensor.storage_offset()) + room_of(tensor)], [1], 0)
-        tensor, value = whole, run_on(layer.below, lambda: unwrap(layer, whole))
+        tensor = whole_storage(tensor.detach())
+        value = run_on(layer.below, lambda: unwrap(layer, tensor))
     return ties_of(layer).lend(layer, tensor, value)
 
 

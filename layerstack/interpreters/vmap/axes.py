@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.core.ops import Args, Kwargs, Op, each_tensor
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.vmap import layer as vmap
 from layerstack.interpreters.vmap.batched_tensor import batch
@@ -59,9 +59,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     state: NamedState = layer.token.state
     axis = state.axis
     if op.namespace == NAMESPACE and op.name in _ANSWERS and args[-1] == axis.name:
-        operands = [
-            under(layer, lanes_of, layer, x) if isinstance(x, Tensor) else x for x in args[:-1]
-        ]
+        operands = each_tensor(lambda x: under(layer, lanes_of, layer, x), args[:-1])
         size = meta_of(layer).batch_size
         result = under(layer.below, _ANSWERS[op.name], axis, size, *operands)
         if isinstance(result, Batched):

@@ -7,16 +7,16 @@ what a loop does only if every lane fails. So if the function returns, the op is
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, op_of
+from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
 from layerstack.core.stack import run_on
-from layerstack.core.wrapper import innermost
+from layerstack.core.wrapper import watch_writes
 from layerstack.errors import (
     DivergenceError,
     RandomnessError,
@@ -45,16 +45,13 @@ class Failure(NamedTuple):
     op: Op
     operands: Args
     options: Kwargs
-    versions: list[int]
-
-    @staticmethod
-    def of(error: Exception | None, op: Op, operands: Args, options: Kwargs) -> Failure:
-        return Failure(error, op, operands, options, _versions((operands, options)))
+    # Lists the operands that have been written since.
+    written: Callable[[], list[Tensor]]
 
     def check(self, size: int) -> None:
         """From user code on the layer below, raise unless each lane fails by itself."""
         who = f"the handler of an error from {self.op}"
-        if _versions((self.operands, self.options)) != self.versions:
+        if self.written():
             raise DivergenceError(
                 f"vmap cannot run {who}.",
                 "Its operands were written since, so there is no telling which examples failed.",
@@ -68,7 +65,7 @@ class Failure(NamedTuple):
 
     def _fails_in(self, lane: int) -> bool:
         def operand(x: Batched | Tensor) -> Tensor:
-            value = x.value.select(x.dim, lane) if isinstance(x, Batched) else x
+            value = x.lane(lane) if isinstance(x, Batched) else x
             return value.detach().clone() if self.op.writes else value.detach()
 
         args, kwargs = map_leaves((Batched, Tensor), operand, (self.operands, self.options))
@@ -77,12 +74,6 @@ class Failure(NamedTuple):
         except Exception:
             return True
         return self.op in CHECKS and bool(result) is CHECKS[self.op]
-
-
-def _versions(operands: Any) -> list[int]:
-    with private.no_torch_function():
-        tensors = leaves_in(Tensor, map_leaves(Batched, lambda x: x.value, operands))
-        return [private.version_of(innermost(t)) for t in tensors]
 
 
 def note_error(
@@ -99,7 +90,8 @@ def note_error(
         if error is None or not failures or failures[-1].error is not error:
             operands, options, batched = operands_of(layer, op, args, kwargs)
             if batched:
-                failures.append(Failure.of(error, op, operands, options))
+                values = map_leaves(Batched, lambda x: x.value, (operands, options))
+                failures.append(Failure(error, op, operands, options, watch_writes(values)))
 
 
 def check_handled_errors(layer: Interpreter) -> None:

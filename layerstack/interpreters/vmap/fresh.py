@@ -25,7 +25,7 @@ from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.shape_dtype import extent
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import Wrapper, formatted, innermost, refuse_promoted
+from layerstack.core.wrapper import Wrapper, formatted, innermost, refuse_promoted, storage_of
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor, batch, with_separate_lanes
 from layerstack.rules.batched import Batched
@@ -137,7 +137,8 @@ class FreshTensors:
     def __contains__(self, tensor: Tensor) -> bool:
         if id(tensor) in self._origins:
             return True
-        base = self._bases_by_storage.get(id(_storage_of(tensor)))
+        is_plain = not isinstance(tensor, Wrapper)
+        base = self._bases_by_storage.get(id(storage_of(tensor))) if is_plain else None
         if base is None or base.other_owner is _OUTSIDE:
             return False
         source = base.tensor()
@@ -150,7 +151,7 @@ class FreshTensors:
 
     def made_memory_of(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory was allocated under the layer, whoever has it now."""
-        return tensor in self or id(_storage_of(innermost(tensor))) in self._bases_by_storage
+        return tensor in self or id(storage_of(tensor)) in self._bases_by_storage
 
     def base_of(self, tensor: Tensor) -> Base:
         return self._origins[id(tensor)].base
@@ -179,7 +180,7 @@ class FreshTensors:
         for tensor in tensors:
             if id(tensor) not in self._origins:
                 self._origins.note(tensor, base := Base(tensor))
-                if (storage := _storage_of(tensor)) is not None:
+                if not isinstance(tensor, Wrapper) and (storage := storage_of(tensor)) is not None:
                     self._bases_by_storage.note(storage, base)
 
     def note_reshape(self, op: Op, args: Args, kwargs: Kwargs, before: Tensor) -> None:
@@ -278,13 +279,6 @@ def _expanded(layer: Interpreter, tensor: Tensor) -> Batched:
 
 def _level(stand_in: Wrapper | None) -> int:
     return 0 if stand_in is None else max((seat.level for seat in stand_in.token.seats), default=0)
-
-
-def _storage_of(tensor: Tensor) -> object | None:
-    if isinstance(tensor, Wrapper):
-        return None
-    with private.no_torch_function():
-        return tensor.untyped_storage() if private.has_storage(tensor) else None
 
 
 def _is_foreign(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ from layerstack.core.aliases import annotate
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import on_floor, run_on
-from layerstack.core.wrapper import innermost
+from layerstack.core.wrapper import innermost, watch_writes
 from layerstack.errors import SharedWriteError
 from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.vmap.lane_hooks import has_hook_on_sum, only_lane, with_chosen_lane
@@ -110,13 +110,7 @@ def _lane_after_lane(task: Pass) -> None:
     """Run a pass for each lane, in the order of a loop. See NOTE [One lane at a time]."""
     vmaps = {dim: vmap for dim, vmap in enumerate(task.in_turn) if vmap is not None}
     turns = list(itertools.product(*(range(task.outputs[0].shape[dim]) for dim in vmaps)))
-    leaves = [innermost(leaf) for leaf in leaves_under(task.outputs)]
-
-    def versions() -> list[int]:
-        with private.no_torch_function():
-            return [private.version_of(leaf) for leaf in leaves]
-
-    before = versions()
+    written = watch_writes([innermost(leaf) for leaf in leaves_under(task.outputs)])
     for turn in turns:
         seeds = task.seeds
         for dim, lane in zip(vmaps, turn, strict=True):
@@ -128,7 +122,7 @@ def _lane_after_lane(task: Pass) -> None:
         for vmap, lane in zip(vmaps.values(), turn, strict=True):
             run = functools.partial(with_chosen_lane, vmap, lane, run)
         run()
-        if turn is not turns[-1] and versions() != before:
+        if turn is not turns[-1] and written():
             raise SharedWriteError(
                 "vmap cannot finish this backward().",
                 "A hook has changed a parameter for one example. In a loop the next example would "

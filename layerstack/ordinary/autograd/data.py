@@ -13,7 +13,7 @@ from layerstack.core.aliases import annotate
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import on_floor, run_on, top, with_grad_modes
-from layerstack.core.wrapper import Wrapper, data_of, owns, room_of, without_dead_wrappers
+from layerstack.core.wrapper import data_of, owns, whole_storage, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
 from layerstack.functions.cuts import before_assignment, would_lose_derivative
 from layerstack.interpreters.functionalize.layer import functionalize_state
@@ -22,6 +22,7 @@ from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.interpreters.vmap.writes import check_runs_once
 from layerstack.ordinary.autograd.levels import (
+    give_value,
     handling_layer,
     lay_out_like,
     lifted,
@@ -49,11 +50,11 @@ def assign_data(tensor: Tensor, data: Tensor) -> None:
         return
     wrapper, value = wrapper_of(layer, tensor), value_of(layer, data)
     if wrapper is not None:
-        _become(wrapper, _with_data(layer, wrapper.value, value))
+        give_value(wrapper, _with_data(layer, wrapper.value, value))
     else:
         run_on(layer.below, lambda: assign_data(tensor, value))
         if layer.traits.has_graph and (leaf := lifted(layer, tensor)) is not None:
-            _become(leaf, tensor)
+            give_value(leaf, tensor)
     if layer.traits.defers_writes and not is_lazy(tensor):
         _tie_under_functionalize(layer, tensor, data)
 
@@ -84,7 +85,7 @@ def _assign_under_vmap(layer: Interpreter, tensor: Tensor, data: Tensor) -> None
         return
     value = _with_data(layer, wrapper.value, lay_out_like(layer, wrapper, data))
     if wrapper is tensor:
-        _become(wrapper, value)
+        give_value(wrapper, value)
         return
     with private.no_torch_function():
         assert isinstance(wrapper, BatchedTensor)
@@ -122,11 +123,6 @@ def _with_data(layer: Interpreter, old: Tensor, data: Tensor) -> Tensor:
         return value
 
     return run_on(layer.below, new_value)
-
-
-def _become(wrapper: Wrapper, value: Tensor) -> None:
-    with private.no_torch_function():
-        wrapper.become(wrapper.like(value))
 
 
 def _window(
@@ -167,8 +163,7 @@ def _tensor_on(storage: Any, like: Tensor, *where: Any, **options: Any) -> Tenso
             f"It stands for the memory of a {owner.dtype} tensor, and the target is {dtype}.",
             "Take the alias from that tensor, with view(dtype).",
         )
-    size = int(owner.storage_offset()) + room_of(owner)
-    return _window(data_of(owner).as_strided([size], [1], 0), *where, **options)
+    return _window(whole_storage(data_of(owner)), *where, **options)
 
 
 REWRITES: Rewrites = {

@@ -25,6 +25,7 @@ from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
 from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.interpreters.vmap.summed_grads import SumOverLanes
 from layerstack.ordinary.autograd.levels import (
+    give_value,
     handling_layer,
     lay_out_like,
     lifted,
@@ -140,8 +141,7 @@ def _require_grad_of_value(layer: Interpreter, tensor: Tensor, flag: bool) -> No
             value = run_on(
                 layer.below, lambda: with_grad_modes(True, True, lambda: aten.alias(shared))
             )
-            with private.no_torch_function():
-                wrapper.become(wrapper.like(value))
+            give_value(wrapper, value)
         if wrapper is not tensor:  # A layer that starts later asks the promoted tensor itself.
             with private.no_torch_function():
                 if tensor.is_leaf:

@@ -6,6 +6,7 @@ it. A layer that keeps no graph is seated again around the hook, which then sees
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from layerstack.core.aliases import annotate, notes_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import current_stack, run_on, seat, with_grad_modes
-from layerstack.core.wrapper import Wrapper, innermost, is_recorded, owns
+from layerstack.core.wrapper import Wrapper, innermost, is_recorded, owns, storage_of
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.jvp import carries_tangent
 from layerstack.interpreters.autodiff.late_leaves import give_node
@@ -24,6 +25,7 @@ from layerstack.interpreters.autodiff.tracked import lift
 from layerstack.interpreters.vmap.lane_hooks import Hook, LaneHook, chosen_lane, only_lane, vmaps_of
 from layerstack.ordinary.autograd.flags import holds_state, state_holder
 from layerstack.ordinary.autograd.levels import (
+    give_value,
     handling_layer,
     lay_out_like,
     lifted,
@@ -32,21 +34,10 @@ from layerstack.ordinary.autograd.levels import (
 )
 
 
-class Handles:
+class Handles(ExitStack):
     """Removes a hook from all the graphs that it is on, as torch's own handle does from one."""
 
-    def __init__(self, handles: list[Any]) -> None:
-        self._handles = handles
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    def __enter__(self) -> Handles:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
+    remove = ExitStack.close
 
 
 def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
@@ -58,7 +49,10 @@ def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
             "No backward pass would ever call it.",
             "Check tensor.requires_grad first.",
         )
-    return Handles(_register(tensor, hook))
+    handles = Handles()
+    for handle in _register(tensor, hook):
+        handles.push(handle)
+    return handles
 
 
 def _register(tensor: Tensor, hook: Hook) -> list[Any]:
@@ -181,22 +175,16 @@ def _descends_from(stand_in: Wrapper, tensor: Tensor) -> bool:
     """A leaf's stand-in is a new leaf, and a view's is a view of its base's."""
     with private.no_torch_function():
         is_copy = private.base_of(innermost(stand_in)) is None
-    return (is_copy or _shares_memory(stand_in, tensor)) and not stand_in.value.is_leaf
-
-
-def _shares_memory(one: Tensor, other: Tensor) -> bool:
-    with private.no_torch_function():
-        return private.storage_id(innermost(one)) == private.storage_id(innermost(other))
+    return (is_copy or storage_of(stand_in) is storage_of(tensor)) and not stand_in.value.is_leaf
 
 
 def _reroute(stand_in: Wrapper, tensor: Tensor) -> Tensor:
     """Make a stand-in again from an alias of its tensor, and return that alias."""
     route: Tensor = torch.ops.aten.alias.default(tensor)
     value = route.expand_as(stand_in.value)
-    if not _shares_memory(stand_in, tensor):
+    if storage_of(stand_in) is not storage_of(tensor):
         value = torch.empty_like(stand_in.value).copy_(value)
-    with private.no_torch_function():
-        stand_in.become(stand_in.like(value))
+    give_value(stand_in, value)
     return route
 
 

@@ -67,6 +67,12 @@ def value_of(layer: Interpreter, tensor: Tensor) -> Tensor:
     return without_dead_wrappers(tensor) if wrapper is None else wrapper.value
 
 
+def give_value(wrapper: Wrapper, value: Tensor) -> None:
+    """Have a wrapper stand for another value."""
+    with private.no_torch_function():
+        wrapper.become(wrapper.like(value))
+
+
 def lay_out_like(layer: Interpreter, wrapper: Wrapper, tensor: Tensor) -> Tensor:
     """Unwrap a gradient so that it fits the value of `wrapper`."""
     if not layer.traits.has_lanes:

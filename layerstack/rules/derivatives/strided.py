@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Args, Op
+from layerstack.core.shape_dtype import extent
 from layerstack.rules.derivatives.registry import (
     ANY,
     DERIVATIONS,
@@ -37,10 +38,7 @@ def scatter_window(
     """`as_strided_scatter`, whose own backward gives `x` the gradient of the overwritten part."""
     own = x.shape, x.stride(), x.storage_offset()
     window = size, stride, own[2] if offset is None else offset
-    room = 1 + max(
-        start + sum(max(count - 1, 0) * step for count, step in zip(counts, steps, strict=True))
-        for counts, steps, start in (own, window)
-    )
+    room = max(start + max(extent(counts, steps), 1) for counts, steps, start in (own, window))
     storage = x.new_zeros(room).scatter(0, _places(*own, x.device), x.flatten())
     return storage.scatter(0, _places(*window, x.device), source.flatten()).as_strided(*own)
 

@@ -48,7 +48,7 @@ def call_sized(rule: Rule, op: OpOverload, size: int, *args: Any, **kwargs: Any)
 
 def _raise_as_one_lane(op: OpOverload, args: Any, kwargs: Any) -> None:
     """If the first lane fails by itself, raise that error, which speaks of the user's shapes."""
-    args, kwargs = map_leaves(Batched, lambda x: x.value.select(x.dim, 0), (args, kwargs))
+    args, kwargs = map_leaves(Batched, lambda x: x.lane(0), (args, kwargs))
     try:
         op(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError) as error:
