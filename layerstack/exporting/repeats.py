@@ -14,6 +14,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from enum import Enum
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -143,7 +144,7 @@ def _stepped(call: ExportedCall, around: State) -> _Problem | None:
     """Look for a Python value that the call changed, and that the next one reads."""
     changed = [p for p in around.places if isinstance(p.value, SCALARS) and p.changed()]
     # Python can test these with `is`, which no probe would notice.
-    name = next((p.name for p in changed if isinstance(p.value, bool | None)), None)
+    name = next((p.name for p in changed if isinstance(p.value, bool | Enum | None)), None)
     places = [p for p in changed if isinstance(p.read(), SCALARS)]
     places += (p for p in around.places if around.has_grown(p.value) and not p.changed())
     if name is None and places:

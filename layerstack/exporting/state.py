@@ -5,6 +5,7 @@ A file holds none of it, so `export` looks at what a call changes there.
 
 from __future__ import annotations
 
+import enum
 import functools
 import gc
 import itertools
@@ -26,7 +27,7 @@ from layerstack.exporting.paths import is_own_file
 from layerstack.ordinary.substitution import own_table
 
 MAX_ITEMS = 4096
-SCALARS = (int, float, complex, str, bytes, types.NoneType)
+SCALARS = (int, float, complex, str, bytes, types.NoneType, enum.Enum)
 _MISSING = object()
 _OPAQUE = (*SCALARS, Tensor, types.CodeType, types.FrameType)
 # Python's own modules whose objects hold a program's data. A logger or a lock holds none.

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import enum
 import random
 import threading
 
@@ -152,6 +153,17 @@ class WarmingUp:
         return x * 2 if self.steps > 100 else x * 1
 
 
+def in_phases():
+    phases = list(enum.Enum("Phase", "a b c d e f g h i"))
+    state = {"phase": phases[0]}
+
+    def fn(x):
+        state["phase"] = phases[state["phase"].value % 9]
+        return x * 2 if state["phase"] is phases[-1] else x * 1
+
+    return fn
+
+
 def accumulating():
     weight = nn.Parameter(torch.ones(2))
     return lambda x: ((weight * (x + 1)).sum().backward(), weight.grad * 1)[1]
@@ -164,7 +176,7 @@ def rarely(draw):
 @pytest.mark.parametrize(
     "make",
     [
-        *(delayed, queued, Averaging, WarmingUp, accumulating),
+        *(delayed, queued, Averaging, WarmingUp, in_phases, accumulating),
         lambda: lambda x: x + 1e-12 * random.SystemRandom().random(),
         lambda: lambda x: x + 1e-12 * torch.from_numpy(np.random.default_rng().random(2)).to(x),
         lambda: lambda x: x * 2 if random.random() < 1e-9 else x * 1,
