@@ -13,7 +13,8 @@ from layerstack import private
 from layerstack.core.ops import Args, map_tensors, tensors_in
 from layerstack.graphs.evaluate import Evaluation
 from layerstack.graphs.recorder import Recorder
-from layerstack.passes.dead_code import remove_dead_code
+from layerstack.passes import prune_for_export
+from layerstack.passes.checks import add_checks
 
 # Runs a function while the recorder is told of its ops.
 RunWith = Callable[[Recorder, Callable[[], Any]], Any]
@@ -56,5 +57,6 @@ def _record(fn: Callable[..., Any], operands: Args, run_with: RunWith) -> Subgra
         recorder.tensors.add_input(tensor, "input")
     results = run_with(recorder, lambda: fn(*inputs))
     graph = recorder.finish(tensors_in(results))
-    remove_dead_code(graph)
+    add_checks(graph)
+    prune_for_export(graph)
     return Subgraph(graph, inputs, results)

@@ -8,6 +8,7 @@ from torch.fx import Graph
 
 from layerstack.graphs.graph import meta_of
 from layerstack.passes.algebra import simplify_algebra
+from layerstack.passes.assertions import assert_checks
 from layerstack.passes.checks import add_checks, drop_needless_checks
 from layerstack.passes.common import merge_common_calls
 from layerstack.passes.constants import fold_constants
@@ -51,11 +52,19 @@ def simplify(graph: Graph, differentiable: bool) -> None:
 
 def simplify_for_export(graph: Graph) -> None:
     """Run the passes that suit a file: they add no constant, and take symbolic sizes."""
+    add_checks(graph)
     remove_unused_numbers(graph)
     with comparable_sizes(graph):
         remove_writes(graph)
         factor_products(graph)
-        remove_dead_code(graph)
+    prune_for_export(graph)
+
+
+def prune_for_export(graph: Graph) -> None:
+    """Remove dead code, and leave an assertion for each op that goes and could have failed."""
+    remove_dead_code(graph)
+    drop_needless_checks(graph)
+    assert_checks(graph)
 
 
 def tune_for_replay(graph: Graph, differentiable: bool) -> None:

@@ -30,6 +30,7 @@ from layerstack.graphs.graph import (
     results_of,
     written_by,
 )
+from layerstack.graphs.tensors import is_plain
 from layerstack.passes.ranges import Range, Ranges
 
 # Stands for every number but zero. No other range has these ends.
@@ -59,7 +60,7 @@ def check_for(node: Node) -> Node | None:
 
 def open_demands(node: Node) -> Demands:
     """Return those demands of a call that the graph before it does not show to be met."""
-    demands = () if node.meta.get("checked") else _demands(node)
+    demands = () if node.meta.get("checked") else demands_of(node)
     if not demands:
         return demands
     known = Ranges(node, _demanded)
@@ -107,7 +108,8 @@ class Check:
         self._arguments = map_arg((node.args, node.kwargs), stand_in)
 
     def __call__(self, tensors: Sequence[Tensor], *ranges: tuple[Any, Any, Any]) -> None:
-        if not all(map(_lies_in, tensors, ranges)):
+        # The values of a transform's tensors cannot be read.
+        if not all(map(is_plain, tensors)) or not all(map(_lies_in, tensors, ranges)):
             # The class of the error depends on the kernel's path, so the kernel must raise it.
             def value(leaf: Any) -> Tensor:
                 return tensors[leaf].clone() if isinstance(leaf, _Given) else leaf.example()
@@ -140,31 +142,37 @@ def _stands_in(check: Node, node: Node) -> bool:
     if not isinstance(check.target, Check) or check.target.overload is not node.target:
         return False
     tensors: Any = check.args[0]
-    demands = _demands(node) or ()
-    return all(pair in demands for pair in zip(tensors, check.args[1:], strict=True))
+    # By spelling, since comparing a symbolic size would fix it.
+    demands = {(x, repr(tuple(allowed))) for x, allowed in demands_of(node) or ()}
+    return demands.issuperset(zip(tensors, map(repr, check.args[1:]), strict=True))
 
 
 def _is_met(allowed: Range, known: Range | None) -> bool:
-    if known is None:
-        return False
+    if known is None or not allowed.is_static:
+        return known is not None and repr(known) == repr(allowed)
     if allowed is NONZERO:
-        return known.extra is None and bool(known.low > 0 or known.high < 0)
+        return known.is_static and known.extra is None and bool(known.low > 0 or known.high < 0)
     return allowed.covers(known)
 
 
 def _demanded(call: Node, tensor: Node) -> Range | None:
-    ranges = (allowed for x, allowed in _demands(call) or () if x is tensor)
+    ranges = (allowed for x, allowed in demands_of(call) or () if x is tensor)
     return next((allowed for allowed in ranges if allowed is not NONZERO), None)
 
 
-def _demands(node: Node) -> Demands:
+def has_demands(op: Op) -> bool:
+    return op.is_builtin and op.name.strip("_") in _RULES.keys() | _UNCHECKED.keys()
+
+
+def demands_of(node: Node, also_unchecked: bool = False) -> Demands:
+    """Look a call up in the table. `also_unchecked` adds the ops that trust their indices."""
     op = op_in(node)
     if op is None:
         return ()
     name = op.name.strip("_")
     if not op.is_builtin or name in _OWN_CHECKS or "check_errors" in op.parameters:
         return None if _may_raise(op, operands(node)) else ()
-    rule = _RULES.get(name)
+    rule = _RULES.get(name) or (_UNCHECKED.get(name) if also_unchecked else None)
     # Elsewhere a kernel's failure cannot be caught, and a check would wait for the device.
     if rule is None or not all(map(_is_on_cpu, node.all_input_nodes)):
         return ()
@@ -266,6 +274,12 @@ _RULES: dict[str, Callable[[Kwargs], Demands]] = {
         ),
         lambda a: None,
     ),
+}
+# These rely on an earlier op having checked their indices.
+_UNCHECKED: dict[str, Callable[[Kwargs], Demands]] = {
+    **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward"), _labels),
+    **dict.fromkeys(("unsafe_index", "unsafe_index_put"), _subscripts),
+    "embedding_dense_backward": lambda a: [(a["indices"], _below(a["num_weights"]))],
 }
 # These raise on every device, and only running them tells whether they will.
 _OWN_CHECKS = frozenset(

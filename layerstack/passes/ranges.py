@@ -39,7 +39,14 @@ class Range(NamedTuple):
     high: Any
     extra: int | None = None
 
+    @property
+    def is_static(self) -> bool:
+        """Whether no end is a symbolic size, which a comparison would fix."""
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
     def covers(self, other: Range) -> bool:
+        if not other.is_static:
+            return False
         has_extra = other.extra in (None, self.extra) or self.low <= other.extra <= self.high
         return bool(has_extra and self.low <= other.low and other.high <= self.high)
 
@@ -134,13 +141,15 @@ def _fits(found: Range, dtype: torch.dtype) -> bool:
 
 
 def _of_sequence(start: Any, step: Any, count: int) -> Range | None:
-    if not isinstance(start, int) or not isinstance(step, int):
+    if not all(isinstance(number, int) for number in (start, step, count)):
         return None
     return Range(*sorted((start, start + step * (count - 1))))
 
 
 def _combined(name: str, x: Range | None, y: Range | None) -> Range | None:
     if x is None or y is None or (x.extra, y.extra) != (None, None):
+        return None
+    if not (x.is_static and y.is_static):
         return None
     corners = [getattr(operator, name)(a, b) for a in x[:2] for b in y[:2]]
     return Range(min(corners), max(corners))

@@ -1,6 +1,7 @@
 """Compiled packages, from Python and from the C++ program of the manual."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 from torch.testing import assert_close
 
@@ -160,6 +162,45 @@ def the_manual_leads_to_the_same_numbers(binary):
     Path("inputs.txt").write_text(re.search(r"<<'END'\n(.*?)END", page, re.S)[1])
     wanted = {f'output["{key}"]': x for key, x in names["gradients"](names["batch"]).items()}
     assert_close(parsed(call(binary, "forces.pt2", "inputs.txt").stdout), wanted)
+
+
+def test_a_package_keeps_casts_and_checks_with_any_number_of_threads(tmp_path):
+    def f(table, tokens, labels, chance):
+        def loss(table, tokens, label):
+            return F.cross_entropy(F.embedding(tokens, table).sum(0), label)
+
+        each = layerstack.vmap(layerstack.grad(loss), in_dims=(None, 0, 0))(table, tokens, labels)
+        F.binary_cross_entropy(chance, chance)
+        picked = layerstack.cond(chance[0] > 0, lambda: table[labels * 2], lambda: table[labels])
+        return (
+            each.square().mean(),
+            picked,
+            (table * 1e5).half().float(),
+            (chance.log() * 0).isnan(),
+        )
+
+    with torch.device("cpu"):
+        good = (
+            torch.randn(40, 32),
+            torch.randint(40, (64, 3)),
+            torch.randint(9, (64,)),
+            torch.rand(2),
+        )
+    before, n = torch.get_num_threads(), Dim("n", max=100)
+    shapes, good[3][1] = [None, {0: n}, {0: n}, None], 0
+    try:
+        torch.set_num_threads(os.cpu_count())
+        layerstack.export(f, good, tmp_path / "f.pt2", dynamic_shapes=shapes, native=True)
+        loaded = layerstack.load(tmp_path / "f.pt2")
+        torch.set_num_threads(4 * os.cpu_count())
+        assert_close(loaded(*good), f(*good))
+        for place, bad in [(1, -1), (1, 1 << 40), (2, -1), (2, 25), (3, 2)]:
+            args = [x.clone() for x in good]
+            args[place][-1] = bad
+            with pytest.raises(RuntimeError, match=r"out of range for .* test_native.py, line"):
+                loaded(*args)
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_inspecting_a_package_that_has_only_compiled_code(tmp_path):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import tensor
 
-from layerstack import grad, vmap
+from layerstack import export, grad, jit, load, vmap
 from layerstack.graphs.evaluate import evaluate
 from layerstack.graphs.graph import has_effect, op_in
 from layerstack.graphs.recorder import Recorder
@@ -169,3 +169,24 @@ def test_a_factored_embedding_refuses_a_bad_token(token):
     tokens[1, 1] = token
     with pytest.raises(IndexError):
         fast(table, tokens)
+
+
+def only_tests(tokens):
+    F.embedding(tokens, ones(3, 2))
+    return tokens + 1
+
+
+def test_a_file_keeps_the_check_of_a_dropped_op(tmp_path):
+    shapes = [{0: torch.export.Dim("n")}]
+    export(only_tests, (tensor([1, 2]),), tmp_path / "f.pt2", dynamic_shapes=shapes)
+    loaded = load(tmp_path / "f.pt2")
+    assert loaded(tensor([0, 1, 2])).tolist() == [1, 2, 3]
+    with pytest.raises(RuntimeError, match=r"aten.embedding at test_checks.py, line"):
+        loaded(tensor([0, 3]))
+
+
+def test_a_graph_with_a_check_can_be_transformed():
+    graph = vmap(jit(only_tests).graph(tensor([1, 2])))
+    assert graph(tensor([[0, 1]])).tolist() == [[1, 2]]
+    with pytest.raises(IndexError):
+        graph(tensor([[0, 3]]))

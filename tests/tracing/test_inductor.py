@@ -1,12 +1,21 @@
-"""The inductor back end. Each compilation takes seconds, so the programs are few and dense."""
+"""The inductor back end. Each compilation takes seconds, so the programs are few and dense.
+
+Most tests need only the part of Inductor that comes before its kernels, which is quick.
+"""
+
+import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
-from layerstack import UnsupportedError, grad, jit, vmap
+from layerstack import UnsupportedError, grad, jit, private, vmap
 from tests.oracles import loop, plain_grad, rand
+from tests.passes.test_results import RELATED, relations
 from tests.tracing.counting import Counted, replayed
+
+pytestmark = pytest.mark.filterwarnings("error:jit replays")
 
 
 def energy(x):
@@ -87,3 +96,203 @@ def test_determinants_of_matrices_that_inductor_may_lay_out_otherwise():
     compiled = jit(both, backend="inductor")
     for _ in range(2):
         assert_close(plain_grad(compiled, x), plain_grad(both, x))
+
+
+@pytest.mark.slow
+def test_narrowing_casts_and_products_with_zero_are_kept():
+    def f(x):
+        return x.half().float() - x, (x * 0).isnan(), (x.bfloat16() + 1 - 1).float(), 1 / (x + 0)
+
+    x = torch.tensor([1e5, 2049.0, torch.inf, 1e-3, -0.0])
+    assert_close(replayed(f, x, backend="inductor"), f(x), equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_number_of_threads_may_grow_and_a_bad_index_still_raises():
+    def f(table, index):
+        return table[index].square().sum()
+
+    table, index = rand(5, 64).cpu(), torch.zeros(4096, dtype=torch.long, device="cpu")
+    before, fast = torch.get_num_threads(), Counted(f, "inductor")
+    try:
+        for count in (os.cpu_count(), os.cpu_count(), 4 * os.cpu_count(), 1, 2):
+            torch.set_num_threads(count)
+            assert_close(fast(table, index), f(table, index))
+        with pytest.raises(IndexError, match="index 7 is out of bounds"):
+            fast(table, index + 7)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Stop short of the kernels, and list the ops of each run that would be compiled."""
+    from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition as partition
+
+    def without_kernels(module, examples, mode, is_parallel):
+        calls = (node for node in module.graph.nodes if node.op == "call_function")
+        compiled.append([node.target.__name__.partition(".")[0] for node in calls])
+        with torch._functorch.config.patch(donated_buffer=False):
+            return aot_module_simplified(
+                module, examples, lambda part, _: make_boxed_func(part), partition_fn=partition
+            )
+
+    compiled = []
+    monkeypatch.setattr(private, "compile_with_inductor", without_kernels)
+    monkeypatch.setattr(private, "find_cpp_compiler", lambda: None)
+    return compiled
+
+
+def chained(x, w):
+    latent = (x * w).tanh()
+    return latent, (latent @ w).sin(), *torch.var_mean(latent.exp(), 0), x.sin().cos()
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize(
+    "fn", [chained, *map(RELATED.get, ("twin_results", "view_and_base", "detached", "written"))]
+)
+def test_results_relate_as_the_functions_do(runs, fn, tracked):
+    def padded(x, w):
+        return fn(x.sin().cos(), w.sin().cos())
+
+    x, w = rand(4, 4), rand(4, 4).requires_grad_(tracked)
+    assert_close(
+        relations(replayed(padded, x, w, backend="inductor"), w), relations(padded(x, w), w)
+    )
+    assert runs
+
+
+def test_an_unused_result_takes_no_part_in_the_backward_pass(runs):
+    def f(x, used, unused):
+        trunk = (x * used).sin()
+        return trunk.cos().sum(), (trunk * unused).square().sum().sqrt(), unused.exp().sum()
+
+    x, used, unused = torch.zeros(3), *(torch.ones(3, requires_grad=True) for _ in range(2))
+    loss, _, apart = replayed(f, x, used, unused, backend="inductor")
+    loss.backward()
+    assert used.grad.isfinite().all() and unused.grad is None
+    apart.backward()
+    assert_close(unused.grad, unused.exp())
+    with pytest.raises(RuntimeError, match="a second time"):
+        apart.backward()
+
+
+def test_an_output_that_gets_no_gradient_adds_none(runs):
+    class First(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, y: x.clone())
+        backward = staticmethod(lambda ctx, grad: (grad, None))
+
+    def f(x):
+        return First.apply(x.sin().sin(), x.square().sqrt()).sum()
+
+    x = torch.zeros(2, requires_grad=True)
+    assert_close(torch.autograd.grad(replayed(f, x, backend="inductor"), x)[0], torch.ones(2))
+
+
+def test_training_on_forces(runs):
+    w, x = rand(3, 3).requires_grad_(), rand(2, 3).requires_grad_()
+
+    def potential(x):
+        return (x @ w).relu().sum() + (x @ w).tanh().sum()
+
+    def step(energy):
+        (force,) = torch.autograd.grad(energy, x, create_graph=True)
+        return torch.autograd.grad(energy + force.square().sum(), w)
+
+    fast = Counted(potential, "inductor")
+    assert_close([step(fast(x)) for _ in range(4)], [step(potential(x))] * 4)
+    assert len(runs) == 1
+
+
+def test_gradients_may_be_batched(runs):
+    def f(x):
+        return x.sin() * x.sum()
+
+    x, rows = rand(3).requires_grad_(), torch.eye(3, dtype=torch.float64)
+    y, want = replayed(f, x, backend="inductor"), torch.autograd.functional.jacobian(f, x)
+    assert_close(torch.autograd.grad(y, x, rows, True, is_grads_batched=True)[0], want)
+    assert_close(vmap(lambda row: torch.autograd.grad(y, x, row, True)[0])(rows), want)
+
+
+def test_a_backward_pass_needs_no_operand_that_the_function_overwrites(runs):
+    def f(w, state):
+        y = (w + state).sin().exp()
+        state.add_(1)
+        return y.sum()
+
+    w, state = rand(3).requires_grad_(), rand(3)
+    want = torch.autograd.grad(f(w, state.clone()), w)
+    assert_close(torch.autograd.grad(replayed(f, w, state, backend="inductor"), w), want)
+
+
+def test_writes_to_new_memory_are_compiled_unless_they_resize_it(runs):
+    def filled(x):
+        y = x.sin()
+        y[0].add_(x[1])
+        return y, y[0].cos_()
+
+    def resized(x):
+        return torch.mul(x.sin().cos(), x, out=x.new_empty(0)).view(-1).add_(2)
+
+    x = rand(2, 2)
+    for f in (filled, resized):
+        assert_close(relations(replayed(f, x, backend="inductor"), x), relations(f(x), x))
+    assert "add_" in runs[0] and "resize_" not in runs[1]
+
+
+def test_writes_that_change_a_history_or_overlap(runs):
+    def gains_history(x, w):
+        flat = (y := x.sin().cos()).view(-1)
+        y.add_(w)
+        return flat.sin().cos().sum()
+
+    def twice(x):
+        torch._foreach_add_([y := x.sin().cos(), y], 1)
+        return y
+
+    x, w = rand(2, 2), rand(2, 2).requires_grad_()
+    got = replayed(gains_history, x, w, backend="inductor")
+    assert_close(torch.autograd.grad(got, w), torch.autograd.grad(gains_history(x, w), w))
+    if x.device.type == "cpu":  # Elsewhere the two writes race.
+        assert_close(replayed(twice, x, backend="inductor"), twice(x))
+
+
+def test_views_hold_where_the_compiler_guesses_other_strides(runs):
+    def loss(w, x):
+        return F.conv1d(x.T[None], w.view(48, 24, 2), padding=1, groups=2, stride=2).sin().sum()
+
+    f, w, x = vmap(grad(loss), in_dims=(None, 0)), rand(48, 48), rand(1, 1, 48)
+    assert_close(replayed(f, w, x, backend="inductor"), f(w, x))
+    assert runs
+
+
+def test_what_cannot_be_compiled_is_replayed_with_a_warning(runs, monkeypatch):
+    monkeypatch.setattr(private, "compile_with_inductor", None)
+    x = rand(3)
+    with pytest.warns(UserWarning, match=r"could not compile(.|\n)*x.roll"):
+        assert_close(replayed(energy, x, backend="inductor"), energy(x))
+
+
+@pytest.mark.skipif(torch.get_default_device().type != "cpu", reason="It would end the process.")
+@pytest.mark.parametrize(
+    ("loss", "bad", "error"),
+    [
+        (vmap(grad(F.cross_entropy)), -1, IndexError),
+        (lambda x, y: x.gather(1, y[:, None] * 1 + 0).sin(), -1, RuntimeError),
+        (lambda x, y: x.sin() * (7 // y[:, None]), 0, RuntimeError),
+        (lambda x, y: F.binary_cross_entropy(y / 2, x[:, 0].float().sigmoid()), 3, RuntimeError),
+    ],
+    ids=["label", "index", "divisor", "probability"],
+)
+def test_checks_run_before_the_compiled_code(runs, loss, bad, error):
+    def f(x, y):
+        return loss(x.sin().cos(), y) * 2
+
+    x, fast = rand(2, 3), Counted(f, "inductor")
+    for _ in range(3):
+        assert_close(fast(x, torch.tensor([1, 2])), f(x, torch.tensor([1, 2])))
+    assert len(runs) == (2 if bad == 3 else 1)  # A probability is checked once it is computed.
+    with pytest.raises(error):
+        fast(x, torch.tensor([1, bad]))

@@ -1,0 +1,73 @@
+"""Checks spelled with torch's own ops, for a file that runs with no Python. See NOTE [Checks]."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from layerstack import private
+from layerstack.core.ops import Op, map_tensors, op_of
+from layerstack.graphs.graph import TensorMeta, add_call, line_of, op_in
+from layerstack.passes.checks import Check, demands_of, has_demands, is_allowed
+
+
+def assert_checks(graph: Graph) -> None:
+    """Replace each `Check` by an assertion."""
+    for node in graph.nodes:
+        if isinstance(node.target, Check):
+            line = line_of(node)
+            place = line and f"{os.path.basename(line.file)}, line {line.line}"
+            node.target = _assertion(_message(op_of(node.target.overload), place))
+
+
+def guard_operands(graph: Graph) -> None:
+    """Have each op of an exported graph assert its demands, and then get only valid operands.
+
+    Compiled code may run the op before the assertion, and a bad index would end the process.
+    """
+    for node in graph.nodes:
+        if (op := op_in(node)) and has_demands(op):
+            found = re.search(r'File "(.*)", (line \d+)', node.stack_trace or "")
+            node.target = _guarded(op, _message(op, found and ", ".join(found.groups())))
+
+
+def _message(op: Op, place: str | None) -> str:
+    message = f"An index, a divisor or a probability is out of range for {op}"
+    # AOTInductor pastes it into a C++ string.
+    return re.sub(r"[^\w ,.-]", "_", f"{message} at {place}" if place else message, flags=re.ASCII)
+
+
+def _assertion(message: str) -> Callable[..., None]:
+    def assert_values(tensors: Sequence[Tensor], *ranges: Any) -> None:
+        for tensor, allowed in zip(tensors, ranges, strict=True):
+            private.assert_true(is_allowed(tensor, allowed).all(), message)
+
+    return assert_values
+
+
+def _guarded(op: Op, message: str) -> Callable[..., Any]:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        # The ranges must be those of the running trace, whose sizes may be symbolic.
+        graph, values = Graph(), {}
+
+        def node_for(tensor: Tensor) -> torch.fx.Node:
+            node = graph.placeholder("operand")
+            node.meta["tensor"], values[node] = TensorMeta.of(tensor), tensor
+            return node
+
+        nodes, options = map_tensors(node_for, (args, kwargs))
+        call = add_call(graph, op.overload, nodes, options, None)
+        for operand, allowed in demands_of(call, also_unchecked=True) or ():
+            is_valid = is_allowed(values[operand], allowed)
+            private.assert_true(is_valid.all(), message)
+            values[operand] = torch.where(is_valid, values[operand], allowed.low)
+        args, kwargs = torch.fx.map_arg((call.args, call.kwargs), values.__getitem__)
+        return op.overload(*args, **kwargs)
+
+    return guarded

@@ -1,0 +1,162 @@
+"""Replacing one run of calls by a call of compiled code."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from layerstack import private
+from layerstack.core.ops import Args, Kwargs
+from layerstack.core.stack import with_grad_modes
+from layerstack.errors import warn
+from layerstack.graphs.evaluate import Evaluation
+from layerstack.graphs.graph import (
+    TensorMeta,
+    add_call,
+    alias_source,
+    is_tensor,
+    line_of,
+    meta_of,
+    outputs_of,
+    written_by,
+)
+from layerstack.passes.builder import Builder
+from layerstack.passes.dead_code import remove_dead_code
+from layerstack.tracing.graph_module import flat_module
+from layerstack.tracing.inductor.gradients import Differentiable
+from layerstack.tracing.replay import Program
+
+aten = torch.ops.aten
+
+
+def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
+    """Compile a run. Autograd may go back through those of its nodes that are `owed_gradients`."""
+    members, graph = set(run), run[0].graph
+    outputs, aliases = _escaping(run)
+    sources = dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in members)
+    inputs = [node for node in sources if not _is_number(node)]
+    part, copies = Graph(), dict[Node, Node]()
+    for node in inputs:
+        copies[node] = part.placeholder(f"input_{len(copies)}")
+        copies[node].meta = dict(node.meta)
+        copies[node].meta.pop("aliases", None)
+    for node in (*filter(_is_number, sources), *run):
+        copies[node] = part.node_copy(node, copies.__getitem__)
+    part.output(tuple(copies[node] for node in outputs))
+    owed = {copy for node, copy in copies.items() if node in owed_gradients}
+    remove_dead_code(part)
+    try:
+        compiled = _compiled(part, owed)
+    except Exception as error:
+        summary = str(error).strip().partition("\n")[0]
+        warn(
+            f"jit replays {len(run)} ops that Inductor could not compile, from\n{line_of(run[0])}\n"
+            f"It raised {type(error).__name__}: {summary}"
+        )
+        return
+
+    with graph.inserting_before(run[0]):
+        call = add_call(graph, compiled, inputs, None, line_of(run[0]))
+        for i, node in enumerate(outputs):
+            result = add_call(graph, operator.getitem, (call, i), None, line_of(node))
+            result.meta["tensor"] = meta_of(node)
+            node.replace_all_uses_with(result)
+            if node in owed_gradients:
+                owed_gradients.add(result)
+    for node in run:
+        if node in aliases and (target := _written_tensor(node)):
+            node.replace_all_uses_with(target)
+    for node in reversed(run):
+        if node not in aliases or not node.users:
+            graph.erase_node(node)
+
+
+def _is_number(node: Node) -> bool:
+    return node.op == "get_attr" and meta_of(node).numel == 1
+
+
+def _written_tensor(node: Node) -> Node | None:
+    """Return the operand that a write hands back as this result, if it is one."""
+    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return alias_source(node) if written_by(call) else None
+
+
+def _escaping(run: list[Node]) -> tuple[list[Node], set[Node]]:
+    """Split the nodes that are used after a run into memory that it makes, and aliases.
+
+    Only the first come out of compiled code. A view is taken again from them, and the result of a
+    write is the tensor that was written.
+    """
+    members = set(run)
+    needed = {node for node in run if not members.issuperset(node.users)}
+    outputs, aliases = [], set()
+    for node in reversed(run):
+        if node not in needed:
+            continue
+        if alias_source(node) is None and is_tensor(node):
+            outputs.append(node)
+        else:
+            aliases.add(node)
+            target = _written_tensor(node)
+            needed.update([target] if target else node.all_input_nodes)
+    return outputs[::-1], aliases
+
+
+def _compiled(part: Graph, owed: set[Node]) -> Callable[..., Any]:
+    def is_differentiated(node: Node) -> bool:
+        """Whether a gradient comes to a node from a call of the run."""
+        return node in owed and not owed.isdisjoint(node.users)
+
+    outputs = outputs_of(part)
+    tracked = list(map(is_differentiated, part.find_nodes(op="placeholder")))
+    if not any(tracked):
+        return with_grad_modes(False, False, lambda: _by_inductor(part, tracked))
+    last = [i for i, y in enumerate(outputs) if y in owed and not is_differentiated(y)]
+    build = Builder(part.output_node())
+    build.anchor.args = (tuple(y if y in owed else build.detach(y) for y in outputs),)
+    replay = Program(part).run
+    compiled = with_grad_modes(True, False, lambda: _by_inductor(part, tracked))
+    return Differentiable(compiled, replay, tracked, last).call
+
+
+def _by_inductor(part: Graph, tracked: list[bool]) -> Callable[..., Any]:
+    largest = max(meta_of(node).numel for node in part.nodes if is_tensor(node))
+    is_parallel = torch.get_num_threads() > 1 and largest >= private.GRAIN_SIZE
+    with private.compilers_fake_mode() as mode:
+        inputs = zip(part.find_nodes(op="placeholder"), tracked, strict=True)
+        examples = [meta_of(x).example().requires_grad_(flag) for x, flag in inputs]
+        _keep_strides(part, examples)
+    compiled: Callable[..., Any] = private.compile_with_inductor(
+        flat_module(part), examples, mode, is_parallel
+    )
+    return compiled
+
+
+def _keep_strides(part: Graph, examples: list[Tensor]) -> None:
+    """Copy each result whose strides the compiler would guess wrongly: views rely on them."""
+    wrong = []
+
+    class Guessing(Evaluation):
+        def call(self, node: Node, target: Any, args: Args, kwargs: Kwargs) -> Any:
+            guess = target(*args, **kwargs)
+            if not is_tensor(node) or "aliases" in node.meta:
+                return guess
+            if TensorMeta.of(guess).steps == meta_of(node).steps:
+                return guess
+            wrong.append(node)
+            return meta_of(node).example()
+
+    with_grad_modes(False, False, lambda: Guessing(examples).run(part))
+    for node in wrong:
+        users, build, wanted = list(node.users), Builder(node.next), meta_of(node)
+        blank = build.known(
+            wanted, aten.new_empty_strided.default, node, wanted.shape, wanted.stride
+        )
+        copy = build.known(wanted, aten.copy.default, blank, node)
+        for user in users:
+            user.replace_input_with(node, copy)
