@@ -95,7 +95,8 @@ class Results:
             return False
         # Other ops may share it only if they are done with it before anything writes it.
         is_private = all(len(node.users) == 1 for node in chain)
-        return is_private or (memory.is_stable(pin) and not self._is_differentiable)
+        is_stable = memory.is_stable(pin) and memory.is_stable(root)
+        return is_private or (is_stable and not self._is_differentiable)
 
 
 def _owners(graph: Graph, differentiable: bool) -> set[Node]:
