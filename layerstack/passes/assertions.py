@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from layerstack import private
-from layerstack.core.ops import Op, map_tensors, op_of
+from layerstack.core.ops import Op, map_tensors, op_of, tensors_in
 from layerstack.graphs.graph import TensorMeta, add_call, line_of, op_in
 from layerstack.passes.checks import Check, demands_of, has_demands, is_allowed
 
@@ -34,7 +36,8 @@ def guard_operands(graph: Graph) -> None:
     for node in graph.nodes:
         if (op := op_in(node)) and has_demands(op):
             found = re.search(r'File "(.*)", (line \d+)', node.stack_trace or "")
-            node.target = _guarded(op, _message(op, found and ", ".join(found.groups())))
+            is_used = any(user.users or user.target is not operator.getitem for user in node.users)
+            node.target = _guarded(op, _message(op, found and ", ".join(found.groups())), is_used)
 
 
 def _message(op: Op, place: str | None) -> str:
@@ -51,7 +54,7 @@ def _assertion(message: str) -> Callable[..., None]:
     return assert_values
 
 
-def _guarded(op: Op, message: str) -> Callable[..., Any]:
+def _guarded(op: Op, message: str, is_used: bool) -> Callable[..., Any]:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         # The ranges must be those of the running trace, whose sizes may be symbolic.
         graph, values = Graph(), {}
@@ -63,11 +66,16 @@ def _guarded(op: Op, message: str) -> Callable[..., Any]:
 
         nodes, options = map_tensors(node_for, (args, kwargs))
         call = add_call(graph, op.overload, nodes, options, None)
-        for operand, allowed in demands_of(call, also_unchecked=True) or ():
+        demands = demands_of(call, also_unchecked=True)
+        for operand, allowed in demands or ():
             is_valid = is_allowed(values[operand], allowed)
             private.assert_true(is_valid.all(), message)
             values[operand] = torch.where(is_valid, values[operand], allowed.low)
         args, kwargs = torch.fx.map_arg((call.args, call.kwargs), values.__getitem__)
-        return op.overload(*args, **kwargs)
+        result = op.overload(*args, **kwargs)
+        if demands is None and not is_used:  # It is its own check, so the compiler must keep it.
+            for part in itertools.islice(tensors_in(result), 1):
+                private.assert_true(part.isnan().sum() >= 0, message)
+        return result
 
     return guarded

@@ -161,7 +161,7 @@ def _demanded(call: Node, tensor: Node) -> Range | None:
 
 
 def has_demands(op: Op) -> bool:
-    return op.is_builtin and op.name.strip("_") in _RULES.keys() | _UNCHECKED.keys()
+    return op.is_builtin and op.name.strip("_") in {*_RULES, *_UNCHECKED, *_OWN_CHECKS}
 
 
 def demands_of(node: Node, also_unchecked: bool = False) -> Demands:

@@ -8,9 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
+aten = torch.ops.aten
 # Torch's own kernels use one thread for fewer elements than this.
 GRAIN_SIZE = 1 << 15
+_CAST = torch.ops.prims.convert_element_type.default
+_MAKE_NUMBERS = aten.full.default, aten.scalar_tensor.default, _CAST
+# Each with its overload for a divisor that is a number.
+_DIVISIONS: dict[Any, Any] = {
+    aten.div.Tensor_mode: aten.div.Scalar_mode,
+    aten.remainder.Tensor: aten.remainder.Scalar,
+    aten.remainder.Scalar: aten.remainder.Scalar,
+}
 
 
 def find_cpp_compiler() -> None:
@@ -22,13 +32,59 @@ def find_cpp_compiler() -> None:
 
 def _faithful_options(is_parallel: bool) -> dict[str, Any]:
     """Return the options under which Inductor's code computes what the ops do."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class KeepMeaning(CustomGraphPass):
+        def __call__(self, graph: Graph) -> None:
+            _keep_meaning(graph)
+
+        def uuid(self) -> bytes:
+            return get_hash_for_files((__file__,))
+
     return {
+        "post_grad_custom_post_pass": KeepMeaning(),
         "fallback_random": True,  # Its own random numbers are not those of eager.
         "emulate_precision_casts": True,  # It would skip a round trip through a narrower type.
-        "joint_graph_constant_folding": False,  # It would take `x * 0` for zeros.
+        "use_joint_graph_passes": False,  # They lose the NaN of `x * 0` and of a masked softmax.
         # By default, code may start more threads than it has made room for.
         **({"cpp.dynamic_threads": True} if is_parallel else {"cpp.threads": 1}),
     }
+
+
+def _keep_meaning(graph: Graph) -> None:
+    """Leave to torch's own kernels the calls that Inductor's would get wrong."""
+    from_inputs: set[Node] = set()
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        # An exception in a kernel's parallel region would end the process.
+        falls_back = node.target is aten._assert_async.msg
+        if isinstance(value, Tensor):
+            if node.op == "placeholder" or not from_inputs.isdisjoint(node.all_input_nodes):
+                from_inputs.add(node)
+            elif node.target in _MAKE_NUMBERS:
+                # It works constants and ranges out as Python numbers, which no narrow type rounds.
+                falls_back = value.itemsize < 4 and value.dtype is not torch.bool
+            if node.target in _DIVISIONS and value.is_floating_point():
+                falls_back = True  # It would round the quotient first, and make `1 // 0.1` 10.
+                _spell_for_a_package(node, value)
+        if falls_back:
+            node.meta["should_fallback"] = True
+
+
+def _spell_for_a_package(division: Node, value: Tensor) -> None:
+    """A package cannot pass a number where a kernel takes a tensor."""
+    if not _is_tensor(division.args[1]):
+        division.target = _DIVISIONS[division.target]
+    elif not _is_tensor(division.args[0]):
+        options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
+        with division.graph.inserting_before(division):
+            box = division.graph.call_function(aten.full.default, ([], division.args[0]), options)
+        box.meta["val"] = value.new_empty(())
+        division.update_arg(0, box)
+
+
+def _is_tensor(argument: Any) -> bool:
+    return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
 
 
 def compilers_fake_mode() -> Any:
@@ -60,11 +116,10 @@ def compile_ahead_of_time(
 
     options = {**_faithful_options(is_parallel), "aot_inductor.package": True}
     options["aot_inductor.enable_line_tables"] = False  # They are full of this machine's paths.
-    options["post_grad_custom_post_pass"] = _assert_outside_kernels
     log = logging.getLogger("torch._inductor.ir")
 
     def is_news(record: logging.LogRecord) -> bool:
-        return "_assert_async.msg is missing a c-shim" not in record.getMessage()
+        return "is missing a c-shim" not in record.getMessage()
 
     log.addFilter(is_news)
     try:
@@ -72,12 +127,6 @@ def compile_ahead_of_time(
     finally:
         log.removeFilter(is_news)
     return list(files)
-
-
-def _assert_outside_kernels(graph: torch.fx.Graph) -> None:
-    """An exception in a kernel's parallel region would end the process."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
-        node.meta["should_fallback"] = True
 
 
 def inductor_cache_folder() -> str:

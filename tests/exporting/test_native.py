@@ -1,5 +1,6 @@
 """Compiled packages, from Python and from the C++ program of the manual."""
 
+import contextlib
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import layerstack
+from tests.tracing.edges import EDGES, at_the_edges
 
 DOCS = Path(__file__).parents[2] / "docs"
 pytestmark = [
@@ -164,43 +166,34 @@ def the_manual_leads_to_the_same_numbers(binary):
     assert_close(parsed(call(binary, "forces.pt2", "inputs.txt").stdout), wanted)
 
 
-def test_a_package_keeps_casts_and_checks_with_any_number_of_threads(tmp_path):
-    def f(table, tokens, labels, chance):
-        def loss(table, tokens, label):
-            return F.cross_entropy(F.embedding(tokens, table).sum(0), label)
+def test_a_package_keeps_its_meaning_and_its_checks_with_any_number_of_threads(tmp_path):
+    def loss(table, tokens, label):
+        return F.cross_entropy(F.embedding(tokens, table).sum(0), label)
 
+    def f(table, tokens, labels, chance, x):
         each = layerstack.vmap(layerstack.grad(loss), in_dims=(None, 0, 0))(table, tokens, labels)
         F.binary_cross_entropy(chance, chance)
+        torch.linalg.eig(table[-2:, -2:])
         picked = layerstack.cond(chance[0] > 0, lambda: table[labels * 2], lambda: table[labels])
-        return (
-            each.square().mean(),
-            picked,
-            (table * 1e5).half().float(),
-            (chance.log() * 0).isnan(),
-        )
+        return each.square().mean(), picked, at_the_edges(x)
 
-    with torch.device("cpu"):
-        good = (
-            torch.randn(40, 32),
-            torch.randint(40, (64, 3)),
-            torch.randint(9, (64,)),
-            torch.rand(2),
-        )
     before, n = torch.get_num_threads(), Dim("n", max=100)
-    shapes, good[3][1] = [None, {0: n}, {0: n}, None], 0
-    try:
+    path, shapes = tmp_path / "f.pt2", [None, {0: n}, {0: n}, None, None]
+    with torch.device("cpu"), contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, before)
+        tokens, labels = torch.randint(38, (64, 3)), torch.randint(9, (64,))
+        good = torch.randn(40, 32), tokens, labels, torch.rand(2), torch.tensor(EDGES)
         torch.set_num_threads(os.cpu_count())
-        layerstack.export(f, good, tmp_path / "f.pt2", dynamic_shapes=shapes, native=True)
-        loaded = layerstack.load(tmp_path / "f.pt2")
+        layerstack.export(f, good, path, dynamic_shapes=shapes, native=True)
+        loaded = layerstack.load(path)
         torch.set_num_threads(4 * os.cpu_count())
-        assert_close(loaded(*good), f(*good))
-        for place, bad in [(1, -1), (1, 1 << 40), (2, -1), (2, 25), (3, 2)]:
+        assert_close(loaded(*good), f(*good), equal_nan=True)
+        for place, bad in [(0, torch.nan), (1, -1), (1, 1 << 40), (2, -1), (2, 25), (3, 2)]:
             args = [x.clone() for x in good]
             args[place][-1] = bad
-            with pytest.raises(RuntimeError, match=r"out of range for .* test_native.py, line"):
+            message = r"out of range for .* test_native.py, line" if place else "infs or NaNs"
+            with pytest.raises(RuntimeError, match=message):
                 loaded(*args)
-    finally:
-        torch.set_num_threads(before)
 
 
 def test_inspecting_a_package_that_has_only_compiled_code(tmp_path):

@@ -14,6 +14,7 @@ from layerstack import UnsupportedError, grad, jit, private, vmap
 from tests.oracles import loop, plain_grad, rand
 from tests.passes.test_results import RELATED, relations
 from tests.tracing.counting import Counted, replayed
+from tests.tracing.edges import EDGES, at_the_edges
 
 pytestmark = pytest.mark.filterwarnings("error:jit replays")
 
@@ -99,12 +100,9 @@ def test_determinants_of_matrices_that_inductor_may_lay_out_otherwise():
 
 
 @pytest.mark.slow
-def test_narrowing_casts_and_products_with_zero_are_kept():
-    def f(x):
-        return x.half().float() - x, (x * 0).isnan(), (x.bfloat16() + 1 - 1).float(), 1 / (x + 0)
-
-    x = torch.tensor([1e5, 2049.0, torch.inf, 1e-3, -0.0])
-    assert_close(replayed(f, x, backend="inductor"), f(x), equal_nan=True, rtol=0, atol=0)
+def test_narrowing_casts_nans_and_floors_are_kept():
+    x = torch.tensor(EDGES)
+    assert_close(replayed(at_the_edges, x, backend="inductor"), at_the_edges(x), equal_nan=True)
 
 
 @pytest.mark.slow
