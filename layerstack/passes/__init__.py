@@ -17,6 +17,7 @@ from layerstack.passes.embeddings import scatter_embedding_gradients
 from layerstack.passes.factored import factor_products
 from layerstack.passes.fusion import box_numbers, fuse_sums
 from layerstack.passes.in_place import remove_writes, reuse_buffers
+from layerstack.passes.kernels import avoid_slow_kernels
 from layerstack.passes.results import Results
 from layerstack.passes.sizes import comparable_sizes
 from layerstack.passes.untracked import forget_autograd
@@ -69,6 +70,8 @@ def prune_for_export(graph: Graph) -> None:
 
 def tune_for_replay(graph: Graph, differentiable: bool) -> None:
     """Run the passes that pay only where each op is a call from Python."""
+    avoid_slow_kernels(graph)
+    remove_dead_code(graph)
     fuse_sums(graph)
     remove_dead_code(graph)
     box_numbers(graph)

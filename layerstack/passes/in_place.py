@@ -15,14 +15,14 @@ from torch.fx import Graph, Node
 
 from layerstack.core.ops import Op, map_leaves, op_of, overloads_of
 from layerstack.graphs.graph import Memory, alias_source, has_effect, is_tensor, meta_of, op_in
-from layerstack.passes.layouts import all_row_major
+from layerstack.passes.layouts import LARGE, all_row_major
 from layerstack.passes.rewriting import is_uniform
 from layerstack.passes.sizes import Size, in_example
 
 aten = torch.ops.aten
 _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
-# Below this many elements, the slower call of an `out=` overload costs more than it saves.
-_MIN_FOR_OUT = 1 << 14
+# These begin by copying their first operand to the result.
+_ACCUMULATING = (aten.addmm.default, aten.baddbmm.default)
 
 
 class Lifetimes:
@@ -113,22 +113,22 @@ def _is_plain_view(node: Node, source: Node) -> bool:
 
 
 def reuse_buffers(graph: Graph) -> None:
-    """Have each pointwise op overwrite an operand that dies there. Autograd must not be on."""
+    """Have each op that can overwrite an operand that dies there. Autograd must not be on."""
     lifetimes = Lifetimes(graph)
     for node in graph.nodes:
         op = op_in(node)
-        if op is None or not (op.is_pointwise and op.is_pure and op.flat and is_tensor(node)):
+        if op is None or not (op.is_pure and op.flat and is_tensor(node)):
             continue
-        dying = [i for i, arg in enumerate(node.args) if lifetimes.ends_at(arg, node)]
+        accumulates = op.overload in _ACCUMULATING and node.args[0] not in node.args[1:]
+        candidates = node.args if op.is_pointwise else node.args[:1] if accumulates else ()
+        dying = [i for i, arg in enumerate(candidates) if lifetimes.ends_at(arg, node)]
         if not dying or has_effect(node) or not is_uniform(node):
             continue
         if dying == [1] and op.overload in _COMMUTATIVE and not node.kwargs:
             node.args, dying = node.args[::-1], [0]
         if dying[0] == 0 and (twin := writing_twin(op, op.name + "_")) is not None:
             node.target, node.meta["aliases"] = twin.overload, 0
-        elif (
-            meta_of(node).numel >= _MIN_FOR_OUT and (twin := writing_twin(op, op.name)) is not None
-        ):
+        elif meta_of(node).numel >= LARGE and (twin := writing_twin(op, op.name)) is not None:
             node.meta["aliases"] = sum(map(is_tensor, node.args[: dying[0]]))
             node.kwargs = {**node.kwargs, twin.out_parameters[0]: node.args[dying[0]]}
             node.target = twin.overload

@@ -11,6 +11,9 @@ from torch.fx import Node
 from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of
 from layerstack.passes.sizes import divides
 
+# From this many elements on, a pass over memory costs more than a few calls from Python.
+LARGE = 1 << 14
+
 
 @functools.lru_cache(maxsize=1024)
 def is_row_major(tensor: TensorMeta) -> bool:

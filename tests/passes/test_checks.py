@@ -8,30 +8,14 @@ from torch import tensor
 from layerstack import export, grad, jit, load, vmap
 from layerstack.graphs.evaluate import evaluate
 from layerstack.graphs.graph import has_effect, op_in
-from layerstack.graphs.recorder import Recorder
 from layerstack.passes import simplify
 from layerstack.passes.checks import Check, check_for
+from tests.passes.recording import recorded
 from tests.tracing.counting import Counted, ops_of
 
 pytestmark = pytest.mark.skipif(
     torch.get_default_device().type != "cpu", reason="A bad index ends a CUDA process."
 )
-
-
-def recorded(fn, *args):
-    recorder = Recorder()
-
-    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            recorder.record(func, args, kwargs or {}, result)
-            return result
-
-    for arg in args:
-        recorder.tensors.add_input(arg, "argument")
-    with Mode():
-        fn(*args)
-    return recorder.finish([])
 
 
 def checks_in(graph):
