@@ -14,7 +14,15 @@ import torch
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import Op, map_leaves, op_of, overloads_of
-from layerstack.graphs.graph import Memory, alias_source, has_effect, is_tensor, meta_of, op_in
+from layerstack.graphs.graph import (
+    Memory,
+    alias_source,
+    has_effect,
+    is_tensor,
+    meta_of,
+    op_in,
+    written_by,
+)
 from layerstack.passes.layouts import LARGE, all_row_major
 from layerstack.passes.rewriting import is_uniform
 from layerstack.passes.sizes import Size, in_example
@@ -67,12 +75,17 @@ def remove_writes(graph: Graph) -> None:
     # For each root, the last place that uses any view that has been made of it so far.
     last_uses: dict[Node, int] = {}
     unshared: set[Node] = set()
+    memory = Memory(graph)
+    last_writes = {memory.root(target): node for node in places for target in written_by(node)}
     for node, place in places.items():
         op = op_in(node)
         twin = op.functional if op and op.writes and not has_effect(node) else None
         if twin is not None and twin.is_pointwise and not twin.is_composite and is_tensor(node):
             target = node.all_input_nodes[0]
             is_last = target in unshared and last_uses[roots[target]] == place
+            # A later write changes the history of a view otherwise than that of a base.
+            if meta_of(node).requires_grad and target is not roots[target]:
+                is_last = is_last and last_writes[memory.root(target)] is node
             if is_last and all_row_major(node) and _keeps_dtype(node, twin):
                 node.target = twin.overload
                 del node.meta["aliases"]

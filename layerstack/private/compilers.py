@@ -95,16 +95,21 @@ def compilers_fake_mode() -> Any:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
 
 
+def keeping_saved_tensors() -> Any:
+    """Return the context in which a backward that allows `retain_graph` is compiled and run."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
 def compile_with_inductor(
     module: torch.fx.GraphModule, fakes: list[Tensor], mode: Any, is_parallel: bool
 ) -> Any:
     """Compile a flat graph. The result takes the placeholders' values and returns the outputs."""
-    from torch._functorch import config
     from torch._guards import TracingContext, tracing
     from torch._inductor.compile_fx import compile_fx
 
-    # A donated buffer would forbid `retain_graph`.
-    with config.patch(donated_buffer=False), tracing(TracingContext(mode)):
+    with keeping_saved_tensors(), tracing(TracingContext(mode)):
         return compile_fx(module, fakes, config_patches=_faithful_options(is_parallel))
 
 

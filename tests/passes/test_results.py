@@ -37,6 +37,7 @@ RELATED = {
     "equal_constants": lambda x, w: (torch.zeros(3), torch.zeros(3)),
     "part_of_a_buffer": lambda x, w: ((h := x.sin())[1].clone(), h[2:] * 1),
     "copy_and_its_view": lambda x, w: (c := x.t() * 1, c[0], c.t().view(-1)),
+    "written_twice": lambda x, w: (v := (w + 1).view(16).sub_(1), v[:1] - v.mul_(2)),
     "written": lambda x, w: (h := x.sin(), x.sin() + h[0].zero_()),
 }
 

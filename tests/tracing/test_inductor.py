@@ -131,7 +131,7 @@ def runs(monkeypatch):
     def without_kernels(module, examples, mode, is_parallel):
         calls = (node for node in module.graph.nodes if node.op == "call_function")
         compiled.append([node.target.__name__.partition(".")[0] for node in calls])
-        with torch._functorch.config.patch(donated_buffer=False):
+        with private.keeping_saved_tensors():
             return aot_module_simplified(
                 module, examples, lambda part, _: make_boxed_func(part), partition_fn=partition
             )
@@ -204,6 +204,14 @@ def test_training_on_forces(runs):
     assert len(runs) == 1
 
 
+def test_a_graph_may_be_retained_after_one_that_was_not(runs):
+    x, fast = rand(3).requires_grad_(), Counted(energy, "inductor")
+    for passes in ([False], [False], [False], [True, False]):
+        y = fast(x)
+        for keeps in passes:
+            assert_close(torch.autograd.grad(y, x, retain_graph=keeps)[0], plain_grad(energy, x))
+
+
 def test_gradients_may_be_batched(runs):
     def f(x):
         return x.sin() * x.sum()
@@ -216,13 +224,19 @@ def test_gradients_may_be_batched(runs):
 
 def test_a_backward_pass_needs_no_operand_that_the_function_overwrites(runs):
     def f(w, state):
-        y = (w + state).sin().exp()
-        state.add_(1)
-        return y.sum()
+        state.mul_(0.5)
+        before = (w + state).sin().exp()
+        state[0].add_(1)
+        return (before + state).cos().sum()
 
-    w, state = rand(3).requires_grad_(), rand(3)
-    want = torch.autograd.grad(f(w, state.clone()), w)
-    assert_close(torch.autograd.grad(replayed(f, w, state, backend="inductor"), w), want)
+    def two_steps(f, state):
+        (slope,) = torch.autograd.grad(f(w, state) * f(w, state), w, create_graph=True)
+        return slope
+
+    w, state, fast = rand(3).requires_grad_(), rand(3), Counted(f, "inductor")
+    for _ in range(3):
+        assert_close(two_steps(fast, state.clone()), two_steps(f, state.clone()))
+    assert runs
 
 
 def test_writes_to_new_memory_are_compiled_unless_they_resize_it(runs):

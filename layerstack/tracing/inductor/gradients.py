@@ -68,7 +68,7 @@ class _CompiledRun(torch.autograd.Function):
         keeps, is_recorded = private.backward_keeps_graph(), torch.is_grad_enabled()
         ctx.inner = inner if keeps else None
         run.prefers_replay |= is_recorded
-        with private.exclude_keys(keys.AUTOCAST):
+        with private.exclude_keys(keys.AUTOCAST), private.keeping_saved_tensors():
             if inner is None or is_recorded or not _suit_compiled_code(grads, run.last):
                 with torch.enable_grad():
                     # Aliases, since one input may have been computed from another.

@@ -50,6 +50,9 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
     part.output(tuple(copies[node] for node in outputs))
     owed = {copy for node, copy in copies.items() if node in owed_gradients}
     remove_dead_code(part)
+    for node in [node for node in inputs if not copies[node].users]:  # Only a view needed it.
+        part.erase_node(copies[node])
+        inputs.remove(node)
     try:
         compiled = _compiled(part, owed)
     except Exception as error:
@@ -157,6 +160,6 @@ def _keep_strides(part: Graph, examples: list[Tensor]) -> None:
         blank = build.known(
             wanted, aten.new_empty_strided.default, node, wanted.shape, wanted.stride
         )
-        copy = build.known(wanted, aten.copy.default, blank, node)
+        copy = build.known(wanted, aten.copy_.default, blank, node)
         for user in users:
             user.replace_input_with(node, copy)

@@ -77,7 +77,9 @@ class Runs:
             is_written_twice = len(set(writers)) < len(writers)  # By one call, as `foreach` may.
             if not is_inside or is_written_twice or any(map(_is_tracked, (root, *writers))):
                 self._outside.update(writers)
-                last_writes[root] = writers[-1]
+                # The next call may write an input again before this one's backward.
+                is_input = root.op == "placeholder"
+                last_writes[root] = root.graph.output_node() if is_input else writers[-1]
         # A compiled backward may need any operand again, also one that autograd would not save.
         for node in self._calls if self._is_differentiable and last_writes else ():
             writes = (last_writes.get(self._memory.root(n)) for n in node.all_input_nodes)
