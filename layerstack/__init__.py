@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from layerstack.extras.nonfinite import find_nonfinite
     from layerstack.inspecting.api import inspect
     from layerstack.tracing.jit import jit
+    from layerstack.tracing.stats import replay_stats
     from layerstack.transforms.collectives import all_gather, axis_index, pmean, psum
     from layerstack.transforms.rearrange import rearrange
 
@@ -75,6 +76,7 @@ _HOMES = {
     "pmean": "transforms.collectives",
     "psum": "transforms.collectives",
     "rearrange": "transforms.rearrange",
+    "replay_stats": "tracing.stats",
     "scan": "control.api",
     "while_loop": "control.api",
 }
@@ -132,6 +134,7 @@ __all__ = [
     "rearrange",
     "register_batching_rule",
     "replace_all_batch_norm_modules_",
+    "replay_stats",
     "scan",
     "stack_module_state",
     "vjp",

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+_PASSING_ON = ("contextlib.py", threading.__file__)
 # The functions through which torch hands a formatting call to a function mode.
 _FORWARDING = ("__format__", "handle_torch_function")
 
@@ -40,7 +41,7 @@ class SourceLine(NamedTuple):
 
 def is_users(file: str) -> bool:
     """Whether a source file belongs neither to layerstack nor to torch."""
-    return not file.startswith(LIBRARY_FOLDERS) and not file.endswith("contextlib.py")
+    return not file.startswith(LIBRARY_FOLDERS) and not file.endswith(_PASSING_ON)
 
 
 def user_line() -> SourceLine | None:
@@ -52,7 +53,7 @@ def user_line() -> SourceLine | None:
         if is_users(file) and (file != "<string>" or "__name__" in frame.f_globals):
             return SourceLine(file, frame.f_lineno, frame.f_code.co_name)
         frame = frame.f_back
-    return None
+    return NOTED.line
 
 
 def is_called_by_user() -> bool:
@@ -122,6 +123,8 @@ class Refusal(TransformError):
 class _Noted(threading.local):
     # None while no layer is seated in this thread.
     refusals: list[Refusal] | None = None
+    # In a helper thread, which has no frames of the user's: the line that it works for.
+    line: SourceLine | None = None
 
 
 NOTED = _Noted()
@@ -186,7 +189,7 @@ class LoopWarning(UserWarning):
 
 
 class RetraceWarning(UserWarning):
-    """A jitted function keeps being traced again, or cannot be replayed at all."""
+    """The calls of a jitted function keep missing, or one of its graphs has failed."""
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -1,5 +1,6 @@
 """Writing a transform of your own, and watching the built-in ones."""
 
+from layerstack.core.requests import replayable
 from layerstack.debugging.unwrapping import find_lane, lane_dims
 from layerstack.debugging.watch import watch
 from layerstack.errors import SourceLine
@@ -19,5 +20,6 @@ __all__ = [
     "lane_dims",
     "linear_ops",
     "map_leaves",
+    "replayable",
     "watch",
 ]

@@ -63,12 +63,37 @@ def functionalize_vmap(f):
     return ls.functionalize(ls.vmap(f))(xs), loop(f, xs)
 
 
-def jit_vmap(f):
-    mapped, xs = ls.jit(ls.vmap(f)), rand(3, 4)
+def last_of(jitted, *calls):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ls.RetraceWarning)
-        mapped(rand(3, 4))
-        return mapped(xs), loop(f, xs)
+        return [jitted(*args) for args in calls][-1]
+
+
+def jit_vmap(f):
+    xs = rand(3, 4)
+    return last_of(ls.jit(ls.vmap(f)), [rand(3, 4)], [rand(3, 4)], [xs]), loop(f, xs)
+
+
+def pure_jit_vmap(f):
+    xs = rand(3, 4)
+    return last_of(ls.jit(ls.vmap(f), pure=True), [rand(3, 4)], [xs]), loop(f, xs)
+
+
+def taken_over(transform, f, xs):
+    """Run `f` in a call that has been replayed up to there, so that it starts on a placeholder."""
+    jitted = ls.jit(lambda xs, g: transform(lambda x: g(x * 1))(xs))
+    return last_of(jitted, [xs, torch.sin], [xs, f])
+
+
+def late_vmap(f):
+    xs = rand(3, 4)
+    return taken_over(ls.vmap, f, xs), loop(f, xs)
+
+
+def late_vmap_grad(f):
+    xs = rand(3, 4)
+    got = taken_over(lambda g: ls.vmap(ls.grad(scalar(g))), f, xs)
+    return got, loop(lambda x: plain_grad(scalar(f), x), xs)
 
 
 def grad(f):
@@ -113,9 +138,9 @@ def vmap_hessian(f):
     return ls.vmap(ls.hessian(scalar(f)))(xs), want
 
 
-MAPPED = [vmap, vmap_last_dim, vmap_chunks, vmap_vmap, jit_vmap]
+MAPPED = [vmap, vmap_last_dim, vmap_chunks, vmap_vmap, jit_vmap, pure_jit_vmap, late_vmap]
 FUNCTIONAL = [functionalize, vmap_functionalize, functionalize_vmap]
-REVERSE = [grad, vmap_grad, grad_vmap, backward_vmap, jacrev]
+REVERSE = [grad, vmap_grad, grad_vmap, backward_vmap, jacrev, late_vmap_grad]
 FORWARD = [jvp_vmap, vmap_jvp, vmap_hessian]
 ALL = MAPPED + FUNCTIONAL + REVERSE + FORWARD
 

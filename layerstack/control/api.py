@@ -12,6 +12,7 @@ from layerstack import private
 from layerstack.control import constructs, eager, floor, python_leaves
 from layerstack.control.signatures import Flat, Form, Leaves
 from layerstack.control.staging import Unstageable
+from layerstack.core.requests import request
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.transforms import trees
@@ -22,6 +23,7 @@ T = TypeVar("T")
 MAX_UNROLLED = 64
 
 
+@request("true_fn", "false_fn")
 def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()) -> Any:
     """Return `true_fn(*operands) if pred else false_fn(*operands)`.
 
@@ -45,6 +47,7 @@ def cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[An
     return _staged_or_eager("cond", run)
 
 
+@request("cond_fn", "body_fn")
 def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Sequence[Any]) -> Any:
     """Repeat `carry = body_fn(*carry)` while `cond_fn(*carry)`, and return the last as a tuple.
 
@@ -66,6 +69,7 @@ def while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Sequence[An
     return carry.unflatten(last)
 
 
+@request("combine_fn")
 def scan(
     combine_fn: Function,
     init: Any,

@@ -25,7 +25,7 @@ from layerstack.graphs.graph import (
     results_of,
     written_by,
 )
-from layerstack.tracing.compiled import in_plain_state
+from layerstack.tracing.executable import in_plain_state
 from layerstack.tracing.replay import Program
 
 aten = torch.ops.aten
@@ -67,6 +67,12 @@ class Body:
         if is_tracked not in self._compiled:
             self._compiled[is_tracked] = in_plain_state(lambda: _compile(self.graph, is_tracked))
         return self._compiled[is_tracked]
+
+    def returns_alias(self) -> bool:
+        """Whether a result shares memory with an input or with another result."""
+        memory = Memory(self.graph)
+        roots = [memory.root(y) for y in outputs_of(self.graph)]
+        return len(set(roots)) < len(roots) or any(root.op == "placeholder" for root in roots)
 
     def reached_from(self, inputs: Iterable[int], by: str) -> set[int]:
         """Return the outputs whose "value" or "derivative" may depend on these inputs."""

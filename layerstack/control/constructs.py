@@ -108,19 +108,25 @@ def split(values: Sequence[Any], count: int) -> tuple[Leaves, Leaves]:
     return list(values[:count]), list(values[count:])
 
 
-def cond(pred: Tensor, true_fn: Flat, false_fn: Flat) -> Leaves:
-    """The branches take no arguments."""
+def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, may_copy: bool = True) -> Leaves:
+    """The branches take no arguments. A staged `cond` gives a copy where one returns an alias."""
     stager = Stager()
     bodies = stager.stage(true_fn, 0), stager.stage(false_fn, 0)
     _check_alike(bodies[0].returns, bodies[1].returns)
+    if not may_copy and any(body.returns_alias() for body in bodies):
+        raise Unstageable("a branch returns an alias")
     return bind(Cond(bodies, bodies[0].returns), [pred, *stager.operands])
 
 
 def while_loop(
-    test: Callable[..., Tensor], body: Flat, carry: Tensors, numbers: Collection[int] = ()
+    test: Callable[..., Tensor],
+    body: Flat,
+    carry: Tensors,
+    numbers: Collection[int] = (),
+    twice: bool = False,
 ) -> Leaves:
     stager, count = Stager(carry, numbers), len(carry)
-    bodies = stager.stage(lambda *state: [test(*state)], count), stager.stage(body, count)
+    bodies = stager.stage_loop([lambda *state: [test(*state)], body], count, twice)
     _check_alike(bodies[1].returns, [ShapeDtype.of(x) for x in carry])
     return bind(While(bodies, bodies[1].returns), stager.operands)
 
@@ -130,6 +136,7 @@ def scan(
     carry: Tensors,
     xs: Tensors,
     numbers: Collection[int] = (),
+    twice: bool = False,
 ) -> tuple[Leaves, Leaves]:
     def body(*inputs: Tensor) -> Leaves:
         state, ys = step(*split(inputs, len(carry)))
@@ -138,7 +145,7 @@ def scan(
     stager = Stager(carry, numbers)
     for x in xs:
         stager.add_input(x, ShapeDtype.of(x)._replace(shape=x.shape[1:]))
-    staged = stager.stage(body, len(carry) + len(xs))
+    (staged,) = stager.stage_loop([body], len(carry) + len(xs), twice)
     last, ys = split(staged.returns, len(carry))
     _check_alike(last, [ShapeDtype.of(x) for x in carry])
     stacked = [y._replace(shape=torch.Size([xs[0].shape[0], *y.shape])) for y in ys]

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.control import constructs
+from layerstack.control import constructs, eager
 from layerstack.control.eager import Test
 from layerstack.control.signatures import Flat, Leaves
-from layerstack.control.staging import Unstageable
+from layerstack.control.staging import Impure, Unstageable
 from layerstack.core.ops import replaced
+from layerstack.core.stack import current_stack
+from layerstack.interpreters.vmap.queries import is_mapped
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -31,16 +33,26 @@ def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leave
             raise Unstageable("its branches return different Python values")
         return [y for y in results if isinstance(y, Tensor)]
 
-    tensors = constructs.cond(pred, lambda: tensors_of(true_fn), lambda: tensors_of(false_fn))
+    branches = lambda: tensors_of(true_fn), lambda: tensors_of(false_fn)
+    tensors = constructs.cond(pred, *branches, may_copy=is_mapped(pred) or not _is_jitted())
     return replaced(others[0], [i for i, y in enumerate(others[0]) if y is Tensor], tensors)
 
 
 def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
-    return constructs.while_loop(
-        lambda *state: _as_tensor(test(*state)),
-        lambda *state: _as_tensors(body(*state)),
+    try:
+        return constructs.while_loop(
+            lambda *state: _as_tensor(test(*state)),
+            lambda *state: _as_tensors(body(*state)),
+            _as_tensors(carry),
+            _numbers(carry),
+            twice=_is_jitted(),
+        )
+    except Impure as impure:
+        tests, bodies = impure.turns
+    return eager.while_loop(
+        lambda *state: tests.pop(0)(*state)[0] if tests else test(*state),
+        lambda *state: (bodies.pop(0) if bodies else body)(*state),
         _as_tensors(carry),
-        _numbers(carry),
     )
 
 
@@ -53,9 +65,25 @@ def scan(
 
     if length == 0:
         raise Unstageable("it has no step")
-    return constructs.scan(
-        on_tensors, _as_tensors(carry), xs or [torch.zeros(length)], _numbers(carry)
-    )
+    sequences = xs or [torch.zeros(length)]
+    try:
+        return constructs.scan(
+            on_tensors, _as_tensors(carry), sequences, _numbers(carry), twice=_is_jitted()
+        )
+    except Impure as impure:
+        (first,) = impure.turns
+
+    def turn(state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+        if not first:
+            return on_tensors(state, slices)
+        return constructs.split(first.pop(0)(*state, *slices), len(carry))
+
+    return eager.scan(turn, _as_tensors(carry), sequences, length)
+
+
+def _is_jitted() -> bool:
+    """Unlike a file, `jit` must give what the function gives, and can record a path for that."""
+    return any(layer.traits.traces for layer in current_stack())
 
 
 def _numbers(leaves: Leaves) -> list[int]:

@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from layerstack import private
 from layerstack.control.bodies import Body, find_sources
+from layerstack.control.signatures import Flat
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token, Traits
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
@@ -37,7 +38,9 @@ from layerstack.core.stack import grad_modes, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import SourceLine, user_line
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
+from layerstack.graphs.cache_keys import digest
 from layerstack.graphs.graph import WholeCall, line_of, meta_of, outputs_of
+from layerstack.graphs.outline import outline
 from layerstack.graphs.recorder import Recorder
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
 
@@ -51,6 +54,17 @@ class Unstageable(BaseException):
 
     def __init__(self, reason: str, line: SourceLine | None = None) -> None:
         self.reason, self.line = reason, line or user_line()
+
+
+class Impure(Unstageable):
+    """A loop's functions did other things on its second turn than on its first.
+
+    They have been called for those turns, so `turns` has the graphs to run in their place.
+    """
+
+    def __init__(self, turns: list[list[Flat]]) -> None:
+        super().__init__("its turns differ")
+        self.turns = turns
 
 
 class StagedTensor(Wrapper):
@@ -74,6 +88,7 @@ class Stager:
         self.operands: list[Tensor] = []
         self._inputs: list[Tensor] = []
         self._captured: dict[int, Tensor] = {}
+        self._literals: dict[object, Tensor] = {}
         self._numbers, self._sizes = set(numbers), set[object]()
         self._mode, self._recorder = private.running_or_new_fake_mode(), Recorder()
         for operand in operands:
@@ -125,6 +140,18 @@ class Stager:
                 raise Unstageable(reason, line_of(node))
         return Body(graph, [sources[y] for y in outputs_of(graph)])
 
+    def stage_loop(self, functions: Sequence[Flat], count: int, twice: bool) -> tuple[Body, ...]:
+        """Record a loop's functions. With `twice`, make sure that a second turn is the same."""
+        turns = [[self.stage(fn, count) for fn in functions] for _ in range(1 + twice)]
+        if [outline(body.graph) for body in turns[0]] != [outline(b.graph) for b in turns[-1]]:
+            captured = self.operands[count:]
+
+            def closed(body: Body) -> Flat:
+                return lambda *inputs: body(*inputs, *captured)
+
+            raise Impure([list(map(closed, bodies)) for bodies in zip(*turns, strict=True)])
+        return tuple(turns[0])
+
     # Ops
 
     def _process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -133,7 +160,7 @@ class Stager:
         if op.name == "lift_fresh":
             # The data of a `torch.tensor(...)` is a constant of the trace around the construct.
             if not owns(layer, args[0]):
-                args = (layer.below.handlers.process(layer.below, op, args, kwargs),)
+                args = (self._literal(layer.below, op, args[0]),)
             op = _CLONE
         if op.is_inplace_view:
             if not owns(layer, args[0]) or any(args[0].value is x for x in self._inputs):
@@ -147,6 +174,15 @@ class Stager:
         else:
             results = self._wrapped(layer.token, self._run_primitive(op, *fakes))
         return op.hand_back(args, kwargs, results) if op.writes else results
+
+    def _literal(self, below: Interpreter, op: Op, data: Tensor) -> Tensor:
+        """Equal data is one input, so that two graphs of a pure function come out equal."""
+        with private.no_torch_function(), private.no_dispatch():
+            is_real = type(data) is Tensor and not data.is_meta
+            key = (ShapeDtype.of(data), digest(data.tolist())) if is_real else object()
+        if key not in self._literals:
+            self._literals[key] = below.handlers.process(below, op, (data,), {})
+        return self._literals[key]
 
     def _run_primitive(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.namespace == NAMESPACE:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from layerstack.errors import is_users
+from layerstack.errors import SourceLine, is_users
 
 T = TypeVar("T")
 
@@ -33,3 +33,10 @@ def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """List the user's frames that an error has passed, each with its line, outermost first."""
     passed = traceback.walk_tb(error.__traceback__)
     return [(frame, line) for frame, line in passed if is_users(frame.f_code.co_filename)]
+
+
+def line_in(error: BaseException) -> SourceLine | None:
+    """Return the innermost line of the user's that an error has passed."""
+    for frame, line in user_frames(error)[-1:]:
+        return SourceLine(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return None

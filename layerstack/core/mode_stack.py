@@ -70,13 +70,13 @@ def with_function_mode(mode: TorchFunctionMode, fn: Callable[[], T]) -> T:
         return fn()
     finally:
         try:
-            _drop_function_mode(mode)
+            drop_function_mode(mode)
         except BaseException:  # As in `swap_mode`.
-            _drop_function_mode(mode)
+            drop_function_mode(mode)
             raise
 
 
-def _drop_function_mode(mode: object) -> None:
+def drop_function_mode(mode: object) -> None:
     """Remove `mode` by identity: `torch.set_default_device` inserts a mode under the others."""
     for index in range(private.function_mode_count() - 1, -1, -1):
         if private.function_mode_at(index) is mode:

@@ -197,7 +197,11 @@ class PythonApiMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if not is_key_excluded(_AUTOGRAD) and (found := find_mode()) and type(found[1]) is Front:
+        if (
+            not is_key_excluded(_AUTOGRAD)
+            and (found := find_mode())
+            and isinstance(found[1], Front)
+        ):
             # `inference_mode(False)` has switched autograd on above the front.
             with force_keys(private.included_keys(), private.excluded_keys() | AUTOGRAD):
                 return self.__torch_function__(func, types, args, kwargs)

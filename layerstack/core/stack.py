@@ -16,11 +16,12 @@ from layerstack.core.interpreter import Interpreter, install
 from layerstack.core.keys import LocalKeys, SavedKeys
 from layerstack.core.mode_stack import find_mode, swap_mode, with_function_mode
 from layerstack.core.modes import Front, PythonApiMode, floor_keys
+from layerstack.core.requests import interrupt
 from layerstack.errors import NOTED, Refusal, UnsupportedError, was_caught_outside
 
 T = TypeVar("T")
 MAX_DEPTH = 32
-_PYTHON_API = PythonApiMode()
+PYTHON_API = PythonApiMode()
 
 
 def top() -> Interpreter | None:
@@ -135,14 +136,15 @@ def with_grad_modes(grad_mode: bool, fwd_grad_mode: bool, fn: Callable[[], T]) -
 def _seeing_calls(fn: Callable[[], T]) -> T:
     with private.with_torch_function():
         if any(
-            private.function_mode_at(i) is _PYTHON_API for i in range(private.function_mode_count())
+            private.function_mode_at(i) is PYTHON_API for i in range(private.function_mode_count())
         ):
             return fn()
-        return with_function_mode(_PYTHON_API, fn)
+        return with_function_mode(PYTHON_API, fn)
 
 
 def _new_floor() -> Interpreter:
     install()
+    interrupt("it runs a transform that cannot be replayed")
     floor = Interpreter.torch(private.proxy_mode())
     floor.save_keys(SavedKeys.of_thread())
     return floor

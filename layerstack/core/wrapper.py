@@ -18,6 +18,7 @@ from layerstack.core.aliases import NO_NOTES, Notes, notes_of
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
+from layerstack.core.placeholder import Placeholder, real_tensor
 from layerstack.core.stack import run_on, top
 from layerstack.errors import (
     DivergenceError,
@@ -282,7 +283,9 @@ def is_recorded(tensor: Tensor) -> bool:
 
 
 def without_dead_wrappers(tensor: Tensor) -> Tensor:
-    """Strip the wrappers of layers that have left."""
+    """Strip the wrappers of layers that have left, and give a placeholder of `jit` its value."""
+    if type(tensor) is Placeholder:
+        tensor = real_tensor(tensor)
     while isinstance(tensor, Wrapper) and tensor.outlives_layer and not tensor.token.seats:
         tensor = tensor.value
     return tensor

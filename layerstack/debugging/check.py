@@ -24,6 +24,7 @@ from layerstack.interpreters.vmap.state import lanes_of
 from layerstack.interpreters.watch import Step
 from layerstack.rules.batched import Batched
 from layerstack.rules.plans import plan_for
+from layerstack.tracing.jit import check_promise
 from layerstack.transforms.arguments import Function, named_after
 
 After = Callable[[Any], None]
@@ -36,11 +37,12 @@ def check(fn: Function) -> Function:
 
     Each batching rule is compared with a loop over the lanes, and the derivatives of each
     `autograd.Function` and custom op with finite differences. Wrap the transforms to be checked:
-    `check(vmap(f))`.
+    `check(vmap(f))`. A function that was jitted with `pure=True` is also compared with its trace.
     """
 
     @named_after(fn)
     def checked(*args: Any, **kwargs: Any) -> Any:
+        check_promise(fn, args, kwargs)
         return watch(fn, _check_step, "check")(*args, **kwargs)
 
     return checked

@@ -5,6 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.placeholder import real_tensor
+from layerstack.core.requests import interrupt
 from layerstack.core.stack import current_stack
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.interpreters.functionalize.functional_tensor import FunctionalTensor
@@ -18,6 +20,8 @@ def debug_unwrap(tensor: Tensor, *, recurse: bool = True) -> Tensor:
 
     Under vmap it holds all the examples. The transforms do not follow what is computed from it.
     """
+    interrupt("it calls debug_unwrap")
+    tensor = real_tensor(tensor)
     if recurse:
         return innermost(tensor)
     return tensor.value if isinstance(tensor, Wrapper) else tensor
@@ -42,7 +46,8 @@ def lane_counts() -> list[int]:
 
 def lane_dims(tensor: Tensor) -> tuple[int, ...]:
     """Return the dims of `debug_unwrap(tensor)` along which lanes lie, outermost vmap first."""
-    return physical_layout(tensor)[1]
+    interrupt("it calls lane_dims")
+    return physical_layout(real_tensor(tensor))[1]
 
 
 def physical_layout(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:

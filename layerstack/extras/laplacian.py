@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor
 
 import layerstack
-from layerstack.extend import Paired, map_leaves
+from layerstack.extend import Paired, map_leaves, replayable
 
 
+@replayable
 def laplacian(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:
     """Return a function that gives the Laplacian of each element of `fn`'s output.
 
@@ -22,7 +22,6 @@ def laplacian(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Cal
     # Registering the rules is too slow for `import layerstack`.
     from layerstack.extras.laplacian_rules import FORWARD_LAPLACIAN, Jet
 
-    @functools.wraps(fn, updated=())
     def laplacian_of(*args: Any, **kwargs: Any) -> Any:
         positions = _positions(argnums, len(args))
         sizes: list[int] = []

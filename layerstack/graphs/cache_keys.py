@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import hashlib
+import weakref
 from collections.abc import Hashable
 from types import MethodType
 from typing import Any
@@ -24,18 +26,24 @@ _Parameter = nn.Parameter
 
 
 class Same:
-    """Stands for an object by its identity, and keeps it alive so that no other takes that."""
+    """Stands for an object by its identity, and where Python allows does not keep it alive."""
 
-    __slots__ = ("value",)
+    __slots__ = ("_id", "_object")
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        self._id = id(value)
+        self._object = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return self._id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.value is self.value
+        return isinstance(other, Same) and other._object() is self._object() is not None
+
+
+def digest(value: Any) -> str:
+    data = value if isinstance(value, bytes) else repr(value).encode()
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
 def is_array(value: Any) -> bool:
@@ -58,13 +66,15 @@ def frozen(value: Any) -> Hashable:
     if isinstance(value, slice):
         return kind, frozen((value.start, value.stop, value.step))
     if is_array(value):
-        return kind, value.dtype, value.shape, value.tobytes()
+        return kind, value.dtype, value.shape, digest(value.tobytes())
     if dataclasses.is_dataclass(kind) and not isinstance(value, nn.Module):
         fields = dataclasses.fields(value)
         return Same(kind), frozen([getattr(value, f.name, None) for f in fields])
-    # An object with attributes may equal another, and still hold other tensors.
-    if isinstance(value, MethodType) or (
-        isinstance(value, Hashable) and not hasattr(value, "__dict__")
+    if isinstance(value, MethodType):
+        return Same(value.__func__), Same(value.__self__)
+    # An object with attributes may equal another, and still hold other numbers or tensors.
+    if isinstance(value, Hashable) and not any(
+        hasattr(value, x) for x in ("__dict__", "__slots__")
     ):
         return kind, value
     return Same(value)
@@ -137,7 +147,7 @@ def difference(old: tuple[Any, ...], new: tuple[Any, ...]) -> str:
             return f"{name} changed"
     for before, after in zip(old, new, strict=False):
         if before != after and all(_is_frozen_leaf(part) for part in (before, after)):
-            return f"a non-tensor argument changed from {before[1]} to {after[1]}"
+            return "a number or a string among the arguments changed"
     return "the structure of the arguments or a non-tensor argument changed"
 
 

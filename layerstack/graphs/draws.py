@@ -6,7 +6,7 @@ can repeat. Any other jump is a new seed, and that may differ from call to call.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Generator, Tensor
@@ -62,21 +62,17 @@ class Stream:
 
 
 class Streams:
-    """The generators that existed before the trace began: the default ones, and `known`."""
+    """The default generators, and the others from their first draw on."""
 
-    def __init__(self, known: Iterable[Generator]) -> None:
-        self._streams: dict[int, Stream] = {}
-        for generator in (*default_generators(), *known):
-            self._streams[private.generator_id(generator)] = Stream(generator)
+    def __init__(self) -> None:
+        self._streams = {private.generator_id(each): Stream(each) for each in default_generators()}
 
     def __iter__(self) -> Iterator[Stream]:
         return iter(self._streams.values())
 
     def of(self, generator: Generator | None, device: torch.device) -> Stream | None:
         """Return the stream that a draw takes its numbers from."""
-        if generator is not None:
-            return self._streams.get(private.generator_id(generator))
-        generator = default_generator(device)
+        generator = generator or default_generator(device)
         if generator is None:
             return None
         key = private.generator_id(generator)

@@ -138,6 +138,7 @@ class _ForwardRun:
         repeat = _repeater(recorder, call, inputs, outcome)
         node = add_call(graph, repeat, operands, None, line)
         node.meta.update(writes=True, foreign=True)
+        recorder.facts.repeats_function = True
         for stream, state in self._states.items():
             stream.places = {s: n for s, n in stream.places.items() if "erased" not in n.meta}
             stream.current = state

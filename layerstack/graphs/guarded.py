@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 from torch.fx import Node
 
 from layerstack import private
@@ -42,11 +42,14 @@ _UNREPEATABLE = {
 }
 
 
-class Refusal(NamedTuple):
-    """Why a call left no trace."""
+class Cause(NamedTuple):
+    """Why a call was not recorded or not replayed, as a clause, and where."""
 
     reason: str
     line: SourceLine | None
+
+    def __str__(self) -> str:
+        return f"{self.reason}\n{self.line}" if self.line else self.reason
 
 
 @dataclass
@@ -56,6 +59,8 @@ class Facts:
     differentiates: bool = False
     # Whether a Function called native code of its own.
     calls_extension: bool = False
+    # Whether a replay calls a Function again.
+    repeats_function: bool = False
 
 
 class GuardedRecorder(Recorder):
@@ -63,20 +68,18 @@ class GuardedRecorder(Recorder):
 
     tensors: AutogradTable
 
-    def __init__(self, generators: Iterable[Generator], arrays: Iterable[Any]) -> None:
-        """It is given the generators and NumPy arrays that existed before the call."""
+    def __init__(self) -> None:
         super().__init__()
         self.tensors = AutogradTable(self.graph)
-        self._arrays = [range(a.ctypes.data, a.ctypes.data + a.nbytes) for a in arrays]
-        self.streams = Streams(generators)
-        self.refusal: Refusal | None = None
+        self.streams = Streams()
+        self.refusal: Cause | None = None
         # What each guard saw, and where.
         self.outcomes: list[tuple[str, SourceLine | None]] = []
         # The placeholders that were written, and the streams that were drawn from, in order.
         self.written: dict[Node, None] = {}
         self.drawn: dict[Stream, None] = {}
-        # How many of those two came before the last guard, and so are undone if a guard fails.
-        self.undone = (0, 0)
+        # How many of those writes came before the last guard, and so are undone if a guard fails.
+        self.undone = 0
         # If set, it saves each input before the first write to it.
         self.undo: guards.Undo | None = None
         # The arguments, by the ids of the aliases that the function got for them.
@@ -88,7 +91,7 @@ class GuardedRecorder(Recorder):
         self.on_leaving: Callable[[], None] | None = None
 
     def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or Refusal(reason, user_line())
+        self.refusal = self.refusal or Cause(reason, user_line())
 
     def leave(self, reason: str) -> None:
         """Note that tensors go to or come from code outside PyTorch."""
@@ -116,7 +119,7 @@ class GuardedRecorder(Recorder):
         line = node.meta["line"]
         add_call(self.graph, guards.guard, (node, outcome, len(self.outcomes)), None, line)
         self.outcomes.append((repr(outcome), line))
-        self.undone = len(self.written), len(self.drawn)
+        self.undone = len(self.written)
 
     def guard_on(self, reader: Callable[[Tensor], Any], tensor: Tensor) -> None:
         node = add_call(self.graph, reader, (self.tensors.node_of(tensor),), None, user_line())
@@ -128,7 +131,7 @@ class GuardedRecorder(Recorder):
             raise Untraceable(_UNREPEATABLE.get(op.name, f"it talks to other processes with {op}"))
         if op.name == "lift_fresh" and self.tensors.lookup(args[0]) is None:
             return self._add_literal(args[0], user_line()), []
-        streams = self._streams_of(op, args, kwargs)
+        streams = self.streams_of(op, args, kwargs)
         self.catch_up(streams)
         if op.is_inplace_view and self.tensors.is_outside(args[0]):
             raise Untraceable(f"it reshapes an argument or a captured tensor in place with {op}")
@@ -163,8 +166,7 @@ class GuardedRecorder(Recorder):
     def _add_literal(self, tensor: Tensor, line: SourceLine | None) -> Node:
         """Record a `torch.tensor(...)`. Each call gets a copy, which it may write or return."""
         self.tensors.check(tensor)
-        is_watched = any(tensor.data_ptr() in span for span in self._arrays)
-        if not is_watched and not tensor.untyped_storage().resizable():
+        if not tensor.untyped_storage().resizable():
             self.leave("it makes a tensor on a NumPy array's memory")
         constant = add_constant(self.graph, tensor.clone(), line)
         return add_call(self.graph, aten.clone.default, (constant,), None, line)
@@ -175,7 +177,7 @@ class GuardedRecorder(Recorder):
         if inputs and self.undo is not None:
             self.undo.save(tensor.detach())
 
-    def _streams_of(self, op: Op, args: Args, kwargs: Kwargs) -> list[Stream]:
+    def streams_of(self, op: Op, args: Args, kwargs: Kwargs) -> list[Stream]:
         if not op.is_builtin:
             return list(self.streams)
         if not op.draws(args, kwargs):
@@ -183,7 +185,9 @@ class GuardedRecorder(Recorder):
         generator = op.bind(args, kwargs).get("generator")
         stream = self.streams.of(generator, device_of_draw(op, args, kwargs))
         if stream is None:
-            raise Untraceable("it draws from a generator that it may have made itself")
+            raise Untraceable("it draws on a device that does not show its generator")
+        if self.undo is not None:
+            self.undo.save_generator(stream.generator)
         return [stream]
 
     def catch_up(self, streams: Iterable[Stream]) -> None:

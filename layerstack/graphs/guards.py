@@ -47,9 +47,12 @@ class Undo:
         # Where a write joins the tensor's history, so must the one that undoes it.
         self._copies.append((tensor, with_grad_modes(not tensor.is_leaf, False, tensor.clone)))
 
+    def save_generator(self, generator: torch.Generator) -> None:
+        self._rewinds.append(saved_state(generator))
+
     def __call__(self) -> None:
-        for rewind in self._rewinds:
-            rewind()
+        while self._rewinds:
+            self._rewinds.pop()()
         for tensor, copy in reversed(self._copies):
             overwrite(tensor, copy)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +11,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
-from layerstack.core.mode_stack import with_function_mode
-from layerstack.core.ops import Args, Kwargs, tensors_in
+from layerstack.core.ops import Args, Kwargs, map_tensors, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.graphs import guards
 from layerstack.graphs.guarded import GuardedRecorder
 
-T = TypeVar("T")
 Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
 
 
@@ -27,10 +25,14 @@ class CallWatch(TorchFunctionMode):
     def __init__(self, recorder: GuardedRecorder) -> None:
         self.recorder = recorder
         self.ran_backward = self.printed = False
+        # The generators as the function passed them. Ops get other Python objects for them.
+        self.generators: dict[int, torch.Generator] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if kwargs and (generator := kwargs.get("generator")) is not None:
+            self.generators[id(generator)] = generator
         handler = _HANDLERS.get(func)
         if handler is None:
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -40,11 +42,29 @@ class CallWatch(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         return handler(self, func, args, kwargs or {})
 
-    def around(self, fn: Callable[[], T]) -> T:
-        return with_function_mode(self, fn)
-
     def is_outside(self, tensor: Tensor) -> bool:
         return bool(self.recorder.attempt(self.recorder.tensors.is_outside, tensor))
+
+
+class GradWatch(CallWatch):
+    """Sits above the stack's own function mode, which keeps `torch.autograd.grad` to itself."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func is torch.autograd.grad and self._meets_history(args):
+            self.recorder.refuse("plain autograd meets an outside tensor with a history or a hook")
+            args = map_tensors(self.recorder.original, args)  # An alias has neither.
+        return func(*args, **(kwargs or {}))
+
+    def _meets_history(self, args: Args) -> bool:
+        if private.are_functorch_transforms_active():  # Its graph is its own.
+            return False
+        known = [reference() for reference in self.recorder.tensors.inputs.values()]
+        met = [x for x in tensors_in(args) if not isinstance(x, Wrapper) and self.is_outside(x)]
+        outside = [self.recorder.original(x) for x in (*known, *met) if x is not None]
+        with private.no_torch_function():
+            return any(not x.is_leaf or private.hooks_of(x) for x in outside)
 
 
 def _leaves_torch(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -90,12 +110,17 @@ def _set_requires_grad(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) 
 
 
 def _reads_sizes(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """These take sizes from a small integer tensor, by reading its memory in C++."""
-    skipped = 2 if "ctc_loss" in func.__name__ else 1
-    for tensor in tensors_in((args[skipped:], kwargs)):
-        if not tensor.is_floating_point() and tensor.ndim <= 1:
-            watch.recorder.attempt(watch.recorder.guard_on, guards.values_of, innermost(tensor))
+    guard_sizes(watch.recorder, func, args, kwargs)
     return func(*args, **kwargs)
+
+
+def guard_sizes(recorder: GuardedRecorder, func: Any, args: Args, kwargs: Kwargs) -> None:
+    """Some calls take sizes from a small integer tensor, by reading its memory in C++."""
+    if _HANDLERS.get(func) is _reads_sizes:
+        skipped = 2 if "ctc_loss" in func.__name__ else 1
+        for tensor in tensors_in((args[skipped:], kwargs)):
+            if not tensor.is_floating_point() and tensor.ndim <= 1:
+                recorder.attempt(recorder.guard_on, guards.values_of, innermost(tensor))
 
 
 def _accessors(name: str) -> tuple[Any, Any]:

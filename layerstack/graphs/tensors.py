@@ -113,8 +113,11 @@ class AutogradTable(TensorTable):
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is itself an argument, or is captured."""
         if self.lookup(tensor) is None:
-            return not is_plain(tensor) or tensor.untyped_storage() not in self._made
+            return not is_plain(tensor) or not self.is_in_made_memory(tensor)
         return self.known[id(tensor)][1][0].op == "placeholder"
+
+    def is_in_made_memory(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._made
 
     def note_result(self, tensor: Tensor, node: Node) -> None:
         self.describe(tensor, node)

@@ -22,7 +22,8 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import user_front
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.stack import grad_modes, with_grad_modes
+from layerstack.core.requests import interrupt
+from layerstack.core.stack import current_stack, grad_modes, with_grad_modes
 from layerstack.core.wrapper import is_recorded, without_dead_wrappers
 from layerstack.functions.nodes import Node
 from layerstack.functions.protocol import process_call
@@ -54,8 +55,10 @@ def function_attribute(cls: Any, name: str) -> Any:
     if name == CONTEXT_CLASS:
         _starting.shell = None  # Drop a shell that an interrupted call left.
         return _new_shell if user_front() and not issubclass(cls, Node) else value
-    if name == "setup_context" and user_front() and value is not _class_attribute(Function, name):
-        return functools.partial(_setup_context, value)
+    if name == "setup_context":  # `apply` reads this before it looks at its arguments.
+        interrupt(f"it applies the Function {_class_attribute(cls, '__name__')}")
+        if user_front() and value is not _class_attribute(Function, name):
+            return functools.partial(_setup_context, value)
     return value
 
 
@@ -145,6 +148,8 @@ def attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> An
     indices = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
     if not torch.is_grad_enabled() or not any(is_recorded(args[i]) for i in indices):
         return args, None
+    for layer in current_stack():  # The hook is an object of this one call.
+        layer.handlers.stop_recording(layer, "a module has a backward hook")
     hooks: list[Any] = []
     register(SimpleNamespace(register_hook=hooks.append))
     function: Any = BackwardHookFunction

@@ -13,7 +13,10 @@ from typing import Any
 
 import torch
 
+from layerstack.core.requests import request
 from layerstack.interpreters.vmap.queries import is_mapped
+
+_is_mapped = request()(is_mapped)
 
 
 def introduce_mapped_tensors() -> None:
@@ -24,7 +27,7 @@ def introduce_mapped_tensors() -> None:
 
     @functools.wraps(original)
     def has_no_value(x: Any) -> Any:
-        return original(x) or (not torch.compiler.is_dynamo_compiling() and is_mapped(x))
+        return original(x) or (not torch.compiler.is_dynamo_compiling() and _is_mapped(x))
 
     vars(has_no_value)["knows_mapped_tensors"] = True
     module.is_fake_tensor = has_no_value

@@ -10,6 +10,8 @@ import contextlib
 import functools
 import sys
 import threading
+import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ from torch.autograd.function import FunctionMeta
 from layerstack import private
 from layerstack.core.modes import REWRITES, user_front
 from layerstack.core.ops import Args
+from layerstack.core.placeholder import with_real_tensors
+from layerstack.core.requests import THREAD, interrupt, is_hearing, request
 from layerstack.core.stack import current_stack
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
@@ -57,33 +61,56 @@ def torch_patches() -> list[Patch]:
     switches = torch.enable_grad, torch.set_grad_enabled
     scripts = torch.jit.ScriptFunction, torch.ScriptMethod
     return [
-        Patch(frame, "save_inputs", checkpoints.save_inputs, is_substituting),
-        Patch(hooks, "__init__", checkpoints.make_region_hooks),
+        _on_values(frame, "save_inputs", checkpoints.save_inputs, is_substituting),
+        _on_values(hooks, "__init__", checkpoints.make_region_hooks),
         Patch(reentrant, "forward", checkpoints.run_reentrant, is_substituting),
         *(Patch(mode, "__enter__", checkpoints.enter_beneath) for mode in selective_modes),
         *(Patch(mode, "__exit__", checkpoints.exit_beneath) for mode in selective_modes),
-        Patch(
+        _on_values(
             torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, function_shell.attach_module_hook
         ),
-        Patch(*DYNAMO_ENTRY, _run_construct, _is_exporting),
-        Patch(type(torch.autograd.Variable), "__call__", _make_variable),
-        Patch(torch.utils, "swap_tensors", _refuse_swap),
+        Patch(*DYNAMO_ENTRY, _run_construct, _is_recorded),
+        _on_values(type(torch.autograd.Variable), "__call__", _make_variable),
+        _on_values(torch.utils, "swap_tensors", _refuse_swap),
+        *(_on_values(owner, "to_dlpack", _call) for owner in (torch, torch.utils.dlpack)),
         Patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters),
-        Patch(torch.nn.TransformerEncoder, "forward", encode, _is_exporting),
+        Patch(torch.nn.TransformerEncoder, "forward", encode, _is_recorded),
         Patch(torch.nn.Module, "__setattr__", assign, is_substituting),
-        *(Patch(owner, name, on_plain_memory) for owner, name in NATIVE_METHODS),
+        *(_on_values(owner, name, on_plain_memory) for owner, name in NATIVE_METHODS),
         *(Patch(switch, "__enter__", _enter_grad_mode) for switch in switches),
-        *(Patch(script, "__call__", run_unoptimized) for script in scripts),
+        *(_on_values(script, "__call__", run_unoptimized) for script in scripts),
         Patch(forward_ad, "exit_dual_level", exit_when_unused, lambda: True),
+        Patch(warnings, private.SHOW_WARNING, _show_warning, lambda: True),
     ]
+
+
+def _on_values(owner: Any, name: str, replacement: Any, also: Any = lambda: False) -> Patch:
+    """Make a patch for a method that goes round `jit`, and so cannot take its placeholders."""
+
+    def on_values(original: Any, *args: Any, **kwargs: Any) -> Any:
+        interrupt(f"it uses {owner.__name__}")
+        values, options = with_real_tensors((args, kwargs))
+        if user_front() is None and not also():
+            return original(*values, **options)
+        return replacement(original, *values, **options)
+
+    return Patch(owner, name, on_values, lambda: is_hearing() or also())
+
+
+def _call(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def _hides_from_dynamo() -> bool:
+    return is_substituting() or is_hearing()
 
 
 # Each owner is the name of a module that is slow to import, so it is patched only once it has been.
 LATE_PATCHES = (
-    # Dynamo cannot see into a layer's tensors or a `functional_call`. It would give up on the
-    # compiled function for good, and with `fullgraph=True` make that an error.
-    Patch(private.DYNAMO_FRAMES, private.FRAME_EVALUATOR, lambda *_: None, is_substituting),
-    Patch(private.DYNAMO_FRAMES, private.START_FRAME_COUNT, lambda *_: 0, is_substituting),
+    # Dynamo cannot see into a layer's tensors, a `functional_call` or `jit`. It would give up on
+    # the compiled function for good, and with `fullgraph=True` make that an error.
+    Patch(private.DYNAMO_FRAMES, private.FRAME_EVALUATOR, lambda *_: None, _hides_from_dynamo),
+    Patch(private.DYNAMO_FRAMES, private.START_FRAME_COUNT, lambda *_: 0, _hides_from_dynamo),
     # It refuses derivatives on a CPU. Under a transform attention is made of ordinary ops.
     Patch(private.FLEX_ATTENTION, private.FLEX_DEVICE_CHECK, lambda *_: None),
 )
@@ -135,8 +162,8 @@ def own_constructs() -> Iterator[None]:
         _constructs.are_own = before
 
 
-def _is_exporting() -> bool:
-    return getattr(_constructs, "are_own", False)
+def _is_recorded() -> bool:
+    return getattr(_constructs, "are_own", False) or is_hearing()
 
 
 def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:
@@ -149,9 +176,30 @@ def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:
 
 def _enter_grad_mode(original: Any, switch: Any) -> None:
     original(switch)
-    for layer in current_stack() if torch.is_grad_enabled() else ():
+    if torch.is_grad_enabled():
+        _mark_outside_tensors()
+
+
+@request()
+def _mark_outside_tensors() -> None:
+    for layer in current_stack():
         if layer.traits.uses_forward_ad:
             autograd_state(layer.token).marks_outside = True
+
+
+# Warnings, which a replayed step must give as its call did
+
+
+def _show_warning(original: Any, warning: warnings.WarningMessage) -> None:
+    if THREAD.warnings is not None:
+        # The module that it is blamed on keeps track of which warnings have been shown.
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        scope = next((f.f_globals for f in frames if f.f_code.co_filename == warning.filename), {})
+        place = warning.filename, warning.lineno, scope.get("__name__", warning.filename)
+        shown = scope.get("__warningregistry__")
+        THREAD.warnings.append((str(warning.message), warning.category, *place, shown))
+    if not THREAD.repeats_unseen:
+        original(warning)
 
 
 # The deprecated `Variable`, which would set `requires_grad` with no call to be seen

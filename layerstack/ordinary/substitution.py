@@ -21,7 +21,6 @@ import functools
 import inspect
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -182,29 +181,6 @@ def current_view() -> View:
 def _find(home: Any, name: str) -> Substitute | None:
     running = _thread.running
     return None if running is None else running.view.get((id(home), name))
-
-
-def same_substitutes(modules: Iterable[nn.Module]) -> Callable[[], bool]:
-    """Return a test that the calling thread has the substitutes in `modules` that this one has."""
-    ids = set(map(id, modules))
-
-    def tensors() -> dict[tuple[int, str], Any]:
-        return {
-            key: each.value if isinstance(each.value, Tensor) else None
-            for key, each in current_view().items()
-            if id(each.module) in ids and not each.writes_through
-        }
-
-    was = {key: None if value is None else weakref.ref(value) for key, value in tensors().items()}
-
-    def is_same(reference: Any, value: Any) -> bool:
-        return reference is value if reference is None or value is None else reference() is value
-
-    def holds() -> bool:
-        now = tensors()
-        return now.keys() == was.keys() and all(is_same(was[key], now[key]) for key in now)
-
-    return holds
 
 
 def with_view(view: View, fn: Callable[..., T]) -> Callable[..., T]:

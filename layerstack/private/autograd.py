@@ -140,5 +140,5 @@ def checkpoint_classes() -> tuple[Any, Any, tuple[Any, Any]]:
     return frame, hooks, (caching, cached)
 
 
-def has_saved_tensors_hooks() -> bool:
-    return _top_hooks(True) is not None
+# Unlike `saved_tensors_hooks`, it shows them while a compiler is tracing too.
+any_saved_tensors_hooks: Callable[[], Hooks | None] = functools.partial(_top_hooks, True)

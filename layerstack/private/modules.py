@@ -26,12 +26,6 @@ ATTACH_MODULE_HOOK = "_apply_on_tensors"
 find(f"utils.hooks.BackwardHook.{ATTACH_MODULE_HOOK}")
 # The module and the name of the function in which torch's own `functional_call` swaps tensors.
 STATELESS_CALL = "torch.nn.utils.stateless", "_functional_call"
-# The attributes in which a module keeps its tensors, its children and its hooks.
-MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-MODULE_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
-GLOBAL_FORWARD_HOOKS = tuple(
-    find(f"nn.modules.module._global_forward_{kind}") for kind in ("hooks", "pre_hooks")
-)
 # A tensor with this attribute set passes for an instance of `nn.Parameter`.
 IS_PARAMETER = "_is_param"
 
@@ -104,9 +98,3 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Return the dicts in which a module may keep a tensor."""
     namespace = vars(module)  # Its `__init__` may not have run yet.
     return namespace.get("_parameters", {}), namespace.get("_buffers", {}), namespace
-
-
-def drop_borrowed_weights(module: torch.nn.Module) -> None:
-    """A recurrent layer keeps the weights of torch's `functional_call` until it is next called."""
-    if isinstance(module, RNNBase):
-        module._update_flat_weights()

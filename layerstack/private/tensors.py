@@ -29,9 +29,10 @@ NATIVE_METHODS = (
     *((torch.UntypedStorage, name) for name in _STORAGE_METHODS),
 )
 _TensorGuards = find("_C._dynamo.guards.TensorGuards")
+dispatch_keys = find("_C._dispatch_keys")
 _storage_uses = find("_C._storage_Use_Count")
 _storage_address = find("_C._storage_address")
-_swap_contents = find("_C._swap_tensor_impl")
+swap_contents = find("_C._swap_tensor_impl")
 _use_count = find("_C.TensorBase._use_count")
 
 
@@ -50,7 +51,7 @@ def give_own_version(tensor: Tensor, twin: Tensor | None) -> None:
         with no_torch_function(), no_dispatch():
             twin = _data.__get__(tensor)
     if twin is not None:
-        _swap_contents(tensor, twin)
+        swap_contents(tensor, twin)
 
 
 def is_foreign(tensor: Tensor) -> bool:
@@ -99,7 +100,12 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def python_references(tensor: Tensor) -> int:
     """Count a tensor's references, less the one that stands for all its owners in C++."""
-    return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
+    return sys.getrefcount(tensor) - is_held_natively(tensor)
+
+
+def is_held_natively(tensor: Tensor) -> bool:
+    """Whether a tensor has an owner in C++, such as a view of it or an autograd node."""
+    return bool(_use_count(tensor) > 1)
 
 
 def is_only_owner(tensor: Tensor) -> bool:

@@ -17,12 +17,14 @@ any side effect, to leave the call to a decomposition or the loop.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
 from layerstack.core.ops import Op, op_of, overloads_of
+from layerstack.core.requests import REVISION, note_unrepeatable
 from layerstack.errors import ArgumentTypeError
 from layerstack.private import OpOverload, OpOverloadPacket, is_overload
 from layerstack.rules import load_rules
@@ -115,5 +117,15 @@ def register_batching_rule(op: Any, rule: Rule | None = None) -> Any:
     and returns `Batched` results.
     """
     load_rules()  # Or they would replace this one later.
-    decorate = batching_rule(op)
+
+    def decorate(rule: R) -> R:
+        @functools.wraps(rule)
+        def users_rule(*args: Any, **kwargs: Any) -> Any:
+            note_unrepeatable("it uses a batching rule of the user's, which must run each time")
+            return rule(*args, **kwargs)
+
+        register(users_rule, op)
+        REVISION[0] += 1
+        return rule
+
     return decorate if rule is None else decorate(rule)

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import threading
+import gc
+import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import chain, zip_longest
+from typing import Any
 
 import torch
 from torch import Generator, Tensor, nn
 from torch.fx import Graph
 
 from layerstack import private
-from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Traits
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine
-from layerstack.graphs import guarded
-from layerstack.graphs.cache_keys import SCALARS, frozen
-from layerstack.graphs.functions import record_call
-from layerstack.graphs.graph import meta_of, outputs_of
-from layerstack.graphs.guarded import GuardedRecorder, Refusal
+from layerstack.graphs import guards
+from layerstack.graphs.cache_keys import SCALARS
+from layerstack.graphs.graph import line_of, meta_of, outputs_of
+from layerstack.graphs.guarded import Cause, GuardedRecorder
 from layerstack.graphs.guards import Undo
-from layerstack.graphs.python_api import CallWatch
-from layerstack.graphs.tensors import Untraceable
-from layerstack.tracing.containers import write_back
-from layerstack.tracing.owners import check_owners
-from layerstack.tracing.surroundings import Surroundings, Watched
+from layerstack.graphs.outline import spelled
+from layerstack.graphs.python_api import CallWatch, GradWatch
+from layerstack.graphs.tensors import Untraceable, is_plain
+from layerstack.tracing.layer import recording_layer
 from layerstack.tracing.unwritten import check_all_written
 from layerstack.transforms import trees
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -40,7 +40,8 @@ class Trace:
     graph: Graph
     # What the placeholders after the arguments' stand for.
     captured: list[weakref.ref[Tensor]]
-    watched: Watched
+    # Tests that tensor arguments have the metadata of those that were traced.
+    fits: Callable[..., bool]
     # The result's leaves, with `Tensor` for each that is the graph's next output.
     leaves: list[Any]
     structure: trees.Structure
@@ -51,8 +52,10 @@ class Trace:
     # The positions of the inputs that it writes, and the generators that it draws from.
     writes: list[int]
     generators: list[Generator]
-    # How many `writes` and `generators` precede the last guard, and are undone if one fails.
-    undone: tuple[int, int]
+    # How many `writes` precede the last guard, and so are undone if one fails.
+    undone: int
+    # Each call as it was recorded, in words.
+    outline: list[Cause]
 
     def result(self, outputs: Sequence[Tensor]) -> Any:
         """Put the graph's outputs into the containers that the function returned."""
@@ -60,67 +63,61 @@ class Trace:
         leaves = [next(tensors) if leaf is Tensor else leaf for leaf in self.leaves]
         return trees.unflatten(self.structure, leaves)
 
+    def difference(self, now: Trace) -> Cause | None:
+        """Describe how a later trace differs, unless a guard tells the two apart."""
+        for old, new in zip_longest(self.outline, now.outline, fillvalue=Cause("nothing", None)):
+            if old.reason != new.reason:
+                if old.reason.startswith(_GUARD) and new.reason.startswith(_GUARD):
+                    return None
+                reason = f"The trace has {old.reason:.200} where it now has {new.reason:.200}."
+                return Cause(reason, new.line or old.line)
+        if any(old() is not new() for old, new in zip(self.captured, now.captured, strict=True)):
+            return Cause("It captures another tensor than the one that was traced.", None)
+        if (self.structure, repr(self.leaves)) != (now.structure, repr(now.leaves)):
+            return Cause("It returns other containers or Python values than when traced.", None)
+        return None
+
+
+_GUARD = f"{guards.guard.__name__}("
+
 
 def trace(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], undo: bool = False
-) -> tuple[Any, Trace | Refusal]:
+) -> tuple[Any, Trace | Cause]:
     """Call `fn`, and return its result with the recording. `undo` takes back writes and draws.
 
     No other layer may be seated. The graph has a placeholder for each tensor of `(args, kwargs)`.
     """
     leaves, structure = trees.flatten((args, kwargs))
-    found = Surroundings([fn, *leaves, structure])
-    recorder = GuardedRecorder(found.generators, [array for array, _ in found.arrays])
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    recorder = GuardedRecorder()
     watch = CallWatch(recorder)
     if undo:
-        with_history = [t for t in leaves if isinstance(t, Tensor) and not t.is_leaf]
+        with_history = [tensor for tensor in tensors if not tensor.is_leaf]
         recorder.undo = Undo(with_history, [stream.generator for stream in recorder.streams])
-    if any(isinstance(leaf, Tensor) and id(leaf) in found.keys for leaf in leaves):
-        recorder.refuse("a dict or a set that it uses is keyed by one of its tensor arguments")
+    if not all(map(is_plain, tensors)):
+        recorder.refuse("an argument is sparse, nested or a subclass")
+    fits = private.tensor_guard([] if recorder.refusal else tensors)
     given = list(leaves) if recorder.refusal else _with_aliases(recorder, leaves)
 
     def run(layer: Interpreter) -> tuple[list[Any], trees.Structure]:
         copies = trees.unflatten(structure, given)
-        before = frozen(trees.flatten(copies))
-        result = fn(*copies[0], **copies[1])
-        if frozen(trees.flatten(copies)) != before:
-            write_back((args, kwargs), copies, recorder.original)
-            recorder.refuse("it changes a container that it was given")
+        result = with_function_mode(GradWatch(recorder), lambda: fn(*copies[0], **copies[1]))
         recorder.attempt(recorder.catch_up, recorder.streams)
         return trees.flatten(result)
 
     try:
-        results, shape = _noting_modules(
-            found, lambda: watch.around(lambda: seat(_layer(recorder), run))
-        )
+        results, shape = with_function_mode(watch, lambda: seat(recording_layer(recorder), run))
     finally:
         if recorder.undo is not None:
             recorder.undo()
-    for module in found.modules:
-        private.drop_borrowed_weights(module)
-    recorder.attempt(_check_python_effects, watch, found, leaves, results)
-    recording = recorder.attempt(_finish, recorder, found, given, results, shape)
-    found.forget()
-    if recording is not None:
+    recorder.attempt(_check_python_effects, watch, results)
+    recording = recorder.attempt(_finish, recorder, fits, len(tensors), results, shape)
+    if recording is not None and recorder.facts.repeats_function:
         held = results, given, *(node.tensors for node in recorder.function_nodes)
-        recorder.attempt(check_owners, recorder.tensors, recording.captured, *held)
+        recorder.attempt(_check_none_is_kept, recorder, recording, Counter(map(id, chain(*held))))
     result = trees.unflatten(shape, map(recorder.original, results))
     return result, recorder.refusal or recording
-
-
-def _layer(recorder: GuardedRecorder) -> Interpreter:
-    return Interpreter.custom(
-        CustomInterpreterMeta("jit"),
-        process=guarded.process,
-        send_to_next=guarded.send_to_next,
-        unwrap_for_read=guarded.unwrap_for_read,
-        process_call=record_call,
-        process_construct=guarded.process_construct,
-        is_recording=lambda _: not recorder.refusal,
-        stop_recording=lambda _, reason: recorder.refuse(reason),
-        traits=Traits(follows_ops=True, needs_calls=True, traces=True),
-        new_state=lambda: recorder,
-    )
 
 
 def _with_aliases(recorder: GuardedRecorder, leaves: Sequence[Any]) -> list[Any]:
@@ -144,38 +141,26 @@ def _with_aliases(recorder: GuardedRecorder, leaves: Sequence[Any]) -> list[Any]
         return with_grad_modes(True, True, replace)
 
 
-def _noting_modules(found: Surroundings, fn: Callable[[], T]) -> T:
-    """Run `fn`, and add each module that it calls to `found`."""
-    thread, called = threading.get_ident(), {}
-
-    def note(module: nn.Module, args: Any) -> None:
-        if threading.get_ident() == thread:
-            called[id(module)] = weakref.ref(module)
-
-    with nn.modules.module.register_module_forward_pre_hook(note):
-        result = fn()
-    found.search(reference() for reference in called.values())
-    return result
-
-
 def _finish(
     recorder: GuardedRecorder,
-    found: Surroundings,
-    arguments: Sequence[Any],
+    fits: Callable[..., bool],
+    argument_count: int,
     results: Sequence[Any],
     structure: trees.Structure,
 ) -> Trace:
     tensors = recorder.tensors
     check_all_written(recorder.finish(leaf for leaf in results if isinstance(leaf, Tensor)))
     outputs = outputs_of(recorder.graph)
-    captured = list(tensors.inputs.values())[sum(isinstance(a, Tensor) for a in arguments) :]
+    captured = list(tensors.inputs.values())[argument_count:]
+    if any(reference() is None for reference in captured):
+        raise Untraceable("it makes a tensor with no op (from a buffer or a file, say)")
     positions = {node: i for i, node in enumerate(tensors.inputs)}
     written = [recorder.original(tensors.inputs[node]()) for node in recorder.written]
     joins_history = any(tensor is not None and not tensor.is_leaf for tensor in written)
     return Trace(
         graph=recorder.graph,
         captured=captured,
-        watched=Watched(found, {id(reference()) for reference in captured}),
+        fits=fits,
         leaves=[Tensor if isinstance(leaf, Tensor) else leaf for leaf in results],
         structure=structure,
         differentiable=joins_history or any(meta_of(node).requires_grad for node in outputs),
@@ -183,29 +168,44 @@ def _finish(
         writes=[positions[node] for node in recorder.written],
         generators=[stream.generator for stream in recorder.drawn],
         undone=recorder.undone,
+        outline=[Cause(spelled(node), line_of(node)) for node in recorder.graph.nodes],
     )
 
 
-def _check_python_effects(
-    watch: CallWatch, found: Surroundings, arguments: Sequence[Any], results: Sequence[Any]
-) -> None:
+def _check_python_effects(watch: CallWatch, results: Sequence[Any]) -> None:
     """Refuse a recording whose function did something in Python that its tensors depend on."""
-    if watch.ran_backward and any(meta_of(n).requires_grad for n in watch.recorder.tensors.inputs):
+    recorder = watch.recorder
+    if watch.ran_backward and any(meta_of(n).requires_grad for n in recorder.tensors.inputs):
         raise Untraceable(
             "it calls backward(), which adds to .grad (layerstack.grad can be recorded)"
         )
-    if watch.recorder.facts.differentiates and watch.recorder.facts.calls_extension:
+    if recorder.facts.differentiates and recorder.facts.calls_extension:
         raise Untraceable("it differentiates a Function whose native code reads memory unseen")
-    # Seeding may leave the generator's state as it was, so only the name in the code shows it.
-    if watch.recorder.drawn and "manual_seed" in found.own_names:
-        raise Untraceable("it seeds a generator")
     if watch.printed and any(isinstance(leaf, str) for leaf in results):
         raise Untraceable("it returns a string, which may spell a tensor's values")
     for leaf in results:
-        if not isinstance(leaf, (Tensor, *SCALARS)) and all(leaf is not a for a in arguments):
+        if not isinstance(leaf, (Tensor, *SCALARS)):
             raise Untraceable(f"it returns a {type(leaf).__name__}, which it could not make afresh")
-    if (name := found.changed_state()) is not None:
-        raise Untraceable(f"it changes {name}" if " " in name else f"it assigns `{name}`")
-    for module in found.modules:
-        if any(getattr(module, name, None) for name in private.MODULE_BACKWARD_HOOKS):
-            raise Untraceable(f"a {type(module).__name__} has a backward hook")
+    # This table and the call of `getrefcount` refer to each.
+    if any(sys.getrefcount(watch.generators[key]) <= 2 for key in watch.generators):
+        raise Untraceable("it draws from a generator that it has made itself")
+
+
+def _check_none_is_kept(recorder: GuardedRecorder, made: Trace, ours: Counter[int]) -> None:
+    """A Function that a replay calls again must not have closed over a tensor of this call."""
+
+    def references(reference: weakref.ref[Tensor]) -> int:
+        return 0 if (tensor := reference()) is None else private.python_references(tensor)
+
+    probe = torch.empty(0, device="meta")
+    unowned = references(weakref.ref(probe)) - 1
+    captured = {id(reference()) for reference in made.captured}
+    known = [
+        (ref, ours[key]) for key, (ref, _) in recorder.tensors.known.items() if key not in captured
+    ]
+    for collect in (gc.collect, None):  # Its owner may be garbage.
+        if all(references(reference) <= unowned + count for reference, count in known):
+            return
+        if collect:
+            collect()
+    raise Untraceable("an autograd.Function may have closed over one of its tensors")

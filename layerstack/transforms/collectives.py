@@ -11,6 +11,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.requests import request
 from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack
 from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -23,11 +24,13 @@ from layerstack.transforms import trees
 T = TypeVar("T")
 
 
+@request()
 def psum(x: Any, axis_name: str) -> Any:
     """Sum each tensor in `x` over the examples of the vmap named `axis_name`."""
     return _each("psum", x, axis_name, collectives().psum)
 
 
+@request()
 def pmean(x: Any, axis_name: str) -> Any:
     """Average each tensor in `x` over the examples of the vmap named `axis_name`."""
     count = _each("pmean", 1, axis_name, collectives().psum)
@@ -40,11 +43,13 @@ def pmean(x: Any, axis_name: str) -> Any:
     return _each("pmean", x, axis_name, mean)
 
 
+@request()
 def all_gather(x: Any, axis_name: str) -> Any:
     """Stack each tensor in `x` from all examples of the vmap named `axis_name`, along dim 0."""
     return _each("all_gather", x, axis_name, collectives().all_gather)
 
 
+@request()
 def axis_index(axis_name: str) -> Tensor:
     """Return this example's place among those of the vmap named `axis_name`, as a 0-d tensor."""
     _check_name("axis_index", axis_name)

@@ -10,6 +10,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Op
+from layerstack.core.requests import REVISION
 from layerstack.core.spelling import describe
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError, ArgumentTypeError
@@ -61,6 +62,7 @@ class Transform:
     def fallback(self, handler: H) -> H:
         """Decorate the handler for every op that has none."""
         self._definition.fallback = handler
+        REVISION[0] += 1
         return handler
 
     def __call__(self, func: Function) -> Function:
@@ -92,6 +94,7 @@ class Transform:
 
         def register(handler: H) -> H:
             table.update(dict.fromkeys(seen, handler))
+            REVISION[0] += 1
             return handler
 
         return register

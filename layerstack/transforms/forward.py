@@ -11,6 +11,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import is_differentiable
+from layerstack.core.requests import Closure, request
 from layerstack.core.spelling import describe
 from layerstack.core.wrapper import owns, value_in
 from layerstack.errors import ArgumentError, TransformError
@@ -76,7 +77,7 @@ def _fit_for_a_tangent(primal: Tensor) -> Tensor:
     return primal if primal.is_contiguous() and not primal.storage_offset() else primal[...]
 
 
-@private.uncompiled
+@request("func")
 def jvp(
     func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False
 ) -> tuple[Any, ...]:
@@ -120,7 +121,7 @@ def _flatten_tangents(
     return own_copies(leaves)
 
 
-@private.uncompiled
+@request("func")
 def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     """Run `func` once, and return its output and a function from tangents to the output's tangent.
 
@@ -132,7 +133,7 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     recorded = RecordedForward("linearize", func, primals, has_aux=False)
     linear = recorded.linearized(uncut_handlers(is_transposed=True))
 
-    @private.uncompiled
+    @Closure
     def push_forward(*tangents: Any) -> Any:
         structure = recorded.primal_structure
         directions = _flatten_tangents(

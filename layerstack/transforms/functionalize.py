@@ -6,13 +6,15 @@ from typing import Any
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
+from layerstack.core.requests import replayable
 from layerstack.core.stack import seat
 from layerstack.interpreters.functionalize.layer import functionalize_state, unwrap
 from layerstack.interpreters.ties import settle_loans
 from layerstack.transforms import trees
-from layerstack.transforms.arguments import Function, check_choice, named_after
+from layerstack.transforms.arguments import Function, check_choice
 
 
+@replayable
 def functionalize(func: Function, *, remove: str = "mutations") -> Function:
     """Return a version of `func` that runs pure ops in place of its in-place ones.
 
@@ -21,7 +23,6 @@ def functionalize(func: Function, *, remove: str = "mutations") -> Function:
     """
     check_choice("functionalize", "remove", remove, ("mutations", "mutations_and_views"))
 
-    @named_after(func)
     def pure(*args: Any, **kwargs: Any) -> Any:
         layer = Interpreter.functionalize(add_back_views=remove == "mutations")
         arguments = functionalize_state(layer)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.requests import replayable
 from layerstack.core.structural import structural
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.vmap.batched_tensor import as_stacked
@@ -21,7 +22,6 @@ from layerstack.transforms.arguments import (
     as_randomness,
     check_chunk_size,
     flatten_primals,
-    named_after,
     of_chosen,
 )
 from layerstack.transforms.forward import push
@@ -29,6 +29,7 @@ from layerstack.transforms.lanes import Results, SharedByRun, VmapCall
 from layerstack.transforms.reverse import RecordedForward, check_outputs
 
 
+@replayable
 def jacrev(
     func: Function,
     argnums: Argnums = 0,
@@ -44,7 +45,6 @@ def jacrev(
     """
     check_chunk_size("jacrev", chunk_size)
 
-    @named_after(func)
     def jacobian_of(*args: Any) -> Any:
         recorded = RecordedForward(
             "jacrev", *of_chosen("jacrev", func, argnums, args, {}), has_aux, args
@@ -69,6 +69,7 @@ def jacrev(
     return jacobian_of
 
 
+@replayable
 def jacfwd(
     func: Function,
     argnums: Argnums = 0,
@@ -84,7 +85,6 @@ def jacfwd(
     mode = as_randomness("jacfwd", randomness)
     check_chunk_size("jacfwd", chunk_size)
 
-    @named_after(func)
     def jacobian_of(*args: Any) -> Any:
         restricted, chosen = of_chosen("jacfwd", func, argnums, args, {})
         primals, structure = flatten_primals("jacfwd", chosen, ArgumentError, ArgumentError)
@@ -110,6 +110,7 @@ def jacfwd(
     return jacobian_of
 
 
+@replayable
 def hessian(func: Function, argnums: Argnums = 0, *, chunk_size: int | None = None) -> Function:
     """Return a function that gives the second derivatives of `func`, by forward over reverse."""
     return jacfwd(jacrev(func, argnums), argnums, chunk_size=chunk_size)

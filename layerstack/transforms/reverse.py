@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack import private
 from layerstack.core.interpreter import Token
 from layerstack.core.ops import Args, is_differentiable
+from layerstack.core.requests import Closure, replayable, request
 from layerstack.core.spelling import describe
 from layerstack.core.wrapper import value_in
 from layerstack.errors import ArgumentError, TransformError
@@ -21,7 +21,6 @@ from layerstack.transforms.arguments import (
     check_has_tensor,
     flatten_primals,
     flatten_vectors,
-    named_after,
     of_chosen,
     split_aux,
 )
@@ -82,7 +81,7 @@ def check_outputs(who: str, recorded: RecordedForward) -> None:
             )
 
 
-@private.uncompiled
+@request("func")
 def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Run `func` and return `(output, pull)`, or `(output, pull, aux)`.
 
@@ -93,7 +92,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     check_outputs("vjp", recorded)
     recorded.watch_for_writes()
 
-    @private.uncompiled
+    @Closure
     def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         structure = recorded.output_structure
         seeds = flatten_vectors("vjp", "cotangents", cotangents, structure, recorded.outputs)
@@ -124,6 +123,7 @@ def _gradient(
     return gradient[0] if isinstance(argnums, int) else gradient, value, recorded.aux
 
 
+@replayable
 def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Return a function that gives the gradient of `func`, whose output is one real number.
 
@@ -131,7 +131,6 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     With `has_aux`, `func` returns `(output, aux)` and the result is `(gradient, aux)`.
     """
 
-    @named_after(func)
     def gradient_of(*args: Any, **kwargs: Any) -> Any:
         gradient, _, aux = _gradient("grad", func, argnums, has_aux, args, kwargs)
         return (gradient, aux) if has_aux else gradient
@@ -139,10 +138,10 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     return gradient_of
 
 
+@replayable
 def grad_and_value(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Like `grad`, but the result is `(gradient, output)`, or `(gradient, (output, aux))`."""
 
-    @named_after(func)
     def gradient_and_value_of(*args: Any, **kwargs: Any) -> Any:
         gradient, value, aux = _gradient("grad_and_value", func, argnums, has_aux, args, kwargs)
         return (gradient, (value, aux)) if has_aux else (gradient, value)

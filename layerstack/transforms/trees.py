@@ -60,7 +60,7 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
     if isinstance(tree, Tensor):
         leaves.append(tree if type(tree) is Tensor else without_dead_wrappers(tree))
         return None
-    opened = _open(tree, depth)
+    opened = open_container(tree, depth)
     if opened is None:
         leaves.append(tree)
         return None
@@ -68,7 +68,7 @@ def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
     return Node(kind, context, tuple([_flatten(child, leaves, depth + 1) for child in children]))
 
 
-def _open(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
+def open_container(tree: Any, depth: int = 0) -> tuple[Any, Any, Sequence[Any]] | None:
     """Return a container's kind, context and children."""
     if depth > MAX_NESTING:
         raise ArgumentError(
@@ -121,7 +121,7 @@ def _items_of(tree: Any) -> tuple[Any, ...]:
 def _holds_tensor(tree: Any, depth: int) -> bool:
     if isinstance(tree, Tensor):
         return True
-    kind, _, children = _open(tree, depth) or (None, None, ())
+    kind, _, children = open_container(tree, depth) or (None, None, ())
     return kind is Record or any(_holds_tensor(c, depth + 1) for c in children)
 
 
@@ -148,8 +148,12 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
-    kind, context, _ = structure
     children = [_unflatten(child, leaves) for child in structure.children]
+    return close_container(structure.kind, structure.context, children)
+
+
+def close_container(kind: Any, context: Any, children: list[Any]) -> Any:
+    """Undo `open_container`."""
     if kind is tuple or kind is list or kind is Size:
         return kind(children)
     if kind is dict:
@@ -205,7 +209,7 @@ def _matching_children(node: Node, tree: Any) -> Sequence[Any]:
         if set(keys) != set(tree):
             raise Mismatch(f"the keys {list(tree)} stand where {list(keys)} should")
         return [tree[key] for key in keys]
-    kind, context, children = _open(tree, 0) or (type(tree), None, ())
+    kind, context, children = open_container(tree) or (type(tree), None, ())
     if (kind, context, len(children)) != (node.kind, node.context, len(node.children)):
         found, wanted = _describe(kind, context, children), _describe(*node)
         raise Mismatch(f"{found} stands where {wanted} should")

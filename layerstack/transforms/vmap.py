@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.requests import replayable
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
 from layerstack.interpreters.vmap.axes import Axis
@@ -20,7 +21,6 @@ from layerstack.transforms.arguments import (
     as_randomness,
     check_choice,
     check_chunk_size,
-    named_after,
 )
 from layerstack.transforms.collectives import check_axis, with_axis
 from layerstack.transforms.lanes import SharedByRun, VmapCall, with_own_memory
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
+@replayable
 def vmap(
     func: Function,
     in_dims: Any = 0,
@@ -59,7 +60,6 @@ def vmap(
     check_choice("vmap", "divergence", divergence, ("error", "split"))
     check_axis(axis_name, mesh)
 
-    @named_after(func)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         inputs, rebuild, size = _split_arguments(in_dims, args)
 

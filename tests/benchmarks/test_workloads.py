@@ -6,6 +6,7 @@ import torch
 import layerstack
 from tests.benchmarks import workloads
 from tests.benchmarks.compare import check, other_inputs
+from tests.tracing.counting import misses_of
 
 NAMES = [name for name, value in vars(workloads).items() if hasattr(value, "tag")]
 
@@ -15,7 +16,9 @@ NAMES = [name for name, value in vars(workloads).items() if hasattr(value, "tag"
 def test_a_workload_agrees_with_the_peer_eagerly_and_replayed(name):
     (ours, args), (theirs, _) = (getattr(workloads, name)(lib) for lib in (layerstack, torch.func))
     jitted, others = layerstack.jit(ours), other_inputs(args)
-    jitted(*others)
+    jitted(*others), jitted(*others)
     want = theirs(*args)
     check(ours(*args), want)
-    check(jitted(*args), want)
+    got, misses = misses_of(lambda: jitted(*args))
+    check(got, want)
+    assert misses == 0

@@ -19,6 +19,7 @@ from tests.conformance.differences import (
     zeros,
 )
 from tests.oracles import OpLog
+from tests.tracing.counting import misses_of, segment_jit
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4}
 
@@ -69,7 +70,7 @@ class Oracle:
     def functionalize(self, fn, remove):
         return fn
 
-    def jit(self, fn):
+    def jit(self, fn, pure=False):
         return fn
 
 
@@ -229,13 +230,30 @@ def jit(program, rng):
             runs.append(None)
             return program.fn(lib, *args)
 
-        jitted = lib.jit(counted)
+        jitted = lib.jit(counted, pure=True)
         jitted(*(values[1].clone() for values in program.draws))
         for _ in range(2):  # If the op reads values, these need a trace of their own.
             before, results = len(runs), tuple(jitted(*args))
             if len(runs) == before or lib is not layerstack:
                 return results
         raise NotReplayed("jit ran the function on every call")
+
+    return replace(program, fn=fn)
+
+
+def rerun(program, rng):
+    """The same with the default `jit`, which runs the function's Python on placeholders."""
+
+    def fn(lib, *args):
+        if lib is not layerstack:
+            return program.fn(lib, *args)
+        jitted = segment_jit(partial(program.fn, lib))
+        jitted(*(values[1].clone() for values in program.draws))
+        for _ in range(3):
+            results, misses = misses_of(lambda: tuple(jitted(*args)))
+            if not misses:
+                return results
+        raise NotReplayed(str(layerstack.replay_stats()))
 
     return replace(program, fn=fn)
 

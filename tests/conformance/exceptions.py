@@ -19,6 +19,12 @@ REFUSED = {
     "nn.functional.conv_transpose3d": (_FLOOR, RuntimeError),
 }
 
+# The default jit cannot tell whether the object that these are given has changed.
+NOT_RERUN = {
+    "nn.functional.linear_cross_entropy.chunked",
+    "nn.functional.linear_cross_entropy.chunked_none",
+    "nn.functional.triplet_margin_with_distance_loss",
+}
 # These may run as plain Python under jit.
 NOT_REPLAYED = {
     "to_sparse",  # A graph holds only dense tensors.

@@ -31,6 +31,7 @@ from tests.conformance.compositions import (
     on_view,
     op_count,
     over_vectors,
+    rerun,
     smoke,
     transposed,
     views,
@@ -46,7 +47,7 @@ from tests.conformance.database import (
     samples_of,
     tensors_in,
 )
-from tests.conformance.exceptions import LOOPED, NO_ORACLE, NOT_REPLAYED, REFUSED
+from tests.conformance.exceptions import LOOPED, NO_ORACLE, NOT_REPLAYED, NOT_RERUN, REFUSED
 
 SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
 SAMPLES = int(os.environ.get("CONFORMANCE_SAMPLES", "1"))
@@ -78,6 +79,8 @@ CHECKS = {
     "jit": ("plain", DTYPES, composed(jit)),
     "jit in place": ("inplace", DTYPES, composed(on_view, jit)),
     "jit_vmap_vjp": ("smooth", DTYPES, composed(vjp, vmap, jit)),
+    "rerun": ("plain", DTYPES, composed(rerun)),
+    "rerun_vmap_vjp": ("smooth", DTYPES, composed(vjp, vmap, rerun)),
     "jit_jvp transposed": ("smooth", DTYPES, composed(transposed, jvp, jit)),
     "functionalize_vjp transposed": ("smooth", DTYPES, composed(transposed, vjp, without_views)),
     "vjp_functionalize transposed": ("smooth", DTYPES, composed(transposed, without_views, vjp)),
@@ -162,7 +165,8 @@ def fault(name, check, run):
         try:
             run()
         except NotReplayed as error:
-            return None if name in NOT_REPLAYED else str(error)
+            is_known = name in NOT_REPLAYED or (name in NOT_RERUN and check.startswith("rerun"))
+            return None if is_known else str(error)
         except Exception as error:
             checks, allowed = REFUSED.get(name, ("", ()))
             if not (re.search(checks, check) and isinstance(error, allowed)):

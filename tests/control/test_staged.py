@@ -1,28 +1,36 @@
 """Control flow under jit, where one trace must serve every path."""
 
+import itertools
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import layerstack
-from layerstack import cond, grad, jit, jvp, vmap, while_loop
+from layerstack import cond, grad, jit, jvp, scan, vmap, while_loop
 from layerstack.control import api
 from layerstack.graphs.recorder import Recorder
 from tests.control import programs
 from tests.control.programs import Python, expected, inputs, ours
+from tests.tracing.counting import misses_of
 
 
 class Counted:
-    """A jitted function that counts how often its Python runs."""
+    """A jitted function that counts the calls which are not replayed."""
 
-    def __init__(self, fn):
-        calls = self.calls = set()
+    def __init__(self, fn, pure):
+        self._jitted, self.misses = jit(fn, pure=pure), 0
 
-        def counting(*args):
-            calls.add(object())
-            return fn(*args)
+    def run(self, *args):
+        result, misses = misses_of(lambda: self._jitted(*args))
+        self.misses += misses
+        return result
 
-        self.run = jit(counting)
+
+@pytest.fixture(params=[False, True], ids=["default", "pure"])
+def pure(request):
+    return request.param
 
 
 def other_paths(xs):
@@ -57,12 +65,12 @@ CASES = [
 
 
 @pytest.mark.parametrize(("composition", "name"), CASES)
-def test_one_trace_serves_every_path(composition, name):
+def test_one_trace_serves_every_path(composition, name, pure):
     (w, xs), program = inputs(), getattr(programs, name)
-    jitted = Counted(ours(composition, program))
+    jitted = Counted(ours(composition, program), pure)
     for batch in other_paths(xs):
         assert_close(jitted.run(w, batch), expected(composition, program, w, batch))
-    assert len(jitted.calls) == 1
+    assert jitted.misses <= 1
 
 
 @pytest.mark.parametrize("turns", [0, 1, 2, 3, 4, 10, 17])
@@ -74,9 +82,9 @@ def test_the_gradient_of_a_loop_undoes_every_turn_once(turns):
     assert_close(jit(grad(power))(w, torch.tensor(turns)), turns * w ** (turns - 1))
 
 
-def test_backward_reaches_a_module_that_the_traced_path_did_not_use():
+def test_backward_reaches_a_module_that_the_traced_path_did_not_use(pure):
     layer = torch.nn.Linear(3, 3).double()
-    jitted = Counted(lambda x: cond(x[0] > 0, layer, torch.sin, (x,)))
+    jitted = Counted(lambda x: cond(x[0] > 0, layer, torch.sin, (x,)), pure)
     taken, other = inputs()[1][:2]
     jitted.run(other)
     with torch.no_grad():
@@ -85,10 +93,10 @@ def test_backward_reaches_a_module_that_the_traced_path_did_not_use():
     result.sum().backward()
     assert_close(result, layer(taken))
     assert_close(layer.weight.grad, taken.expand(3, 3))
-    assert len(jitted.calls) == 1
+    assert jitted.misses <= 1
 
 
-def test_a_body_may_index_by_its_counter_and_write_its_own_tensors():
+def test_a_body_may_index_by_its_counter_and_write_its_own_tensors(pure):
     def reverse_prefix(xs, n):
         def body(i, out):
             out = out.clone()
@@ -97,10 +105,10 @@ def test_a_body_may_index_by_its_counter_and_write_its_own_tensors():
 
         return while_loop(lambda i, out: i < n, body, (0, torch.zeros(4)))[1]
 
-    jitted, xs = Counted(vmap(reverse_prefix, (None, 0))), torch.tensor([1.0, 2, 3, 4])
+    jitted, xs = Counted(vmap(reverse_prefix, (None, 0)), pure), torch.tensor([1.0, 2, 3, 4])
     assert jitted.run(xs, torch.tensor([4, 1])).tolist() == [[8, 6, 4, 2], [2, 0, 0, 0]]
     assert jitted.run(xs, torch.tensor([0, 2])).tolist() == [[0, 0, 0, 0], [4, 2, 0, 0]]
-    assert len(jitted.calls) == 1
+    assert jitted.misses <= 1
 
 
 def test_a_carry_that_the_result_ignores_makes_no_nan():
@@ -128,11 +136,49 @@ def test_no_grad_in_a_branch_is_kept():
     assert jit(grad(lambda x: cond(x > 0, scaled, torch.neg, (x,))))(torch.tensor(3.0)) == 9
 
 
-def test_a_write_to_a_result_leaves_the_operands_alone():
-    jitted, x = jit(lambda x: cond(x[0] > 0, lambda: x + 1, lambda: x).mul_(2)), torch.ones(2)
-    assert jitted(x).tolist() == [4, 4]
-    assert jitted(x.neg_()).tolist() == [-2, -2]
-    assert x.tolist() == [-1, -1]
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_a_branch_that_returns_its_operand_returns_no_copy(pure):
+    jitted = jit(lambda x: cond(x[0] > 0, lambda: x + 1, lambda: x).mul_(2), pure=pure)
+    for _ in range(3):
+        x = torch.ones(2)
+        assert jitted(x).tolist() == [4, 4] and x.tolist() == [1, 1]
+        assert jitted(x.neg_()) is x and x.tolist() == [-2, -2]
+
+
+def _walk(c, x):
+    return c.scan(lambda y, row: (y + row * random.random(), y), x[0], x)
+
+
+def _counted_walk(c, x):
+    turns = itertools.count()
+    return c.while_loop(lambda y: y.sum() < 20, lambda y: (y + torch.tensor(next(turns)),), (x,))
+
+
+def _fed_walk(c, x):
+    rows = iter(x.exp())
+    return c.scan(lambda y, _: (y * next(rows), y), x[0], x)
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("program", [_walk, _counted_walk, _fed_walk])
+def test_a_loop_whose_turns_differ_runs_as_python(program):
+    def results(wrap):
+        random.seed(0)
+        f = wrap(lambda x: program(layerstack, x))
+        return [f(x) for x in xs], random.random()
+
+    xs = torch.rand(5, 4, 2, dtype=torch.float64)
+    assert_close(results(jit), results(lambda f: f))
+
+
+def test_a_number_that_changes_between_calls_leaves_a_loop_staged():
+    def decay(x, rate):
+        return scan(lambda y, row: (y * rate + row * torch.tensor(2.0), y), x[0], x)[0]
+
+    jitted, x = Counted(decay, False), torch.rand(9, 2)
+    for rate in (0.1, 0.2, 0.3, 0.4, 0.5):
+        assert_close(jitted.run(x, rate), decay(x, rate))
+    assert jitted.misses <= 2
 
 
 def _reads(c, x):
@@ -190,25 +236,27 @@ def test_plain_autograd_inside_jit_follows_each_path():
         assert_close(jitted(w, x), _slope_by_autograd(Python, w, x))
 
 
-def test_plain_autograd_inside_a_jvp_goes_through_a_construct():
+def test_plain_autograd_inside_a_jvp_goes_through_a_construct(pure):
     def force(c, w, x):
         x = x.clone().requires_grad_()
         energy = (programs.captured_roots(c, w, x) * programs.recurrence(c, w, x)).sum()
         return torch.autograd.grad(energy, x, create_graph=True)[0]
 
     (w, xs), v = inputs(), torch.ones(3, dtype=torch.float64)
-    jitted = Counted(lambda w, x: jvp(lambda w: force(layerstack, w, x), (w,), (v,))[1].detach())
+    jitted = Counted(
+        lambda w, x: jvp(lambda w: force(layerstack, w, x), (w,), (v,))[1].detach(), pure
+    )
     for x in xs[:2]:
         wanted = Python.jvp(lambda w, x=x: force(Python, w, x), (w,), (v,))[1]
         assert_close(jitted.run(w, x), wanted)
 
 
-def test_a_jvp_of_a_module_in_a_branch_is_traced_once():
+def test_a_jvp_of_a_module_in_a_branch_is_traced_once(pure):
     layer = torch.nn.Linear(3, 3).double()
     f = lambda x: cond(x[0] > 0, layer, torch.neg, (x,))  # noqa: E731
-    jitted, (taken, other) = Counted(lambda x: jvp(f, (x,), (x,))[1]), inputs()[1][:2]
+    jitted, (taken, other) = Counted(lambda x: jvp(f, (x,), (x,))[1], pure), inputs()[1][:2]
     assert_close([jitted.run(other), jitted.run(taken)], [-other, layer.weight @ taken])
-    assert len(jitted.calls) == 1
+    assert jitted.misses <= 1
 
 
 @pytest.mark.parametrize("mode", ["autocast", "inference"])
@@ -230,7 +278,8 @@ def test_the_modes_of_the_call_hold_in_a_branch(mode):
 def test_each_function_is_recorded_once(monkeypatch):
     finish, graphs = Recorder.finish, []
     monkeypatch.setattr(Recorder, "finish", lambda *a: graphs.append(finish(*a)) or graphs[-1])
-    jitted, x = jit(lambda x: cond(x[0] > 0, torch.sin, torch.cos, (x,))), torch.ones(2)
+    jitted = jit(lambda x: cond(x[0] > 0, torch.sin, torch.cos, (x,)), pure=True)
+    x = torch.ones(2)
     assert_close([jitted(x), jitted(x), jitted(-x)], [x.sin(), x.sin(), x.cos()])
     assert len(graphs) == 3  # The two branches, and the function around them.
 
@@ -246,12 +295,12 @@ def test_a_function_in_a_branch_may_return_a_view_of_its_input():
         same = Same.apply(shifted)
         return shifted.exp() + same
 
-    jitted, x = Counted(lambda x: cond(x[0] > 0, branch, torch.neg, (x,))), torch.ones(2)
+    jitted, x = Counted(lambda x: cond(x[0] > 0, branch, torch.neg, (x,)), True), torch.ones(2)
     assert_close([jitted.run(-x), jitted.run(x), jitted.run(2 * x)], [x, branch(x), branch(2 * x)])
-    assert len(jitted.calls) == 1
+    assert jitted.misses <= 1
 
 
-def test_plain_backward_through_a_replayed_loop_keeps_detach_and_writes():
+def test_plain_backward_through_a_replayed_loop_keeps_detach_and_writes(pure):
     def f(c, w, xs):
         def step(carry, x):
             both = torch.zeros(2, 3, dtype=x.dtype)
@@ -261,17 +310,17 @@ def test_plain_backward_through_a_replayed_loop_keeps_detach_and_writes():
 
         return c.scan(step, xs[0], xs)[1].sum()
 
-    (w, xs), jitted = inputs(), Counted(lambda w, xs: f(layerstack, w, xs))
+    (w, xs), jitted = inputs(), Counted(lambda w, xs: f(layerstack, w, xs), pure)
     w.requires_grad_()
     for batch in other_paths(xs)[:2]:
         found, wanted = jitted.run(w, batch), f(Python, w, batch)
         assert_close(torch.autograd.grad(found, w), torch.autograd.grad(wanted, w))
-    assert len(jitted.calls) == 1
+    assert jitted.misses <= 1
 
 
-def test_plain_backward_through_an_op_that_has_a_forward_only_kernel():
+def test_plain_backward_through_an_op_that_has_a_forward_only_kernel(pure):
     bags, tokens = torch.nn.EmbeddingBag(5, 3), torch.tensor([[0, 1], [1, 4]])
-    jitted = Counted(lambda p: cond(p, lambda: bags(tokens), lambda: 2 * bags(tokens)).sum())
+    jitted = Counted(lambda p: cond(p, lambda: bags(tokens), lambda: 2 * bags(tokens)).sum(), pure)
     (slope,) = torch.autograd.grad(bags(tokens).sum(), bags.weight)
     for pred, factor in ((True, 1), (False, 2)):
         (found,) = torch.autograd.grad(jitted.run(torch.tensor(pred)), bags.weight)

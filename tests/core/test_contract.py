@@ -12,6 +12,7 @@ from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.interpreters.functionalize.layer import functionalize_state
 from layerstack.interpreters.vmap.state import vmap_state
 from tests.oracles import DoubledSlope, plain_grad, rand, thread_state
+from tests.tracing.counting import pure_jit
 
 aten = torch.ops.aten
 onlooker, carrier = Transform("onlooker"), Transform("carrier", payloads=True)
@@ -45,7 +46,7 @@ LAYERS = {
     "user": lambda f, x: onlooker(f)(x),
     "user with payloads": lambda f, x: carrier(f)(Paired(x, None)).value,
     "watch": lambda f, x: watch(f, lambda step: None)(x),
-    "jit": lambda f, x: ls.jit(f)(x),
+    "jit": lambda f, x: ls.jit(f, pure=True)(x),
     "branch": in_a_branch,
 }
 each_layer = pytest.mark.parametrize("through", LAYERS.values(), ids=LAYERS)
@@ -101,7 +102,7 @@ def test_a_function_reaches_the_levels_below_with_its_own_backward(through, oute
 
 
 @each_layer
-@pytest.mark.parametrize("outer", [lambda f: f, ls.jit], ids=["eager", "staged"])
+@pytest.mark.parametrize("outer", [lambda f: f, pure_jit], ids=["eager", "staged"])
 def test_a_construct_takes_the_branch_that_python_would(through, outer):
     run = outer(lambda x: through(lambda x: ls.cond(x.sum() > 0, torch.sin, torch.exp, (x,)), x))
     x = rand(3).abs()

@@ -6,9 +6,9 @@ import torch
 from torch.autograd import Function
 from torch.testing import assert_close
 
-from layerstack import grad, jit, jvp, vmap
+from layerstack import grad, jvp, vmap
 from tests.oracles import plain_grad, rand
-from tests.tracing.counting import Counted, ops_of, replayed
+from tests.tracing.counting import Counted, ops_of, pure_jit, replayed
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
 
@@ -85,7 +85,7 @@ def test_ordinary_autograd_uses_the_functions_own_backward(function, mapped):
 
 @pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 def test_python_values_on_the_ctx_are_not_baked_in():
-    fast = jit(grad(lambda x: KeepsArray.apply(x).sum()))
+    fast = pure_jit(grad(lambda x: KeepsArray.apply(x).sum()))
     for x in rand(3, 2):
         assert_close(fast(x), 3 * x.cos())
 
@@ -155,7 +155,7 @@ def test_a_body_that_closes_over_a_traced_tensor_is_not_baked_in():
 
         return Scaled.apply(x)
 
-    fast = jit(f)
+    fast = pure_jit(f)
     for x in rand(2, 3):
         assert_close(fast(x), x * x.sum())
 

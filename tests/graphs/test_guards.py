@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from layerstack import DivergenceError, grad, jit, vmap
 from tests.oracles import loop, rand
-from tests.tracing.counting import Counted
+from tests.tracing.counting import Counted, pure_jit
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 
@@ -58,7 +58,7 @@ def test_nan_is_equal_to_itself_and_the_zeros_differ():
 
 
 def test_lanes_that_cease_to_agree_raise():
-    fast = jit(vmap(lambda x: x * 2 if x > 0 else x))
+    fast = pure_jit(vmap(lambda x: x * 2 if x > 0 else x))
     assert_close(fast(torch.tensor([1.0, 2.0])), torch.tensor([2.0, 4.0]))
     with pytest.raises(DivergenceError):
         fast(torch.tensor([1.0, -2.0]))
@@ -68,7 +68,7 @@ def test_lanes_that_split_in_another_way_are_traced_again():
     def f(x):
         return x * 2 if x > 0 else x.exp()
 
-    fast = jit(vmap(f, divergence="split"))
+    fast = pure_jit(vmap(f, divergence="split"))
     for x in ([1.0, -2.0, 3.0], [2.0, -1.0, 1.0], [-1.0, -2.0, 3.0]):
         assert_close(fast(torch.tensor(x)), loop(f, torch.tensor(x)))
 
@@ -80,7 +80,7 @@ def test_packed_sequences_follow_their_lengths():
         packed = nn.utils.rnn.pack_padded_sequence(x, lengths)
         return nn.utils.rnn.pad_packed_sequence(rnn(packed)[0])[0]
 
-    fast = jit(f)
+    fast = pure_jit(f)
     for lengths in ([3, 1], [2, 2], [3, 1]):
         lengths = torch.tensor(lengths, device="cpu")
         assert_close(fast(x, lengths), f(x, lengths))
@@ -116,6 +116,6 @@ def test_a_write_that_is_undone_leaves_the_right_gradient():
         leaf = torch.full((2,), value, requires_grad=True)
         return torch.autograd.grad(f(leaf * 1).sum(), leaf)
 
-    fast = jit(f)
+    fast = pure_jit(f)
     for value in (1.0, -1.0, 2.0, -2.0):
         assert_close(gradient(fast, value), gradient(f, value))

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 import layerstack
 from layerstack import functional_call, functionalize, grad, hessian, jacfwd, jacrev, jit, jvp, vmap
 from tests.oracles import loop, peak_bytes, plain_grad, rand
-from tests.tracing.counting import Counted, replayed
+from tests.tracing.counting import Counted, pure_jit, replayed
 
 
 def energy(x):
@@ -134,7 +134,7 @@ def test_jit_is_a_decorator_of_functions_and_methods():
 
 
 def test_a_jitted_function_can_be_copied_and_pickled():
-    fast, x = jit(energy), rand(3)
+    fast, x = pure_jit(energy), rand(3)
     fast(x)
     for other in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert_close(other(x), energy(x))
@@ -180,14 +180,14 @@ def test_an_error_in_a_replay_names_the_line(writes):
             log.add_(1)
         return torch.linalg.cholesky(x)
 
-    fast = jit(f)
+    fast = pure_jit(f)
     fast(torch.eye(2), log := torch.zeros(()))
     with pytest.raises(torch.linalg.LinAlgError, match=r"return torch.linalg.cholesky\(x\)"):
         fast(-torch.eye(2), log)
     assert log == 2 * writes
 
 
-@pytest.mark.filterwarnings("ignore:jit dropped a trace")
+@pytest.mark.filterwarnings("ignore:jit ran")
 @pytest.mark.parametrize("signs", [(1, -1, 1), (-1, 1, -1)])
 def test_the_functions_own_handler_catches_errors(signs):
     def f(x):
@@ -196,7 +196,7 @@ def test_the_functions_own_handler_catches_errors(signs):
         except torch.linalg.LinAlgError:
             return x * 5
 
-    fast = jit(f)
+    fast = pure_jit(f)
     for sign in signs:
         assert_close(fast(4.0 * sign * torch.eye(2)), f(4.0 * sign * torch.eye(2)))
 
@@ -208,11 +208,11 @@ def test_a_replay_that_fails_where_the_function_does_not_is_reported(monkeypatch
     def wave(x):
         return x.sin()
 
-    fast, x = jit(wave), rand(3)
+    fast, x = pure_jit(wave), rand(3)
     with monkeypatch.context() as patch:
         patch.setattr("layerstack.tracing.replay.binding_for", lambda *_: broken)
         fast(x)
-    named = r"(?s)dropped a trace of .*wave.*a fault of the back end.*return x.sin\(\)"
+    named = r"(?s)jit ran .*wave.*a fault of the back end.*return x.sin\(\)"
     with pytest.warns(layerstack.RetraceWarning, match=named):
         assert_close(fast(x), x.sin())
     with warnings.catch_warnings():
@@ -221,7 +221,7 @@ def test_a_replay_that_fails_where_the_function_does_not_is_reported(monkeypatch
 
 
 def test_an_error_while_tracing_leaves_nothing_behind():
-    fast = jit(lambda x, n: x.view(n))
+    fast = pure_jit(lambda x, n: x.view(n))
     with pytest.raises(RuntimeError, match="invalid for input"):
         fast(rand(3), 2)
     assert not nn.modules.module._global_forward_pre_hooks
@@ -234,7 +234,7 @@ def test_a_replay_frees_intermediates_early():
             x = x.cumsum(0) / 100
         return x
 
-    fast, x = jit(f), torch.ones(100_000, device="cpu")
+    fast, x = pure_jit(f), torch.ones(100_000, device="cpu")
     fast(x)
     assert peak_bytes(lambda: fast(x)) < 3 * x.nbytes
 
@@ -242,7 +242,7 @@ def test_a_replay_frees_intermediates_early():
 def test_a_trace_keeps_no_tensor_alive():
     model, x = nn.Linear(3, 3), torch.randn(3)
     weight, argument = weakref.ref(model.weight), weakref.ref(x)
-    fast = jit(model)
+    fast = pure_jit(model)
     gc.disable()
     try:
         fast(x)
@@ -253,7 +253,7 @@ def test_a_trace_keeps_no_tensor_alive():
 
 
 def test_threads_can_share_a_jitted_function():
-    fast, results = jit(grad(energy)), {}
+    fast, results = pure_jit(grad(energy)), {}
     xs = [rand(2 + i % 2) for i in range(4)]
 
     def work(i):

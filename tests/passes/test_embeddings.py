@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as nnf
 from torch.testing import assert_close
 
-from layerstack import grad, jit, vmap
-from tests.tracing.counting import ops_of
+from layerstack import grad, vmap
+from tests.tracing.counting import ops_of, pure_jit
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_per_sample_gradients_of_a_large_table(dtype, options):
         return nnf.embedding(tokens, table, **options).sin().sum()
 
     fn = vmap(grad(loss), (None, 0))
-    jitted, table = jit(fn), torch.randn(4096, 64, device="cpu")
+    jitted, table = pure_jit(fn), torch.randn(4096, 64, device="cpu")
     leaf = table.clone().requires_grad_()
     for first in (0, 3, 6):
         tokens = torch.randint(first, first + 5, (4, 2, 3), dtype=dtype, device="cpu")

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from layerstack import grad, jacfwd, jacrev, jit, jvp, passes
+from layerstack import grad, jacfwd, jacrev, jvp, passes
 from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.constants import MAX_ELEMENTS
 from layerstack.passes.results import Results
 from layerstack.tracing.graph_module import flat_module
 from layerstack.tracing.trace import trace
 from tests.oracles import rand
-from tests.tracing.counting import ops_of, replayed
+from tests.tracing.counting import ops_of, pure_jit, replayed
 
 # Each takes two 3 x 3 tensors, gives one, and may write the first.
 STEPS = [
@@ -129,7 +129,7 @@ def test_the_passes_keep_the_derivatives_of_a_random_graph(seed):
 
     def seeded_replay(f):
         def call(x):
-            fast = jit(f)
+            fast = pure_jit(f)
             fast(x * 2)
             torch.manual_seed(0)
             return fast(x)
@@ -258,7 +258,7 @@ def test_the_work_of_tracing_is_linear_in_the_number_of_ops():
         calls = iter(range(10**9))
         sys.setprofile(lambda *event: next(calls))
         try:
-            jit(f)(rand(2, 2))
+            pure_jit(f)(rand(2, 2))
         finally:
             sys.setprofile(None)
         return next(calls)

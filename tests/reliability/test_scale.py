@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import layerstack
 from layerstack import functionalize, grad, hessian, jacrev, jvp, vjp, vmap
 from tests.oracles import peak_bytes, rand
+from tests.tracing.counting import pure_jit
 
 
 def python_calls(run):
@@ -56,7 +57,7 @@ def test_5000_calls_with_the_collector_off_leave_nothing():
         objects = gc.get_objects()
         return sum(issubclass(type(each), torch.Tensor) for each in objects), len(objects)
 
-    for _, program in programs:
+    for _, program in 3 * programs:
         program()
     gc.collect()
     gc.disable()
@@ -115,7 +116,7 @@ def test_the_depth_limit_is_a_clear_error():
 
 @pytest.mark.parametrize("transform", [vmap, grad, functionalize, jacrev, "jit"])
 def test_a_cyclic_container_is_a_clear_error(transform):
-    transform = layerstack.jit if transform == "jit" else transform
+    transform = pure_jit if transform == "jit" else transform
     cycle = [rand(2)]
     cycle += [{"a": cycle, "b": cycle}]
     with pytest.raises(ValueError, match="contains itself"):

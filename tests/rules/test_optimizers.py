@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from layerstack import SharedWriteError, UnsupportedError, functionalize, grad, jit, vmap
+from layerstack import SharedWriteError, UnsupportedError, functionalize, grad, vmap
 from tests.rules.looping import looped
+from tests.tracing.counting import pure_jit
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
 
@@ -18,7 +19,7 @@ OPTIMIZERS = {
 
 
 def replayed(function):
-    jitted = jit(function)
+    jitted = pure_jit(function)
     return lambda x: (jitted(x + 1), jitted(x))[1]
 
 

@@ -5,7 +5,8 @@ import torch
 from torch.distributions import Bernoulli, Categorical, Normal
 from torch.testing import assert_close
 
-from layerstack import functionalize, grad, jacfwd, jit, vmap
+from layerstack import functionalize, grad, jacfwd, vmap
+from tests.tracing.counting import pure_jit
 
 DRAWS = {
     "bernoulli": torch.bernoulli,
@@ -31,7 +32,7 @@ def seeded(f, x):
 
 
 def replayed(f):
-    jitted = jit(f)
+    jitted = pure_jit(f)
     return lambda x: (jitted(x / 2), seeded(jitted, x))[1]
 
 
@@ -96,7 +97,7 @@ def test_samples_are_constants_as_in_plain_autograd():
     ],
 )
 def test_one_example_with_bad_parameters_raises(draw, bad):
-    good, jitted = torch.full((2, 2), 0.5), jit(same(draw))
+    good, jitted = torch.full((2, 2), 0.5), pure_jit(same(draw))
     jitted(good)
     for function in (same(draw), jitted):
         with pytest.raises(RuntimeError, match="expects"):

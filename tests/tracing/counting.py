@@ -1,11 +1,42 @@
-"""A jitted function that tells how often its Python body has run."""
+"""Ways to reach a graph of `jit`, and to tell whether a call has used one."""
+
+import functools
 
 import torch
 
-from layerstack import jit
+from layerstack import jit, replay_stats, vmap
+
+pure_jit = functools.partial(jit, pure=True)
+
+
+def in_segment(fn):
+    """Put a transform before `fn`, so that the default `jit` takes in its plain code too."""
+
+    def begun(*args, **kwargs):
+        vmap(torch.neg)(torch.ones(1))
+        return fn(*args, **kwargs)
+
+    return functools.wraps(fn, updated=())(begun)
+
+
+def segment_jit(fn, backend="replay"):
+    return jit(in_segment(fn), backend)
+
+
+def misses_of(run):
+    """Return the result of `run()`, and how many segments it ran under the layers."""
+    before = replay_stats().misses
+    return run(), replay_stats().misses - before
+
+
+def as_graph(fn):
+    """Return `fn` as its simplified graph computes it."""
+    return lambda *args: jit(fn).graph(*args)(*args)
 
 
 class Counted:
+    """A function with `pure=True`, which tells how often its Python has run."""
+
     def __init__(self, fn, backend="replay"):
         runs = self._runs = []
 
@@ -13,7 +44,7 @@ class Counted:
             runs.append(None)
             return fn(*args, **kwargs)
 
-        self.jitted = jit(body, backend)
+        self.jitted = jit(body, backend, pure=True)
 
     def __call__(self, *args, **kwargs):
         return self.jitted(*args, **kwargs)

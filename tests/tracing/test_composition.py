@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from layerstack import functionalize, grad, hessian, jit, jvp, vmap
 from tests.oracles import plain_grad, rand
-from tests.tracing.counting import Counted, replayed
+from tests.tracing.counting import Counted, pure_jit, replayed, segment_jit
 
 
 def energy(x):
@@ -81,7 +81,9 @@ def test_a_parameter_can_be_updated_under_no_grad():
 
 @pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 def test_the_function_may_ask_for_the_gradient_of_its_argument():
-    fast = jit(lambda x: torch.autograd.grad(energy(x.requires_grad_()), x, create_graph=True)[0])
+    fast = pure_jit(
+        lambda x: torch.autograd.grad(energy(x.requires_grad_()), x, create_graph=True)[0]
+    )
     for x in (rand(3), rand(3)):
         assert_close(fast(x), plain_grad(energy, x))
         assert x.requires_grad
@@ -106,9 +108,13 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("name", AROUND)
-def test_a_jitted_function_works_inside_anything(name):
-    fast, x = jit(energy), rand(3)
+@pytest.mark.parametrize("wrap", [pure_jit, segment_jit], ids=["pure", "default"])
+@pytest.mark.parametrize("name", [*AROUND])
+def test_a_jitted_function_works_inside_anything(name, wrap):
+    fast, x = (
+        (jit(energy) if (name, wrap) == ("torch.func", segment_jit) else wrap(energy)),
+        rand(3),
+    )
     fast(x)
     assert_close(AROUND[name](fast, x), AROUND[name](energy, x))
 

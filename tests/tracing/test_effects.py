@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import warnings
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from layerstack import RetraceWarning, UnsupportedError, functional_call, grad, jit, vmap
 from tests.oracles import peak_bytes, rand
-from tests.tracing.counting import Counted, replayed
+from tests.tracing.counting import Counted, pure_jit, replayed, segment_jit
 
 
 def forked(x):
@@ -36,12 +37,14 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 def test_each_call_draws_what_the_function_would(name):
+    def calls(f):
+        torch.manual_seed(1)
+        return [f(x) for _ in range(4)], torch.rand(1)
+
     counted, x = Counted(DRAWS[name]), rand(3)
-    torch.manual_seed(1)
-    got = [counted(x) for _ in range(4)]
-    torch.manual_seed(1)
-    assert_close(got, [DRAWS[name](x) for _ in range(4)])
+    assert_close([calls(counted), calls(segment_jit(DRAWS[name]))], 2 * [calls(DRAWS[name])])
     assert counted.runs == 1
 
 
@@ -87,7 +90,7 @@ def test_results_share_memory_with_nothing_that_they_should_not():
             x.sin(),
         )
 
-    fast, x = jit(f), torch.randn(2)
+    fast, x = pure_jit(f), torch.randn(2)
     results = [y for _ in range(3) for y in fast(x)]
     assert len({y.data_ptr() for y in (x, *results)}) == len(results) + 1
     for y in results:
@@ -99,7 +102,7 @@ def test_results_share_memory_with_nothing_that_they_should_not():
     "keep", [lambda y: y, lambda y: y[1:], torch.Tensor.numpy, torch.Tensor.untyped_storage]
 )
 def test_a_large_result_is_never_overwritten_while_anything_refers_to_it(keep):
-    fast, ones = jit(torch.outer), torch.ones(1024, device="cpu")
+    fast, ones = pure_jit(torch.outer), torch.ones(1024, device="cpu")
     kept = []
     for n in range(8):
         result = fast(ones * n, ones)
@@ -113,7 +116,7 @@ def test_a_large_result_is_never_overwritten_while_anything_refers_to_it(keep):
 
 
 def test_a_large_result_takes_the_memory_of_a_dropped_one():
-    fast, x = jit(torch.outer), torch.ones(1024, device="cpu")
+    fast, x = pure_jit(torch.outer), torch.ones(1024, device="cpu")
     fast(x, x), fast(x, x)
     assert peak_bytes(lambda: fast(x, x)[0] + 1) < 100 * x.nbytes
 
@@ -136,9 +139,8 @@ def test_state_that_is_made_on_the_first_call_is_then_captured():
                 self.total = torch.zeros_like(x)
             return self.total.add_(x).clone()
 
-    counted, x = Counted(Total().add), rand(2)
-    assert_close([counted(x) for _ in range(4)], [x * n for n in range(1, 5)])
-    assert counted.runs == 2
+    fast, x = segment_jit(Total().add), rand(2)
+    assert_close([fast(x) for _ in range(6)], [x * n for n in range(1, 7)])
 
 
 class Counter(nn.Module):
@@ -196,14 +198,14 @@ def stateless(f):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (stores, "stores a tensor"),
-        (rebinds, "assigns `count`"),
+        (stores, None),
+        (rebinds, None),
         (trains, r"\.grad"),
         (accumulates, "backward"),
         (hooks, "hook"),
         (stateless(lambda x: x * float(np.sin(x.cpu().numpy()).sum())), r"numpy\(\)"),
         (stateless(lambda x: x.cpu() + torch.from_numpy(np.random.rand(2))), "NumPy"),
-        (stateless(lambda x: x + (torch.manual_seed(0) and torch.rand(2))), "seeds"),
+        (stateless(lambda x: x + (torch.manual_seed(7) and torch.rand(2))), "seeds"),
         (stateless(lambda x: torch.rand(2, generator=torch.Generator(x.device))), "generator"),
         (
             stateless(
@@ -217,7 +219,7 @@ def stateless(f):
         (stateless(lambda x: x.unsqueeze_(0) * 2), "reshapes an argument"),
     ],
 )
-def test_what_a_graph_cannot_repeat_runs_as_python_and_is_named(build, reason):
+def test_what_a_whole_trace_cannot_repeat_runs_and_is_named(build, reason):
     def run(wrap):
         torch.manual_seed(0)
         np.random.seed(0)
@@ -226,8 +228,13 @@ def test_what_a_graph_cannot_repeat_runs_as_python_and_is_named(build, reason):
         torch.manual_seed(0)
         return [f(x) for x in xs], xs, state()
 
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RetraceWarning)
+        assert_close(run(segment_jit), run(lambda f: f))
+    if reason is None:  # It has an effect in Python, and so is not pure.
+        return
     with pytest.warns(RetraceWarning, match=reason) as caught:
-        got = run(jit)
+        got = run(pure_jit)
     assert_close(got, run(lambda f: f))
     assert len(caught) == 1
     with pytest.raises(UnsupportedError, match=reason):
@@ -242,7 +249,7 @@ def test_changes_to_the_callers_containers_happen():
         log.append(len(log))
         return functional_call(model, state, x)
 
-    fast, state, log = jit(f), {"count": torch.zeros(())}, []
+    fast, state, log = segment_jit(f), {"count": torch.zeros(())}, []
     assert_close(
         [fast(state, log, torch.ones(())) for _ in range(3)], list(torch.tensor([1.0, 2, 3]))
     )
@@ -251,13 +258,13 @@ def test_changes_to_the_callers_containers_happen():
 
 @pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 def test_an_object_that_holds_tensors_is_made_afresh():
-    fast = jit(lambda x: torch.distributions.Normal(x * 2, 1.0))
+    fast = pure_jit(lambda x: torch.distributions.Normal(x * 2, 1.0))
     for x in rand(3, 2):
         assert_close(fast(x).mean, x * 2)
 
 
-def test_python_side_effects_happen_only_while_tracing(capsys):
-    fast = jit(lambda x: (print("traced"), x * 2)[1])
+def test_a_pure_functions_python_runs_only_while_tracing(capsys):
+    fast = pure_jit(lambda x: (print("traced"), x * 2)[1])
     fast(rand(2)), fast(rand(2))
     assert capsys.readouterr().out == "traced\n"
 
@@ -273,8 +280,8 @@ def test_memory_that_native_code_fills_is_never_replayed_uninitialised(dtype, ct
             (ctype * 2).from_address(out.data_ptr())[:] = [3.0, 4.0]
         return x * out.to(x)
 
-    jitted = jit(f)
-    for x in rand(3, 2):
-        assert_close(jitted(x), x * x.new_tensor([3, 4]))
+    for jitted in (segment_jit(f), pure_jit(f)):
+        for x in rand(4, 2):
+            assert_close(jitted(x), x * x.new_tensor([3, 4]))
     with pytest.raises(UnsupportedError, match="no op has written"):
         jitted.graph(rand(2))

@@ -78,7 +78,7 @@ def test_ordinary_autograd_works_and_an_error_names_the_line():
     got = plain_grad(lambda x: replayed(f, x, index, backend="inductor").sum(), x)
     assert_close(got, plain_grad(lambda x: f(x, index).sum(), x))
     if x.device.type == "cpu":  # On a GPU a bad index ends the process.
-        fast = jit(f, backend="inductor")
+        fast = jit(f, backend="inductor", pure=True)
         fast(x, index)
         with pytest.raises(IndexError, match=r"return \(x\[index\] \* 2\)"):
             fast(x, index + 5)

@@ -21,6 +21,8 @@ from layerstack.core.interpreter import (
     JvpInterpreterMeta,
 )
 from layerstack.core.ops import Args
+from layerstack.core.placeholder import real_tensor
+from layerstack.core.requests import in_users_thread
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns, value_in
 from layerstack.interpreters.autodiff.tracked import as_lifted, autograd_state, track
@@ -105,7 +107,8 @@ class Recording:
         if not (live and self._inputs):
             return grads
         meta = GradInterpreterMeta(create_graph, torch.is_inference_mode_enabled(), records=False)
-        return differentiate(self._layer.with_meta(meta), backward)
+        layer = self._layer.with_meta(meta)
+        return differentiate(layer, lambda seated: in_users_thread(lambda: backward(seated)))
 
     def linearized(self, handlers: Handlers | None = None) -> Callable[[Args], Vectors]:
         """Return the map from the operands' tangents to the outputs'.
@@ -160,7 +163,7 @@ def _tensors_among(arguments: Any) -> Iterator[Tensor]:
     while pending:
         item = pending.pop()
         if isinstance(item, Tensor):
-            yield item
+            yield real_tensor(item)
         elif isinstance(item, list | tuple | dict) and id(item) not in seen:
             seen.add(id(item))
             pending += item.values() if isinstance(item, dict) else item

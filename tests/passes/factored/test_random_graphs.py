@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import layerstack as ls
 from layerstack.passes.factored import choice, reading
+from tests.tracing.counting import pure_jit
 
 SIZES = 1, 2, 3, 4, 6
 
@@ -134,7 +134,7 @@ def check(seed, requires_grad):
     def fn(pool):
         return Program(seed, pool).run()
 
-    jitted = ls.jit(fn)
+    jitted = pure_jit(fn)
     jitted(torch.randn(211, dtype=torch.float64, requires_grad=requires_grad))
     pool = torch.randn(211, dtype=torch.float64, requires_grad=requires_grad)
     got, want = jitted(pool), fn(pool)

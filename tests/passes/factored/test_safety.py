@@ -10,6 +10,7 @@ import layerstack as ls
 from layerstack import passes
 from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.factored import factor_products
+from tests.tracing.counting import as_graph
 
 SHAPE = 16, 192, 160
 
@@ -39,7 +40,7 @@ def test_a_factor_may_be_written_after_the_product():
     a, b = factors()
     want, tripled = (a * b).square().sum((1, 2)), 3 * a
     assert count_products(fn, a, b) == 0
-    assert_close(ls.jit(fn)(a, b), want)
+    assert_close(as_graph(fn)(a, b), want)
     assert_close(a, tripled)
 
 
@@ -51,7 +52,7 @@ def test_a_write_to_the_product_is_seen():
         return flat.norm(dim=1)
 
     a, b = factors(dtype=torch.float64)
-    assert_close(ls.jit(fn)(a, b), fn(a, b))
+    assert_close(as_graph(fn)(a, b), fn(a, b))
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.int64])
@@ -63,7 +64,7 @@ def test_other_kinds_of_number_are_left_alone(dtype):
     a, b = (torch.randint(-3, 4, x.shape).to(dtype) for x in factors())
     a = a * 1j + 1 if dtype.is_complex else a
     assert count_products(fn, a, b) > 0
-    assert_close(ls.jit(fn)(a, b), fn(a, b))
+    assert_close(as_graph(fn)(a, b), fn(a, b))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -72,7 +73,7 @@ def test_half_precision_is_accumulated_in_single(dtype, inner):
     a, b = factors(inner, dtype)
     a, b = a * 1000, b / 1000  # Their squares are out of the range of float16.
     assert count_products(norms, a, b) == 0
-    assert_close(ls.jit(norms)(a, b), norms(a.double(), b.double()).to(dtype))
+    assert_close(as_graph(norms)(a, b), norms(a.double(), b.double()).to(dtype))
 
 
 def test_a_cast_that_rounds_is_kept():
@@ -80,13 +81,13 @@ def test_a_cast_that_rounds_is_kept():
         return (a * b).bfloat16().double().sum(0)
 
     a, b = factors(dtype=torch.float64)
-    assert_close(ls.jit(fn)(a, b), fn(a, b))
+    assert_close(as_graph(fn)(a, b), fn(a, b))
 
 
 def test_the_squares_of_factors_may_leave_the_range_of_float32():
     a, b = factors()
     assert count_products(norms, a, b) == 0
-    assert_close(ls.jit(norms)(a * 1e25, b * 1e-25), norms(a.double(), b.double()).float())
+    assert_close(as_graph(norms)(a * 1e25, b * 1e-25), norms(a.double(), b.double()).float())
 
 
 @pytest.mark.parametrize("gap", [0, 1e-4])
@@ -95,7 +96,7 @@ def test_products_that_cancel_keep_their_digits(gap):
     a, b = torch.cat([a, 3 * a], 2), torch.cat([3 * b, -b + gap * torch.randn_like(b)], 1)
     assert count_products(norms, a, b) == 0
     want = norms(a.double(), b.double()).float()
-    assert_close(ls.jit(norms)(a, b), want, rtol=1e-5, atol=5e-5)
+    assert_close(as_graph(norms)(a, b), want, rtol=1e-5, atol=5e-5)
 
 
 def test_a_squared_norm_is_never_negative():
@@ -107,7 +108,7 @@ def test_a_squared_norm_is_never_negative():
 
     for fn in (norms, einsum, lambda a, b: (a @ b).square().mean((1, 2))):
         assert count_products(fn, a, b) == 0
-        assert (ls.jit(fn)(a, b) >= 0).all()
+        assert (as_graph(fn)(a, b) >= 0).all()
 
 
 def test_a_difference_is_not_multiplied_out():
@@ -116,7 +117,7 @@ def test_a_difference_is_not_multiplied_out():
 
     a, b = factors(dtype=torch.float64)
     c = b + 1e-12 * torch.randn_like(b)
-    assert_close(ls.jit(fn)(a, b, c), fn(a, b, c), rtol=1e-3, atol=0)
+    assert_close(as_graph(fn)(a, b, c), fn(a, b, c), rtol=1e-3, atol=0)
 
 
 def test_a_norm_of_zero_has_a_gradient_of_zero():
@@ -124,7 +125,7 @@ def test_a_norm_of_zero_has_a_gradient_of_zero():
     a[3] = 0
     a.requires_grad_()
     assert count_products(norms, a, b) == 0
-    assert_close(*(torch.autograd.grad(fn(a, b).sum(), a) for fn in (ls.jit(norms), norms)))
+    assert_close(*(torch.autograd.grad(fn(a, b).sum(), a) for fn in (as_graph(norms), norms)))
 
 
 def test_detaching_a_product_detaches_its_factors():
@@ -134,19 +135,19 @@ def test_detaching_a_product_detaches_its_factors():
 
     a, b = (x.requires_grad_() for x in factors(dtype=torch.float64))
     assert count_products(fn, a, b) == 0
-    assert_close(*(torch.autograd.grad(f(a, b), (a, b)) for f in (ls.jit(fn), fn)))
+    assert_close(*(torch.autograd.grad(f(a, b), (a, b)) for f in (as_graph(fn), fn)))
 
 
 def test_a_nan_stays_in_its_lane():
     a, b = factors(2, torch.float64)
     a[3, 0, 0] = torch.nan
-    assert_close(ls.jit(norms)(a, b), norms(a, b), equal_nan=True)
+    assert_close(as_graph(norms)(a, b), norms(a, b), equal_nan=True)
 
 
 @pytest.mark.parametrize(("lanes", "inner"), [(0, 1), (16, 0), (1, 1)])
 def test_empty_and_single_sizes(lanes, inner):
     a, b = (x[:lanes] for x in factors(inner, torch.float64))
-    assert_close(ls.jit(norms)(a, b), norms(a, b))
+    assert_close(as_graph(norms)(a, b), norms(a, b))
 
 
 def test_a_product_that_is_returned_is_not_computed_twice():

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import layerstack as ls
 from layerstack.graphs.graph import is_tensor, meta_of
+from tests.tracing.counting import as_graph, replayed
 
 LANES = 12
 
@@ -131,7 +132,7 @@ def check(layer, spelling):
 
     leaf = weight.clone().requires_grad_()
     looped = torch.stack([torch.autograd.grad(loss(leaf, x), leaf)[0] for x in xs])
-    assert_close(ls.jit(fn)(weight, xs, v), reduce(looped, v))
+    assert_close(as_graph(fn)(weight, xs, v), reduce(looped, v))
     assert largest(fn, weight, xs, v) < looped.numel() / 4
 
 
@@ -163,7 +164,7 @@ def test_chunks_of_joined_gradients():
         return clip_joined(torch.cat([g.flatten(1) for g in outer(a, b)], 1), v)
 
     args = randn(LANES, 256), randn(LANES, 192), randn(LANES)
-    assert_close(ls.jit(fn)(*args), fn(*args))
+    assert_close(as_graph(fn)(*args), fn(*args))
     assert largest(fn, *args) < LANES * 256 * 192 / 2
 
 
@@ -186,7 +187,7 @@ def test_neural_tangent_kernel(equation):
         return [torch.stack(parts).unflatten(0, (len(xs), 3)) for parts in zip(*rows, strict=True)]
 
     x1, x2 = randn(7, 96), randn(5, 96)
-    assert_close(ls.jit(fn)(params, x1, x2), contract(looped(x1), looped(x2)))
+    assert_close(as_graph(fn)(params, x1, x2), contract(looped(x1), looped(x2)))
     assert largest(fn, params, x1, x2) <= 128 * 96
 
 
@@ -200,7 +201,7 @@ def test_a_factored_result_is_differentiable(layer):
             ls.vmap(ls.grad(lambda w, x: apply(w, x).sin().sum()), (None, 0))(weight, xs), 0
         )
 
-    got, want = (torch.autograd.grad(f(weight, xs).sin().sum(), weight) for f in (ls.jit(fn), fn))
+    got, want = (torch.autograd.grad(f(weight, xs).sin().sum(), weight) for f in (as_graph(fn), fn))
     assert_close(got, want)
     assert largest(fn, weight, xs) < LANES * weight.numel() / 4
 
@@ -212,4 +213,4 @@ def test_inductor_compiles_the_factored_graph():
         return clip(grads, None)
 
     _, weight, xs = LAYERS["tied embedding"]()
-    assert_close(ls.jit(fn, backend="inductor")(weight, xs), fn(weight, xs))
+    assert_close(replayed(fn, weight, xs, backend="inductor"), fn(weight, xs))

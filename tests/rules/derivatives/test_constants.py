@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from layerstack import grad, jacfwd, jacrev, jit, jvp, vmap
+from layerstack import grad, jacfwd, jacrev, jvp, vmap
+from tests.tracing.counting import pure_jit
 
 torch.manual_seed(0)
 SCORES, IMAGES = torch.randn(4, 3).double(), torch.randn(2, 3, 2, 2).double()
@@ -56,7 +57,7 @@ def test_first_and_second_derivatives(name):
     for derivative in (grad, jacfwd):
         assert_close(vmap(derivative(f))(vs), slopes)
         assert_close(derivative(lambda vs: vmap(f)(vs).sum())(vs), slopes)
-        jitted = jit(derivative(f))
+        jitted = pure_jit(derivative(f))
         assert_close(torch.stack([jitted(v) for v in vs]), slopes)
         for outer in (jacrev, jacfwd):
             curvature = differences(derivative(f), vs[0])

@@ -1,0 +1,134 @@
+"""The tensor that user code gets under `jit` for a value that has not been computed yet.
+
+It has the right shape, strides and dtype, and no memory. When its segment ends it becomes that
+value, as the very same Python object. See NOTE [Requests and replies].
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, tensors_in
+from layerstack.core.stack import with_grad_modes
+from layerstack.errors import EscapedTensorError, UnsupportedError
+
+# For each running `jit` that has put off work: computes a placeholder's value, if it is its own.
+SETTLERS: set[Callable[[Placeholder], None]] = set()
+# The attribute that holds the real tensor, from when the layers take over until the segment ends.
+REAL = "layerstack_real"
+
+
+class Placeholder(Tensor):
+    """`jit` hears each use of one first. These methods serve the uses that go round it."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        try:
+            with_real_tensors((args, kwargs))
+        except EscapedTensorError:  # It still has a shape. Its ops raise in `__torch_dispatch__`.
+            return private.DISABLED_TORCH_FUNCTION(func, types, args, kwargs or {})
+        return call_on_real_tensors(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        pending = [x for x in tensors_in((args, kwargs)) if type(x) is Placeholder]
+        if torch.is_grad_enabled() and any(real_tensor(x).requires_grad for x in pending):
+            raise UnsupportedError(
+                f"jit cannot differentiate {func}.",
+                "Native code has called it, on a tensor that was not computed yet.",
+                "Call that code from an autograd.Function, or outside the jitted function.",
+            )
+        return call_on_real_tensors(func, args, kwargs or {})
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        real_tensor(self).set_(*with_real_tensors(args), **with_real_tensors(kwargs))
+        return self
+
+    def as_subclass(self, cls: Any) -> Any:
+        return real_tensor(self).as_subclass(cls)
+
+    def __copy__(self) -> Tensor:
+        return copy.copy(real_tensor(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return real_tensor(self).__reduce_ex__(protocol)
+
+
+def new_placeholder(shape: Any, stride: Any, offset: int, dtype: Any, device: Any) -> Tensor:
+    made: Tensor = private.make_wrapper(
+        Placeholder, shape, stride, offset, None, dtype, torch.strided, device
+    )
+    private.forbid_pointer(made)
+    return made
+
+
+def real_tensor(tensor: Tensor) -> Tensor:
+    """Return what a tensor stands for, which is itself unless it is a placeholder."""
+    if type(tensor) is Placeholder and REAL not in vars(tensor):
+        for settle in list(SETTLERS):
+            settle(tensor)
+    if type(tensor) is not Placeholder:
+        return tensor
+    real: Tensor | None = vars(tensor).get(REAL)
+    if real is None:
+        raise EscapedTensorError(
+            "This tensor cannot be used.",
+            "It has no value: it escaped from a vmap that has ended, or from a call that failed.",
+            "Return it from the transformed function instead of storing it.",
+        )
+    return real
+
+
+def with_real_tensors(arguments: Any) -> Any:
+    """Replace the placeholders among an op's arguments."""
+
+    def real(leaf: Any) -> Any:
+        if type(leaf) is slice:
+            return slice(*with_real_tensors((leaf.start, leaf.stop, leaf.step)))
+        return real_tensor(leaf)
+
+    kinds = Placeholder | slice
+    # Containers are rebuilt only if need be, since that would change the class of a torch.Size.
+    is_needed = next(leaves_in(kinds, arguments), None) is not None
+    return map_leaves(kinds, real, arguments) if is_needed else arguments
+
+
+def call_on_real_tensors(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """An op that hands back its operand gives the placeholder, which is what the user knows."""
+    given = [x for x in tensors_in((args, kwargs)) if type(x) is Placeholder]
+    values, options = with_real_tensors((args, kwargs))
+    result = as_called(func, values)(*values, **options)
+    return next((x for x in given if vars(x).get(REAL, x) is result), result)
+
+
+def as_called(func: Any, args: Args) -> Any:
+    """A layer's tensor prints in its own way, which a call on its placeholder has gone past."""
+    if func in (Tensor.__repr__, Tensor.__format__) and hasattr(args[0], "token"):
+        return getattr(type(args[0]), func.__name__)
+    return func
+
+
+def fill(placeholder: Tensor, value: Tensor) -> None:
+    """Turn a placeholder into `value`, whose own Python object is left as a placeholder."""
+    placeholder.__class__, value.__class__ = Tensor, Placeholder
+    private.swap_contents(placeholder, value)
+    placeholder.__dict__.pop(REAL, None)
+    if private.is_held_natively(value):  # As by a wrapper of torch.func's.
+        vars(value)[REAL] = placeholder
+
+
+def own_object(value: Tensor) -> Tensor:
+    """Return an alias that `fill` may take, for a value whose object something else needs."""
+    with private.inference_mode(False):
+        alias: Tensor = with_grad_modes(True, True, lambda: torch.ops.aten.alias.default(value))
+    return alias

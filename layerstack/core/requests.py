@@ -1,0 +1,148 @@
+"""How the library's own functions reach a running `jit`. See NOTE [Requests and replies].
+
+A function that is marked here can be replayed. Any other that needs the layers or a tensor's value
+interrupts the `jit`, which then gives it the real ones.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+
+from layerstack import private
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Call(NamedTuple):
+    """A call of the library's, to be made as `entry(functions, options, arguments)`."""
+
+    entry: Callable[[Any, Any, Any], Any]
+    # The user's functions, which it may call back.
+    functions: tuple[Any, ...]
+    # What it may act on. Of `arguments` it reads the tensors, and only hands on the rest.
+    options: Any
+    arguments: Any
+
+
+class Listener(Protocol):
+    """The running call of a jitted function."""
+
+    # Whether it hears torch's calls, which it does from the first transform on.
+    is_hearing: bool
+
+    def exchange(self, call: Call) -> Any: ...
+
+    def interrupt(self, reason: str) -> None: ...
+
+
+class _Thread(threading.local):
+    # None outside `jit`, and while the library works on a request.
+    listener: Listener | None = None
+    # While the library works on a request, it is told why the reply may not be reused.
+    on_unrepeatable: Callable[[str], None] | None = None
+    # The warnings that the request has shown. If it is repeated unseen, they are not shown again.
+    warnings: list[Any] | None = None
+    repeats_unseen = False
+    # In a helper thread: runs a function in the thread that is being helped.
+    relay: Callable[[Callable[[], Any]], Any] | None = None
+
+
+THREAD = _Thread()
+# Grows whenever the library comes to reply differently, as it does to a newly registered rule.
+REVISION = [0]
+
+
+def is_hearing() -> bool:
+    return (listener := THREAD.listener) is not None and listener.is_hearing
+
+
+def interrupt(reason: str) -> None:
+    """Have a running `jit` compute what it has put off, since what follows cannot be replayed."""
+    if THREAD.listener is not None:
+        THREAD.listener.interrupt(reason)
+
+
+def note_unrepeatable(reason: str) -> None:
+    """From inside a request, tell a running `jit` that the reply may not be reused."""
+    if THREAD.on_unrepeatable is not None:
+        THREAD.on_unrepeatable(reason)
+
+
+def in_users_thread(fn: Callable[[], T]) -> T:
+    """Run library code that may call the user's, such as a backward pass with its hooks."""
+    return fn() if THREAD.relay is None else cast(T, THREAD.relay(fn))
+
+
+def replayable(make: F) -> F:
+    """Let `jit` replay the transform `make(func, ...)`, which returns a transformed function.
+
+    This promises that the transform's own Python, its handlers included, has no effects, and
+    depends only on its options and on the tensors of the call. `func` still runs on every call.
+    """
+    first = next(iter(inspect.signature(make).parameters))
+
+    def entry(functions: Any, options: Any, arguments: Any) -> Any:
+        return make(*functions, *options[0], **options[1])(*arguments[0], **arguments[1])
+
+    @functools.wraps(make)
+    def transform(*given: Any, **named: Any) -> Any:
+        made = make(*given, **named)
+        func, options = given[0] if given else named.pop(first), given[1:]
+
+        def transformed(*args: Any, **kwargs: Any) -> Any:
+            if (listener := THREAD.listener) is None:
+                return made(*args, **kwargs)
+            return listener.exchange(Call(entry, (func,), (options, named), (args, kwargs)))
+
+        return private.uncompiled(functools.update_wrapper(transformed, func, updated=()))
+
+    entry.__name__ = make.__name__
+    return cast(F, private.uncompiled(transform))
+
+
+def request(*callbacks: str) -> Callable[[F], F]:
+    """Mark a function that takes the user's functions in the parameters named `callbacks`."""
+
+    def decorate(fn: F) -> F:
+        signature = inspect.signature(fn)
+        start = list(signature.parameters).index(callbacks[0]) if callbacks else 0
+        end = start + len(callbacks)
+
+        def entry(functions: Any, options: Any, arguments: Any) -> Any:
+            before, after, kwargs = options
+            return fn(*before, *functions, *after, **kwargs)
+
+        @functools.wraps(fn)
+        def requested(*args: Any, **kwargs: Any) -> Any:
+            if (listener := THREAD.listener) is None:
+                return fn(*args, **kwargs)
+            if len(args) < end:
+                bound = signature.bind(*args, **kwargs)
+                args, kwargs = bound.args, bound.kwargs
+            options = args[:start], args[end:], kwargs
+            return listener.exchange(Call(entry, args[start:end], options, None))
+
+        entry.__name__ = fn.__name__
+        return cast(F, private.uncompiled(requested))
+
+    return decorate
+
+
+class Closure:
+    """A function that the library returns, such as the pull-back of `vjp`."""
+
+    __slots__ = ("__dict__", "__weakref__", "fn")
+
+    def __init__(self, fn: Callable[..., Any] | None) -> None:
+        # None for as long as `jit` has not run the transform that makes it.
+        self.fn = fn
+
+    @request()
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        assert self.fn is not None
+        return self.fn(*args, **kwargs)

@@ -1,0 +1,77 @@
+"""A recorded graph made ready to run, and the state that it runs in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from layerstack import passes, private
+from layerstack.core import keys
+from layerstack.core.stack import with_grad_modes
+from layerstack.graphs.graph import Memory, is_foreign, meta_of, op_in, outputs_of
+from layerstack.passes.recycling import recycle_results
+from layerstack.tracing.replay import Program
+
+_VIEW_TRACKING = private.DispatchKeySet(private.DispatchKey.ADInplaceOrView)
+# What one cache of graphs may hold, by `size_of`.
+MAX_BYTES = 256 << 20
+# Turns a simplified graph into the one that `Program` runs.
+Lowering = Callable[[Graph, bool], None]
+
+
+def in_plain_state(fn: Callable[[], Any]) -> Any:
+    """Call `fn` with the caller's modes off, since they are not meant for the passes' tensors."""
+    with private.inference_mode(False), private.exclude_keys(keys.AUTOCAST):
+        return private.with_no_modes(lambda: with_grad_modes(False, True, fn))
+
+
+class Executable:
+    """It takes the graph over. If it is `differentiable`, autograd sees its ops."""
+
+    def __init__(self, graph: Graph, differentiable: bool, lower: Lowering) -> None:
+        in_plain_state(lambda: passes.simplify(graph, differentiable))
+        memory, inputs = Memory(graph), graph.find_nodes(op="placeholder")
+        # The inputs whose storage offset an op reads. Any other may begin anywhere.
+        roots = {memory.root(n.all_input_nodes[0]) for n in graph.nodes if _reads_offset(n)}
+        self.offsets = [(i, meta_of(n).offset) for i, n in enumerate(inputs) if n in roots]
+        self._excluded = keys.AUTOCAST
+        # Foreign code may use autograd inside, so it can only be asked to keep grad mode off.
+        needs_autograd = differentiable or any(map(is_foreign, graph.nodes))
+        self._grad_mode = differentiable if needs_autograd else None
+        if not needs_autograd:
+            self._excluded |= keys.AUTOGRAD
+            touched = *memory.written, *map(memory.root, outputs_of(graph))
+            if any(root.op == "placeholder" for root in touched):
+                self._excluded -= _VIEW_TRACKING
+        self._pools = [] if differentiable else recycle_results(graph)
+        in_plain_state(lambda: lower(graph, differentiable))
+        self.program: Program = in_plain_state(lambda: Program(graph))
+        self.nbytes = size_of(graph)
+
+    def takes(self, inputs: Sequence[Tensor]) -> bool:
+        return all(inputs[i].storage_offset() == offset for i, offset in self.offsets)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        with private.exclude_keys(self._excluded):
+            if self._grad_mode in (None, torch.is_grad_enabled()):
+                return self.program.run(*inputs)
+            return with_grad_modes(bool(self._grad_mode), True, lambda: self.program.run(*inputs))
+
+    def free_memory(self) -> None:
+        for pool in self._pools:
+            pool.clear()
+
+
+def size_of(graph: Graph) -> int:
+    """Estimate the bytes that a graph holds: its constants, and 2 KiB for each node."""
+    constants = (node.meta["constant"] for node in graph.nodes if node.op == "get_attr")
+    return 2048 * len(graph.nodes) + sum(int(x.nbytes) for x in constants)
+
+
+def _reads_offset(node: Any) -> bool:
+    op = op_in(node)
+    return op is not None and op.bind(node.args, node.kwargs).get("storage_offset") is not None

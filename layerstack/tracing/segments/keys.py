@@ -1,0 +1,85 @@
+"""The keys of requests, and telling the user how two of them differ."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layerstack.core.ops import Args, Kwargs
+from layerstack.core.requests import Call
+from layerstack.tracing.segments.calls import Kind, name_of
+from layerstack.tracing.segments.spelling import (
+    INPUT,
+    INPUT_FIELDS,
+    Break,
+    Code,
+    Names,
+    Passengers,
+)
+from layerstack.tracing.segments.state import GLANCE, glance
+from layerstack.tracing.segments.steps import RETURN, Key, Step
+
+_ARITHMETIC = Kind.ARITHMETIC
+_TOO_DEEP = "it passes a container that holds itself"
+
+
+def key_of_op(names: Names, kind: Kind, func: Any, args: Args, kwargs: Kwargs | None) -> Key:
+    """Leaves the numbers that are no part of it in `names.numbers`."""
+    names.numbers, known = [], names.ids.get
+    spell = names.leave_out if kind is _ARITHMETIC else names.spell
+    codes = [known(id(x)) or spell(x) for x in args]
+    options = (dict, tuple(kwargs), *map(spell, kwargs.values())) if kwargs else None
+    return func, glance(), options, *codes
+
+
+def key_of_call(passengers: Passengers, call: Call, hint: Any) -> Key:
+    names = passengers.names
+    names.numbers = []
+    try:
+        options, arguments = names.spell(call.options), passengers.spell(call.arguments)
+    except RecursionError:
+        raise Break(_TOO_DEEP) from None
+    return call.entry, glance(), (hint, *map(hint_of, call.functions)), options, arguments
+
+
+def key_of_return(passengers: Passengers, result: Any) -> Key:
+    passengers.names.numbers = []
+    try:
+        return RETURN, glance(), None, passengers.spell_result(result)
+    except RecursionError:
+        raise Break(_TOO_DEEP) from None
+
+
+def hint_of(function: Any) -> int:
+    """Tell most functions apart, so that their steps part at once. No reply depends on it."""
+    for _ in range(8):
+        if (inner := getattr(function, "__dict__", {}).get("__wrapped__")) is None:
+            break
+        function = inner
+    return id(getattr(function, "__code__", type(function)))
+
+
+def why_unknown(at: Step, key: Key) -> str:
+    """Say why a request has no step after `at`."""
+    is_call = at.parent is None and type(key[2]) is tuple and key[2][0] is not dict
+    alike = [old for old in at.after if old[0] == key[0] and (not is_call or old[2] == key[2])]
+    if not alike:
+        is_first = at.parent is None or not at.after
+        return "it is the first call of its kind" if is_first else "it takes another path"
+    for name, before, after in zip(GLANCE, alike[-1][1], key[1], strict=True):
+        if before != after:
+            return f"{name} changed"
+    what = "the result of a function" if key[0] is RETURN else f"an argument of {name_of(key[0])}"
+    return _difference(alike[-1][2:], key[2:], what)
+
+
+def _difference(old: Code, new: Code, what: str) -> str:
+    if type(old) is type(new) is tuple and len(old) == len(new):
+        if old[0] is new[0] is INPUT:
+            fields = zip(INPUT_FIELDS, old[2:], new[2:], strict=True)
+            return next(
+                (f"the {name} of a tensor changed" for name, a, b in fields if a != b), what
+            )
+        if old[0] is new[0] is float:
+            return f"a number changed in {what}"
+        return next(_difference(a, b, what) for a, b in zip(old, new, strict=True) if a != b)
+    return f"a number changed in {what}" if type(old) is type(new) is int else f"{what} changed"

@@ -1,0 +1,409 @@
+"""Answering requests with the real layers, and writing down the steps and their graph."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from layerstack import private
+from layerstack.core.aliases import notes_of
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
+from layerstack.core.placeholder import as_called
+from layerstack.core.requests import THREAD, Call, Closure
+from layerstack.core.stack import current_stack, seat
+from layerstack.core.wrapper import Wrapper, innermost, without_dead_wrappers
+from layerstack.errors import user_line
+from layerstack.graphs import guards
+from layerstack.graphs.graph import TensorMeta, op_in
+from layerstack.graphs.guarded import Cause
+from layerstack.graphs.python_api import guard_sizes
+from layerstack.graphs.tensors import Untraceable, is_plain
+from layerstack.interpreters.vmap.queries import is_mapped
+from layerstack.tracing.layer import recording_layer
+from layerstack.tracing.segments import keys, recording
+from layerstack.tracing.segments.calls import KINDS, Kind, changes_state, name_of
+from layerstack.tracing.segments.numbers import LIFTERS, Varying, as_input, may_lift
+from layerstack.tracing.segments.recording import Recording, SegmentRecorder
+from layerstack.tracing.segments.spelling import Break, Names, Passengers, spell_reply
+from layerstack.tracing.segments.state import Modes, Switches, changed_setting, is_usual, settings
+from layerstack.tracing.segments.steps import MAX_BREAKS, Callback, Duty, Ending, Key, Step, Tree
+from layerstack.tracing.unwritten import check_all_written
+
+T = TypeVar("T")
+MAX_STEPS = 50_000
+_TRANSFORM_LENGTH = 256
+INTERRUPTED = "it is interrupted"
+_SCALARS: Any = (int, float, complex, str)
+
+
+class Live:
+    """A segment that runs under the layers. Once it is *spoiled* it goes on, but is not kept."""
+
+    def __init__(self, tree: Tree, names: Names, heard: Modes) -> None:
+        """`heard` are the modes that user code gets in a callback."""
+        self.names, self._tree, self._heard = names, tree, heard
+        self.spoiled: Cause | None = None
+        self.steps: list[Step] = []
+        # The library's modes at each callback that is running, outermost first.
+        self.callbacks: list[Modes] = []
+        # The tensors and closures that the replies have named.
+        self.made: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        # Set by `catch_up`: the step whose request comes next, with its numbers.
+        self.repeating: tuple[Step, list[Any]] | None = None
+        with private.no_dispatch():
+            self._recorder = SegmentRecorder()
+        self._recording = Recording(self._recorder.graph)
+        self._layer = recording_layer(self._recorder, recording.process)
+        # The step of the tree that has had the same keys, and so shows which numbers change.
+        self.known: Step | None = tree.root
+        self._lent: set[str] = set()
+        # The name and the tensor of each changing number, by whether it is an int and its value.
+        self._lifted: dict[tuple[bool, Any], tuple[str, Tensor]] = {}
+        self._watches: list[Any] = []
+        self._count = self._input_count = 0
+        self._step: Step
+        # Whether a request has had no reply yet. Otherwise, only Ctrl-C leaves one so.
+        self._is_unanswered = False
+        self._last_node: Node | None = None
+
+    def spoil(self, reason: str) -> None:
+        self.spoiled = self.spoiled or Cause(reason, user_line())
+        self._recorder.refuse(reason)
+        # The recorder becomes the floor, so that the rest runs just as it would with no `jit`.
+        for seated in self._layer.token.seats:
+            floor = seated.below
+            seated.key, seated.meta, seated.handlers = floor.key, floor.meta, floor.handlers
+            seated.level = 0
+        for modes in self.callbacks:
+            _renumber(modes.dispatch[-1].layer)
+
+    def spell(self, spell: Callable[[Names], Key]) -> Key:
+        """Spell the next request."""
+        if self._is_unanswered:
+            self.spoil(INTERRUPTED)
+        self._is_unanswered = True
+        return spell(self.names)
+
+    def withdraw(self) -> None:
+        """Note that the request which was spelled ends the segment, and gets no step."""
+        self._is_unanswered = False
+
+    # Requests
+
+    def op(self, kind: Kind, func: Any, args: Args, kwargs: Kwargs, key: Key | None) -> Any:
+        """Make a call of torch's. The tensors are real."""
+        self._open(lambda: key)
+        looks = [_look_of(x) for x in tensors_in((args, kwargs))]
+
+        def call() -> Any:
+            guard_sizes(self._recorder, func, args, kwargs)
+            result = self._with_varying_numbers(func, args, kwargs)
+            return as_called(func, args)(*args, **kwargs) if result is NotImplemented else result
+
+        def finish(result: Any) -> Any:
+            if looks != [_look_of(x) for x in tensors_in((args, kwargs))]:
+                raise Break(f"{name_of(func)} changes the shape or the flags of a tensor in place")
+            return self._finish_op(kind, func, args, result)
+
+        return self._serve(call, finish)
+
+    def exchange(self, call: Call, passengers: Passengers, key: Key | None) -> Any:
+        """Make a call of the library's."""
+        self._open(lambda: key)
+        context = dict(contextvars.copy_context())
+
+        def stand_in(position: int) -> Any:
+            def callback(*args: Any, **kwargs: Any) -> Any:
+                if dict(contextvars.copy_context()) != context:
+                    self.spoil("a derivative or a hook calls it")
+                return self._call_back(call, position, passengers, args, kwargs)
+
+            function = call.functions[position]
+            is_callable = callable(function)
+            return (
+                functools.update_wrapper(callback, function, updated=())
+                if is_callable
+                else function
+            )
+
+        functions = [stand_in(i) for i in range(len(call.functions))]
+        return self._serve(
+            lambda: call.entry(functions, call.options, call.arguments),
+            lambda result: self._close(spell_reply(result, self._name, passengers)),
+        )
+
+    def _call_back(
+        self, call: Call, position: int, passengers: Passengers, args: Args, kwargs: Kwargs
+    ) -> Any:
+        modes, switches = Modes.here(), Switches.here()
+
+        def close() -> None:
+            code = spell_reply((args, kwargs), self._name, passengers)
+            is_dual = any(layer.traits.uses_forward_ad for layer in current_stack())
+            self._close(Callback(position, code, switches, is_dual))
+
+        def run() -> Any:
+            result = call.functions[position](*args, **kwargs)
+            if Switches.here() != switches:
+                self.spoil("a transformed function leaves grad mode or autocast changed")
+            self._open(lambda: self.spell(lambda _: keys.key_of_return(passengers, result)))
+            return result
+
+        self._attempt(close)
+        depth = len(self.callbacks)
+        try:
+            self.callbacks.append(modes)
+            THREAD.warnings = None
+            return self._heard.run(run)
+        except BaseException as error:
+            self.spoil(f"{type(error).__name__} leaves a transformed function")
+            raise
+        finally:
+            del self.callbacks[depth:]
+
+    def _serve(self, call: Callable[[], T], finish: Callable[[T], Any]) -> T:
+        """Run `call` as user code would, but unheard."""
+
+        def run(_: Any = None) -> T:
+            result = call()
+            self._attempt(lambda: finish(result))
+            return result
+
+        outer = THREAD.on_unrepeatable
+        try:
+            THREAD.on_unrepeatable = self.spoil
+            if self.callbacks:
+                return self.callbacks[-1].run(run)
+            return Modes().run(lambda: seat(self._layer, run))
+        except BaseException as error:
+            self.spoil(f"a call raises {type(error).__name__}")
+            raise
+        finally:
+            THREAD.on_unrepeatable, THREAD.warnings = outer, None
+
+    def _attempt(self, note: Callable[[], Any]) -> None:
+        if self._recorder.refusal:
+            self.spoiled = self.spoiled or self._recorder.refusal
+            self.spoil(self.spoiled.reason)
+        if self.spoiled is None:
+            try:
+                with private.no_torch_function(), private.no_dispatch():
+                    note()
+            except (Break, Untraceable) as reason:
+                self.spoil(str(reason))
+
+    # Steps
+
+    def _open(self, spell: Callable[[], Key | None]) -> None:
+        if self.spoiled is not None:
+            return
+        try:
+            key = self.repeating[0].key if self.repeating else spell()
+        except Break as reason:
+            self.spoil(str(reason))
+            return
+        assert key is not None
+        parent = self.steps[-1] if self.steps else self._tree.root
+        step = self._step = Step(parent, key, user_line())
+        step.switches, step.settings = Switches.here(), settings()
+        step.numbers, step.input_count = self.names.numbers, len(self.names.inputs)
+        self.known = self.known and self.known.after.get(key)
+        if self.repeating:
+            old, step.numbers = self.repeating
+            step.switches, step.settings, step.input_count = (
+                old.switches,
+                old.settings,
+                old.input_count,
+            )
+            self.known, self.repeating = old, None
+        if not self.callbacks:
+            step.outer_length += 1 if key[0] in KINDS else _TRANSFORM_LENGTH
+        if self.steps and step.settings == parent.settings:
+            step.settings = parent.settings
+        THREAD.warnings = step.warnings
+        self._attempt(self._begin)
+
+    def _begin(self) -> None:
+        step, recorder = self._step, self._recorder
+        first = self.steps[0] if self.steps else step
+        if name := changed_setting(first.settings, step.settings, only_uniform=True):
+            raise Break(f"{name} changes inside a transform")
+        if step.length > MAX_STEPS:
+            raise Break(f"one transform makes more than {MAX_STEPS} calls")
+        for i in range(self._input_count, step.input_count):
+            tensor = self.names.inputs[f"i{i}"]
+            if recorder.tensors.is_in_made_memory(tensor):
+                raise Break("it gets at a tensor's memory with no call")
+            self._recording.sources[recorder.tensors.add_input(tensor, "input")] = f"i{i}"
+            self._lent.update([f"i{i}"] if private.is_foreign(tensor) else [])
+        self._input_count, self._last_node = step.input_count, recorder.last_node()
+        recorder.begin_step()
+
+    def _with_varying_numbers(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Make the call with a tensor for each number that has had another value here."""
+        step, known = self._step, self.known
+        if self.spoiled or known is None or not step.numbers:
+            return NotImplemented
+        pairs = zip(known.numbers, step.numbers, strict=True)
+        varying = {id(new) for old, new in pairs if old != new and may_lift(func, new)}
+        if not varying:
+            return NotImplemented
+        names: dict[int, str] = {}
+        inputs = dict(self._lifted)
+
+        def lifted(x: Any) -> Any:
+            if id(x) not in varying:
+                return x
+            # Equal numbers share an input, so that a loop's turns are alike.
+            if (number := (type(x) is int, x)) not in inputs:
+                with private.no_torch_function(), private.no_dispatch():
+                    name, tensor = inputs[number] = f"n{len(inputs)}", as_input(x)
+                    self._recording.sources[self._recorder.tensors.add_input(tensor, name)] = name
+            names[id(x)], tensor = inputs[number]
+            return Varying(x, tensor)
+
+        values = [*map(lifted, args)], {name: lifted(x) for name, x in kwargs.items()}
+        result = LIFTERS[func.__name__][0](func, *values)
+        if result is not NotImplemented:
+            self._lifted, step.numbers = inputs, [names.get(id(x), x) for x in step.numbers]
+        return result
+
+    def _finish_op(self, kind: Kind, func: Any, args: Args, result: Any) -> None:
+        name, nodes = name_of(func), self._new_nodes()
+        if kind is Kind.READ and (value := _value_to_read(name, args[0])) is not None:
+            return self._close(None, self._recorder.tensors.node_of(value))
+        is_guarded = any(node.target is guards.guard for node in nodes)
+        is_python = next(leaves_in(_SCALARS, result), None) is not None
+        if (kind is Kind.READ or (is_python and kind is not Kind.QUERY)) and not is_guarded:
+            raise Break(f"it calls {name}, whose result no graph can check")
+        if name in ("grad", "requires_grad_"):
+            if any(x.requires_grad for x in self.names.inputs.values()):
+                raise Break(f"it calls {name} while a tensor from outside requires grad")
+        elif not nodes and changes_state(name, result):
+            raise Break(f"it calls {name}, which changes a tensor with no op")
+        return self._close(spell_reply(result, self._name, None))
+
+    def _new_nodes(self) -> list[Node]:
+        return list(self._recorder.nodes_after(self._last_node))[::-1]
+
+    def _close(self, reply: Any, read: Node | None = None) -> None:
+        """End the step that is open. With `read`, the reply is made from that node's value."""
+        step, recorder, graph = self._step, self._recorder, self._recording
+        recorder.end_step()
+        if recorder.written:
+            raise Break("it writes a tensor from outside")
+        if not recorder.tensors.inputs.keys() <= graph.sources.keys():
+            raise Break("it uses a tensor that no call was given")
+        start, nodes = graph.mark(), self._new_nodes()
+        urgent = graph.add_step(nodes, step.line)
+        draws = [node for node in nodes if node in graph.sources]
+        if read is not None or urgent:
+            cut = graph.cut(draws, urgent, start) if read is None else graph.cut([read], (), start)
+            graph.charge(cut)
+            step.duty = Duty(cut, [graph.sources[n] for n in draws], list(set(recorder.used)))
+        step.reply, step.is_read = reply, read is not None
+        step.depth = len(self.callbacks) + (type(reply) is Callback)
+        checked = (node for node in urgent if node.target is guards.guard and read is None)
+        step.outcomes = [repr(node.args[1]) for node in checked]
+        step.lent = sorted(self._lent & graph.inputs_read_by(nodes)) if self._lent else []
+        # A pointwise op or a view depends on no setting, unless autocast or a device is set.
+        is_simple = all((op := op_in(n)) is None or op.is_pointwise or op.is_view for n in nodes)
+        step.compares_settings = not (self.steps and is_simple and is_usual(step.settings))
+        step.has_conditions = bool(
+            step.compares_settings or step.duty or step.lent or step.warnings
+        )
+        self.steps.append(step)
+        self._is_unanswered = False
+
+    def _name(self, made: Tensor | Closure) -> str:
+        name = self.names.ids.get(id(made))
+        if name is None:
+            is_tensor = isinstance(made, Tensor)
+            if isinstance(made, Tensor) and (made.layout is not torch.strided or made.is_nested):
+                raise Break("it makes a sparse or a nested tensor")
+            name, self._count = f"t{self._count}", self._count + 1
+            self._step.made[name] = TensorMeta.of(made) if is_tensor else None  # type: ignore[arg-type]
+            self._step.mapped.update([name] if is_mapped(made) else [])
+            self.made[name] = made
+            self.introduce(made, name)
+        return name
+
+    def introduce(self, made: Any, name: str) -> None:
+        """Have requests spell an object by this name, for as long as it lives."""
+        ids, key = self.names.ids, id(made)
+        ids[key] = name
+        self._watches.append(weakref.ref(made, lambda _: ids.pop(key, None)))
+
+    # The end of the segment
+
+    def finish(self) -> None:
+        """Add the steps to the tree, with an ending that gives the tensors which are in use."""
+        if self._is_unanswered or not self.steps:
+            self.spoil(INTERRUPTED)
+        if self.names.is_any_input_written():
+            self.spoil("a tensor that it has used is written with no call")
+        self._attempt(self._add_ending)
+
+    def forget(self) -> None:
+        """Drop the weak references, with which `swap_tensors` would refuse a tensor."""
+        tensors = self._recorder.tensors
+        for table in (self.made, self._watches, tensors.known, tensors.inputs):
+            table.clear()
+
+    def keep_until(self, key: Key) -> None:
+        """Add the steps before one that has spoiled the segment, and mark that as a break."""
+        last = self._tree.add(self.steps)
+        last.breaks = {*list(last.breaks)[1 - MAX_BREAKS :], key}
+        if last.parent is not None and not last.endings:  # An empty one, to be evicted by.
+            self._tree.add_ending(Ending(last, self._recording, {}))
+
+    def _add_ending(self) -> None:
+        table, self._last_node = self._recorder.tensors, self._recorder.last_node()
+        nodes: dict[str, Node | None] = {}
+        for name, made in list(self.made.items()):
+            if isinstance(made, Tensor):
+                value = plain_value(made)
+                nodes[name] = None if value is None else table.node_of(value)
+        self._recording.add_step(self._new_nodes(), self.steps[-1].line)
+        if not table.inputs.keys() <= self._recording.sources.keys():
+            raise Break("it keeps a tensor that no call has made")
+        check_all_written(self._recorder.graph)
+        self._tree.add_ending(Ending(self._tree.add(self.steps), self._recording, nodes))
+
+
+def _renumber(layer: Interpreter) -> int:
+    layer.level = layer.level and _renumber(layer.below) + 1
+    return layer.level
+
+
+def plain_value(tensor: Tensor) -> Tensor | None:
+    """Return what a tensor is once all transforms have ended, unless it has escaped from one."""
+    value = without_dead_wrappers(tensor)
+    return value if is_plain(value) and notes_of(value).stand_in is None else None
+
+
+def _look_of(tensor: Tensor) -> Any:
+    """Return what a placeholder shows of a tensor, and whether plain autograd follows it."""
+    with private.no_torch_function():
+        plain = innermost(tensor)
+        return tensor.shape, tensor.stride(), plain.is_leaf and plain.requires_grad
+
+
+def _value_to_read(name: str, tensor: Tensor) -> Tensor | None:
+    """Return the plain tensor that gives the same reply, if there is one."""
+    shows_history = name == "__repr__" or (name == "__format__" and tensor.ndim > 0)
+    if is_mapped(tensor) or (
+        shows_history and (tensor.requires_grad or type(tensor) is not Tensor)
+    ):
+        return None
+    while isinstance(tensor, Wrapper) and tensor.writes_value:
+        tensor = tensor.value
+    return tensor if is_plain(tensor) else None

@@ -1,0 +1,252 @@
+"""Answering requests from the tree, with placeholders, and giving those their values."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Generator, Tensor
+
+from layerstack import private
+from layerstack.core.placeholder import Placeholder, fill, own_object
+from layerstack.core.requests import THREAD, Call
+from layerstack.errors import UnsupportedError
+from layerstack.graphs.guards import GuardFailed
+from layerstack.tracing.executable import Executable, Lowering
+from layerstack.tracing.segments.lent import Loans
+from layerstack.tracing.segments.numbers import as_input, may_lift
+from layerstack.tracing.segments.spelling import Names, Passengers, build
+from layerstack.tracing.segments.state import Modes, changed_setting, settings, with_settings
+from layerstack.tracing.segments.steps import Callback, Compiled, Ending, Key, Step, Tree
+
+T = TypeVar("T")
+_NO_MODES = Modes()
+_NUMPY_WROTE = "NumPy writes the memory of a tensor that it has used"
+
+
+class Unfit(Exception):
+    """A graph does not apply after all. The message says why, as a clause."""
+
+
+class Replay:
+    """A segment whose requests have all been found so far."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self.at = tree, tree.root
+        self.names = Names()
+        # By name: the placeholders, and the tensors that stand for draws and changing numbers.
+        self.spares: dict[str, Any] = {}
+        self.retired: list[dict[str, Any] | None] = []
+        self.extras: dict[str, Tensor] = {}
+        # The transforms that have begun and not ended, outermost first.
+        self.open_calls: list[tuple[Call, Passengers]] = []
+        # What it takes to repeat a step: its numbers, and its generators' states before it.
+        self.numbers: dict[Step, list[Any]] = {}
+        self.states: dict[Step, list[tuple[Generator, Tensor]]] = {}
+        self.loans: Loans | None = None
+        # The tensor that the latest step reads.
+        self.value_read: Tensor | None = None
+        # Why the latest step with the right key did not apply.
+        self.objection: str | None = None
+        self.first: Step | None = None
+        self._lifted: dict[str, int | float] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.spares[name] if name[0] == "t" else self.names.inputs[name]
+
+    def take(self, key: Key) -> Step | None:
+        """Move on to the step for a request, if there is one, and do its duty."""
+        step, numbers = self.at.after.get(key), self.names.numbers
+        while step is not None and (step.has_conditions or step.numbers != numbers):
+            if self._meets(step, numbers):
+                break
+            step = step.other
+        if step is not None:
+            self.spares.update(step.make_spares() if step.spares is None else step.spares)
+            self.names.ids.update(step.spare_names)
+            self.at = step
+        return step
+
+    def reply_in_call(self) -> Any:
+        """Build the latest reply of a transform: its result, or the arguments for a callback."""
+        reply, objects = self.at.reply, self.open_calls[-1][1].objects
+        if type(reply) is Callback:
+            reply = reply.arguments
+        else:
+            self.open_calls.pop()
+        return build(reply, self, lambda code: objects[code[1]])
+
+    def _meets(self, step: Step, numbers: list[Any]) -> bool:
+        try:
+            if step.compares_settings and (now := settings()) != step.settings:
+                raise Unfit(f"{changed_setting(step.settings, now)} changed")
+            if self.at.parent is None:
+                self.first = step
+            lifted = self._lift(step, numbers) if step.numbers != numbers else None
+            if step.lent or step.duty is not None:
+                self._unheard(lambda: self._do_duty(step))
+        except Unfit as objection:
+            self.objection = str(objection)
+            return False
+        if lifted is not None:
+            self._lifted, self.numbers[step] = lifted, numbers
+        for each in step.warnings:
+            warnings.warn_explicit(*each)
+        return True
+
+    def _lift(self, step: Step, numbers: list[Any]) -> dict[str, int | float]:
+        """Make inputs of the numbers that change. Return all those of the segment, by name."""
+        lifted = dict(self._lifted)
+        for known, number in zip(step.numbers, numbers, strict=True):
+            is_input = type(known) is str and may_lift(step.key[0], number)
+            if is_input and known not in lifted:
+                with private.no_torch_function(), private.no_dispatch():
+                    lifted[known], self.extras[known] = number, as_input(number)
+            elif number != (lifted[known] if is_input else known):
+                raise Unfit("a number changed")
+        return lifted
+
+    def _do_duty(self, step: Step) -> None:
+        for name in step.lent:
+            self.loans = self.loans or Loans()
+            if not self.loans.note_read(name, self.names.inputs[name]):
+                raise Unfit(_NUMPY_WROTE)
+        if (duty := step.duty) is None:
+            return
+        states = [(generator, generator.get_state()) for generator in duty.generators]
+        try:
+            outputs = self._run(duty.compiled())
+        except Exception as error:  # The layers will raise it, if it is the function's own.
+            for generator, state in states:
+                generator.set_state(state)
+            if isinstance(error, GuardFailed):
+                raise Unfit("Python sees another value or size of a tensor") from None
+            raise Unfit(str(error) if type(error) is Unfit else "an op raises") from None
+        if step.is_read:
+            self.value_read = outputs[0]
+        elif states:
+            self.states[step] = states
+            self.extras.update(zip(duty.draws, outputs, strict=True))
+
+    def read(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Give the reply of a step that reads a tensor."""
+        value, self.value_read = self.value_read, None
+        return self._unheard(lambda: func(value, *args[1:], **(kwargs or {})))
+
+    def _unheard(self, fn: Callable[[], T]) -> T:
+        """Run `fn` in the state in which the segment began, where no mode sees it."""
+        first = self.first
+        assert first is not None
+        result: T = _NO_MODES.run(first.switches.run, fn)
+        return result
+
+    def _run(self, compiled: Compiled) -> tuple[Any, ...]:
+        assert self.first is not None
+        executable, known, extras = compiled.executable, self.names.inputs, self.extras
+        inputs = [known[name] if name[0] == "i" else extras[name] for name in compiled.sources]
+        if executable.offsets and not executable.takes(inputs):
+            raise Unfit("a tensor begins at another place in its memory")
+        if self.loans is not None and not self.loans.are_intact():
+            raise Unfit(_NUMPY_WROTE)
+        try:
+            THREAD.repeats_unseen = True
+            return with_settings(self.first.settings, lambda: executable(inputs))
+        finally:
+            THREAD.repeats_unseen = False
+
+    # The end of the segment
+
+    def check_inputs(self) -> None:
+        """A thread that is still running may write a tensor at any time, so that is no fault."""
+        if self.names.is_any_input_written() and threading.active_count() == 1:
+            raise UnsupportedError(
+                "jit cannot compute what it has put off.",
+                "A tensor that it needs has since been written by code that jit cannot hear: "
+                "native code, `set_` or another thread.",
+                "Make that write before the first transform, or outside the jitted function.",
+            )
+
+    def held(self) -> tuple[str, ...]:
+        """Name the placeholders that user code still refers to."""
+        spares = self.spares
+        while True:
+            counts = _references(spares)
+            pairs = zip(spares.items(), counts, strict=True)
+            found = {n: c for (n, x), c in pairs if c > _OURS or x.__dict__ or x.__weakref__}
+            if not found or min(found.values()) > _OURS:
+                return tuple(found)
+            # One that only has an attribute or a weak reference must die, as its tensor would.
+            dropped = tuple(name for name, count in found.items() if count <= _OURS)
+            self.give_up(dropped)
+            del pairs
+            for name in dropped:
+                del self.names.ids[id(spares[name])], spares[name]
+                for table in filter(None, self.retired):
+                    table.pop(name, None)
+
+    def finish(self, lower: Lowering) -> Executable | None:
+        """Fill the placeholders that are in use, by the graph that is returned."""
+        held = self.held()
+        for ending in self.at.endings:
+            if (plan := ending.plan(held)) is not None:
+                break
+        else:
+            raise Unfit(self._why_no_ending(held))
+        self.tree.endings.move_to_end(ending)
+        names, steps = plan
+        executable, values = None, ()
+        if names:
+            executable, values = self._unheard(lambda: self._compute(ending, names, lower))
+        with private.no_torch_function():
+            self._hand_over(held, steps, dict(zip(names, values, strict=True)))
+        return executable
+
+    def _compute(self, ending: Ending, names: tuple[str, ...], lower: Lowering) -> Any:
+        compiled = ending.compiled(names, lower, self.tree)
+        values, taken = list(self._run(compiled)), set(self.names.ids)
+        for i, value in enumerate(values):
+            if id(value) in taken:
+                values[i] = own_object(value)
+            taken.add(id(value))
+        return compiled.executable, values
+
+    def _hand_over(self, held: tuple[str, ...], steps: list[Step], values: dict[str, Any]) -> None:
+        for name, step in zip(held, steps, strict=True):
+            spares = self._retire(step)  # It gets them back if this ends well.
+            placeholder, value = self.spares[name], values.pop(name, None)
+            if value is not None and type(placeholder) is Placeholder:
+                fill(placeholder, value)
+                # The emptied object serves next time, unless native code still has it.
+                if spares is not None and not private.is_held_natively(value):
+                    spares[name], step.spare_names[id(value)] = value, name
+                    del step.spare_names[id(placeholder)]
+                    step.spares = spares
+
+    def give_up(self, held: tuple[str, ...]) -> None:
+        """Leave some placeholders to the user, so that no later call answers with them."""
+        names = set(held)
+        for step in self.at.path():
+            if not names.isdisjoint(step.made):
+                self._retire(step)
+
+    def _retire(self, step: Step) -> dict[str, Any] | None:
+        """Have a step make new placeholders. `held` still counts the old table's references."""
+        spares, step.spares = step.spares, None
+        self.retired.append(spares)
+        return spares
+
+    def _why_no_ending(self, held: tuple[str, ...]) -> str:
+        if any(type(self.spares[name]) is not Placeholder for name in held):
+            return "it keeps a function that vjp or linearize has returned"
+        return "it keeps other tensors than before" if self.at.endings else "it ends at a new place"
+
+
+def _references(spares: dict[str, Any]) -> list[int]:
+    return list(map(sys.getrefcount, spares.values()))
+
+
+# What that gives for a placeholder that only a replay and its step refer to.
+_OURS = _references({"": object()})[0] + 1

@@ -1,0 +1,310 @@
+"""One call of a jitted function: hearing its requests, and answering them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from layerstack import private
+from layerstack.core.frames import line_in
+from layerstack.core.interpreter import Interpreter, install
+from layerstack.core.mode_stack import drop_function_mode
+from layerstack.core.modes import Front
+from layerstack.core.ops import Args, Kwargs
+from layerstack.core.placeholder import (
+    SETTLERS,
+    Placeholder,
+    call_on_real_tensors,
+    with_real_tensors,
+)
+from layerstack.core.requests import THREAD, Call
+from layerstack.core.stack import PYTHON_API
+from layerstack.errors import NOTED, UnsupportedError, user_line
+from layerstack.graphs.guarded import Cause
+from layerstack.interpreters.autodiff.dual_level import with_dual_level
+from layerstack.tracing import stats
+from layerstack.tracing.owner import Owner
+from layerstack.tracing.segments import keys
+from layerstack.tracing.segments.calls import KINDS, OUTER_BREAKS, Kind, kind_of, name_of
+from layerstack.tracing.segments.course import Course
+from layerstack.tracing.segments.helper import Outcome
+from layerstack.tracing.segments.live import Live
+from layerstack.tracing.segments.replaying import Replay
+from layerstack.tracing.segments.spelling import Break, Names, Passengers, build
+from layerstack.tracing.segments.state import Modes, function_modes, why_unusual
+from layerstack.tracing.segments.steps import Callback, Key, Step
+
+T = TypeVar("T")
+_DIRECT, _READ, _BREAK = Kind.DIRECT, Kind.READ, Kind.BREAK
+_PLAIN = (Tensor, nn.Parameter)
+# The first arguments with which a direct call needs no mode and no subclass.
+_PLAIN_KINDS = frozenset((*_PLAIN, bool, str))
+_REPLAYED_KINDS = _PLAIN_KINDS | {Placeholder}
+# The site of a segment that begins at an op.
+_OPS = 0
+
+
+class Gate(Front):
+    """Stands in a callback for the layers' mode, to notice whatever goes round the session."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self.handler = session, None
+
+    @property
+    def layer(self) -> Interpreter:  # type: ignore[override]
+        course = self._session.course
+        course.interrupt("it looks at the stack, or runs a transform that cannot be replayed")
+        assert course.live is not None
+        layer: Interpreter = course.live.callbacks[-1].dispatch[-1].layer
+        return layer
+
+    @private.uncompiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func.namespace == "profiler":
+            return func(*args, **(kwargs or {}))
+        self._session.interrupt(f"code that jit cannot hear calls {func}")
+        return super().__torch_dispatch__(func, types, *with_real_tensors((args, kwargs)))
+
+
+class Session(TorchFunctionMode):
+    """Until the first transform it hears nothing, so that plain code runs at full speed."""
+
+    is_hearing = False
+    course: Course
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+
+    def run(self, fn: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
+        try:
+            THREAD.listener = self
+            if self.owner.compiles_plain_code and not why_unusual(Modes(), 0):
+                self._hear()
+            return fn(*args, **kwargs)
+        except RuntimeError as error:
+            if (
+                self.is_hearing
+                and self.course.replay
+                and private.TorchMessage.NO_POINTER.is_in(error)
+            ):
+                raise UnsupportedError(
+                    "Native code cannot read a tensor that jit has not computed yet.",
+                    "It has asked for the memory with no call that jit could hear.",
+                    "Call it from an autograd.Function or a custom op, or outside the function.",
+                    line_in(error),
+                ) from error
+            raise
+        finally:
+            THREAD.listener = None
+            if self.is_hearing:
+                try:
+                    self._leave()
+                except KeyboardInterrupt:  # What the function has stored must still get its value.
+                    self._leave()
+                    raise
+
+    def _hear(self) -> None:
+        if not self.is_hearing:
+            install()
+            self._heard = Modes([Gate(self)], [PYTHON_API, self], (), self)
+            self.course, self.is_hearing = Course(self.owner, self._heard), True
+            SETTLERS.add(self.course.settle_for)
+        private.push_function_mode(self)
+
+    def _leave(self) -> None:
+        drop_function_mode(self)
+        if self.is_hearing:
+            course = self.course
+            try:
+                with course.lock:
+                    course.unwind(0)
+                    course.end()
+            except Exception:
+                course.close(is_sound=False)
+                raise
+            course.close(is_sound=True)
+            self.is_hearing = False
+            del self.course, self._heard  # They refer to this object, which would be a cycle.
+
+    def interrupt(self, reason: str) -> None:
+        if self.is_hearing:
+            self.course.interrupt(reason)
+
+    def apart(self, fn: Callable[[], T]) -> T:
+        """Between transforms, end the segment and run a jitted function of another kind."""
+        self.interrupt("it calls another jitted function")
+        return self._suspended(fn)
+
+    def _suspended(self, fn: Callable[[], T]) -> T:
+        """Between transforms, run `fn` as though there were no `jit`."""
+        modes = Modes.here()
+        if self not in modes.function or modes.saved_tensors:
+            return _muted(fn)
+        others = [mode for mode in modes.function if mode is not self]
+        return modes._replace(function=others, listener=None).run(fn)
+
+    # Torch's calls
+
+    @private.uncompiled
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kind, course = KINDS.get(func) or kind_of(func), self.course
+        if kind is _DIRECT:
+            if args and type(args[0]) in (_PLAIN_KINDS if course.live else _REPLAYED_KINDS):
+                with private.no_torch_function():
+                    return func(*args, **kwargs) if kwargs else func(*args)
+            return call_on_real_tensors(func, args, kwargs or {})
+        with course.lock:
+            replay = course.replay
+            if replay is not None and kind is not _BREAK and kind is not _READ:
+                try:
+                    key = keys.key_of_op(replay.names, kind, func, args, kwargs)
+                    if (step := replay.take(key)) is not None:
+                        reply = step.reply
+                        return replay[reply] if type(reply) is str else build(reply, replay, None)
+                    course.miss(key)
+                except Break as reason:
+                    course.interrupt(str(reason))
+            found = self._look_up(kind, func, args, kwargs)
+            if type(found) is Step and (replay := course.replay) is not None:
+                if found.is_read:
+                    return replay.read(func, args, kwargs)
+                return build(found.reply, replay, None)
+        if type(found) is tuple and course.live is not None:
+            return self._run_live(course.live, found, kind, func, args, kwargs or {})
+        if course.depth and not (course.live and course.live.spoiled):  # It reads an input.
+            return course.unheard(lambda: func(*args, **(kwargs or {})))
+        return self._plainly(lambda: call_on_real_tensors(func, args, kwargs or {}))
+
+    def _look_up(self, kind: Kind, func: Any, args: Args, kwargs: Kwargs | None) -> Any:
+        course = self.course
+        segment = course.replay or course.live
+        if segment is None and not (course.begins_at_ops and kind in (Kind.OP, Kind.ARITHMETIC)):
+            return None
+        if kind is _READ and segment is not None and _is_from_outside(args[0], segment.names):
+            return None  # No write to it is ever put off.
+        if kind is _BREAK or (not course.depth and name_of(func) in OUTER_BREAKS):
+            return course.interrupt(f"it uses {name_of(func)}")
+        site = _OPS if segment is None else None
+        return course.look_up(lambda names: keys.key_of_op(names, kind, func, args, kwargs), site)
+
+    def _run_live(
+        self, live: Live, key: Key, kind: Kind, func: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
+        def call(*values: Any, **options: Any) -> Any:
+            return live.op(kind, func, values, options, key)
+
+        try:
+            result = call_on_real_tensors(call, args, kwargs)
+            if live.spoiled and not self.course.depth:
+                live.keep_until(key)
+            return result
+        finally:
+            if live.spoiled and not self.course.depth:
+                self.course.interrupt(live.spoiled.reason)
+
+    def _plainly(self, fn: Callable[[], T]) -> T:
+        return fn() if self.course.depth else _muted(fn)
+
+    # The library's calls
+
+    @private.uncompiled
+    def exchange(self, call: Call) -> Any:
+        if not self.is_hearing or not (self.course.depth or self in function_modes()):
+            self.interrupt("torch has put its modes back")
+            if not call.functions:
+                return _muted(lambda: _make(call))
+            if reason := why_unusual(Modes(), 0):
+                stats.count_miss(Cause(reason, user_line()))
+                return _muted(lambda: _make(call))
+            self._hear()
+        course, passengers = self.course, Passengers(Names())
+
+        def spell(names: Names) -> Key:
+            passengers.names = names
+            return keys.key_of_call(passengers, call, self.owner.hint)
+
+        depth, refusals = course.depth, NOTED.refusals
+        site = keys.hint_of(call.functions[0]) if call.functions and not depth else None
+        try:
+            with course.lock:
+                found = course.look_up(spell, site)
+                course.depth += found is not None
+                if (replay := course.replay) is not None and type(found) is Step:
+                    replay.open_calls.append((call, passengers))
+                    reply = replay.reply_in_call()
+            if found is None:
+                if site is not None:
+                    stats.count_miss(course.cause)
+                return _make(call) if depth else self._suspended(lambda: _make(call))
+            if replay is None:
+                assert course.live is not None and type(found) is tuple
+                return course.live.exchange(call, passengers, found)
+            while type(found) is Step and type(found.reply) is Callback:
+                found, reply = self._call_back(replay, found.reply, call, reply)
+            assert type(found) is Step or course.helper is not None
+            return reply if type(found) is Step else course.helper.resume(reply)  # type: ignore[union-attr]
+        except BaseException:
+            course.unwind(depth)
+            raise
+        finally:
+            reply = None  # It may hold an exception, whose traceback refers to this frame.
+            with course.lock:
+                course.depth = depth
+                if not depth:
+                    NOTED.refusals = refusals
+                    if course.live is not None and course.live.spoiled:
+                        course.end()
+
+    def _call_back(self, replay: Replay, callback: Callback, call: Call, arguments: Any) -> Any:
+        """Call a function in the state that the layers would, so that they can take over in it.
+
+        Return the next step with its reply, or else None with the outcome for the layers.
+        """
+        course = self.course
+
+        def run() -> Any:
+            try:
+                result = call.functions[callback.position](*arguments[0], **arguments[1])
+            except BaseException as error:
+                course.interrupt(f"{type(error).__name__} leaves a transformed function")
+                return None, Outcome.here(None, error)
+            with course.lock:
+                try:
+                    if course.replay is replay:
+                        key = keys.key_of_return(replay.open_calls[-1][1], result)
+                        if (step := replay.take(key)) is not None:
+                            return step, replay.reply_in_call()
+                        course.miss(key)
+                except Break as reason:
+                    course.interrupt(str(reason))
+            return None, Outcome.here(result, None)
+
+        with_level = (lambda: with_dual_level(run)) if callback.needs_dual_level else run
+        if course.depth > 1:
+            return callback.switches.run(with_level)
+        return self._heard.run(callback.switches.run, with_level)
+
+
+def _make(call: Call) -> Any:
+    return call.entry(call.functions, with_real_tensors(call.options), call.arguments)
+
+
+def _muted(fn: Callable[[], T]) -> T:
+    """Run `fn` so that the transforms in it, those of a hook for one, begin no segment."""
+    listener = THREAD.listener
+    try:
+        THREAD.listener = None
+        return fn()
+    finally:
+        THREAD.listener = listener
+
+
+def _is_from_outside(tensor: Tensor, names: Names) -> bool:
+    return type(tensor) in _PLAIN and names.ids.get(id(tensor), "i").startswith("i")

@@ -1,0 +1,237 @@
+"""Spelling requests and replies as *codes*, which can be hashed, and built into values again.
+
+A code holds no tensor and no object of the user's. It is one of:
+
+- a string, which names a tensor or a closure: "i3" came from outside, and a step made "t5";
+- an int, None, a dtype or another constant that equals only itself;
+- a tuple whose first item, a class or one of the tags below, says what the rest means.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layerstack import private
+from layerstack.core.placeholder import Placeholder, real_tensor
+from layerstack.core.requests import Closure
+from layerstack.core.wrapper import without_dead_wrappers
+from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
+from layerstack.transforms import trees
+
+Code = Any
+Speller = Callable[[Any], Code]
+# A tensor from outside, met for the first time: its name, then all that is known but its values.
+INPUT = "input"
+# A number that is left out of the key: its position in the request, and its class.
+NUMBER = "number"
+# What a transform only hands on: its position, then its class or the code of its contents.
+OBJECT, CONTAINER = "object", "container"
+# A container of any other class: its kind, its context, and its children.
+TREE = "tree"
+
+_CONSTANTS = frozenset(
+    (int, type, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+)
+_ONLY_STRINGS = {str}
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_STRIDED = torch.strided
+
+
+class Break(Exception):
+    """A request cannot be replayed. The message says why, as a clause."""
+
+
+class Names:
+    """Spells the requests of one segment, and gathers the tensors that come from outside."""
+
+    def __init__(self) -> None:
+        # By the id of each tensor and closure that the segment knows.
+        self.ids: dict[int, str] = {}
+        self.inputs: dict[str, Tensor] = {}
+        # How often each input had been written when it was met.
+        self.versions: list[int] = []
+        # The numbers that were left out of the latest key.
+        self.numbers: list[Any] = []
+
+    def spell(self, x: Any) -> Code:
+        """Spell a value that the library may act on."""
+        name = self.ids.get(id(x))
+        if name is not None:
+            return name
+        kind = type(x)
+        if kind in _CONSTANTS:
+            return x
+        if kind is tuple or kind is list:
+            return kind, *map(self.spell, x)
+        if kind is slice:
+            return kind, self.spell(x.start), self.spell(x.stop), self.spell(x.step)
+        if isinstance(x, Tensor):
+            return self._meet(x)
+        code = spell_constant(x) or spell_container(x, self.spell)
+        if code is None:
+            raise Break(f"it passes a {kind.__name__} to torch or to a transform")
+        return code
+
+    def leave_out(self, x: Any) -> Code:
+        """Spell an operand, leaving out its value if it is a number."""
+        # Equal floats must be the same, which 0.0 and -0.0 are not.
+        if type(x) is int or (isinstance(x, float) and x != 0.0):
+            self.numbers.append(x)
+            return NUMBER, len(self.numbers) - 1, int if type(x) is int else float
+        return self.spell(x)
+
+    def _meet(self, x: Tensor) -> Code:
+        if type(x) not in _PLAIN_TENSORS:
+            real = real_tensor(x) if type(x) is Placeholder else without_dead_wrappers(x)
+            if real is x:
+                raise Break(f"it uses a {type(x).__name__}")
+            return self.spell(real)
+        with private.no_torch_function():
+            return self._add_input(x)
+
+    def _add_input(self, x: Tensor) -> Code:
+        if x.layout is not _STRIDED or x.is_nested or not private.has_storage(x):
+            raise Break("it uses a sparse or a nested tensor, or one of torch.func's")
+        if private.dual_level() >= 0 and floor_has_tangents(x):
+            raise Break("it uses a tensor with a tangent of torch.autograd.forward_ad")
+        name = self.ids[id(x)] = f"i{len(self.inputs)}"
+        self.inputs[name] = x
+        self.versions.append(private.version_of(x))
+        history = x.requires_grad and (1 if x.is_leaf else 2)
+        # The keys tell inference tensors, conjugate views and the like from the others.
+        keys, is_lent = private.dispatch_keys(x).raw_repr(), not x.untyped_storage().resizable()
+        return INPUT, name, x.shape, x.stride(), x.dtype, x.device, history, keys, is_lent
+
+    def copy(self, input_count: int) -> Names:
+        """Return names that know only the first inputs."""
+        names = Names()
+        names.inputs = dict(list(self.inputs.items())[:input_count])
+        names.ids = {id(x): name for name, x in names.inputs.items()}
+        names.versions = self.versions[:input_count]
+        return names
+
+    def is_any_input_written(self) -> bool:
+        with private.no_torch_function():
+            return list(map(private.version_of, self.inputs.values())) != self.versions
+
+
+# What follows the name in the code of an input.
+INPUT_FIELDS = "shape", "strides", "dtype", "device", "requires_grad", "kind", "owner of the memory"
+
+
+class Passengers:
+    """The user's own objects in one call of a transform. Each comes back as the very object."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.objects: list[Any] = []
+        self.positions: dict[int, int] = {}
+
+    def spell(self, x: Any, by_value: bool = False) -> Code:
+        """With `by_value`, numbers and strings are part of the code, as chunks compare them."""
+        name = self.names.ids.get(id(x))
+        if name is not None:
+            return name
+        if x is None or isinstance(x, Tensor):
+            return self.names.spell(x)
+        if by_value and (code := x if type(x) in _CONSTANTS else spell_constant(x)) is not None:
+            return code
+        position = self.positions.setdefault(id(x), len(self.objects))
+        if position == len(self.objects):
+            self.objects.append(x)
+        contents = spell_container(x, self.spell_result if by_value else self.spell)
+        return (OBJECT, position, type(x)) if contents is None else (CONTAINER, position, contents)
+
+    def spell_result(self, x: Any) -> Code:
+        return self.spell(x, True)
+
+
+def spell_constant(x: Any) -> Code:
+    """Return None for anything else. Numbers go by their spelling, so -0.0 is not 0.0."""
+    kind = type(x)
+    if kind is bool or kind is str or kind is torch.Size or kind is torch.Generator:
+        return kind, x
+    if isinstance(x, enum.Enum | type):
+        return type, x
+    if isinstance(x, float):
+        return float, float.__repr__(x)
+    return (complex, repr(x)) if kind is complex else None
+
+
+def spell_container(x: Any, spell: Speller) -> Code:
+    """Return None if `x` is a leaf to the transforms."""
+    kind = type(x)
+    if kind is tuple or kind is list:
+        return kind, *map(spell, x)
+    if kind is dict and (not x or set(map(type, x)) == _ONLY_STRINGS):
+        return kind, tuple(x), *map(spell, x.values())
+    opened = trees.open_container(x)
+    if opened is None:
+        return None
+    kind, context, children = opened
+    if kind is trees.Record:  # Its settings are the user's objects, and so count as children.
+        names = *context.names, *(name for name, _ in context.settings)
+        count, settings = len(context.names), [value for _, value in context.settings]
+        children = [*children[:count], *settings, *children[count:]]
+        context = context.cls, names, (), context.mirrors
+    return TREE, kind, Names().spell(context), *map(spell, children)
+
+
+def spell_reply(x: Any, name_of: Callable[[Any], str], passengers: Passengers | None) -> Code:
+    """`name_of` names each tensor and closure, which may be new."""
+    if isinstance(x, Tensor | Closure):
+        return name_of(x)
+    if passengers is not None and id(x) in passengers.positions:
+        return OBJECT, passengers.positions[id(x)], None
+    if type(x) in _CONSTANTS:
+        return x
+    code = spell_constant(x) or spell_container(x, lambda y: spell_reply(y, name_of, passengers))
+    if code is None:
+        raise Break(f"it gets a {type(x).__name__} from torch")
+    return code
+
+
+def build(code: Code, values: Any, resolve: Any) -> Any:
+    """Make the value that a code spells.
+
+    `values[name]` is a tensor or a closure, and `resolve(code)` a number or a passenger.
+    """
+    if type(code) is str:
+        return values[code]
+    if type(code) is not tuple:
+        return code
+    tag = code[0]
+    if tag is tuple or tag is list or tag is slice:
+        items = [values[c] if type(c) is str else build(c, values, resolve) for c in code[1:]]
+        return items if tag is list else tuple(items) if tag is tuple else slice(*items)
+    if tag is dict:
+        items = [values[c] if type(c) is str else build(c, values, resolve) for c in code[2:]]
+        return dict(zip(code[1], items, strict=True))
+    if tag is INPUT:
+        return values[code[1]]
+    if tag is TREE:
+        context, *children = (build(c, values, resolve) for c in code[2:])
+        context = trees.Record(*context) if code[1] is trees.Record else context
+        return trees.close_container(code[1], context, children)
+    if type(tag) is str:
+        return resolve(code)
+    return tag(code[1]) if tag is float or tag is complex else code[1]
+
+
+def names_in(code: Code) -> list[str]:
+    """List the tensors and closures that a code refers to."""
+    if type(code) is str:
+        return [code]
+    if type(code) is not tuple or not code:
+        return []
+    tag = code[0]
+    if tag is INPUT:
+        return [code[1]]
+    start = 2 if tag is dict or tag is CONTAINER or tag is TREE else 1
+    has_parts = start == 2 or tag is tuple or tag is list or tag is slice
+    return [name for part in code[start:] for name in names_in(part)] if has_parts else []

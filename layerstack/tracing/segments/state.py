@@ -1,0 +1,288 @@
+"""The state of a thread that a reply may depend on, and how to run code in another such state."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from layerstack import private
+from layerstack.core.keys import LocalKeys
+from layerstack.core.ops import Args
+from layerstack.core.requests import THREAD, Listener
+from layerstack.errors import NOTED
+from layerstack.private import (
+    Accessors,
+    DeviceContext,
+    any_saved_tensors_hooks,
+    excluded_keys,
+    function_mode_at,
+    function_mode_count,
+    included_keys,
+    is_any_autocast_enabled,
+    is_fwd_grad_enabled,
+    mode_count,
+)
+
+T = TypeVar("T")
+_is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
+_AUTOGRAD = private.DispatchKey.AutogradFunctionality
+_is_inference, _caches_casts = torch.is_inference_mode_enabled, torch.is_autocast_cache_enabled
+
+
+GLANCE = (
+    *("grad mode", "inference mode", "the default dtype", "autocast"),
+    *("a function mode", "a dispatch mode", "a hook on saved tensors"),
+)
+
+
+def glance() -> tuple[Any, ...]:
+    """Return the state that any op may depend on. It is part of each request's key."""
+    return (
+        _is_grad_enabled(),
+        is_fwd_grad_enabled(),  # Inference mode switches it off.
+        _default_dtype(),
+        is_any_autocast_enabled(),
+        function_mode_count(),
+        mode_count(),
+        any_saved_tensors_hooks() is None,
+    )
+
+
+# Settings. They take longer to read, so a step compares them only if its ops may depend on them.
+
+
+def _default_device() -> torch.device | None:
+    """Torch keeps the mode that sets it beneath all the others."""
+    mode = function_mode_at(0) if function_mode_count() else None
+    return mode.device if isinstance(mode, DeviceContext) else None
+
+
+def _set_default_device(device: torch.device | None) -> None:
+    others = function_modes()
+    while function_mode_count():
+        private.pop_function_mode()
+    for mode in others if device is None else (DeviceContext(device), *others):
+        private.push_function_mode(mode)
+
+
+def _stream() -> Any:
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+
+def _set_stream(stream: Any) -> None:
+    if stream is not None:
+        stream.wait_stream(torch.cuda.current_stream())  # Work that was put off keeps its order.
+        torch.cuda.set_stream(stream)
+
+
+def _autocast_dtype(device: str) -> Accessors:
+    return (
+        lambda: torch.get_autocast_dtype(device) if is_any_autocast_enabled() else None,
+        lambda dtype: torch.set_autocast_dtype(device, dtype or torch.get_autocast_dtype(device)),
+    )
+
+
+_ACCELERATOR = torch.accelerator.current_accelerator()
+_DEVICE_TYPES = ("cpu", _ACCELERATOR.type) if _ACCELERATOR else ("cpu",)
+# A graph shows the effect of these, so they may change within a segment.
+_RECORDED: dict[str, Accessors] = {
+    **private.OP_CHOICES,
+    **{f"autocast on {device}": _autocast_dtype(device) for device in _DEVICE_TYPES},
+    "the default device": (_default_device, _set_default_device),
+    # Never set, since steps are repeated with their warnings hidden.
+    "a filter of warnings": (lambda: list(warnings.filters), lambda _: None),
+}
+# These act when a graph runs, so they must be the same for a whole segment.
+_UNIFORM: dict[str, Accessors] = {
+    **private.KERNEL_SETTINGS,
+    "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "anomaly mode": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "the CUDA stream": (_stream, _set_stream),
+}
+SETTINGS = {**_UNIFORM, **_RECORDED}
+_READERS = [read for read, _ in SETTINGS.values()]
+_WRITERS = [write for _, write in SETTINGS.values()]
+Settings = list[Any]
+
+
+def settings() -> Settings:
+    """Read `SETTINGS`, and then the dispatch keys."""
+    found = [read() for read in _READERS]
+    found += included_keys().raw_repr(), excluded_keys().raw_repr()
+    return found
+
+
+def changed_setting(old: Settings, new: Settings, only_uniform: bool = False) -> str | None:
+    names = _UNIFORM if only_uniform else [*SETTINGS, *2 * ["autocast or another dispatch key"]]
+    return next((name for name, a, b in zip(names, old, new, strict=False) if a != b), None)
+
+
+def is_usual(found: Settings) -> bool:
+    """Whether autocast is off and no default device is set, which `glance` can then vouch for."""
+    named = dict(zip(SETTINGS, found, strict=False))
+    return named["autocast on cpu"] is None and named["the default device"] is None
+
+
+def apply_settings(wanted: Settings) -> None:
+    for write, value, now in zip(_WRITERS, wanted, settings(), strict=False):
+        if value != now:
+            write(value)
+
+
+def with_settings(wanted: Settings, fn: Callable[[], T]) -> T:
+    before = settings()
+    if before == wanted:
+        return fn()
+    try:
+        apply_settings(wanted)
+        return fn()
+    finally:
+        apply_settings(before)
+
+
+class Switches(NamedTuple):
+    """The state of a thread's dispatcher and autograd."""
+
+    keys: LocalKeys
+    is_inference: bool
+    grad_mode: bool
+    fwd_grad_mode: bool
+    caches_casts: bool
+
+    @staticmethod
+    def here() -> Switches:
+        modes = _is_inference(), _is_grad_enabled(), is_fwd_grad_enabled()
+        return Switches(LocalKeys.current(), *modes, _caches_casts())
+
+    def run(self, fn: Callable[[], T]) -> T:
+        keys, is_inference, *wanted = self
+        if is_inference != _is_inference():
+            with private.inference_mode(is_inference):
+                return self.run(fn)
+        before = [_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()]
+        with private.force_keys(*keys):
+            try:
+                _switch(wanted)
+                return fn()
+            finally:
+                try:
+                    _switch(before)
+                except BaseException:  # An interrupt must not leave them half restored.
+                    _switch(before)
+                    raise
+
+
+def _switch(wanted: list[Any]) -> None:
+    if wanted != [_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()]:
+        with private.no_torch_function():
+            private.set_grad_enabled(wanted[0])
+            private.set_fwd_grad_enabled(wanted[1])
+        torch.set_autocast_cache_enabled(wanted[2])
+
+
+class Modes(NamedTuple):
+    """Who hears a thread's calls. The default device is a setting, and not among these."""
+
+    dispatch: Sequence[Any] = ()
+    function: Sequence[Any] = ()
+    saved_tensors: Sequence[Any] = ()
+    listener: Listener | None = None
+
+    @staticmethod
+    def here() -> Modes:
+        dispatch = [private.mode_at(i) for i in range(mode_count())]
+        hooks = any_saved_tensors_hooks()
+        return Modes(dispatch, function_modes(), [hooks] if hooks else (), THREAD.listener)
+
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
+        """Call `fn` with these in place of the thread's."""
+        if self.saved_tensors or any_saved_tensors_hooks() is not None:
+            return _with_saved_tensors_hooks(self.saved_tensors, lambda: self._swap(fn, args))
+        return self._swap(fn, args)
+
+    def _swap(self, fn: Callable[..., T], args: Args) -> T:
+        dispatch = [private.mode_at(i) for i in range(mode_count())] if mode_count() else ()
+        before = dispatch, function_modes(), THREAD.listener
+        # Pushing and popping modes changes the dispatch keys, which the guard puts back.
+        with private.force_keys(included_keys(), excluded_keys()):
+            try:
+                _install(self.dispatch, self.function, self.listener)
+                return fn(*args)
+            finally:
+                try:
+                    _install(*before)
+                except BaseException:  # An interrupt must not leave the stacks half restored.
+                    _install(*before)
+                    raise
+
+
+def _install(dispatch: Sequence[Any], function: Sequence[Any], listener: Listener | None) -> None:
+    while mode_count():
+        private.pop_mode(None)
+    for mode in dispatch:
+        private.push_mode(mode)
+    if count := function_mode_count():
+        for _ in range(count - (type(function_mode_at(0)) is DeviceContext)):
+            private.pop_function_mode()
+    for mode in function:
+        private.push_function_mode(mode)
+    THREAD.listener = listener
+
+
+def function_modes() -> list[Any]:
+    count = function_mode_count()
+    start = 1 if count and type(function_mode_at(0)) is DeviceContext else 0
+    return list(map(function_mode_at, range(start, count)))
+
+
+def _with_saved_tensors_hooks(wanted: Sequence[Any], fn: Callable[[], T]) -> T:
+    def replace(new: Sequence[Any], old: list[Any]) -> None:
+        while (hooks := any_saved_tensors_hooks()) is not None:
+            old.insert(0, hooks)
+            private.pop_saved_tensors_hooks()
+        for hooks in new:
+            private.push_saved_tensors_hooks(*hooks)
+
+    before: list[Any] = []
+    try:
+        replace(wanted, before)
+        return fn()
+    finally:
+        replace(before, [])
+
+
+def carried(fn: Callable[[], T]) -> Callable[[], T]:
+    """Return `fn`, to be run by another thread as this one would run it now."""
+    modes, switches, refusals = Modes.here(), Switches.here(), NOTED.refusals
+    return lambda: modes.run(switches.run, lambda: with_refusals(refusals, fn))
+
+
+def with_refusals(refusals: Any, fn: Callable[[], T]) -> T:
+    """See NOTE [Caught refusals]."""
+    before = NOTED.refusals
+    try:
+        NOTED.refusals = refusals
+        return fn()
+    finally:
+        NOTED.refusals = before
+
+
+def why_unusual(own: Modes, depth: int) -> str | None:
+    """Say what a step could not repeat of the thread's state. `own` are the modes of `jit`."""
+    is_watched = mode_count() != min(depth, 1) or (not depth and NOTED.refusals is not None)
+    if is_watched or any(mode not in own.function for mode in function_modes()):
+        return "a mode of torch's, a tracer or a transform that cannot be replayed is watching"
+    if any_saved_tensors_hooks() is not None:
+        return "it runs under hooks on saved tensors, or under a checkpoint"
+    if torch.is_anomaly_enabled() or private.tracing_state() or torch.compiler.is_compiling():
+        return "it runs in anomaly mode, or under one of torch's tracers"
+    if private.are_functorch_transforms_active():
+        return "it runs inside torch.func"
+    # Native code would get a placeholder back, and would put torch's modes back as they were.
+    is_below_autograd = not is_fwd_grad_enabled() or private.is_key_excluded(_AUTOGRAD)
+    if not depth and (private.in_backward() or (is_below_autograd and not _is_inference())):
+        return "it runs inside a backward pass, an autograd.Function or a custom op"
+    return None

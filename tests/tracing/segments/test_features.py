@@ -1,0 +1,237 @@
+"""Whatever runs without `jit` runs with it: from the first call, or only once a graph exists."""
+
+import copy
+import io
+import pickle
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import layerstack as ls
+from layerstack.extend import Transform
+from tests.oracles import DoubledSlope, OpLog
+from tests.tracing.segments.programs import LATE, PLACES, from_call, same_with_jit
+
+doubling = Transform("doubling")
+doubling.handler(torch.ops.aten.sin.default)(lambda op, x: 2 * op(x))
+_local = threading.local()
+WEIGHT = torch.linspace(-1, 1, 16, dtype=torch.float64).view(4, 4)
+
+
+def hooked(x):
+    _local.gain, y = 3, x.exp()
+    if y.requires_grad:
+        y.register_hook(lambda g: g * _local.gain)  # Only the calling thread has it.
+    return y
+
+
+def module_hooked(x):
+    model = nn.Tanh()
+    model.register_full_backward_hook(lambda module, made, given: (3 * made[0],))
+    return model(x)
+
+
+def inside(context, f=lambda x: (x.float() @ WEIGHT.float()).double().sin()):
+    def program(x):
+        with context():
+            y = f(x)
+        return y * x
+
+    return program
+
+
+def counted_checkpoint(x):
+    runs = []
+    return checkpoint(
+        lambda x: (runs.append(0), x.sin() * (x * len(runs)))[1], x, use_reentrant=False
+    )
+
+
+def attention(x):
+    rows = x.view(1, 1, 2, 2)
+    return F.scaled_dot_product_attention(rows, rows, rows).flatten()
+
+
+def with_default_dtype(x):
+    before = torch.ones(()) / 3
+    torch.set_default_dtype(torch.float64)
+    try:
+        during = torch.arange(4) / 3
+    finally:
+        torch.set_default_dtype(torch.float32)
+    return (x + before) * during + (during.dtype is torch.float64)
+
+
+def with_stack(x):
+    return x * sum(layer.level * len(layer.name) for layer in ls.current_stack())
+
+
+def with_debugger(x):
+    shown, before = [], sys.gettrace()
+
+    def debugger(frame, event, arg):
+        if frame.f_code is body.__code__:
+            shown.append(repr(frame.f_locals["x"]).count("("))
+            return debugger
+        return None
+
+    def body(x):
+        x = x.sin()
+        return x + 1
+
+    sys.settrace(debugger)
+    try:
+        return body(x) * sum(shown)
+    finally:
+        sys.settrace(before)
+
+
+def with_mode(x):
+    with OpLog() as log:
+        y = x.sin()
+    return y * log.names.count("sin")
+
+
+def with_force(x):
+    with torch.enable_grad():
+        y = x.detach().requires_grad_()
+        return x * torch.autograd.grad(y.sin().sum(), y)[0]
+
+
+def caught(risky):
+    def program(x):
+        try:
+            return x + risky(x).sum()
+        except (IndexError, RuntimeError):
+            return -x
+
+    return program
+
+
+def attributed(x):
+    y = x + 1
+    y.unit = 3
+    return y * y.add_(0).unit
+
+
+def in_place_view(x):
+    y = (x * 2).unsqueeze_(0)
+    return y[0] * y.ndim
+
+
+# Each is a function of a row of four numbers, with whether it replays in every place.
+FEATURES = {
+    "another op": (torch.tanh, True),
+    "a draw": (lambda x: x + torch.randn_like(x), None),
+    "dropout": (lambda x: F.dropout(x, 0.3), None),
+    "fused dropout": (lambda x: torch.native_dropout(x, 0.3, True)[0], None),
+    "a literal": (lambda x: x * torch.tensor([1.0, 2, 3, 4]), True),
+    "a write": (lambda x: x.clone().mul_(x).index_fill_(0, torch.tensor([1]), 0), True),
+    "an index": (lambda x: x[x.detach().abs().long().clamp(max=3)], True),
+    "no_grad": (inside(torch.no_grad), True),
+    "enable_grad": (inside(torch.enable_grad), True),
+    "autocast": (inside(lambda: torch.autocast(WEIGHT.device.type, torch.bfloat16)), True),
+    "a default device": (inside(lambda: torch.device("cpu"), torch.ones_like), True),
+    "sdpa_kernel": (inside(lambda: sdpa_kernel(SDPBackend.MATH), attention), True),
+    "a profiled range": (inside(lambda: torch.profiler.record_function("range")), None),
+    "a backend's flags": (
+        inside(lambda: torch.backends.mkldnn.flags(False, allow_tf32=None)),
+        None,
+    ),
+    "the default dtype": (with_default_dtype, None),
+    "vjp": (lambda x: ls.vjp(torch.sin, x)[1](x)[0], True),
+    "vjp under vmap": (lambda x: ls.vmap(ls.vjp(torch.sin, x)[1])(WEIGHT)[0].sum(0), True),
+    "linearize": (lambda x: ls.linearize(torch.sin, x)[1](x), True),
+    "hessian": (lambda x: ls.hessian(lambda y: y.sin().prod())(x)[0], True),
+    "functionalize": (lambda x: ls.functionalize(lambda y: (y * 2).add_(1))(x), True),
+    "a collective": (lambda x: ls.vmap(lambda y: y * ls.psum(y, "i"), axis_name="i")(x), True),
+    "cond": (lambda x: ls.cond(x[0] > 0, torch.sin, torch.cos, (x,)), True),
+    "a short scan": (lambda x: ls.scan(lambda c, y: (c * y, c), x[0], x)[1], True),
+    "while_loop": (lambda x: ls.while_loop(lambda y: y.norm() < 9, lambda y: y * 2, (x,))[0], True),
+    "a jitted function": (ls.jit(ls.vmap(torch.sin)), True),
+    "a pure jitted function": (ls.jit(ls.vmap(torch.sin), pure=True), None),
+    "laplacian": (ls.laplacian(torch.sin), True),
+    "a custom transform": (doubling(torch.sin), None),
+    "find_nonfinite": (ls.find_nonfinite(torch.sin), None),
+    "a Function": (DoubledSlope.apply, None),
+    "a hook": (hooked, None),
+    "a module's hook": (module_hooked, None),
+    "a checkpoint": (lambda x: checkpoint(torch.sin, x, use_reentrant=False), None),
+    "a checkpoint's second run": (counted_checkpoint, None),
+    "hooks on saved tensors": (inside(lambda: saved_tensors_hooks(torch.round, torch.clone)), None),
+    "a mask": (lambda x: x * x[torch.tensor([True, False, True, True])].sum(), True),
+    "NumPy": (lambda x: x * torch.from_numpy(np.random.rand(4)).to(x), None),
+    "current_stack": (with_stack, None),
+    "debug_unwrap": (lambda x: x * ls.debug_unwrap(x).ndim, None),
+    "repr": (lambda x: x * repr(x).count("("), None),
+    "a debugger": (with_debugger, None),
+    "a dispatch mode": (with_mode, None),
+    "plain autograd": (with_force, None),
+    "a caught shape error": (caught(lambda x: x.view(5)), None),
+    "an attribute": (attributed, True),
+    "an in-place view": (in_place_view, None),
+    "copy": (lambda x: x * copy.copy(x.detach()) * copy.deepcopy(x.detach()), None),
+    "as_subclass": (lambda x: x.as_subclass(torch.Tensor), None),
+    ".data": (lambda x: x * x.data, None),
+    "a distribution": (lambda x: torch.distributions.Normal(x, 2.0).log_prob(x * 2), True),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("first", [0, LATE], ids=["always", "late"])
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("name", FEATURES)
+def test_it_gives_what_the_function_gives(name, place, first):
+    feature, replays = FEATURES[name]
+    same_with_jit(from_call(first, place, feature), replays)
+
+
+def _saved(x):
+    torch.save(x, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+ROUND_THE_MODES = {
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "torch.save": _saved,
+    "set_ on it": lambda x: x.set_(x * 2),
+    "set_ to it": lambda x: x.new_empty(0).set_(x),
+    "a subclass": lambda x: x * (type(x.as_subclass(Tagged)) is Tagged),
+    "a Parameter": lambda x: x * isinstance(nn.Parameter(x), nn.Parameter),
+    "a Variable": lambda x: torch.autograd.Variable(x, requires_grad=True),
+    "swap_tensors": lambda x: (torch.utils.swap_tensors(x, x.cos()), x)[1],
+    "DLPack": lambda x: torch.from_dlpack(x).clone(),
+    "a capsule": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)).clone(),
+    "a list": lambda x: x.new_tensor(x.tolist()),
+    "torch.func": torch.func.grad(lambda x: x.sin().sum()),
+    "torch.compile": torch.compile(lambda x: x.sin() + 1, backend="eager"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("first", [0, LATE], ids=["always", "late"])
+@pytest.mark.parametrize("name", ROUND_THE_MODES)
+def test_calls_that_go_round_function_modes_get_values(name, first):
+    same_with_jit(from_call(first, "after a transform", ROUND_THE_MODES[name]))
+
+
+def test_native_code_that_asks_for_memory_unheard_gets_a_clear_error():
+    def f(x):
+        return torch._C._to_dlpack(ls.vmap(torch.sin)(x)) is not None
+
+    fast = ls.jit(f)
+    with pytest.raises(ls.UnsupportedError, match=r"(?s)_to_dlpack.*autograd.Function"):
+        for x in WEIGHT:
+            fast(x)
