@@ -138,6 +138,7 @@ def runs(monkeypatch):
 
     compiled = []
     monkeypatch.setattr(private, "compile_with_inductor", without_kernels)
+    monkeypatch.setattr("layerstack.tracing.inductor.runs.MIN_TRACKED_WORK", 0)
     monkeypatch.setattr(private, "find_cpp_compiler", lambda: None)
     return compiled
 

@@ -6,6 +6,7 @@ any other case the run's ops are replayed from its inputs, and autograd goes bac
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,7 +69,7 @@ class _CompiledRun(torch.autograd.Function):
         keeps, is_recorded = private.backward_keeps_graph(), torch.is_grad_enabled()
         ctx.inner = inner if keeps else None
         run.prefers_replay |= is_recorded
-        with private.exclude_keys(keys.AUTOCAST), private.keeping_saved_tensors():
+        with private.exclude_keys(keys.AUTOCAST):
             if inner is None or is_recorded or not _suit_compiled_code(grads, run.last):
                 with torch.enable_grad():
                     # Aliases, since one input may have been computed from another.
@@ -85,14 +86,8 @@ def _suit_compiled_code(grads: Gradients, needed: list[int]) -> bool:
 
 def _pull_back(outputs: Any, inputs: list[Tensor], grads: Gradients, keeps: bool) -> Gradients:
     given = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if grad is not None]
-    found = iter(
-        torch.autograd.grad(
-            [y for y, _ in given],
-            [x for x in inputs if x.requires_grad],
-            [grad for _, grad in given],
-            retain_graph=keeps,
-            create_graph=torch.is_grad_enabled(),
-            allow_unused=True,
-        )
-    )
+    wanted = [x for x in inputs if x.requires_grad]
+    task = [y for y, _ in given], [grad for _, grad in given], wanted
+    with private.keeping_saved_tensors() if keeps else contextlib.nullcontext():
+        found = iter(private.run_backward(*task, keeps, torch.is_grad_enabled()))
     return [next(found) if x.requires_grad else None for x in inputs]

@@ -28,6 +28,11 @@ from layerstack.graphs.graph import (
     written_by,
 )
 from layerstack.passes.checks import Check
+from layerstack.passes.layouts import LARGE
+
+# A run's own autograd node costs about as much as 24 small ops, so lesser runs beside the
+# largest are replayed.
+MIN_TRACKED_WORK = 24 * LARGE
 
 
 class Runs:
@@ -48,7 +53,10 @@ class Runs:
             runs, count = list(self._cut()), len(self._outside)
             self._leave_out_writes(runs)
             if len(self._outside) == count:
-                return list(filter(_is_worth_compiling, runs))
+                break
+        runs = list(filter(_is_worth_compiling, runs))
+        least = min(MIN_TRACKED_WORK, max(map(_work, runs), default=0))
+        return [run for run in runs if self.owed_gradients.isdisjoint(run) or _work(run) >= least]
 
     def _cut(self) -> Iterator[list[Node]]:
         run: list[Node] = []
@@ -120,6 +128,11 @@ def _is_tracked(node: Node) -> bool:
 def _computes(node: Node) -> bool:
     op = op_in(node)
     return op is not None and not op.is_view
+
+
+def _work(run: list[Node]) -> int:
+    results = (result for node in filter(_computes, run) for result in results_of(node))
+    return sum(meta_of(result).numel + LARGE for result in results)
 
 
 def _is_worth_compiling(run: list[Node]) -> bool:
