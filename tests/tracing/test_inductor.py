@@ -281,6 +281,15 @@ def test_views_hold_where_the_compiler_guesses_other_strides(runs):
     assert runs
 
 
+def test_a_result_whose_size_depends_on_values_is_replayed(runs):
+    def f(x):
+        return (x.sin()[x > 0] * 2).cos()
+
+    x, fast = torch.tensor([1.0, -1.0]), jit(f, backend="inductor")
+    for _ in range(4):
+        assert_close(fast(x), f(x))
+
+
 def test_what_cannot_be_compiled_is_replayed_with_a_warning(runs, monkeypatch):
     monkeypatch.setattr(private, "compile_with_inductor", None)
     x = rand(3)

@@ -13,8 +13,11 @@ import collections
 import operator
 from collections.abc import Iterator
 
+import torch
+from torch import Tag
 from torch.fx import Graph, Node
 
+from layerstack.core.ops import leaves_in
 from layerstack.graphs import guards
 from layerstack.graphs.graph import (
     Memory,
@@ -107,12 +110,12 @@ def _must_be_replayed(node: Node) -> bool:
         return True  # It has its history from a write through another view.
     if op and op.writes and (op.is_inplace_view or any(map(_is_resized, results_of(node)))):
         return True
-    if any(is_tensor(source) and meta_of(source).lazy for source in node.all_input_nodes):
-        return True
-    return any(
-        meta_of(result).lazy or any(user.target is guards.shape_of for user in result.users)
-        for result in results_of(node)
-    )
+    if op and Tag.dynamic_output_shape in op.overload.tags:
+        indices = map(meta_of, leaves_in(Node, node.args[1:]))
+        if op.name != "index" or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
+            return True
+    tensors = filter(is_tensor, (*node.all_input_nodes, *results_of(node)))
+    return any(meta_of(tensor).lazy for tensor in tensors)
 
 
 def _is_resized(result: Node) -> bool:
