@@ -7,6 +7,7 @@ value, as the very same Python object. See NOTE [Requests and replies].
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, tensors_in
+from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import EscapedTensorError, UnsupportedError
 
@@ -89,18 +90,25 @@ def real_tensor(tensor: Tensor) -> Tensor:
     return real
 
 
-def with_real_tensors(arguments: Any) -> Any:
-    """Replace the placeholders among an op's arguments."""
-
-    def real(leaf: Any) -> Any:
-        if type(leaf) is slice:
-            return slice(*with_real_tensors((leaf.start, leaf.stop, leaf.step)))
-        return real_tensor(leaf)
-
-    kinds = Placeholder | slice
-    # Containers are rebuilt only if need be, since that would change the class of a torch.Size.
-    is_needed = next(leaves_in(kinds, arguments), None) is not None
-    return map_leaves(kinds, real, arguments) if is_needed else arguments
+def with_real_tensors(value: Any) -> Any:
+    """Replace the placeholders among a call's arguments. A container with none stays itself."""
+    kind = type(value)
+    if kind is Placeholder:
+        return real_tensor(value)
+    if kind is dict:
+        items = list(value.values())
+    elif kind is slice:
+        items = [value.start, value.stop, value.step]
+    elif isinstance(value, list | tuple):
+        items = list(value)
+    else:
+        return value
+    real = list(map(with_real_tensors, items))
+    if all(map(operator.is_, real, items)):
+        return value
+    if kind is dict:
+        return dict(zip(value, real, strict=True))
+    return slice(*real) if kind is slice else real if isinstance(value, list) else tuple(real)
 
 
 def call_on_real_tensors(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -27,6 +27,8 @@ class Call(NamedTuple):
     # What it may act on. Of `arguments` it reads the tensors, and only hands on the rest.
     options: Any
     arguments: Any
+    # Whether it may call them after it has returned too, as a backward pass does.
+    lasts: bool = False
 
 
 class Listener(Protocol):

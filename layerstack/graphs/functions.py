@@ -44,6 +44,8 @@ def record_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallRes
     recorder: GuardedRecorder = layer.token.state
     forward = _ForwardRun(recorder, inputs)
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(inputs))
+    if is_tracked and not recorder.may_call_functions:
+        recorder.refuse(f"plain autograd needs the backward of {call.name}")
     if is_tracked:
         lowered = _Recorded(call, lambda fn: forward.run(lambda: run_on(layer, fn)), lambda x: x)
         outcome = raised(run_without_layer(layer, lambda: process_call(lowered, inputs)), inputs)
@@ -125,6 +127,8 @@ class _ForwardRun:
 
     def replace_by_call(self, call: FunctionCall, inputs: Args, outcome: CallResult) -> None:
         recorder, graph, line = self._recorder, self._recorder.graph, user_line()
+        if not recorder.may_call_functions:
+            raise Untraceable(f"{call.name} runs code outside PyTorch")
         if private.is_any_autocast_enabled():
             raise Untraceable(f"{call.name} must be called again, and runs under autocast")
         for node in recorder.nodes_after(self._start):

@@ -67,6 +67,8 @@ class GuardedRecorder(Recorder):
     """A recorder that also notes what a replay must check, and what it may have to undo."""
 
     tensors: AutogradTable
+    # Whether its graph may call a Function again, and so run the user's code.
+    may_call_functions = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -20,15 +20,15 @@ from torch.autograd import Function
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.modes import user_front
+from layerstack.core.modes import Front, user_front
 from layerstack.core.ops import Args, Kwargs, Op
-from layerstack.core.requests import interrupt
+from layerstack.core.requests import THREAD, interrupt
 from layerstack.core.stack import current_stack, grad_modes, with_grad_modes
-from layerstack.core.wrapper import is_recorded, without_dead_wrappers
+from layerstack.core.wrapper import is_recorded
 from layerstack.functions.nodes import Node
-from layerstack.functions.protocol import process_call
 from layerstack.functions.user_call import UserCall
 from layerstack.interpreters.watch import as_step
+from layerstack.ordinary.relayed_functions import as_request, results_of
 from layerstack.private import (
     CONTEXT_CLASS,
     base_of,
@@ -56,8 +56,9 @@ def function_attribute(cls: Any, name: str) -> Any:
         _starting.shell = None  # Drop a shell that an interrupted call left.
         return _new_shell if user_front() and not issubclass(cls, Node) else value
     if name == "setup_context":  # `apply` reads this before it looks at its arguments.
-        interrupt(f"it applies the Function {_class_attribute(cls, '__name__')}")
-        if user_front() and value is not _class_attribute(Function, name):
+        if user_front() is None:
+            interrupt(f"it applies the Function {_class_attribute(cls, '__name__')}")
+        elif value is not _class_attribute(Function, name):
             return functools.partial(_setup_context, value)
     return value
 
@@ -96,31 +97,38 @@ def _apply(cls: Any, args: Args, kwargs: Kwargs) -> Any:
     setup_context = _class_attribute(cls, "setup_context")
     if setup_context is _class_attribute(Function, "setup_context"):
         setup_context = None
-    inputs = [without_dead_wrappers(x) if isinstance(x, Tensor) else x for x in args]
-
-    def run() -> Any:
-        outcome = process_call(UserCall(cls, cls.__name__, setup_context, kwargs), inputs)
-        return outcome.outputs[0] if outcome.is_single else tuple(outcome.outputs)
-
-    return as_step(cls, inputs, kwargs, run)
+    call = UserCall(cls, cls.__name__, setup_context, kwargs)
+    if (listener := THREAD.listener) is not None and type(user_front()) is not Front:
+        if (relayed := as_request(call, args)) is not None:
+            return listener.exchange(relayed)
+        interrupt(f"{call.name} has a vmap rule, is once differentiable, or takes an object")
+    return as_step(cls, args, kwargs, lambda: results_of(call, args))
 
 
 def _spare(outputs: list[Tensor]) -> None:
-    """Keep the outputs' graphs: skip the op with which `Function.apply` will detach each."""
-    front = user_front()
-    if not outputs or front is None:
-        return
-    handler = front.handler
+    if outputs and (front := user_front()) is not None:
+        front.handler = Sparing(front, outputs)
 
-    def sparing(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if op.name not in ("detach", "detach_", "view_as") or args[0] is not outputs[0]:
-            front.handler = handler
-            return (handler or layer.handlers.process)(layer, op, args, kwargs)
-        if len(outputs) == 1:
-            front.handler = handler
-        return outputs.pop(0)
 
-    front.handler = sparing
+class Sparing:
+    """Keeps the outputs' graphs: skips the op with which `Function.apply` will detach each."""
+
+    def __init__(self, front: Front, outputs: list[Tensor]) -> None:
+        self._front, self._before, self._outputs = front, front.handler, outputs
+
+    def skips(self, op: Op, args: Args) -> bool:
+        return op.name in ("detach", "detach_", "view_as") and args[0] is self._outputs[0]
+
+    def skip(self) -> Tensor:
+        if len(self._outputs) == 1:
+            self._front.handler = self._before
+        return self._outputs.pop(0)
+
+    def __call__(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self.skips(op, args):
+            return self.skip()
+        self._front.handler = self._before
+        return (self._before or layer.handlers.process)(layer, op, args, kwargs)
 
 
 # Backward hooks of modules. Torch hangs them on the node of one level, if it sees requires_grad.

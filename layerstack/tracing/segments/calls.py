@@ -36,7 +36,7 @@ _FUNCTIONS = {
     Kind.DIRECT: "size dim numel nelement ndimension __len__ stride is_contiguous element_size "
     "is_floating_point is_complex is_signed get_device __hash__ __dir__ device "
     "_set_grad_enabled _set_fwd_grad_enabled _set_multithreading_enabled "
-    "sym_float sym_int sym_max sym_min",
+    "_parse_to sym_float sym_int sym_max sym_min",
     Kind.QUERY: "is_conj is_neg result_type is_same_size can_cast promote_types type",
     Kind.READ: "item tolist __bool__ __float__ __int__ __index__ __complex__ __repr__ __format__",
     Kind.BREAK: "backward numpy __array__ __dlpack__ data_ptr untyped_storage storage "

@@ -52,6 +52,7 @@ class CatchUp:
             starts = starts if type(step.reply) is Callback else starts[:-1]
         self._last_uses.update(dict.fromkeys(held))
         self._open_calls = dict(zip(starts, replay.open_calls, strict=False))
+        self._lasting = replay.lasting
         self._restorers: list[Callable[[], Any]] = []
         self._is_live = False
 
@@ -66,6 +67,7 @@ class CatchUp:
                     return outcome
         finally:
             self._restore()
+            self._is_live = True
         return Outcome.here(None, None)
 
     def _rewind(self) -> None:
@@ -114,6 +116,7 @@ class CatchUp:
         self, step: Step, entry: Any, count: int, options: Code, arguments: Code
     ) -> Outcome | None:
         users, passengers = self._open_calls.get(step) or (None, Passengers(self._live.names))
+        users = self._lasting.get(step.length) or users
         # The containers that are built here, by id, each with the user's own.
         twins: dict[int, tuple[Any, Any]] = {}
 
@@ -137,13 +140,13 @@ class CatchUp:
                 del args, kwargs
                 return self._callback(passenger)
             assert users is not None
-            options = {name: own(x) for name, x in kwargs.items()}
-            return self._helper.ask(lambda: users.functions[position](*map(own, args), **options))
+            named = {name: own(x) for name, x in kwargs.items()}
+            return self._helper.ask(lambda: users.functions[position](*map(own, args), **named))
 
         functions = tuple(functools.partial(callback, i) for i in range(count))
-        call = Call(
-            entry, functions, *(build(c, self.values, passenger) for c in (options, arguments))
-        )
+        options, arguments = (build(c, self.values, passenger) for c in (options, arguments))
+        call = Call(entry, functions, options, arguments, step.length in self._lasting)
+        del options, arguments
         self._release(step)
         run = functools.partial(self._live.exchange, call, passengers, None)
         outcome = step.switches.run(lambda: Outcome.of(run))

@@ -24,7 +24,7 @@ from layerstack.tracing.segments.helper import Helper
 from layerstack.tracing.segments.live import INTERRUPTED, Live, plain_value
 from layerstack.tracing.segments.replaying import Replay, Unfit
 from layerstack.tracing.segments.spelling import Break, Names
-from layerstack.tracing.segments.state import Modes, changed_setting, settings, why_unusual
+from layerstack.tracing.segments.state import FIXED, Modes, changed_setting, settings, why_unusual
 from layerstack.tracing.segments.steps import Key, Step, Tree
 
 # Between transforms, a request that has had this many forms is a break.
@@ -144,7 +144,7 @@ class Course:
             raise Break(reason)
         if self.depth:
             return
-        name = changed_setting(first.settings, settings(), only_uniform=True)
+        name = changed_setting(first.settings, settings(), FIXED)
         if name or first.switches.is_inference != torch.is_inference_mode_enabled():
             raise Break(f"{name or 'inference mode'} has changed")
         forms = sum(1 for each in known.after for _ in known.variants(each)) if known else 0

@@ -114,6 +114,8 @@ class Helper:
 
     def ask(self, fn: Callable[[], Any]) -> Any:
         """Have the user's thread run `fn`, since their code may depend on its thread."""
+        if threading.current_thread() is not self._thread:  # A later backward pass.
+            return fn()
         self._to_user.put(carried(fn))
         return self._wait()
 

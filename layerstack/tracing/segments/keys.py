@@ -41,10 +41,11 @@ def key_of_call(passengers: Passengers, call: Call, hint: Any) -> Key:
     return call.entry, glance(), (hint, *map(hint_of, call.functions)), options, arguments
 
 
-def key_of_return(passengers: Passengers, result: Any) -> Key:
-    passengers.names.numbers = []
+def key_of_return(names: Names, passengers: Passengers | None, result: Any) -> Key:
+    """The callbacks of a call that lasts have no passengers."""
+    names.numbers, spell = [], passengers.spell_result if passengers else names.spell
     try:
-        return RETURN, glance(), None, passengers.spell_result(result)
+        return RETURN, glance(), None, spell(result)
     except RecursionError:
         raise Break(_TOO_DEEP) from None
 

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,10 +15,12 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core.aliases import notes_of
 from layerstack.core.interpreter import Interpreter
+from layerstack.core.mode_stack import with_function_mode
+from layerstack.core.modes import user_front
 from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.core.placeholder import as_called
 from layerstack.core.requests import THREAD, Call, Closure
-from layerstack.core.stack import current_stack, seat
+from layerstack.core.stack import PYTHON_API, current_stack, seat
 from layerstack.core.wrapper import Wrapper, innermost, without_dead_wrappers
 from layerstack.errors import user_line
 from layerstack.graphs import guards
@@ -33,7 +35,16 @@ from layerstack.tracing.segments.calls import KINDS, Kind, changes_state, name_o
 from layerstack.tracing.segments.numbers import LIFTERS, Varying, as_input, may_lift
 from layerstack.tracing.segments.recording import Recording, SegmentRecorder
 from layerstack.tracing.segments.spelling import Break, Names, Passengers, spell_reply
-from layerstack.tracing.segments.state import Modes, Switches, changed_setting, is_usual, settings
+from layerstack.tracing.segments.state import (
+    AT_RUN_TIME,
+    FIXED,
+    Modes,
+    Switches,
+    changed_setting,
+    function_modes,
+    is_usual,
+    settings,
+)
 from layerstack.tracing.segments.steps import MAX_BREAKS, Callback, Duty, Ending, Key, Step, Tree
 from layerstack.tracing.unwritten import check_all_written
 
@@ -44,6 +55,13 @@ INTERRUPTED = "it is interrupted"
 _SCALARS: Any = (int, float, complex, str)
 
 
+class _Running(NamedTuple):
+    """How the library has called a function. Around a Function's methods it adds to both."""
+
+    modes: Modes
+    context: contextvars.Context
+
+
 class Live:
     """A segment that runs under the layers. Once it is *spoiled* it goes on, but is not kept."""
 
@@ -52,8 +70,8 @@ class Live:
         self.names, self._tree, self._heard = names, tree, heard
         self.spoiled: Cause | None = None
         self.steps: list[Step] = []
-        # The library's modes at each callback that is running, outermost first.
-        self.callbacks: list[Modes] = []
+        # The callbacks that are running, outermost first.
+        self.callbacks: list[_Running] = []
         # The tensors and closures that the replies have named.
         self.made: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         # Set by `catch_up`: the step whose request comes next, with its numbers.
@@ -82,8 +100,8 @@ class Live:
             floor = seated.below
             seated.key, seated.meta, seated.handlers = floor.key, floor.meta, floor.handlers
             seated.level = 0
-        for modes in self.callbacks:
-            _renumber(modes.dispatch[-1].layer)
+        for running in self.callbacks:
+            _renumber(running.modes.dispatch[-1].layer)
 
     def spell(self, spell: Callable[[Names], Key]) -> Key:
         """Spell the next request."""
@@ -118,49 +136,59 @@ class Live:
     def exchange(self, call: Call, passengers: Passengers, key: Key | None) -> Any:
         """Make a call of the library's."""
         self._open(lambda: key)
-        context = dict(contextvars.copy_context())
+        maker, live = len(self.steps) + 1, weakref.ref(self)
+        given, own = call.functions, None if call.lasts else passengers
 
-        def stand_in(position: int) -> Any:
+        def stand_in(position: int, function: Any) -> Any:
             def callback(*args: Any, **kwargs: Any) -> Any:
-                if dict(contextvars.copy_context()) != context:
-                    self.spoil("a derivative or a hook calls it")
-                return self._call_back(call, position, passengers, args, kwargs)
+                if (run := live()) is None or not run._is_serving():
+                    return function(*args, **kwargs)
+                return run._call_back(function, (maker, position), own, args, kwargs)
 
-            function = call.functions[position]
-            is_callable = callable(function)
-            return (
-                functools.update_wrapper(callback, function, updated=())
-                if is_callable
-                else function
-            )
+            return functools.update_wrapper(callback, function, updated=())
 
-        functions = [stand_in(i) for i in range(len(call.functions))]
+        functions = [stand_in(i, each) if callable(each) else each for i, each in enumerate(given)]
         return self._serve(
             lambda: call.entry(functions, call.options, call.arguments),
-            lambda result: self._close(spell_reply(result, self._name, passengers)),
+            lambda result: self._close(spell_reply(result, self._name, passengers.in_results())),
         )
 
+    def _is_serving(self) -> bool:
+        """Whether a callback would be the reply of a step."""
+        if self._is_unanswered and user_front() is None:
+            self.spoil("the library calls a function where no layer sees it")
+        return self.spoiled is None and self._is_unanswered
+
     def _call_back(
-        self, call: Call, position: int, passengers: Passengers, args: Args, kwargs: Kwargs
+        self,
+        function: Callable[..., Any],
+        place: tuple[int, int],
+        passengers: Passengers | None,
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any:
-        modes, switches = Modes.here(), Switches.here()
+        running, switches = _Running(Modes.here(), contextvars.copy_context()), Switches.here()
 
         def close() -> None:
-            code = spell_reply((args, kwargs), self._name, passengers)
+            code = spell_reply(
+                (args, kwargs), self._name, passengers.positions if passengers else {}
+            )
             is_dual = any(layer.traits.uses_forward_ad for layer in current_stack())
-            self._close(Callback(position, code, switches, is_dual))
+            self._close(Callback(*place, code, switches, is_dual))
 
         def run() -> Any:
-            result = call.functions[position](*args, **kwargs)
+            result = function(*args, **kwargs)
             if Switches.here() != switches:
                 self.spoil("a transformed function leaves grad mode or autocast changed")
-            self._open(lambda: self.spell(lambda _: keys.key_of_return(passengers, result)))
+            self._open(
+                lambda: self.spell(lambda names: keys.key_of_return(names, passengers, result))
+            )
             return result
 
         self._attempt(close)
         depth = len(self.callbacks)
         try:
-            self.callbacks.append(modes)
+            self.callbacks.append(running)
             THREAD.warnings = None
             return self._heard.run(run)
         except BaseException as error:
@@ -168,6 +196,15 @@ class Live:
             raise
         finally:
             del self.callbacks[depth:]
+
+    def observed(self, fn: Callable[[], T]) -> T:
+        """In a spoiled segment, make a call as the library would see it with no `jit`."""
+        modes, context = self.callbacks[-1]
+        present = function_modes()
+        for mode in modes.function:
+            if mode is not PYTHON_API and mode not in present:
+                fn = functools.partial(with_function_mode, mode, fn)
+        return context.copy().run(fn) if context != contextvars.copy_context() else fn()
 
     def _serve(self, call: Callable[[], T], finish: Callable[[T], Any]) -> T:
         """Run `call` as user code would, but unheard."""
@@ -181,7 +218,8 @@ class Live:
         try:
             THREAD.on_unrepeatable = self.spoil
             if self.callbacks:
-                return self.callbacks[-1].run(run)
+                modes, context = self.callbacks[-1]
+                return context.copy().run(modes.run, run)
             return Modes().run(lambda: seat(self._layer, run))
         except BaseException as error:
             self.spoil(f"a call raises {type(error).__name__}")
@@ -211,6 +249,7 @@ class Live:
             self.spoil(str(reason))
             return
         assert key is not None
+        self._is_unanswered = True
         parent = self.steps[-1] if self.steps else self._tree.root
         step = self._step = Step(parent, key, user_line())
         step.switches, step.settings = Switches.here(), settings()
@@ -218,11 +257,8 @@ class Live:
         self.known = self.known and self.known.after.get(key)
         if self.repeating:
             old, step.numbers = self.repeating
-            step.switches, step.settings, step.input_count = (
-                old.switches,
-                old.settings,
-                old.input_count,
-            )
+            step.switches, step.settings = old.switches, old.settings
+            step.input_count = old.input_count
             self.known, self.repeating = old, None
         if not self.callbacks:
             step.outer_length += 1 if key[0] in KINDS else _TRANSFORM_LENGTH
@@ -233,8 +269,7 @@ class Live:
 
     def _begin(self) -> None:
         step, recorder = self._step, self._recorder
-        first = self.steps[0] if self.steps else step
-        if name := changed_setting(first.settings, step.settings, only_uniform=True):
+        if self.steps and (name := changed_setting(self.steps[0].settings, step.settings, FIXED)):
             raise Break(f"{name} changes inside a transform")
         if step.length > MAX_STEPS:
             raise Break(f"one transform makes more than {MAX_STEPS} calls")
@@ -289,7 +324,7 @@ class Live:
                 raise Break(f"it calls {name} while a tensor from outside requires grad")
         elif not nodes and changes_state(name, result):
             raise Break(f"it calls {name}, which changes a tensor with no op")
-        return self._close(spell_reply(result, self._name, None))
+        return self._close(spell_reply(result, self._name, {}))
 
     def _new_nodes(self) -> list[Node]:
         return list(self._recorder.nodes_after(self._last_node))[::-1]
@@ -304,6 +339,8 @@ class Live:
             raise Break("it uses a tensor that no call was given")
         start, nodes = graph.mark(), self._new_nodes()
         urgent = graph.add_step(nodes, step.line)
+        if self.steps and changed_setting(self.steps[0].settings, step.settings, AT_RUN_TIME):
+            graph.run_under(step.settings, nodes)
         draws = [node for node in nodes if node in graph.sources]
         if read is not None or urgent:
             cut = graph.cut(draws, urgent, start) if read is None else graph.cut([read], (), start)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ from layerstack.graphs.guarded import GuardedRecorder
 from layerstack.graphs.tensors import Untraceable, set_requires_grad
 from layerstack.passes.checks import check_for, open_demands
 from layerstack.passes.layouts import contiguous
+from layerstack.tracing.segments.state import Settings, with_settings
 
 aten = torch.ops.aten
 _DROPOUT = op_of(aten.native_dropout.default)
@@ -49,6 +50,8 @@ class SegmentRecorder(GuardedRecorder):
 
     It is enough that within a step, only the draws move one.
     """
+
+    may_call_functions = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -142,6 +145,14 @@ class Recording:
                 raise Untraceable(f"autograd differentiates the draw {op_in(node)}")
             self.sources[result], self._draws = f"d{self._draws}", self._draws + 1
 
+    def run_under(self, settings: Settings, nodes: Iterable[Node]) -> None:
+        """Have a step's ops run under its own settings."""
+        for node in nodes:
+            if draws(node) or hasattr(node.target, "bodies"):
+                raise Untraceable("it draws or loops under other settings than it began with")
+            if (op := op_in(node)) and not op.is_view:
+                node.meta["settings"] = settings
+
     def inputs_read_by(self, nodes: Iterable[Node]) -> set[str]:
         readers = (n for n in nodes if (op := op_in(n)) is None or not op.is_view)
         roots = {self._memory.root(x) for node in readers for x in node.all_input_nodes}
@@ -224,7 +235,14 @@ class Cut:
         copy.meta = dict(node.meta)
         if node in self._done:
             copy.meta.update(checked=True, has_effect=False)
+        if "settings" in node.meta:
+            copy.target = _under(node.meta["settings"], target)
+            copy.meta.update(has_effect=True, writes=bool(written_by(node)))
         return copy
+
+
+def _under(settings: Settings, op: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: with_settings(settings, lambda: op(*args, **kwargs))
 
 
 def _snapshot(draw: Node) -> Node:

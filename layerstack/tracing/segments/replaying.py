@@ -43,6 +43,8 @@ class Replay:
         self.extras: dict[str, Tensor] = {}
         # The transforms that have begun and not ended, outermost first.
         self.open_calls: list[tuple[Call, Passengers]] = []
+        # The calls whose functions may be called later, by the length of the path to each.
+        self.lasting: dict[int, Call] = {}
         # What it takes to repeat a step: its numbers, and its generators' states before it.
         self.numbers: dict[Step, list[Any]] = {}
         self.states: dict[Step, list[tuple[Generator, Tensor]]] = {}
@@ -69,6 +71,12 @@ class Replay:
             self.names.ids.update(step.spare_names)
             self.at = step
         return step
+
+    def open(self, call: Call, passengers: Passengers) -> None:
+        """Note the call whose step has just been taken."""
+        self.open_calls.append((call, passengers))
+        if call.lasts:
+            self.lasting[self.at.length] = call._replace(options=None)
 
     def reply_in_call(self) -> Any:
         """Build the latest reply of a transform: its result, or the arguments for a callback."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from layerstack.core.frames import line_in
 from layerstack.core.interpreter import Interpreter, install
 from layerstack.core.mode_stack import drop_function_mode
 from layerstack.core.modes import Front
-from layerstack.core.ops import Args, Kwargs
+from layerstack.core.ops import Args, Kwargs, op_of
 from layerstack.core.placeholder import (
     SETTLERS,
     Placeholder,
@@ -25,6 +26,7 @@ from layerstack.core.stack import PYTHON_API
 from layerstack.errors import NOTED, UnsupportedError, user_line
 from layerstack.graphs.guarded import Cause
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
+from layerstack.ordinary.function_shell import Sparing
 from layerstack.tracing import stats
 from layerstack.tracing.owner import Owner
 from layerstack.tracing.segments import keys
@@ -58,7 +60,7 @@ class Gate(Front):
         course = self._session.course
         course.interrupt("it looks at the stack, or runs a transform that cannot be replayed")
         assert course.live is not None
-        layer: Interpreter = course.live.callbacks[-1].dispatch[-1].layer
+        layer: Interpreter = course.live.callbacks[-1].modes.dispatch[-1].layer
         return layer
 
     @private.uncompiled
@@ -67,6 +69,8 @@ class Gate(Front):
     ) -> Any:
         if func.namespace == "profiler":
             return func(*args, **(kwargs or {}))
+        if isinstance(self.handler, Sparing) and self.handler.skips(op_of(func), args):
+            return self.handler.skip()
         self._session.interrupt(f"code that jit cannot hear calls {func}")
         return super().__torch_dispatch__(func, types, *with_real_tensors((args, kwargs)))
 
@@ -180,7 +184,8 @@ class Session(TorchFunctionMode):
             return self._run_live(course.live, found, kind, func, args, kwargs or {})
         if course.depth and not (course.live and course.live.spoiled):  # It reads an input.
             return course.unheard(lambda: func(*args, **(kwargs or {})))
-        return self._plainly(lambda: call_on_real_tensors(func, args, kwargs or {}))
+        call = functools.partial(call_on_real_tensors, func, args, kwargs or {})
+        return course.live.observed(call) if course.depth and course.live else _muted(call)
 
     def _look_up(self, kind: Kind, func: Any, args: Args, kwargs: Kwargs | None) -> Any:
         course = self.course
@@ -209,9 +214,6 @@ class Session(TorchFunctionMode):
             if live.spoiled and not self.course.depth:
                 self.course.interrupt(live.spoiled.reason)
 
-    def _plainly(self, fn: Callable[[], T]) -> T:
-        return fn() if self.course.depth else _muted(fn)
-
     # The library's calls
 
     @private.uncompiled
@@ -237,7 +239,7 @@ class Session(TorchFunctionMode):
                 found = course.look_up(spell, site)
                 course.depth += found is not None
                 if (replay := course.replay) is not None and type(found) is Step:
-                    replay.open_calls.append((call, passengers))
+                    replay.open(call, passengers)
                     reply = replay.reply_in_call()
             if found is None:
                 if site is not None:
@@ -267,18 +269,20 @@ class Session(TorchFunctionMode):
 
         Return the next step with its reply, or else None with the outcome for the layers.
         """
-        course = self.course
+        course, later = self.course, replay.lasting.get(callback.maker)
+        function = (later or call).functions[callback.position]
 
         def run() -> Any:
             try:
-                result = call.functions[callback.position](*arguments[0], **arguments[1])
+                result = function(*arguments[0], **arguments[1])
             except BaseException as error:
                 course.interrupt(f"{type(error).__name__} leaves a transformed function")
                 return None, Outcome.here(None, error)
             with course.lock:
                 try:
                     if course.replay is replay:
-                        key = keys.key_of_return(replay.open_calls[-1][1], result)
+                        passengers = None if later else replay.open_calls[-1][1]
+                        key = keys.key_of_return(replay.names, passengers, result)
                         if (step := replay.take(key)) is not None:
                             return step, replay.reply_in_call()
                         course.miss(key)

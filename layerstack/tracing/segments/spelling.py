@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -150,13 +151,20 @@ class Passengers:
     def spell_result(self, x: Any) -> Code:
         return self.spell(x, True)
 
+    def in_results(self) -> dict[int, int]:
+        """Leave out the constants. One in a result may be the same object by chance."""
+        constants = {
+            i for i, x in enumerate(self.objects) if type(x) in _CONSTANTS or spell_constant(x)
+        }
+        return {key: i for key, i in self.positions.items() if i not in constants}
+
 
 def spell_constant(x: Any) -> Code:
     """Return None for anything else. Numbers go by their spelling, so -0.0 is not 0.0."""
     kind = type(x)
     if kind is bool or kind is str or kind is torch.Size or kind is torch.Generator:
         return kind, x
-    if isinstance(x, enum.Enum | type):
+    if isinstance(x, enum.Enum | type | CodeType):
         return type, x
     if isinstance(x, float):
         return float, float.__repr__(x)
@@ -182,15 +190,15 @@ def spell_container(x: Any, spell: Speller) -> Code:
     return TREE, kind, Names().spell(context), *map(spell, children)
 
 
-def spell_reply(x: Any, name_of: Callable[[Any], str], passengers: Passengers | None) -> Code:
-    """`name_of` names each tensor and closure, which may be new."""
+def spell_reply(x: Any, name_of: Callable[[Any], str], positions: dict[int, int]) -> Code:
+    """`name_of` names each tensor and closure, and `positions` has the ids of the passengers."""
     if isinstance(x, Tensor | Closure):
         return name_of(x)
-    if passengers is not None and id(x) in passengers.positions:
-        return OBJECT, passengers.positions[id(x)], None
+    if id(x) in positions:
+        return OBJECT, positions[id(x)], None
     if type(x) in _CONSTANTS:
         return x
-    code = spell_constant(x) or spell_container(x, lambda y: spell_reply(y, name_of, passengers))
+    code = spell_constant(x) or spell_container(x, lambda y: spell_reply(y, name_of, positions))
     if code is None:
         raise Break(f"it gets a {type(x).__name__} from torch")
     return code

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextvars
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -87,7 +88,7 @@ def _autocast_dtype(device: str) -> Accessors:
 
 _ACCELERATOR = torch.accelerator.current_accelerator()
 _DEVICE_TYPES = ("cpu", _ACCELERATOR.type) if _ACCELERATOR else ("cpu",)
-# A graph shows the effect of these, so they may change within a segment.
+# A graph shows the effect of these.
 _RECORDED: dict[str, Accessors] = {
     **private.OP_CHOICES,
     **{f"autocast on {device}": _autocast_dtype(device) for device in _DEVICE_TYPES},
@@ -95,14 +96,17 @@ _RECORDED: dict[str, Accessors] = {
     # Never set, since steps are repeated with their warnings hidden.
     "a filter of warnings": (lambda: list(warnings.filters), lambda _: None),
 }
-# These act when a graph runs, so they must be the same for a whole segment.
-_UNIFORM: dict[str, Accessors] = {
+# These act when a graph runs, which sets them for the steps that had others than its first.
+AT_RUN_TIME: dict[str, Accessors] = {
     **private.KERNEL_SETTINGS,
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+}
+# A change to one of these is a break.
+FIXED: dict[str, Accessors] = {
     "anomaly mode": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "the CUDA stream": (_stream, _set_stream),
 }
-SETTINGS = {**_UNIFORM, **_RECORDED}
+SETTINGS = {**AT_RUN_TIME, **FIXED, **_RECORDED}
 _READERS = [read for read, _ in SETTINGS.values()]
 _WRITERS = [write for _, write in SETTINGS.values()]
 Settings = list[Any]
@@ -115,9 +119,11 @@ def settings() -> Settings:
     return found
 
 
-def changed_setting(old: Settings, new: Settings, only_uniform: bool = False) -> str | None:
-    names = _UNIFORM if only_uniform else [*SETTINGS, *2 * ["autocast or another dispatch key"]]
-    return next((name for name, a, b in zip(names, old, new, strict=False) if a != b), None)
+def changed_setting(
+    old: Settings, new: Settings, among: Container[str] | None = None
+) -> str | None:
+    rows = zip([*SETTINGS, *2 * ["autocast or another dispatch key"]], old, new, strict=True)
+    return next((name for name, a, b in rows if a != b and (among is None or name in among)), None)
 
 
 def is_usual(found: Settings) -> bool:
@@ -257,7 +263,8 @@ def _with_saved_tensors_hooks(wanted: Sequence[Any], fn: Callable[[], T]) -> T:
 def carried(fn: Callable[[], T]) -> Callable[[], T]:
     """Return `fn`, to be run by another thread as this one would run it now."""
     modes, switches, refusals = Modes.here(), Switches.here(), NOTED.refusals
-    return lambda: modes.run(switches.run, lambda: with_refusals(refusals, fn))
+    run = contextvars.copy_context().run
+    return lambda: run(modes.run, switches.run, lambda: with_refusals(refusals, fn))
 
 
 def with_refusals(refusals: Any, fn: Callable[[], T]) -> T:

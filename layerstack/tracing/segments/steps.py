@@ -35,6 +35,8 @@ RETURN = "return"
 class Callback(NamedTuple):
     """The reply that asks for a call of one of the user's functions."""
 
+    # The length of the path to the request that has given the function, and its place there.
+    maker: int
     position: int
     arguments: Code
     switches: Switches

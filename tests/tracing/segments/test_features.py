@@ -26,6 +26,50 @@ _local = threading.local()
 WEIGHT = torch.linspace(-1, 1, 16, dtype=torch.float64).view(4, 4)
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(x, gain):
+        return gain * x**3, 3 * x**2
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.save_for_backward(outputs[1])
+        ctx.save_for_forward(outputs[1])
+        ctx.mark_non_differentiable(outputs[1])
+        ctx.gain = inputs[1]
+
+    @staticmethod
+    def backward(ctx, g, _):
+        return ctx.gain * g * ctx.saved_tensors[0], None
+
+    @staticmethod
+    def jvp(ctx, t, _):
+        return ctx.gain * t * ctx.saved_tensors[0], None
+
+
+class KeepsList(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.kept = [x]
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.kept[0].cos()
+
+
+class Reverse(torch.autograd.Function):
+    gain, step = 1.0, torch.neg
+
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, g):
+        return Reverse.step(g * Reverse.gain)
+
+
 def hooked(x):
     _local.gain, y = 3, x.exp()
     if y.requires_grad:
@@ -144,9 +188,9 @@ FEATURES = {
     "a profiled range": (inside(lambda: torch.profiler.record_function("range")), None),
     "a backend's flags": (
         inside(lambda: torch.backends.mkldnn.flags(False, allow_tf32=None)),
-        None,
+        True,
     ),
-    "the default dtype": (with_default_dtype, None),
+    "the default dtype": (with_default_dtype, True),
     "vjp": (lambda x: ls.vjp(torch.sin, x)[1](x)[0], True),
     "vjp under vmap": (lambda x: ls.vmap(ls.vjp(torch.sin, x)[1])(WEIGHT)[0].sum(0), True),
     "linearize": (lambda x: ls.linearize(torch.sin, x)[1](x), True),
@@ -162,6 +206,9 @@ FEATURES = {
     "a custom transform": (doubling(torch.sin), None),
     "find_nonfinite": (ls.find_nonfinite(torch.sin), None),
     "a Function": (DoubledSlope.apply, None),
+    "a Function with a jvp": (lambda x: Cube.apply(x, 2.0)[0], None),
+    "a Function that keeps a list": (KeepsList.apply, None),
+    "a Function that returns its input": (lambda x: Reverse.apply(x) * x, None),
     "a hook": (hooked, None),
     "a module's hook": (module_hooked, None),
     "a checkpoint": (lambda x: checkpoint(torch.sin, x, use_reentrant=False), None),
@@ -235,3 +282,45 @@ def test_native_code_that_asks_for_memory_unheard_gets_a_clear_error():
     with pytest.raises(ls.UnsupportedError, match=r"(?s)_to_dlpack.*autograd.Function"):
         for x in WEIGHT:
             fast(x)
+
+
+def _through(function):
+    return lambda x: function(x.sin()).sin().sum()
+
+
+DERIVATIVES = {
+    "vmap of grad": lambda f: ls.vmap(ls.grad(f)),
+    "grad of vmap": lambda f: ls.grad(lambda x: ls.vmap(f)(x).sum()),
+    "jacfwd": ls.jacfwd,
+    "hessian": ls.hessian,
+    "jacrev twice": lambda f: ls.jacrev(ls.jacrev(f)),
+    "vjp": lambda f: lambda x: ls.vjp(f, x)[1](x.sum()),
+}
+
+
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+@pytest.mark.parametrize("function", [DoubledSlope.apply, lambda x: Cube.apply(x, 2.0)[0]])
+def test_a_function_replays(function, derivative):
+    def make(wrap):
+        fast = wrap(DERIVATIVES[derivative](_through(function)))
+        return lambda i, x: fast(x)
+
+    same_with_jit(make, replays=True)
+
+
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+@pytest.mark.parametrize(
+    "late", [lambda g: g * 2, lambda g: g * torch.from_numpy(np.ones(1)).to(g)]
+)
+def test_a_backward_runs_on_every_call_and_may_take_a_new_way(monkeypatch, late, derivative):
+    def make(wrap):
+        fast = wrap(DERIVATIVES[derivative](_through(Reverse.apply)))
+
+        def step(i, x):
+            monkeypatch.setattr(Reverse, "gain", 1.5 + i)
+            monkeypatch.setattr(Reverse, "step", late if i == LATE else torch.neg)
+            return fast(x)
+
+        return step
+
+    same_with_jit(make, replays=True)

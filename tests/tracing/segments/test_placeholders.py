@@ -346,3 +346,8 @@ def test_python_draws_choose_among_paths():
         return lambda i, x: [fast(x) for _ in range(4)]
 
     same_with_jit(make)
+
+
+def test_a_constant_result_is_not_taken_for_an_equal_argument():
+    fast = jit(grad(lambda x, n: (x.sum() * n, 2), has_aux=True))
+    assert [fast(torch.ones(1), n)[1] for n in (2, 2, 3, 3)] == [2] * 4
