@@ -26,7 +26,9 @@ def _merged(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     op = op_in(node)
     assert op is not None
     if "aliases" not in node.meta:
-        may_drop = op.is_pointwise and op.flat and any(calls(a, *_BROADCASTS) for a in node.args)
+        # Torch never has to broadcast in a backward kernel, and some of oneDNN's cannot.
+        broadcasts = op.is_pointwise and op.flat and not op.name.endswith("_backward")
+        may_drop = broadcasts and any(calls(a, *_BROADCASTS) for a in node.args)
         if may_drop and is_uniform(node) and all_row_major(node):
             _drop_broadcasts(node)
         return None

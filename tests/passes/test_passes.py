@@ -265,3 +265,11 @@ def test_the_work_of_tracing_is_linear_in_the_number_of_ops():
 
     calls_made(1)
     assert calls_made(100) < 5 * calls_made(20)
+
+
+def test_a_backward_kernel_keeps_its_expanded_operand():
+    def f(x):
+        return torch.nn.functional.gelu(x * 2).sum((1, 2))
+
+    x = torch.randn(3, 5, 32)
+    assert_close(replayed(jacrev(f), x), torch.autograd.functional.jacobian(f, x))

@@ -85,7 +85,7 @@ class Helper:
         try:
             self._thread.start() if outcome is None else self._to_helper.put(outcome)
             while not isinstance(message := self._to_user.get(), tuple):
-                self._to_helper.put(Outcome.of(message))
+                self._to_helper.put(message())
             if self._has_ended:
                 self._thread.join()
         except BaseException:
@@ -116,7 +116,7 @@ class Helper:
         """Have the user's thread run `fn`, since their code may depend on its thread."""
         if threading.current_thread() is not self._thread:  # A later backward pass.
             return fn()
-        self._to_user.put(carried(fn))
+        self._to_user.put(carried(lambda: Outcome.of(fn)))
         return self._wait()
 
     def _wait(self) -> Any:
