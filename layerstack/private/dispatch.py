@@ -80,10 +80,15 @@ class LeanDispatchMode(TorchDispatchMode):
         return False
 
 
+# By id, the code that `uncompiled` has marked. Each transformed function has the same.
+_skipped: dict[int, Any] = {}
+
+
 def uncompiled(fn: F) -> F:
     """Have `torch.compile` run `fn`, and all that it calls, eagerly. Calls cost no more for it."""
-    if not moved:
-        _set_strategy(fn.__code__, _Strategy(_SKIP, _SKIP))
+    if id(code := fn.__code__) not in _skipped and not moved:
+        _set_strategy(code, _Strategy(_SKIP, _SKIP))
+        _skipped[id(code)] = code
     vars(fn)["_torchdynamo_disable"] = True
     return fn
 

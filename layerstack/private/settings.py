@@ -33,8 +33,8 @@ def _set_determinism(is_on: bool) -> None:
     find("_C._set_deterministic_algorithms")(is_on, warn_only=warns)
 
 
-# Those that choose which ops a call turns into.
-OP_CHOICES: dict[str, Accessors] = {
+# Those that choose which ops a call of attention turns into.
+ATTENTION_SETTINGS: dict[str, Accessors] = {
     "the use of flash attention": _pair("flash_sdp_enabled", "sdp_use_flash"),
     "the use of efficient attention": _pair("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
     "the use of cuDNN's attention": _pair("cudnn_sdp_enabled", "sdp_use_cudnn"),
@@ -42,18 +42,22 @@ OP_CHOICES: dict[str, Accessors] = {
     "the order of attention kernels": _pair("sdp_priority_order"),
     "the precision of plain attention": _pair("math_sdp_allow_fp16_bf16_reduction"),
 }
-# Those that kernels read as they run.
-KERNEL_SETTINGS: dict[str, Accessors] = {
-    "deterministic mode": (find("_C._get_deterministic_algorithms"), _set_determinism),
-    "the use of cuDNN": _pair("cudnn_enabled"),
-    "cuDNN's deterministic mode": _pair("cudnn_deterministic"),
-    "the use of oneDNN": _pair("mkldnn_enabled"),
-    "the precision of products on the CPU": _precision("mkldnn", "matmul"),
-    "the precision of convolutions on the CPU": _precision("mkldnn", "conv"),
-    "the precision of products on CUDA": _precision("cuda", "matmul"),
-    "the precision of convolutions on CUDA": _precision("cuda", "conv"),
-    "the precision of float16 sums on CUDA": _reduction("fp16"),
-    "the precision of bfloat16 sums on CUDA": _reduction("bf16"),
+# Those that kernels read as they run, by the type of device that has those kernels.
+KERNEL_SETTINGS: dict[str, dict[str, Accessors]] = {
+    "cpu": {
+        "deterministic mode": (find("_C._get_deterministic_algorithms"), _set_determinism),
+        "the use of oneDNN": _pair("mkldnn_enabled"),
+        "the precision of products on the CPU": _precision("mkldnn", "matmul"),
+        "the precision of convolutions on the CPU": _precision("mkldnn", "conv"),
+    },
+    "cuda": {
+        "the use of cuDNN": _pair("cudnn_enabled"),
+        "cuDNN's deterministic mode": _pair("cudnn_deterministic"),
+        "the precision of products on CUDA": _precision("cuda", "matmul"),
+        "the precision of convolutions on CUDA": _precision("cuda", "conv"),
+        "the precision of float16 sums on CUDA": _reduction("fp16"),
+        "the precision of bfloat16 sums on CUDA": _reduction("bf16"),
+    },
 }
 # Is None unless `torch.jit.trace` is running.
 tracing_state = find("_C._get_tracing_state")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,6 +67,10 @@ def generator_id(generator: torch.Generator) -> int:
 def version_of(tensor: Tensor) -> int:
     """Count the writes to a tensor. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+# The same, quicker, for a tensor that is known to keep a count.
+count_writes: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def storage_id(tensor: Tensor) -> int:

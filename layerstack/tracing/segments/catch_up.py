@@ -8,6 +8,7 @@ from typing import Any
 
 from layerstack.core.requests import THREAD, Call
 from layerstack.errors import NOTED, TransformError
+from layerstack.tracing.segments import settings
 from layerstack.tracing.segments.calls import KINDS
 from layerstack.tracing.segments.helper import Abandoned, Helper, Outcome
 from layerstack.tracing.segments.live import Live
@@ -20,7 +21,7 @@ from layerstack.tracing.segments.spelling import (
     build,
     names_in,
 )
-from layerstack.tracing.segments.state import Modes, Switches, apply_settings, settings
+from layerstack.tracing.segments.state import Modes, Switches
 from layerstack.tracing.segments.steps import RETURN, Callback, Step
 
 
@@ -40,7 +41,7 @@ class CatchUp:
     def __init__(self, replay: Replay, live: Live, held: tuple[str, ...]) -> None:
         self._live, self._steps, self._position = live, replay.at.path(), 0
         self._numbers, self._states, self._loans = replay.numbers, replay.states, replay.loans
-        self._settings = settings()
+        self._settings = settings.current()
         # The real tensors and closures by name. In the end only those of `held` are left.
         self.values: dict[str, Any] = dict(live.names.inputs)
         self._last_uses: dict[str, int | None] = {}
@@ -73,7 +74,7 @@ class CatchUp:
     def _rewind(self) -> None:
         """Put what the steps depend on as it was when they began."""
         THREAD.repeats_unseen = True
-        self._restorers.append(functools.partial(apply_settings, self._settings))
+        self._restorers.append(functools.partial(settings.apply, self._settings))
         if self._loans is not None:
             self._restorers.append(functools.partial(Switches.here().run, self._loans.put_back()))
         first = {g: state for states in reversed(self._states.values()) for g, state in states}
@@ -92,7 +93,7 @@ class CatchUp:
             raise Abandoned
         step = self._steps[self._position]
         self._position += 1
-        apply_settings(step.settings)
+        settings.apply(step.settings)
         for generator, state in self._states.get(step, ()):
             generator.set_state(state)
         NOTED.line = step.line
@@ -115,7 +116,7 @@ class CatchUp:
     def _exchange(
         self, step: Step, entry: Any, count: int, options: Code, arguments: Code
     ) -> Outcome | None:
-        users, passengers = self._open_calls.get(step) or (None, Passengers(self._live.names))
+        users, passengers = self._open_calls.get(step) or (None, Passengers())
         users = self._lasting.get(step.length) or users
         # The containers that are built here, by id, each with the user's own.
         twins: dict[int, tuple[Any, Any]] = {}

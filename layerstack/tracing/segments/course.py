@@ -18,13 +18,13 @@ from layerstack.errors import RetraceWarning, user_line, warn
 from layerstack.graphs.guarded import Cause
 from layerstack.tracing import stats
 from layerstack.tracing.owner import Owner
-from layerstack.tracing.segments import keys
+from layerstack.tracing.segments import keys, settings
 from layerstack.tracing.segments.catch_up import CatchUp
 from layerstack.tracing.segments.helper import Helper
 from layerstack.tracing.segments.live import INTERRUPTED, Live, plain_value
 from layerstack.tracing.segments.replaying import Replay, Unfit
 from layerstack.tracing.segments.spelling import Break, Names
-from layerstack.tracing.segments.state import FIXED, Modes, changed_setting, settings, why_unusual
+from layerstack.tracing.segments.state import Modes, why_unusual
 from layerstack.tracing.segments.steps import Key, Step, Tree
 
 # Between transforms, a request that has had this many forms is a break.
@@ -72,10 +72,11 @@ class Course:
 
     # Finding a request's step
 
-    def look_up(self, spell: Spell, site: int | None) -> Step | Key | None:
+    def look_up(self, spell: Spell, site: int | None, is_usual: bool = False) -> Step | Key | None:
         """Return a replay's step, the key for a live run, or None if the call is to be a plain one.
 
-        A request with a `site`, which stands for its function, may begin a segment.
+        A request with a `site`, which stands for its function, may begin a segment. `is_usual`
+        says that `why_unusual` has just found nothing.
         """
         if self.replay is not None or self.live is not None:
             try:
@@ -83,6 +84,8 @@ class Course:
             except Break as reason:
                 self.interrupt(str(reason))
         try:
+            if site is not None and not is_usual and (unusual := why_unusual(self._heard, 0)):
+                raise Break(unusual)
             return None if site is None else self._begin(spell, site)
         except Break as reason:
             self.cause = Cause(str(reason), user_line())
@@ -113,8 +116,6 @@ class Course:
         return key
 
     def _begin(self, spell: Spell, site: int) -> Step | Key | None:
-        if reason := why_unusual(self._heard, depth=0):
-            raise Break(reason)
         replay, root = Replay(self._tree), self._tree.root
         key = spell(replay.names)
         if key in root.breaks:
@@ -144,7 +145,7 @@ class Course:
             raise Break(reason)
         if self.depth:
             return
-        name = changed_setting(first.settings, settings(), FIXED)
+        name = settings.changed(first.settings, settings.current(), settings.FIXED)
         if name or first.switches.is_inference != torch.is_inference_mode_enabled():
             raise Break(f"{name or 'inference mode'} has changed")
         forms = sum(1 for each in known.after for _ in known.variants(each)) if known else 0

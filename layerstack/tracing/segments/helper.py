@@ -17,7 +17,9 @@ import torch
 
 from layerstack import private
 from layerstack.errors import NOTED, SourceLine, TransformError, user_line
-from layerstack.tracing.segments.state import Settings, apply_settings, carried, settings
+from layerstack.tracing.segments import settings
+from layerstack.tracing.segments.settings import Settings
+from layerstack.tracing.segments.state import carried
 
 
 class Outcome(NamedTuple):
@@ -38,7 +40,7 @@ class Outcome(NamedTuple):
 
     @staticmethod
     def here(value: Any, error: BaseException | None) -> Outcome:
-        return Outcome(value, error, torch.is_grad_enabled(), settings(), user_line())
+        return Outcome(value, error, torch.is_grad_enabled(), settings.current(), user_line())
 
     def result(self) -> Any:
         private.set_grad_enabled(self.grad_mode)
@@ -123,7 +125,7 @@ class Helper:
         outcome = None if self.is_abandoned else self._to_helper.get()
         if outcome is None:
             raise Abandoned
-        apply_settings(outcome.settings)
+        settings.apply(outcome.settings)
         NOTED.line = outcome.line
         try:
             return outcome.result()

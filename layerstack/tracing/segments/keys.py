@@ -26,16 +26,20 @@ def key_of_op(names: Names, kind: Kind, func: Any, args: Args, kwargs: Kwargs | 
     """Leaves the numbers that are no part of it in `names.numbers`."""
     names.numbers, known = [], names.ids.get
     spell = names.leave_out if kind is _ARITHMETIC else names.spell
-    codes = [known(id(x)) or spell(x) for x in args]
-    options = (dict, tuple(kwargs), *map(spell, kwargs.values())) if kwargs else None
-    return func, glance(), options, *codes
+    key = [func, glance(), None]
+    for x in args:
+        key.append(known(id(x)) or spell(x))
+    if kwargs:
+        key[2] = dict, tuple(kwargs), *map(spell, kwargs.values())
+    return tuple(key)
 
 
 def key_of_call(passengers: Passengers, call: Call, hint: Any) -> Key:
     names = passengers.names
     names.numbers = []
     try:
-        options, arguments = names.spell(call.options), passengers.spell(call.arguments)
+        options = names.spell(call.options)
+        arguments = call.arguments and passengers.spell_call(*call.arguments)
     except RecursionError:
         raise Break(_TOO_DEEP) from None
     return call.entry, glance(), (hint, *map(hint_of, call.functions)), options, arguments

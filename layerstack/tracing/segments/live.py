@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from layerstack.core.aliases import notes_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.modes import user_front
-from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in, tensors_in
 from layerstack.core.placeholder import as_called
 from layerstack.core.requests import THREAD, Call, Closure
 from layerstack.core.stack import PYTHON_API, current_stack, seat
@@ -30,21 +31,12 @@ from layerstack.graphs.python_api import guard_sizes
 from layerstack.graphs.tensors import Untraceable, is_plain
 from layerstack.interpreters.vmap.queries import is_mapped
 from layerstack.tracing.layer import recording_layer
-from layerstack.tracing.segments import keys, recording
+from layerstack.tracing.segments import keys, recording, settings
 from layerstack.tracing.segments.calls import KINDS, Kind, changes_state, name_of
 from layerstack.tracing.segments.numbers import LIFTERS, Varying, as_input, may_lift
 from layerstack.tracing.segments.recording import Recording, SegmentRecorder
 from layerstack.tracing.segments.spelling import Break, Names, Passengers, spell_reply
-from layerstack.tracing.segments.state import (
-    AT_RUN_TIME,
-    FIXED,
-    Modes,
-    Switches,
-    changed_setting,
-    function_modes,
-    is_usual,
-    settings,
-)
+from layerstack.tracing.segments.state import Modes, Switches, function_modes
 from layerstack.tracing.segments.steps import MAX_BREAKS, Callback, Duty, Ending, Key, Step, Tree
 from layerstack.tracing.unwritten import check_all_written
 
@@ -52,6 +44,22 @@ T = TypeVar("T")
 MAX_STEPS = 50_000
 _TRANSFORM_LENGTH = 256
 INTERRUPTED = "it is interrupted"
+_ATTENDS = re.compile("attention|transformer")
+_ONLY_MOVE_DATA = frozenset(
+    [
+        "cat",
+        "stack",
+        "roll",
+        "flip",
+        "zeros",
+        "ones",
+        "full",
+        "zeros_like",
+        "ones_like",
+        "full_like",
+        "copy_",
+    ]
+)
 _SCALARS: Any = (int, float, complex, str)
 
 
@@ -252,7 +260,7 @@ class Live:
         self._is_unanswered = True
         parent = self.steps[-1] if self.steps else self._tree.root
         step = self._step = Step(parent, key, user_line())
-        step.switches, step.settings = Switches.here(), settings()
+        step.switches, step.settings = Switches.here(), settings.current()
         step.numbers, step.input_count = self.names.numbers, len(self.names.inputs)
         self.known = self.known and self.known.after.get(key)
         if self.repeating:
@@ -269,7 +277,9 @@ class Live:
 
     def _begin(self) -> None:
         step, recorder = self._step, self._recorder
-        if self.steps and (name := changed_setting(self.steps[0].settings, step.settings, FIXED)):
+        if self.steps and (
+            name := settings.changed(self.steps[0].settings, step.settings, settings.FIXED)
+        ):
             raise Break(f"{name} changes inside a transform")
         if step.length > MAX_STEPS:
             raise Break(f"one transform makes more than {MAX_STEPS} calls")
@@ -339,8 +349,10 @@ class Live:
             raise Break("it uses a tensor that no call was given")
         start, nodes = graph.mark(), self._new_nodes()
         urgent = graph.add_step(nodes, step.line)
-        if self.steps and changed_setting(self.steps[0].settings, step.settings, AT_RUN_TIME):
-            graph.run_under(step.settings, nodes)
+        if self.steps and settings.changed(
+            self.steps[0].settings, step.settings, settings.AT_RUN_TIME
+        ):
+            graph.run_under(settings.Expected(step.settings, settings.AT_RUN_TIME), nodes)
         draws = [node for node in nodes if node in graph.sources]
         if read is not None or urgent:
             cut = graph.cut(draws, urgent, start) if read is None else graph.cut([read], (), start)
@@ -351,14 +363,30 @@ class Live:
         checked = (node for node in urgent if node.target is guards.guard and read is None)
         step.outcomes = [repr(node.args[1]) for node in checked]
         step.lent = sorted(self._lent & graph.inputs_read_by(nodes)) if self._lent else []
-        # A pointwise op or a view depends on no setting, unless autocast or a device is set.
-        is_simple = all((op := op_in(n)) is None or op.is_pointwise or op.is_view for n in nodes)
-        step.compares_settings = not (self.steps and is_simple and is_usual(step.settings))
-        step.has_conditions = bool(
-            step.compares_settings or step.duty or step.lent or step.warnings
-        )
+        if tables := self._tables_heeded(nodes):
+            step.expected = settings.Expected(step.settings, *tables)
+        if not self.steps:
+            step.for_graphs = settings.Expected(step.settings, settings.AT_RUN_TIME, settings.FIXED)
+        step.has_conditions = bool(step.expected or step.duty or step.lent or step.warnings)
         self.steps.append(step)
         self._is_unanswered = False
+
+    def _tables_heeded(self, nodes: list[Node]) -> list[settings.Table]:
+        """List the settings that the open step may depend on."""
+        step, is_first = self._step, not self.steps
+        func, ops = step.key[0], (op for node in nodes if (op := op_in(node)))
+        has_construct = any(hasattr(node.target, "bodies") for node in nodes)
+        heeds = is_first or has_construct or any(map(_may_heed_settings, ops))
+        tables = [settings.OF_KERNELS] if heeds else []
+        tables += [settings.FIXED] if heeds or (callable(func) and func not in KINDS) else []
+        tables += [settings.OF_ATTENTION] if _ATTENDS.search(name_of(func)) else []
+        tables += [settings.OF_WARNINGS] if is_first or step.warnings else []
+        tables += [settings.OF_MODES] if settings.uses_modes(step.settings) else []
+        return (
+            [*tables, settings.OF_KEYS]
+            if is_first or settings.uses_modes(step.settings)
+            else tables
+        )
 
     def _name(self, made: Tensor | Closure) -> str:
         name = self.names.ids.get(id(made))
@@ -414,6 +442,10 @@ class Live:
             raise Break("it keeps a tensor that no call has made")
         check_all_written(self._recorder.graph)
         self._tree.add_ending(Ending(self._tree.add(self.steps), self._recording, nodes))
+
+
+def _may_heed_settings(op: Op) -> bool:
+    return not (op.is_pointwise or op.is_view or op.name in _ONLY_MOVE_DATA)
 
 
 def _renumber(layer: Interpreter) -> int:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ from layerstack.graphs.guarded import GuardedRecorder
 from layerstack.graphs.tensors import Untraceable, set_requires_grad
 from layerstack.passes.checks import check_for, open_demands
 from layerstack.passes.layouts import contiguous
-from layerstack.tracing.segments.state import Settings, with_settings
+from layerstack.tracing.segments.settings import Expected
 
 aten = torch.ops.aten
 _DROPOUT = op_of(aten.native_dropout.default)
@@ -145,7 +146,7 @@ class Recording:
                 raise Untraceable(f"autograd differentiates the draw {op_in(node)}")
             self.sources[result], self._draws = f"d{self._draws}", self._draws + 1
 
-    def run_under(self, settings: Settings, nodes: Iterable[Node]) -> None:
+    def run_under(self, settings: Expected, nodes: Iterable[Node]) -> None:
         """Have a step's ops run under its own settings."""
         for node in nodes:
             if draws(node) or hasattr(node.target, "bodies"):
@@ -236,13 +237,9 @@ class Cut:
         if node in self._done:
             copy.meta.update(checked=True, has_effect=False)
         if "settings" in node.meta:
-            copy.target = _under(node.meta["settings"], target)
+            copy.target = functools.partial(node.meta["settings"].run, target)
             copy.meta.update(has_effect=True, writes=bool(written_by(node)))
         return copy
-
-
-def _under(settings: Settings, op: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: with_settings(settings, lambda: op(*args, **kwargs))
 
 
 def _snapshot(draw: Node) -> Node:

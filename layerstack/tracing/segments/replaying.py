@@ -6,7 +6,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, TypeVar
+from weakref import getweakrefcount
 
 from torch import Generator, Tensor
 
@@ -19,7 +21,7 @@ from layerstack.tracing.executable import Executable, Lowering
 from layerstack.tracing.segments.lent import Loans
 from layerstack.tracing.segments.numbers import as_input, may_lift
 from layerstack.tracing.segments.spelling import Names, Passengers, build
-from layerstack.tracing.segments.state import Modes, changed_setting, settings, with_settings
+from layerstack.tracing.segments.state import Modes
 from layerstack.tracing.segments.steps import Callback, Compiled, Ending, Key, Step, Tree
 
 T = TypeVar("T")
@@ -31,6 +33,15 @@ class Unfit(Exception):
     """A graph does not apply after all. The message says why, as a clause."""
 
 
+class Spares(dict[str, Any]):
+    """The placeholders by name. A reply may name an input too."""
+
+    inputs: dict[str, Tensor]
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.inputs[name]
+
+
 class Replay:
     """A segment whose requests have all been found so far."""
 
@@ -38,7 +49,8 @@ class Replay:
         self.tree, self.at = tree, tree.root
         self.names = Names()
         # By name: the placeholders, and the tensors that stand for draws and changing numbers.
-        self.spares: dict[str, Any] = {}
+        self.spares = Spares()
+        self.spares.inputs = self.names.inputs
         self.retired: list[dict[str, Any] | None] = []
         self.extras: dict[str, Tensor] = {}
         # The transforms that have begun and not ended, outermost first.
@@ -55,9 +67,6 @@ class Replay:
         self.objection: str | None = None
         self.first: Step | None = None
         self._lifted: dict[str, int | float] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        return self.spares[name] if name[0] == "t" else self.names.inputs[name]
 
     def take(self, key: Key) -> Step | None:
         """Move on to the step for a request, if there is one, and do its duty."""
@@ -85,12 +94,12 @@ class Replay:
             reply = reply.arguments
         else:
             self.open_calls.pop()
-        return build(reply, self, lambda code: objects[code[1]])
+        return build(reply, self.spares, lambda code: objects[code[1]])
 
     def _meets(self, step: Step, numbers: list[Any]) -> bool:
         try:
-            if step.compares_settings and (now := settings()) != step.settings:
-                raise Unfit(f"{changed_setting(step.settings, now)} changed")
+            if step.expected is not None and (name := step.expected.difference()):
+                raise Unfit(f"{name} changed")
             if self.at.parent is None:
                 self.first = step
             lifted = self._lift(step, numbers) if step.numbers != numbers else None
@@ -148,6 +157,8 @@ class Replay:
         """Run `fn` in the state in which the segment began, where no mode sees it."""
         first = self.first
         assert first is not None
+        if first.switches.suffices():
+            return fn()
         result: T = _NO_MODES.run(first.switches.run, fn)
         return result
 
@@ -161,7 +172,7 @@ class Replay:
             raise Unfit(_NUMPY_WROTE)
         try:
             THREAD.repeats_unseen = True
-            return with_settings(self.first.settings, lambda: executable(inputs))
+            return self.first.for_graphs.run(executable, inputs)
         finally:
             THREAD.repeats_unseen = False
 
@@ -181,15 +192,18 @@ class Replay:
         """Name the placeholders that user code still refers to."""
         spares = self.spares
         while True:
-            counts = _references(spares)
-            pairs = zip(spares.items(), counts, strict=True)
-            found = {n: c for (n, x), c in pairs if c > _OURS or x.__dict__ or x.__weakref__}
-            if not found or min(found.values()) > _OURS:
-                return tuple(found)
+            held = tuple(compress(spares, map(_OURS.__lt__, _references(spares))))
+            if not any(map(vars, spares.values())) and not any(
+                map(getweakrefcount, spares.values())
+            ):
+                return held
             # One that only has an attribute or a weak reference must die, as its tensor would.
-            dropped = tuple(name for name, count in found.items() if count <= _OURS)
+            marked = [
+                name for name in spares if vars(spares[name]) or getweakrefcount(spares[name])
+            ]
+            if not (dropped := tuple(set(marked).difference(held))):
+                return held
             self.give_up(dropped)
-            del pairs
             for name in dropped:
                 del self.names.ids[id(spares[name])], spares[name]
                 for table in filter(None, self.retired):
@@ -214,9 +228,9 @@ class Replay:
 
     def _compute(self, ending: Ending, names: tuple[str, ...], lower: Lowering) -> Any:
         compiled = ending.compiled(names, lower, self.tree)
-        values, taken = list(self._run(compiled)), set(self.names.ids)
+        values, known, taken = list(self._run(compiled)), self.names.ids, set()
         for i, value in enumerate(values):
-            if id(value) in taken:
+            if id(value) in taken or id(value) in known:
                 values[i] = own_object(value)
             taken.add(id(value))
         return compiled.executable, values

@@ -170,8 +170,8 @@ class Session(TorchFunctionMode):
                 try:
                     key = keys.key_of_op(replay.names, kind, func, args, kwargs)
                     if (step := replay.take(key)) is not None:
-                        reply = step.reply
-                        return replay[reply] if type(reply) is str else build(reply, replay, None)
+                        reply, spares = step.reply, replay.spares
+                        return spares[reply] if type(reply) is str else build(reply, spares, None)
                     course.miss(key)
                 except Break as reason:
                     course.interrupt(str(reason))
@@ -179,7 +179,7 @@ class Session(TorchFunctionMode):
             if type(found) is Step and (replay := course.replay) is not None:
                 if found.is_read:
                     return replay.read(func, args, kwargs)
-                return build(found.reply, replay, None)
+                return build(found.reply, replay.spares, None)
         if type(found) is tuple and course.live is not None:
             return self._run_live(course.live, found, kind, func, args, kwargs or {})
         if course.depth and not (course.live and course.live.spoiled):  # It reads an input.
@@ -218,6 +218,7 @@ class Session(TorchFunctionMode):
 
     @private.uncompiled
     def exchange(self, call: Call) -> Any:
+        is_checked = False
         if not self.is_hearing or not (self.course.depth or self in function_modes()):
             self.interrupt("torch has put its modes back")
             if not call.functions:
@@ -226,7 +227,8 @@ class Session(TorchFunctionMode):
                 stats.count_miss(Cause(reason, user_line()))
                 return _muted(lambda: _make(call))
             self._hear()
-        course, passengers = self.course, Passengers(Names())
+            is_checked = True
+        course, passengers = self.course, Passengers()
 
         def spell(names: Names) -> Key:
             passengers.names = names
@@ -236,7 +238,7 @@ class Session(TorchFunctionMode):
         site = keys.hint_of(call.functions[0]) if call.functions and not depth else None
         try:
             with course.lock:
-                found = course.look_up(spell, site)
+                found = course.look_up(spell, site, is_checked)
                 course.depth += found is not None
                 if (replay := course.replay) is not None and type(found) is Step:
                     replay.open(call, passengers)

@@ -21,6 +21,7 @@ from layerstack import private
 from layerstack.core.placeholder import Placeholder, real_tensor
 from layerstack.core.requests import Closure
 from layerstack.core.wrapper import without_dead_wrappers
+from layerstack.graphs.tensors import is_plain
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.transforms import trees
 
@@ -35,12 +36,14 @@ OBJECT, CONTAINER = "object", "container"
 # A container of any other class: its kind, its context, and its children.
 TREE = "tree"
 
+NO_KWARGS = dict, ()
 _CONSTANTS = frozenset(
     (int, type, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
 _ONLY_STRINGS = {str}
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
-_STRIDED = torch.strided
+# The dispatch keys of plain tensors, each with whether such a tensor counts its writes.
+_DENSE: dict[int, bool] = {}
 
 
 class Break(Exception):
@@ -55,7 +58,9 @@ class Names:
         self.ids: dict[int, str] = {}
         self.inputs: dict[str, Tensor] = {}
         # How often each input had been written when it was met.
-        self.versions: list[int] = []
+        self._versions: dict[str, int] = {}
+        # Making a tangent is a break, so one can only date from before the segment.
+        self._may_have_tangents = private.dual_level() >= 0
         # The numbers that were left out of the latest key.
         self.numbers: list[Any] = []
 
@@ -68,7 +73,10 @@ class Names:
         if kind in _CONSTANTS:
             return x
         if kind is tuple or kind is list:
-            return kind, *map(self.spell, x)
+            codes = [*map(self.ids.get, map(id, x))]  # Often a list of known tensors.
+            return kind, *(map(self.spell, x) if None in codes else codes)
+        if kind is dict and not x:
+            return NO_KWARGS
         if kind is slice:
             return kind, self.spell(x.start), self.spell(x.stop), self.spell(x.step)
         if isinstance(x, Tensor):
@@ -96,16 +104,19 @@ class Names:
             return self._add_input(x)
 
     def _add_input(self, x: Tensor) -> Code:
-        if x.layout is not _STRIDED or x.is_nested or not private.has_storage(x):
-            raise Break("it uses a sparse or a nested tensor, or one of torch.func's")
-        if private.dual_level() >= 0 and floor_has_tangents(x):
+        # The keys tell sparse tensors, inference tensors, conjugate views and the like apart.
+        keys = private.dispatch_keys(x).raw_repr()
+        if keys not in _DENSE:
+            if not is_plain(x):
+                raise Break("it uses a sparse or a nested tensor, or one of torch.func's")
+            _DENSE[keys] = not x.is_inference()
+        if self._may_have_tangents and floor_has_tangents(x):
             raise Break("it uses a tensor with a tangent of torch.autograd.forward_ad")
         name = self.ids[id(x)] = f"i{len(self.inputs)}"
         self.inputs[name] = x
-        self.versions.append(private.version_of(x))
-        history = x.requires_grad and (1 if x.is_leaf else 2)
-        # The keys tell inference tensors, conjugate views and the like from the others.
-        keys, is_lent = private.dispatch_keys(x).raw_repr(), not x.untyped_storage().resizable()
+        if _DENSE[keys]:
+            self._versions[name] = private.count_writes(x)
+        history, is_lent = x.requires_grad and 1 + x.is_leaf, not x.untyped_storage().resizable()
         return INPUT, name, x.shape, x.stride(), x.dtype, x.device, history, keys, is_lent
 
     def copy(self, input_count: int) -> Names:
@@ -113,12 +124,14 @@ class Names:
         names = Names()
         names.inputs = dict(list(self.inputs.items())[:input_count])
         names.ids = {id(x): name for name, x in names.inputs.items()}
-        names.versions = self.versions[:input_count]
+        names._versions = {name: n for name, n in self._versions.items() if name in names.inputs}
+        names._may_have_tangents = self._may_have_tangents
         return names
 
     def is_any_input_written(self) -> bool:
         with private.no_torch_function():
-            return list(map(private.version_of, self.inputs.values())) != self.versions
+            now = map(private.count_writes, map(self.inputs.__getitem__, self._versions))
+            return [*now] != [*self._versions.values()]
 
 
 # What follows the name in the code of an input.
@@ -128,8 +141,9 @@ INPUT_FIELDS = "shape", "strides", "dtype", "device", "requires_grad", "kind", "
 class Passengers:
     """The user's own objects in one call of a transform. Each comes back as the very object."""
 
-    def __init__(self, names: Names) -> None:
-        self.names = names
+    names: Names
+
+    def __init__(self) -> None:
         self.objects: list[Any] = []
         self.positions: dict[int, int] = {}
 
@@ -147,6 +161,11 @@ class Passengers:
             self.objects.append(x)
         contents = spell_container(x, self.spell_result if by_value else self.spell)
         return (OBJECT, position, type(x)) if contents is None else (CONTAINER, position, contents)
+
+    def spell_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Code:
+        """These two containers are the library's, and need not come back."""
+        named = (dict, tuple(kwargs), *map(self.spell, kwargs.values())) if kwargs else NO_KWARGS
+        return tuple, (tuple, *map(self.spell, args)), named
 
     def spell_result(self, x: Any) -> Code:
         return self.spell(x, True)
@@ -218,6 +237,8 @@ def build(code: Code, values: Any, resolve: Any) -> Any:
         items = [values[c] if type(c) is str else build(c, values, resolve) for c in code[1:]]
         return items if tag is list else tuple(items) if tag is tuple else slice(*items)
     if tag is dict:
+        if len(code) == 2:
+            return {}
         items = [values[c] if type(c) is str else build(c, values, resolve) for c in code[2:]]
         return dict(zip(code[1], items, strict=True))
     if tag is INPUT:

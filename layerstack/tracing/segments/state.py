@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +14,6 @@ from layerstack.core.ops import Args
 from layerstack.core.requests import THREAD, Listener
 from layerstack.errors import NOTED
 from layerstack.private import (
-    Accessors,
     DeviceContext,
     any_saved_tensors_hooks,
     excluded_keys,
@@ -52,103 +50,6 @@ def glance() -> tuple[Any, ...]:
     )
 
 
-# Settings. They take longer to read, so a step compares them only if its ops may depend on them.
-
-
-def _default_device() -> torch.device | None:
-    """Torch keeps the mode that sets it beneath all the others."""
-    mode = function_mode_at(0) if function_mode_count() else None
-    return mode.device if isinstance(mode, DeviceContext) else None
-
-
-def _set_default_device(device: torch.device | None) -> None:
-    others = function_modes()
-    while function_mode_count():
-        private.pop_function_mode()
-    for mode in others if device is None else (DeviceContext(device), *others):
-        private.push_function_mode(mode)
-
-
-def _stream() -> Any:
-    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-
-
-def _set_stream(stream: Any) -> None:
-    if stream is not None:
-        stream.wait_stream(torch.cuda.current_stream())  # Work that was put off keeps its order.
-        torch.cuda.set_stream(stream)
-
-
-def _autocast_dtype(device: str) -> Accessors:
-    return (
-        lambda: torch.get_autocast_dtype(device) if is_any_autocast_enabled() else None,
-        lambda dtype: torch.set_autocast_dtype(device, dtype or torch.get_autocast_dtype(device)),
-    )
-
-
-_ACCELERATOR = torch.accelerator.current_accelerator()
-_DEVICE_TYPES = ("cpu", _ACCELERATOR.type) if _ACCELERATOR else ("cpu",)
-# A graph shows the effect of these.
-_RECORDED: dict[str, Accessors] = {
-    **private.OP_CHOICES,
-    **{f"autocast on {device}": _autocast_dtype(device) for device in _DEVICE_TYPES},
-    "the default device": (_default_device, _set_default_device),
-    # Never set, since steps are repeated with their warnings hidden.
-    "a filter of warnings": (lambda: list(warnings.filters), lambda _: None),
-}
-# These act when a graph runs, which sets them for the steps that had others than its first.
-AT_RUN_TIME: dict[str, Accessors] = {
-    **private.KERNEL_SETTINGS,
-    "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
-}
-# A change to one of these is a break.
-FIXED: dict[str, Accessors] = {
-    "anomaly mode": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    "the CUDA stream": (_stream, _set_stream),
-}
-SETTINGS = {**AT_RUN_TIME, **FIXED, **_RECORDED}
-_READERS = [read for read, _ in SETTINGS.values()]
-_WRITERS = [write for _, write in SETTINGS.values()]
-Settings = list[Any]
-
-
-def settings() -> Settings:
-    """Read `SETTINGS`, and then the dispatch keys."""
-    found = [read() for read in _READERS]
-    found += included_keys().raw_repr(), excluded_keys().raw_repr()
-    return found
-
-
-def changed_setting(
-    old: Settings, new: Settings, among: Container[str] | None = None
-) -> str | None:
-    rows = zip([*SETTINGS, *2 * ["autocast or another dispatch key"]], old, new, strict=True)
-    return next((name for name, a, b in rows if a != b and (among is None or name in among)), None)
-
-
-def is_usual(found: Settings) -> bool:
-    """Whether autocast is off and no default device is set, which `glance` can then vouch for."""
-    named = dict(zip(SETTINGS, found, strict=False))
-    return named["autocast on cpu"] is None and named["the default device"] is None
-
-
-def apply_settings(wanted: Settings) -> None:
-    for write, value, now in zip(_WRITERS, wanted, settings(), strict=False):
-        if value != now:
-            write(value)
-
-
-def with_settings(wanted: Settings, fn: Callable[[], T]) -> T:
-    before = settings()
-    if before == wanted:
-        return fn()
-    try:
-        apply_settings(wanted)
-        return fn()
-    finally:
-        apply_settings(before)
-
-
 class Switches(NamedTuple):
     """The state of a thread's dispatcher and autograd."""
 
@@ -162,6 +63,15 @@ class Switches(NamedTuple):
     def here() -> Switches:
         modes = _is_inference(), _is_grad_enabled(), is_fwd_grad_enabled()
         return Switches(LocalKeys.current(), *modes, _caches_casts())
+
+    def suffices(self) -> bool:
+        """Whether a graph would run now as under these, with no mode. It sets grad mode itself."""
+        if mode_count() or function_mode_count() or THREAD.listener or any_saved_tensors_hooks():
+            return False
+        return (
+            included_keys(),
+            excluded_keys(),
+        ) == self.keys and is_fwd_grad_enabled() == self.fwd_grad_mode
 
     def run(self, fn: Callable[[], T]) -> T:
         keys, is_inference, *wanted = self
@@ -280,7 +190,7 @@ def with_refusals(refusals: Any, fn: Callable[[], T]) -> T:
 def why_unusual(own: Modes, depth: int) -> str | None:
     """Say what a step could not repeat of the thread's state. `own` are the modes of `jit`."""
     is_watched = mode_count() != min(depth, 1) or (not depth and NOTED.refusals is not None)
-    if is_watched or any(mode not in own.function for mode in function_modes()):
+    if is_watched or (function_mode_count() and not set(function_modes()) <= set(own.function)):
         return "a mode of torch's, a tracer or a transform that cannot be replayed is watching"
     if any_saved_tensors_hooks() is not None:
         return "it runs under hooks on saved tensors, or under a checkpoint"

@@ -17,8 +17,9 @@ from layerstack.graphs.graph import TensorMeta, meta_of
 from layerstack.tracing import stats
 from layerstack.tracing.executable import MAX_BYTES, Executable, Lowering, size_of
 from layerstack.tracing.segments.recording import Cut, Recording
+from layerstack.tracing.segments.settings import Expected, Settings
 from layerstack.tracing.segments.spelling import Code
-from layerstack.tracing.segments.state import Settings, Switches
+from layerstack.tracing.segments.state import Switches
 
 MAX_ENDINGS = 256
 # For one step: the graphs that may end there, the sets of results of each, and its known breaks.
@@ -86,7 +87,9 @@ class Step:
 
         self.switches: Switches
         self.settings: Settings
-        self.compares_settings = False
+        # The settings that it may heed, and for a first step those that its graphs run under.
+        self.expected: Expected | None = None
+        self.for_graphs: Expected
         # The numbers that its key leaves out, with a name for each that is the graph's input.
         self.numbers: list[Any] = []
         # The inputs that it reads, and whose memory NumPy may write.
@@ -135,8 +138,8 @@ class Step:
 
     def is_twin(self, other: Step) -> bool:
         """Whether a step with the same key applies exactly when this one does."""
-        settings = not self.compares_settings or self.settings == other.settings
-        return settings and (self.numbers, self.outcomes) == (other.numbers, other.outcomes)
+        mine, theirs = (step.expected and step.expected.values for step in (self, other))
+        return (mine, self.numbers, self.outcomes) == (theirs, other.numbers, other.outcomes)
 
 
 def _spare(like: TensorMeta | None) -> Tensor | Closure:
