@@ -6,6 +6,7 @@ existing `except` clauses still match.
 
 from __future__ import annotations
 
+import copy
 import linecache
 import os
 import sys
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
-_PASSING_ON = ("contextlib.py", threading.__file__)
+_PASSING_ON = ("contextlib.py", threading.__file__, copy.__file__)
 # The functions through which torch hands a formatting call to a function mode.
 _FORWARDING = ("__format__", "handle_torch_function")
 

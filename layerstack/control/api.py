@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from layerstack import private
 from layerstack.control import constructs, eager, floor, python_leaves
 from layerstack.control.signatures import Flat, Form, Leaves
 from layerstack.control.staging import Unstageable
+from layerstack.core.placeholder import real_tensor
 from layerstack.core.requests import request
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError
@@ -88,9 +90,8 @@ def scan(
     sequences, structure = trees.flatten(xs)
     dim, length = _scanned_dim(sequences, structure, dim, length)
     carry = Form("scan", "carry", "Have combine_fn return a carry that mirrors init.")
-    output = Form("scan", "y", "Have every step return the same structure, shapes and dtypes.")
 
-    def step(state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+    def step(output: Form, state: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
         result = combine_fn(carry.unflatten(state), trees.unflatten(structure, slices))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError(
@@ -100,17 +101,19 @@ def scan(
             )
         return carry.flatten(result[0]), output.flatten(result[1])
 
+    def run(engine: Any) -> tuple[Any, Any]:
+        output = Form("scan", "y", "Have every step return the same structure, shapes and dtypes.")
+        last, ys = engine.scan(functools.partial(step, output), leaves, sequences, length)
+        ys = [y.flip(0) if reverse else y for y in ys]
+        ys = [y.movedim(0, dim) if 0 < dim < y.ndim else y for y in ys]
+        return carry.unflatten(last), output.unflatten(ys)
+
     sequences = [x.movedim(dim, 0) if dim else x for x in sequences]
     sequences = [x.flip(0) if reverse else x for x in sequences]
     leaves = carry.flatten(init)
     # Traced on real tensors, torch's own scan returns fake ones, which no later op accepts.
     may_stage = private.is_faking() if private.is_making_fx() else length > MAX_UNROLLED
-    last, ys = _staged_or_eager(
-        "scan", lambda engine: engine.scan(step, leaves, sequences, length), may_stage
-    )
-    ys = [y.flip(0) if reverse else y for y in ys]
-    ys = [y.movedim(0, dim) if 0 < dim < y.ndim else y for y in ys]
-    return carry.unflatten(last), output.unflatten(ys)
+    return _staged_or_eager("scan", run, may_stage)
 
 
 def _staged_or_eager(who: str, run: Callable[[Any], T], may_stage: bool = True) -> T:
@@ -141,6 +144,7 @@ def _truth(who: str, name: str, value: Any) -> Any:
     """Return a predicate as a Python bool or a 0-d boolean tensor."""
     if isinstance(value, bool | int | float):
         return bool(value)
+    value = real_tensor(value)
     if isinstance(value, torch.SymBool):
         return torch.ops.aten.scalar_tensor.default(value, dtype=torch.bool)
     if not isinstance(value, Tensor) or value.numel() != 1:

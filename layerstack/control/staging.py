@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tag, Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.control.bodies import Body, find_sources
@@ -39,7 +39,7 @@ from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import SourceLine, user_line
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
 from layerstack.graphs.cache_keys import digest
-from layerstack.graphs.graph import WholeCall, line_of, meta_of, outputs_of
+from layerstack.graphs.graph import WholeCall, line_of, meta_of, op_in, outputs_of
 from layerstack.graphs.outline import outline
 from layerstack.graphs.recorder import Recorder
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
@@ -150,6 +150,9 @@ class Stager:
                 return lambda *inputs: body(*inputs, *captured)
 
             raise Impure([list(map(closed, bodies)) for bodies in zip(*turns, strict=True)])
+        if twice and self._numbers:
+            for body in turns[0]:
+                _check_numbers(body.graph, self._numbers)
         return tuple(turns[0])
 
     # Ops
@@ -277,6 +280,26 @@ class Stager:
     def _on_fakes(self, fn: Callable[[], T]) -> T:
         """Run `fn` where the mode of fake tensors sees it, and nothing else does."""
         return private.with_only(self._mode, SavedKeys.of_thread().front, fn)
+
+
+def _check_numbers(graph: Graph, numbers: set[int]) -> None:
+    """Refuse a body in which a tensor does not act as the Python number that it stands for."""
+    sources, growing = find_sources(graph), set[Node]()
+    derived = {node for node, (value, _) in sources.items() if value and value <= numbers}
+    for node in sources:
+        op, dtype = op_in(node), meta_of(node).dtype
+        ours = [x for x in leaves_in(Node, (node.args, node.kwargs)) if x in derived]
+        if op is None or not any(meta_of(x).dtype is dtype for x in ours):
+            continue
+        others = {meta_of(x).dtype for x in node.all_input_nodes if x not in derived}
+        if others - {torch.bool} and dtype not in others | {torch.bool}:
+            raise Unstageable(f"a carried number would make a result {dtype}", line_of(node))
+        is_count = op.name not in ("mul", "pow", "__lshift__") and len(ours) == 1
+        if node in derived and dtype is torch.int64 and (not is_count or ours[0] in growing):
+            growing.add(node)
+    for i, node in enumerate(outputs_of(graph)):
+        if i in numbers and node in growing:
+            raise Unstageable("a carried int could outgrow 64 bits", line_of(node))
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -23,9 +23,18 @@ from layerstack.errors import EscapedTensorError, UnsupportedError
 SETTLERS: set[Callable[[Placeholder], None]] = set()
 # The attribute that holds the real tensor, from when the layers take over until the segment ends.
 REAL = "layerstack_real"
+_OVERRIDDEN = Tensor.__repr__, Tensor.__format__, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__
 
 
-class Placeholder(Tensor):
+class _StandsIn(type(Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        """After a miss, placeholders and a layer's tensors meet, and `assert_close` compares."""
+        return type(instance) is cls or (
+            isinstance(instance, Tensor) and hasattr(instance, "token")
+        )
+
+
+class Placeholder(Tensor, metaclass=_StandsIn):
     """`jit` hears each use of one first. These methods serve the uses that go round it."""
 
     @classmethod
@@ -60,6 +69,9 @@ class Placeholder(Tensor):
 
     def __copy__(self) -> Tensor:
         return copy.copy(real_tensor(self))
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(real_tensor(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return real_tensor(self).__reduce_ex__(protocol)
@@ -108,11 +120,15 @@ def with_real_tensors(value: Any) -> Any:
         return value
     if kind is dict:
         return dict(zip(value, real, strict=True))
-    return slice(*real) if kind is slice else real if isinstance(value, list) else tuple(real)
+    if kind is slice or hasattr(kind, "_fields"):
+        return kind(*real)
+    return real if isinstance(value, list) else tuple(real)
 
 
 def call_on_real_tensors(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """An op that hands back its operand gives the placeholder, which is what the user knows."""
+    if getattr(func, "__name__", "") == "__deepcopy__":  # Its memo must stay the caller's own.
+        return func(real_tensor(args[0]), *args[1:])
     given = [x for x in tensors_in((args, kwargs)) if type(x) is Placeholder]
     values, options = with_real_tensors((args, kwargs))
     result = as_called(func, values)(*values, **options)
@@ -120,8 +136,8 @@ def call_on_real_tensors(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def as_called(func: Any, args: Args) -> Any:
-    """A layer's tensor prints in its own way, which a call on its placeholder has gone past."""
-    if func in (Tensor.__repr__, Tensor.__format__) and hasattr(args[0], "token"):
+    """A layer's tensor prints and is read in its own way, which its placeholder has gone past."""
+    if func in _OVERRIDDEN and hasattr(args[0], "token"):
         return getattr(type(args[0]), func.__name__)
     return func
 

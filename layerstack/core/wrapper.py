@@ -18,7 +18,7 @@ from layerstack.core.aliases import NO_NOTES, Notes, notes_of
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
-from layerstack.core.placeholder import Placeholder, real_tensor
+from layerstack.core.placeholder import Placeholder, real_tensor, with_real_tensors
 from layerstack.core.stack import run_on, top
 from layerstack.errors import (
     DivergenceError,
@@ -113,7 +113,8 @@ class Wrapper(Tensor):
         REWRITES[assign](assign, self, other)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        return REWRITES[Tensor.set_](Tensor.set_, self, *args, **kwargs)  # No mode sees this call.
+        values, options = with_real_tensors((args, kwargs))  # No mode sees this call.
+        return REWRITES[Tensor.set_](Tensor.set_, self, *values, **options)
 
     def as_subclass(self, cls: Any) -> Any:
         """Torch calls this on the result of each op that has an operand of a subclass."""

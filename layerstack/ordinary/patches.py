@@ -26,7 +26,7 @@ from layerstack.core.modes import REWRITES, user_front
 from layerstack.core.ops import Args
 from layerstack.core.placeholder import with_real_tensors
 from layerstack.core.requests import THREAD, interrupt, is_hearing, request
-from layerstack.core.stack import current_stack
+from layerstack.core.stack import current_stack, on_floor
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
 from layerstack.interpreters.autodiff.tracked import autograd_state
@@ -72,7 +72,9 @@ def torch_patches() -> list[Patch]:
         Patch(*DYNAMO_ENTRY, _run_construct, _is_recorded),
         _on_values(type(torch.autograd.Variable), "__call__", _make_variable),
         _on_values(torch.utils, "swap_tensors", _refuse_swap),
-        *(_on_values(owner, "to_dlpack", _call) for owner in (torch, torch.utils.dlpack)),
+        *(_on_values(owner, "to_dlpack", _lend) for owner in (torch, torch.utils.dlpack)),
+        Patch(Tensor, "as_subclass", _as_subclass),
+        Patch(torch.nn.Parameter, "__new__", _make_parameter, is_hearing),
         Patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters),
         Patch(torch.nn.TransformerEncoder, "forward", encode, _is_recorded),
         Patch(torch.nn.Module, "__setattr__", assign, is_substituting),
@@ -97,8 +99,22 @@ def _on_values(owner: Any, name: str, replacement: Any, also: Any = lambda: Fals
     return Patch(owner, name, on_values, lambda: is_hearing() or also())
 
 
-def _call(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _lend(original: Any, *args: Any, **kwargs: Any) -> Any:
+    for layer in current_stack():
+        if layer.traits.traces:
+            layer.handlers.stop_recording(layer, "it leaves PyTorch through to_dlpack")
     return original(*args, **kwargs)
+
+
+def _as_subclass(original: Any, tensor: Tensor, cls: type) -> Any:
+    """Torch makes this alias with no mode looking, where the layers have autograd switched off."""
+    return on_floor(lambda: original(tensor, cls))
+
+
+def _make_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """It asks for the exact class of its data, which a placeholder does not have."""
+    values, options = with_real_tensors((args, kwargs))
+    return original(*values, **options)
 
 
 def _hides_from_dynamo() -> bool:

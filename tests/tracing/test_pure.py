@@ -295,3 +295,23 @@ def test_the_stats_count_its_calls():
         now.compiles - before.compiles,
     )
     assert counts == (2, 2, 2)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("wrap", [pure_jit, lambda f: lambda x: vmap(lambda y: f(x) * y)(rand(1))])
+def test_an_op_on_a_subclass_keeps_its_history(wrap):
+    weight, x = rand(3, 3).requires_grad_(), rand(3).as_subclass(Tagged)
+    assert all(
+        wrap(lambda x: (x @ weight).as_subclass(torch.Tensor))(x).requires_grad for _ in "ab"
+    )
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_what_leaves_through_a_capsule_is_not_frozen():
+    fast = pure_jit(lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x * 2)))
+    for x in rand(3, 4):
+        assert_close(fast(x), x * 2)

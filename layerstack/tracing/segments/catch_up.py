@@ -121,16 +121,7 @@ class CatchUp:
         # The containers that are built here, by id, each with the user's own.
         twins: dict[int, tuple[Any, Any]] = {}
 
-        def passenger(code: Code) -> Any:
-            assert code[0] is not NUMBER
-            while code[1] >= len(passengers.objects):
-                passengers.objects.append(_Anything())
-            value = original = passengers.objects[code[1]]
-            if code[0] is CONTAINER:
-                value = build(code[2], self.values, passenger)
-                twins[id(value)] = value, original
-            passengers.positions[id(value)] = code[1]
-            return value
+        passenger = functools.partial(self._passenger, passengers, twins)
 
         def own(x: Any) -> Any:
             return twins[id(x)][1] if id(x) in twins else x
@@ -155,6 +146,17 @@ class CatchUp:
             return outcome
         self._keep(outcome.result())
         return None
+
+    def _passenger(self, passengers: Passengers, twins: dict[int, Any], code: Code) -> Any:
+        assert code[0] is not NUMBER
+        while code[1] >= len(passengers.objects):
+            passengers.objects.append(_Anything())
+        value = original = passengers.objects[code[1]]
+        if code[0] is CONTAINER:
+            value = build(code[2], self.values, lambda c: self._passenger(passengers, twins, c))
+            twins[id(value)] = value, original
+        passengers.positions[id(value)] = code[1]
+        return value
 
     def _callback(self, passenger: Callable[[Code], Any]) -> Any:
         while self._position < len(self._steps):

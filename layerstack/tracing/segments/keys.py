@@ -6,7 +6,7 @@ from typing import Any
 
 from layerstack.core.ops import Args, Kwargs
 from layerstack.core.requests import Call
-from layerstack.tracing.segments.calls import Kind, name_of
+from layerstack.tracing.segments.calls import KINDS, Kind, name_of
 from layerstack.tracing.segments.spelling import (
     INPUT,
     INPUT_FIELDS,
@@ -73,6 +73,8 @@ def why_unknown(at: Step, key: Key) -> str:
     for name, before, after in zip(GLANCE, alike[-1][1], key[1], strict=True):
         if before != after:
             return f"{name} changed"
+    if key[0] is not RETURN and key[0] not in KINDS and alike[-1][2] != key[2]:
+        return f"{name_of(key[0])} is given another function"
     what = "the result of a function" if key[0] is RETURN else f"an argument of {name_of(key[0])}"
     return _difference(alike[-1][2:], key[2:], what)
 

@@ -19,13 +19,13 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.modes import user_front
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, tensors_in
-from layerstack.core.placeholder import as_called
+from layerstack.core.placeholder import as_called, with_real_tensors
 from layerstack.core.requests import THREAD, Call, Closure
 from layerstack.core.stack import PYTHON_API, current_stack, seat
 from layerstack.core.wrapper import Wrapper, innermost, without_dead_wrappers
 from layerstack.errors import user_line
 from layerstack.graphs import guards
-from layerstack.graphs.graph import TensorMeta, op_in
+from layerstack.graphs.graph import TensorMeta, draws, op_in
 from layerstack.graphs.guarded import Cause
 from layerstack.graphs.python_api import guard_sizes
 from layerstack.graphs.tensors import Untraceable, is_plain
@@ -157,7 +157,7 @@ class Live:
 
         functions = [stand_in(i, each) if callable(each) else each for i, each in enumerate(given)]
         return self._serve(
-            lambda: call.entry(functions, call.options, call.arguments),
+            lambda: call.entry(functions, with_real_tensors(call.options), call.arguments),
             lambda result: self._close(spell_reply(result, self._name, passengers.in_results())),
         )
 
@@ -348,16 +348,19 @@ class Live:
         if not recorder.tensors.inputs.keys() <= graph.sources.keys():
             raise Break("it uses a tensor that no call was given")
         start, nodes = graph.mark(), self._new_nodes()
-        urgent = graph.add_step(nodes, step.line)
+        layer = self.callbacks[-1].modes.dispatch[-1].layer if self.callbacks else None
+        urgent = graph.add_step(nodes, step.line, layer is not None or step.key[0] not in KINDS)
+        if any(map(draws, nodes)) and not _is_under_grad(layer):  # Autograd keeps masks anyway.
+            graph.check_draws()
         if self.steps and settings.changed(
             self.steps[0].settings, step.settings, settings.AT_RUN_TIME
         ):
             graph.run_under(settings.Expected(step.settings, settings.AT_RUN_TIME), nodes)
-        draws = [node for node in nodes if node in graph.sources]
+        drawn = [node for node in nodes if node in graph.sources]
         if read is not None or urgent:
-            cut = graph.cut(draws, urgent, start) if read is None else graph.cut([read], (), start)
+            cut = graph.cut(drawn, urgent, start) if read is None else graph.cut([read], (), start)
             graph.charge(cut)
-            step.duty = Duty(cut, [graph.sources[n] for n in draws], list(set(recorder.used)))
+            step.duty = Duty(cut, [graph.sources[n] for n in drawn], list(set(recorder.used)))
         step.reply, step.is_read = reply, read is not None
         step.depth = len(self.callbacks) + (type(reply) is Callback)
         checked = (node for node in urgent if node.target is guards.guard and read is None)
@@ -446,6 +449,12 @@ class Live:
 
 def _may_heed_settings(op: Op) -> bool:
     return not (op.is_pointwise or op.is_view or op.name in _ONLY_MOVE_DATA)
+
+
+def _is_under_grad(layer: Interpreter | None) -> bool:
+    while layer is not None and layer.level and not layer.traits.reverse_mode:
+        layer = layer.below
+    return layer is not None and layer.level > 0
 
 
 def _renumber(layer: Interpreter) -> int:

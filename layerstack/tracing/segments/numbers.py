@@ -95,12 +95,21 @@ def _floating(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _in_dtype(tensors[0].dtype, tensors[0], func, args, kwargs) if is_fit else NotImplemented
 
 
+def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A base that is a number has another derivative at 0 than one that is a tensor."""
+    is_base = "rpow" in func.__name__ or not _are_tensors(args[:1])
+    return NotImplemented if is_base else _floating(func, args, kwargs)
+
+
 def _factory(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """The number is the last argument, and fills the result."""
     others = *args[:-1], *kwargs.values()
     if not args or not _is_any_varying(args[-1]) or _is_any_varying(*others):
         return NotImplemented
     if kwargs.keys() - {"dtype", "device"}:
+        return NotImplemented
+    dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.int64)
+    if not (dtype.is_floating_point or dtype is torch.int64):  # Torch checks that it fits.
         return NotImplemented
     return func(*args[:-1], type(args[-1].number)(), **kwargs).copy_(args[-1].tensor)
 
@@ -117,7 +126,8 @@ LIFTERS: dict[str, tuple[Callable[[Any, Args, Kwargs], Any], float]] = {
     for lifter, limit, names in (
         (_arithmetic, _SINGLE, "add sub rsub mul div truediv true_divide addcmul addcdiv"),
         (_binary, _SINGLE, "lt le gt ge eq ne"),
-        (_floating, _HALF, "pow clamp clip clamp_min clamp_max lerp where masked_fill fill"),
+        (_power, _HALF, "pow"),
+        (_floating, _HALF, "clamp clip clamp_min clamp_max lerp where masked_fill fill"),
         (_factory, _HALF, "tensor as_tensor scalar_tensor full full_like new_full new_tensor"),
     )
     for name in _spellings(names)

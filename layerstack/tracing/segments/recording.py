@@ -42,8 +42,10 @@ aten = torch.ops.aten
 _DROPOUT = op_of(aten.native_dropout.default)
 # Rough times in nanoseconds, for a node and then for each element of its result.
 _REPLAYED_NODE, _ELEMENT = 2_000, 1
-# What a replay saves on a node, and so may spend on computing values twice.
+# What a replay saves on a node of a transform, and so may spend on computing values twice.
 _SAVED_ON_NODE = 50_000
+# A replay keeps its draws until it ends. They may take this much more than twice its inputs.
+MAX_DRAWN_BYTES = 32 * 2**20
 
 
 class SegmentRecorder(GuardedRecorder):
@@ -121,11 +123,14 @@ class Recording:
         self._places: dict[Node, int] = {}
         self._memory = Memory(graph)
         self._writers: defaultdict[Node, list[Node]] = defaultdict(list)
-        self._budget = self._draws = 0
+        self._budget = self._draws = self._drawn_bytes = 0
 
-    def add_step(self, nodes: Sequence[Node], line: SourceLine | None) -> list[Node]:
+    def add_step(
+        self, nodes: Sequence[Node], line: SourceLine | None, is_transformed: bool = False
+    ) -> list[Node]:
         """Take in a step's nodes. Return those that must run at once: guards, checks and draws."""
         urgent = []
+        self._budget += _SAVED_ON_NODE * len(nodes) * is_transformed
         for node in nodes:
             check = check_for(node) if op_in(node) else None
             for each in (node,) if check in (None, node) else (check, node):
@@ -138,13 +143,22 @@ class Recording:
         set_line(node, line)
         self._places[node] = len(self._places)
         self._memory.root(node)
-        self._budget += _SAVED_ON_NODE + _cost(node)
+        self._budget += _cost(node)
         for target in written_by(node):
             self._writers[self._memory.root(target)].append(node)
         for result in results_of(node) if draws(node) else ():
+            if any(self._memory.root(x) is not self._memory.root(result) for x in written_by(node)):
+                raise Untraceable(f"{op_in(node)} draws into a second tensor")
+            self._drawn_bytes += _bytes_of(result)
             if meta_of(result).requires_grad:
                 raise Untraceable(f"autograd differentiates the draw {op_in(node)}")
             self.sources[result], self._draws = f"d{self._draws}", self._draws + 1
+
+    def check_draws(self) -> None:
+        if self._drawn_bytes > MAX_DRAWN_BYTES:
+            inputs = sum(_bytes_of(node) for node in self.sources if node.op == "placeholder")
+            if self._drawn_bytes > MAX_DRAWN_BYTES + 2 * inputs:
+                raise Untraceable("it draws more random numbers than a replay should keep")
 
     def run_under(self, settings: Expected, nodes: Iterable[Node]) -> None:
         """Have a step's ops run under its own settings."""
@@ -277,6 +291,10 @@ def _valued_operands(node: Node) -> list[Node]:
     op = op_in(node)
     is_template = op is not None and (op.takes_only_shape or op.overload is aten.bernoulli.p)
     return node.all_input_nodes[is_template:]
+
+
+def _bytes_of(node: Node) -> int:
+    return meta_of(node).numel * meta_of(node).dtype.itemsize
 
 
 def _cost(node: Node) -> int:

@@ -164,6 +164,8 @@ class Session(TorchFunctionMode):
                 with private.no_torch_function():
                     return func(*args, **kwargs) if kwargs else func(*args)
             return call_on_real_tensors(func, args, kwargs or {})
+        if not (course.replay or course.live or course.depth or course.begins_at_ops):
+            return _muted(lambda: func(*args, **kwargs) if kwargs else func(*args))
         with course.lock:
             replay = course.replay
             if replay is not None and kind is not _BREAK and kind is not _READ:
@@ -172,7 +174,8 @@ class Session(TorchFunctionMode):
                     if (step := replay.take(key)) is not None:
                         reply, spares = step.reply, replay.spares
                         return spares[reply] if type(reply) is str else build(reply, spares, None)
-                    course.miss(key)
+                    if course.depth or name_of(func) not in OUTER_BREAKS:
+                        course.miss(key)
                 except Break as reason:
                     course.interrupt(str(reason))
             found = self._look_up(kind, func, args, kwargs)

@@ -1,10 +1,12 @@
 """Whatever runs without `jit` runs with it: from the first call, or only once a graph exists."""
 
 import copy
+import gc
 import io
 import pickle
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import layerstack as ls
 from layerstack.extend import Transform
+from layerstack.tracing.segments import recording
 from tests.oracles import DoubledSlope, OpLog
 from tests.tracing.segments.programs import LATE, PLACES, from_call, same_with_jit
 
@@ -171,12 +174,38 @@ def in_place_view(x):
     return y[0] * y.ndim
 
 
+def compared(x):
+    torch.testing.assert_close(x, x + 0, check_stride=False)
+    return x
+
+
+def copied_with_a_view(x):
+    whole, part = copy.deepcopy([x, x[:2]])
+    whole.detach().zero_()
+    return x * part.sum()
+
+
+def raising(risky):
+    """Tell by the result whether `risky` is refused."""
+
+    def program(x):
+        try:
+            risky(x)
+        except (ls.LayerstackError, RuntimeError):
+            return -x
+        return x
+
+    return program
+
+
 # Each is a function of a row of four numbers, with whether it replays in every place.
 FEATURES = {
     "another op": (torch.tanh, True),
     "a draw": (lambda x: x + torch.randn_like(x), None),
     "dropout": (lambda x: F.dropout(x, 0.3), None),
     "fused dropout": (lambda x: torch.native_dropout(x, 0.3, True)[0], None),
+    "rrelu": (lambda x: F.rrelu(x, training=True), None),
+    "rrelu in place": (lambda x: F.rrelu(x * 1, training=True, inplace=True), None),
     "a literal": (lambda x: x * torch.tensor([1.0, 2, 3, 4]), True),
     "a write": (lambda x: x.clone().mul_(x).index_fill_(0, torch.tensor([1]), 0), True),
     "an index": (lambda x: x[x.detach().abs().long().clamp(max=3)], True),
@@ -226,6 +255,11 @@ FEATURES = {
     "an attribute": (attributed, True),
     "an in-place view": (in_place_view, None),
     "copy": (lambda x: x * copy.copy(x.detach()) * copy.deepcopy(x.detach()), None),
+    "a deep copy with a view": (copied_with_a_view, None),
+    "assert_close": (raising(compared), None),
+    "a Parameter": (lambda x: x * nn.Parameter(x), None),
+    "an array of it": (raising(np.asarray), None),
+    "set_ to it": (raising(lambda x: torch.empty(0, dtype=x.dtype).set_(x)), None),
     "as_subclass": (lambda x: x.as_subclass(torch.Tensor), None),
     ".data": (lambda x: x * x.data, None),
     "a distribution": (lambda x: torch.distributions.Normal(x, 2.0).log_prob(x * 2), True),
@@ -239,6 +273,75 @@ FEATURES = {
 def test_it_gives_what_the_function_gives(name, place, first):
     feature, replays = FEATURES[name]
     same_with_jit(from_call(first, place, feature), replays)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_cond_may_get_another_branch(place):
+    def make(wrap):
+        branches = []
+        fast = wrap(PLACES[place](lambda x: ls.cond(x.sum() > 0, branches[-1], torch.cos, (x,))))
+        early, late = (lambda x: x * 2), (lambda x: x.exp())
+        return lambda i, x: (branches.append(late if i >= LATE else early), fast(x))[1]
+
+    same_with_jit(make, replays=True)
+
+
+def test_plain_autograd_after_a_transform_is_a_break_and_no_miss():
+    weight = WEIGHT.clone().requires_grad_()
+
+    def f(x):
+        force = ls.grad(lambda y: (y @ weight).tanh().sum())(x)
+        return torch.autograd.grad(force.square().sum(), weight)
+
+    same_with_jit(lambda wrap: (lambda fast: lambda i, x: fast(x))(wrap(f)), replays=True)
+
+
+def test_a_replay_keeps_no_more_draws_than_its_limit(monkeypatch):
+    monkeypatch.setattr(recording, "MAX_DRAWN_BYTES", 0)
+
+    def sampler(x):
+        for _ in range(4):
+            x = x / 2 + torch.randn_like(x)
+        return x
+
+    same_with_jit(from_call(0, "in vmap", sampler), replays=False)
+    same_with_jit(from_call(0, "in grad", sampler), replays=True)
+
+
+def test_a_break_after_replays_keeps_no_argument_alive():
+    looks = []
+    fast = ls.jit(ls.grad(lambda x: (x.sin().sum(), looks and ls.current_stack())[0]))
+    gc.disable()
+    try:
+        for i in range(LATE + 1):
+            looks += [True] * (i == LATE)
+            argument = weakref.ref(x := torch.randn(4))
+            fast(x)
+            del x
+            assert argument() is None
+    finally:
+        gc.enable()
+
+
+CARRIES = {
+    "a float meets a narrower tensor": lambda x: ls.scan(
+        lambda c, y: (c + 0.1, y * c), 0.0, x.float().flatten().repeat(6)
+    )[1],
+    "a float becomes a tensor": lambda x: ls.scan(
+        lambda c, y: (c + y, y), 0.0, x.float().flatten().repeat(6)
+    )[0],
+    "an int outgrows 64 bits": lambda x: torch.tensor(
+        ls.while_loop(lambda n, y: y < 99, lambda n, y: (n * 1000003, y * 2), (1, x[0, 0] * 0 + 1))[
+            0
+        ]
+        % 7
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CARRIES)
+def test_a_carried_number_acts_as_in_python(name):
+    same_with_jit(lambda wrap: (lambda fast: lambda i, x: fast(x))(wrap(CARRIES[name])))
 
 
 def _saved(x):
@@ -256,7 +359,7 @@ ROUND_THE_MODES = {
     "set_ on it": lambda x: x.set_(x * 2),
     "set_ to it": lambda x: x.new_empty(0).set_(x),
     "a subclass": lambda x: x * (type(x.as_subclass(Tagged)) is Tagged),
-    "a Parameter": lambda x: x * isinstance(nn.Parameter(x), nn.Parameter),
+    "a Parameter": lambda x: x * (type(nn.Parameter(x)) is nn.Parameter),
     "a Variable": lambda x: torch.autograd.Variable(x, requires_grad=True),
     "swap_tensors": lambda x: (torch.utils.swap_tensors(x, x.cos()), x)[1],
     "DLPack": lambda x: torch.from_dlpack(x).clone(),

@@ -351,3 +351,15 @@ def test_python_draws_choose_among_paths():
 def test_a_constant_result_is_not_taken_for_an_equal_argument():
     fast = jit(grad(lambda x, n: (x.sum() * n, 2), has_aux=True))
     assert [fast(torch.ones(1), n)[1] for n in (2, 2, 3, 3)] == [2] * 4
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_a_changing_number_is_checked_and_differentiated_as_a_number():
+    filled = jit(lambda x, n: (vmap(torch.sin)(x), torch.tensor(n, dtype=torch.uint8))[1])
+    slope = jit(grad(lambda x, base: (base**x).sum()))
+    for n in (2.0, 3.0, 4.0, 5.0):
+        assert filled(torch.ones(2), n) == n
+        assert_close(slope(torch.zeros(()), n), torch.tensor(n).log())
+    assert slope(torch.zeros(()), -1.0).isnan()
+    with pytest.raises(RuntimeError, match="overflow"):
+        filled(torch.ones(2), -1.0)
