@@ -15,6 +15,7 @@ from layerstack import private
 from layerstack.core.frames import is_known_module, with_tracer
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
+from layerstack.core.requests import note_unrepeatable
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
 from layerstack.functions.opaque import holds_everywhere
@@ -167,7 +168,7 @@ class Trial:
 
     def _run(self, cotangents: Args, limit: float = math.inf) -> tuple[list[Any], int]:
         """Return the results, and how many lines of the user's code it took to get them."""
-        lines, collects = 0, gc.isenabled()
+        lines, collects, self._is_limited = 0, gc.isenabled(), limit < math.inf
 
         def count(frame: FrameType, event: str, value: Any) -> Any:
             nonlocal lines
@@ -191,6 +192,9 @@ class Trial:
 
     def _process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         results = layer.below.handlers.process(layer.below, op, args, kwargs)
+        if self._is_limited and not isinstance(results, Tensor | tuple | list):
+            # A replay counts no lines, so nothing would stop such a loop there.
+            note_unrepeatable("a backward that reads values is tested for linearity")
         for result in filter(is_differentiable, tensors_in(results)):
             self._formats[torch.finfo(result.dtype).dtype] = torch.finfo(result.dtype)
         return results

@@ -392,13 +392,14 @@ class Live:
         )
 
     def _name(self, made: Tensor | Closure) -> str:
+        made = with_real_tensors(made)  # After a miss, a transform may hand on a placeholder.
         name = self.names.ids.get(id(made))
         if name is None:
             is_tensor = isinstance(made, Tensor)
             if isinstance(made, Tensor) and (made.layout is not torch.strided or made.is_nested):
                 raise Break("it makes a sparse or a nested tensor")
             name, self._count = f"t{self._count}", self._count + 1
-            self._step.made[name] = TensorMeta.of(made) if is_tensor else None  # type: ignore[arg-type]
+            self._step.made[name] = TensorMeta.of(made) if is_tensor else None
             self._step.mapped.update([name] if is_mapped(made) else [])
             self.made[name] = made
             self.introduce(made, name)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextvars
+import functools
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from layerstack import private
+from layerstack.core.frames import with_tracer
 from layerstack.core.keys import LocalKeys
 from layerstack.core.ops import Args
 from layerstack.core.requests import THREAD, Listener
@@ -174,6 +178,8 @@ def carried(fn: Callable[[], T]) -> Callable[[], T]:
     """Return `fn`, to be run by another thread as this one would run it now."""
     modes, switches, refusals = Modes.here(), Switches.here(), NOTED.refusals
     run = contextvars.copy_context().run
+    if (tracer := sys.gettrace()) is not threading.gettrace():  # It counts a backward's lines.
+        fn = functools.partial(with_tracer, tracer, fn)
     return lambda: run(modes.run, switches.run, lambda: with_refusals(refusals, fn))
 
 

@@ -185,19 +185,6 @@ def copied_with_a_view(x):
     return x * part.sum()
 
 
-def raising(risky):
-    """Tell by the result whether `risky` is refused."""
-
-    def program(x):
-        try:
-            risky(x)
-        except (ls.LayerstackError, RuntimeError):
-            return -x
-        return x
-
-    return program
-
-
 # Each is a function of a row of four numbers, with whether it replays in every place.
 FEATURES = {
     "another op": (torch.tanh, True),
@@ -256,10 +243,7 @@ FEATURES = {
     "an in-place view": (in_place_view, None),
     "copy": (lambda x: x * copy.copy(x.detach()) * copy.deepcopy(x.detach()), None),
     "a deep copy with a view": (copied_with_a_view, None),
-    "assert_close": (raising(compared), None),
     "a Parameter": (lambda x: x * nn.Parameter(x), None),
-    "an array of it": (raising(np.asarray), None),
-    "set_ to it": (raising(lambda x: torch.empty(0, dtype=x.dtype).set_(x)), None),
     "as_subclass": (lambda x: x.as_subclass(torch.Tensor), None),
     ".data": (lambda x: x * x.data, None),
     "a distribution": (lambda x: torch.distributions.Normal(x, 2.0).log_prob(x * 2), True),
@@ -273,6 +257,39 @@ FEATURES = {
 def test_it_gives_what_the_function_gives(name, place, first):
     feature, replays = FEATURES[name]
     same_with_jit(from_call(first, place, feature), replays)
+
+
+REFUSED_SOMEWHERE = {
+    "assert_close": compared,
+    "an array of it": lambda x: torch.from_numpy(np.asarray(x)),
+    "set_ to it": lambda x: torch.empty(0, dtype=x.dtype).set_(x),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("name", REFUSED_SOMEWHERE)
+def test_what_is_refused_is_refused_after_replays_too(name, place):
+    def make(wrap):
+        step = from_call(LATE, place, REFUSED_SOMEWHERE[name])(wrap)
+
+        def outcome(i, x):
+            try:
+                return step(i, x)
+            except ls.LayerstackError as error:
+                return len(type(error).__name__)
+
+        return outcome
+
+    same_with_jit(make)
+
+
+def test_a_transform_that_misses_may_hand_on_a_placeholder():
+    def f(x, i):
+        y = ls.vmap(torch.sin)(x)
+        shift = torch.add if i < 2 else lambda row, y: (row * y).sum() if i < 5 else row - y
+        return ls.vmap(shift, (0, None))(x, y)
+
+    same_with_jit(lambda wrap: (lambda fast: lambda i, x: fast(x, i))(wrap(f)), replays=True)
 
 
 @pytest.mark.parametrize("place", PLACES)
