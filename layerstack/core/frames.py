@@ -13,7 +13,7 @@ from layerstack.errors import SourceLine, is_users
 T = TypeVar("T")
 
 
-def with_tracer(tracer: Callable[[FrameType, str, Any], Any] | None, fn: Callable[[], T]) -> T:
+def with_tracer(tracer: Callable[..., Any] | None, fn: Callable[[], T]) -> T:
     """Run `fn` with `tracer` in the place of any debugger, as for `sys.settrace`."""
     debugger = sys.gettrace()
     try:
