@@ -26,7 +26,8 @@ def with_tracer(tracer: Callable[..., Any] | None, fn: Callable[[], T]) -> T:
 def is_known_module(name: str) -> bool:
     """Whether a module belongs to torch, to layerstack or to Python itself."""
     package = name.partition(".")[0]
-    return package in ("torch", "layerstack") or package in sys.stdlib_module_names
+    is_pythons = package in sys.stdlib_module_names or package.startswith("namedtuple_")
+    return is_pythons or package in ("torch", "layerstack")
 
 
 def user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
