@@ -38,12 +38,14 @@ class Recorder:
 
     def add(self, target: Any, args: Args, kwargs: Kwargs) -> Node:
         """Add a call. `bind` then says what it returned."""
+        given = target
         if private.is_overload(target) and (op := op_of(target)).is_inplace_view:
             # A node keeps its shape, so `x.t_()` is written down as `x = x.t()`.
             target = op.functional.overload if op.functional and op.functional.is_view else target
         values, options = map_tensors(self.tensors.operand, (args, kwargs))
         node = add_call(self.graph, target, values, options, user_line())
         node.meta["derivative"] = private.in_backward() or private.dual_level() >= 0
+        node.meta["stands_in"] = target is not given
         node.meta["structural"] = IS_STRUCTURAL.get()
         return node
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.errors import user_line
-from layerstack.graphs.graph import TensorMeta, add_call, meta_of, set_line
+from layerstack.graphs.graph import TensorMeta, add_call, alias_source, meta_of, set_line
 
 aten = torch.ops.aten
 
@@ -169,6 +170,7 @@ class AutogradTable(TensorTable):
         target: Any = set_requires_grad if is_set else aten.alias.default
         node = add_call(self._graph, target, (node,), None, user_line())
         node.meta.update(tensor=TensorMeta.of(tensor), aliases=0, writes=is_set, foreign=is_set)
+        node.meta["stands_in"] = not is_set
         return node
 
     def _detached(self, node: Node) -> Node:
@@ -177,6 +179,19 @@ class AutogradTable(TensorTable):
         detached = add_call(self._graph, aten.detach.default, (node,), None, user_line())
         detached.meta.update(tensor=meta_of(node)._replace(requires_grad=False), aliases=0)
         return detached
+
+
+def check_relations(results: Iterable[Node]) -> None:
+    """A view that stands in for a tensor is not the base of that tensor's views, as it is."""
+    chains: dict[Node, list[list[Node]]] = {}
+    for result in {node for node in results if meta_of(node).requires_grad}:
+        chain = [result]
+        while (source := alias_source(chain[-1])) is not None:
+            chain.append(source)
+        chains.setdefault(chain[-1], []).append(chain)
+    for sharers in chains.values():
+        if len(sharers) > 1 and any(n.meta.get("stands_in") for each in sharers for n in each):
+            raise Untraceable("it keeps a tensor and a view of it, whose history changed in place")
 
 
 def _geometry(tensor: TensorMeta) -> object:

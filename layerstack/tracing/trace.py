@@ -27,7 +27,7 @@ from layerstack.graphs.guarded import Cause, GuardedRecorder
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.outline import spelled
 from layerstack.graphs.python_api import CallWatch, GradWatch
-from layerstack.graphs.tensors import Untraceable, is_plain
+from layerstack.graphs.tensors import Untraceable, check_relations, is_plain
 from layerstack.tracing.layer import recording_layer
 from layerstack.tracing.unwritten import check_all_written
 from layerstack.transforms import trees
@@ -150,7 +150,7 @@ def _finish(
 ) -> Trace:
     tensors = recorder.tensors
     check_all_written(recorder.finish(leaf for leaf in results if isinstance(leaf, Tensor)))
-    outputs = outputs_of(recorder.graph)
+    check_relations(outputs := outputs_of(recorder.graph))
     captured = list(tensors.inputs.values())[argument_count:]
     if any(reference() is None for reference in captured):
         raise Untraceable("it makes a tensor with no op (from a buffer or a file, say)")

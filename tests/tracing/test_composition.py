@@ -125,3 +125,26 @@ def test_a_captured_tensor_can_be_differentiated_through_a_jitted_function():
 
     x = rand(3)
     assert_close(grad(outer)(rand(3)), x)
+
+
+def written_through_a_view(x):
+    base = torch.zeros_like(x)
+    view = base[0].add_(vmap(torch.sin)(x)[1])
+    return base, view
+
+
+def reshaped_after_a_view(x):
+    base = vmap(torch.sin)(x) * 2
+    view = base[0]
+    return base.unsqueeze_(0), view.add_(x[1])
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("pure", [False, True])
+@pytest.mark.parametrize("f", [written_through_a_view, reshaped_after_a_view])
+def test_a_view_keeps_its_gradient_by_a_base_whose_history_changed(f, pure):
+    fast, x = jit(lambda x: f(vmap(torch.cos)(x)), pure=pure), rand(3, 4).requires_grad_()
+    for _ in range(3):
+        base, view = fast(x)
+        (by_base,) = torch.autograd.grad(view.sum(), base)
+        assert by_base.view(3, 4).sum(1).tolist() == [4, 0, 0]

@@ -28,7 +28,7 @@ from layerstack.graphs import guards
 from layerstack.graphs.graph import TensorMeta, draws, op_in
 from layerstack.graphs.guarded import Cause
 from layerstack.graphs.python_api import guard_sizes
-from layerstack.graphs.tensors import Untraceable, is_plain
+from layerstack.graphs.tensors import Untraceable, check_relations, is_plain
 from layerstack.interpreters.vmap.queries import is_mapped
 from layerstack.tracing.layer import recording_layer
 from layerstack.tracing.segments import keys, recording, settings
@@ -445,6 +445,7 @@ class Live:
         if not table.inputs.keys() <= self._recording.sources.keys():
             raise Break("it keeps a tensor that no call has made")
         check_all_written(self._recorder.graph)
+        check_relations(filter(None, nodes.values()))
         self._tree.add_ending(Ending(self._tree.add(self.steps), self._recording, nodes))
 
 
