@@ -16,7 +16,7 @@ from layerstack.passes.dead_code import remove_dead_code, remove_unused_numbers
 from layerstack.passes.embeddings import scatter_embedding_gradients
 from layerstack.passes.factored import factor_products
 from layerstack.passes.fusion import box_numbers, fuse_sums
-from layerstack.passes.in_place import remove_writes, reuse_buffers
+from layerstack.passes.in_place import add_into_parts, remove_writes, reuse_buffers
 from layerstack.passes.kernels import avoid_slow_kernels
 from layerstack.passes.results import Results
 from layerstack.passes.sizes import comparable_sizes
@@ -76,4 +76,5 @@ def tune_for_replay(graph: Graph, differentiable: bool) -> None:
     remove_dead_code(graph)
     box_numbers(graph)
     if not differentiable:
+        add_into_parts(graph)
         reuse_buffers(graph)

@@ -23,14 +23,20 @@ from layerstack.graphs.graph import (
     op_in,
     written_by,
 )
+from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import LARGE, all_row_major
-from layerstack.passes.rewriting import is_uniform
+from layerstack.passes.rewriting import calls, is_uniform
 from layerstack.passes.sizes import Size, in_example
 
 aten = torch.ops.aten
 _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 # These begin by copying their first operand to the result.
 _ACCUMULATING = (aten.addmm.default, aten.baddbmm.default)
+# These pad a gradient with zeros, around the part that a view shows.
+_PARTS: dict[Any, Any] = {
+    aten.select_backward.default: aten.select.int,
+    aten.slice_backward.default: aten.slice.Tensor,
+}
 
 
 class Lifetimes:
@@ -123,6 +129,42 @@ def _is_plain_view(node: Node, source: Node) -> bool:
     if op is None or op.writes or not (is_tensor(node) and is_tensor(source)):
         return False
     return meta_of(source).requires_grad == meta_of(node).requires_grad
+
+
+def add_into_parts(graph: Graph) -> None:
+    """Add the gradient of `x[i]` to that part of a sum, with no zeros around it. No autograd."""
+    lifetimes, memory = Lifetimes(graph), Memory(graph)
+    # Each sum's padded term, and the memory that the sum is to overwrite.
+    terms, overwritten = dict[Node, Node](), set[Node]()
+    for node in graph.nodes:
+        is_sum = calls(node, aten.add.Tensor) and not node.kwargs and is_uniform(node)
+        for total, term in (node.args, node.args[::-1]) if is_sum else ():
+            if _pads(term, node, memory) and lifetimes.ends_at(total, node):
+                terms[node] = term
+                overwritten.add(memory.root(total))
+    # A gradient is read later than it was, so nothing may overwrite it meanwhile.
+    safe = [
+        node for node in terms if memory.root(terms[node].all_input_nodes[0]) not in overwritten
+    ]
+    for node in safe:
+        term = terms[node]
+        total = next(x for x in node.all_input_nodes if x is not term)
+        grad, _, *place = term.args
+        like, view, build = meta_of(total), _PARTS[term.target], Builder(node)
+        probe = view(torch.empty_strided(like.shape, like.stride, device="meta"), *place)
+        offset = like.offset + probe.storage_offset()
+        like = like._replace(shape=tuple(probe.shape), stride=probe.stride(), offset=offset)
+        build.known(like, aten.add_.Tensor, build.known(like, view, total, *place), grad)
+        node.replace_all_uses_with(total)
+        graph.erase_node(node)
+        graph.erase_node(term)
+
+
+def _pads(term: Any, node: Node, memory: Memory) -> bool:
+    if not is_tensor(term) or term.target not in _PARTS or term.kwargs or len(term.users) > 1:
+        return False
+    is_whole = meta_of(term).shape == meta_of(node).shape and len(node.all_input_nodes) == 2
+    return is_whole and memory.is_pure(term) and memory.is_stable(node)
 
 
 def reuse_buffers(graph: Graph) -> None:

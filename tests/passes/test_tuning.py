@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from layerstack import passes
+from layerstack import grad, passes
 from layerstack.graphs.evaluate import evaluate
 from layerstack.graphs.graph import op_in
 from tests.oracles import rand
@@ -81,3 +81,20 @@ def test_the_gradient_of_an_average_pool(batch, options, is_respelled):
     x = rand(*batch, 48, 48, 48).cpu()
     ops = tuned(f, x, torch.randn_like(F.avg_pool2d(x, **options)))
     assert ("avg_pool2d_backward" not in ops) == is_respelled
+
+
+def gathered(x):
+    return sum((x[i] * x[i - 1 :: 2].sum(0)).sin().sum() for i in range(1, 4))
+
+
+def padded_by_a_part_of_itself(x):
+    total, pad = x * 2, torch.ops.aten.select_backward
+    moved = pad(total[0], x.shape, 0, 1)
+    return total + pad(x[2], x.shape, 0, 0) + moved
+
+
+@pytest.mark.parametrize("x", [rand(4, 4), rand(4, 4).T], ids=["by rows", "by columns"])
+def test_the_gradient_of_a_part_is_added_to_that_part(x):
+    names = tuned(grad(gathered), x)
+    assert names.count("select_backward") + names.count("slice_backward") == 1
+    assert "select_backward" in tuned(padded_by_a_part_of_itself, x)
