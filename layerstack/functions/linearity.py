@@ -116,7 +116,10 @@ class Trial:
         # The dtypes that it computes in.
         self._formats = {torch.finfo(x.dtype).dtype: torch.finfo(x.dtype) for x in likes if x}
         self.cotangents = generic(likes, 1)
+        self._ops, self._is_limited = 0, False
         self.grads, self._lines = self._run(self.cotangents)
+        # A staged loop runs no line of the user's, so its ops are counted too.
+        self._max_ops = 8 * self._ops + 1000
         self.eps = max(each.eps for each in self._formats.values())
 
     def fault(self) -> str | None:
@@ -168,7 +171,8 @@ class Trial:
 
     def _run(self, cotangents: Args, limit: float = math.inf) -> tuple[list[Any], int]:
         """Return the results, and how many lines of the user's code it took to get them."""
-        lines, collects, self._is_limited = 0, gc.isenabled(), limit < math.inf
+        lines, collects = 0, gc.isenabled()
+        self._ops, self._is_limited = 0, limit < math.inf
 
         def count(frame: FrameType, event: str, value: Any) -> Any:
             nonlocal lines
@@ -191,6 +195,9 @@ class Trial:
         return with_grad_modes(False, False, lambda: seat(layer, counted)), lines
 
     def _process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        self._ops += 1
+        if self._is_limited and self._ops > self._max_ops:
+            raise Unwind(self)
         results = layer.below.handlers.process(layer.below, op, args, kwargs)
         if self._is_limited and not isinstance(results, Tensor | tuple | list):
             # A replay counts no lines, so nothing would stop such a loop there.
