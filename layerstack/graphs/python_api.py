@@ -25,7 +25,7 @@ class CallWatch(TorchFunctionMode):
     def __init__(self, recorder: GuardedRecorder) -> None:
         self.recorder = recorder
         self.ran_backward = self.printed = False
-        # The generators as the function passed them. Ops get other Python objects for them.
+        # The generators as the function passed them. Ops may get other objects for them.
         self.generators: dict[int, torch.Generator] = {}
 
     def __torch_function__(

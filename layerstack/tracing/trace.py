@@ -18,6 +18,7 @@ from torch.fx import Graph
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import with_function_mode
+from layerstack.core.ops import leaves_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine
 from layerstack.graphs import guards
@@ -186,9 +187,14 @@ def _check_python_effects(watch: CallWatch, results: Sequence[Any]) -> None:
     for leaf in results:
         if not isinstance(leaf, (Tensor, *SCALARS)):
             raise Untraceable(f"it returns a {type(leaf).__name__}, which it could not make afresh")
-    # This table and the call of `getrefcount` refer to each.
-    if any(sys.getrefcount(watch.generators[key]) <= 2 for key in watch.generators):
-        raise Untraceable("it draws from a generator that it has made itself")
+    if watch.generators:
+        # In newer versions of torch, ops get the very object, and so the recording refers to it.
+        ours = Counter(id(stream.generator) for stream in recorder.streams)
+        for node in recorder.graph.nodes:
+            ours.update(map(id, leaves_in(Generator, (node.args, node.kwargs))))
+        # So do the watch's table and the call of `getrefcount`.
+        if any(sys.getrefcount(watch.generators[key]) <= 2 + ours[key] for key in watch.generators):
+            raise Untraceable("it draws from a generator that it has made itself")
 
 
 def _check_none_is_kept(recorder: GuardedRecorder, made: Trace, ours: Counter[int]) -> None:
