@@ -53,22 +53,27 @@ def report_tracing():
             time.process_time(),
         )
         jitted(x)
+        jitted(x)
         seconds, ops = time.process_time() - start, 3 * length + 1
         if length > 10:  # The first run loads the rules.
-            print(f"first jit call, {ops} ops: {seconds:.2f} s, {seconds / ops * 1e6:.0f} us an op")
+            print(f"two jit calls, {ops} ops: {seconds:.2f} s, {seconds / ops * 1e6:.0f} us an op")
 
 
 def energy(x):
     return (x.sin() * (x * x + 1).rsqrt() + (0.5 * x).cos() * x).sum()
 
 
-def first_call(fn, x):
+def first_calls(fn, x):
+    """Time the call that records, and the one that builds the graph."""
     from torch._inductor.utils import fresh_cache
 
+    times = []
     with fresh_cache():
-        start = time.perf_counter()
-        fn(x)
-        return time.perf_counter() - start
+        for _ in range(2):
+            start = time.perf_counter()
+            fn(x)
+            times.append(time.perf_counter() - start)
+    return times
 
 
 def plot(path):
@@ -82,11 +87,12 @@ def plot(path):
         'jit, "inductor"': layerstack.jit(ours, backend="inductor"),
     }
     for fn in sides.values():  # No size should pay for loading the compiler.
-        fn(torch.randn(3, 3))
+        for _ in range(3):
+            fn(torch.randn(3, 3))
     sizes, firsts, warms = [16**power for power in range(1, 6)], [], []
     for size in sizes:
         x = torch.randn(4, size // 4)
-        firsts.append({side: first_call(fn, x) for side, fn in sides.items()})
+        firsts.append({side: first_calls(fn, x) for side, fn in sides.items()})
         for fn in sides.values():
             torch.testing.assert_close(fn(x), sides["torch.func"](x))
         warms.append(best_times({side: (fn, (x,)) for side, fn in sides.items()}, x.device))
@@ -95,10 +101,11 @@ def plot(path):
     for axes, calls in zip(panels, (1, 100, 1_000_000), strict=True):
         for side in sides:
             pairs = zip(firsts, warms, strict=True)
-            ms = [(first[side] + (calls - 1) * warm[side]) / calls * 1e3 for first, warm in pairs]
+            totals = (sum(a[side][:calls]) + max(calls - 2, 0) * b[side] for a, b in pairs)
+            ms = [total / calls * 1e3 for total in totals]
             axes.loglog(sizes, ms, "k--" if side == "torch.func" else "o-", label=side)
         axes.set(xlabel="elements in the batch", title=f"{calls:,} call" + "s" * (calls > 1))
-    panels[0].set(ylabel="mean ms per call, with the first")
+    panels[0].set(ylabel="mean ms per call, with the first two")
     panels[2].legend()
     figure.savefig(path, dpi=100)
 
