@@ -16,8 +16,8 @@ NAMES = [name for name, value in vars(workloads).items() if hasattr(value, "tag"
 def test_a_workload_agrees_with_the_peer_eagerly_and_replayed(name):
     (ours, args), (theirs, _) = (getattr(workloads, name)(lib) for lib in (layerstack, torch.func))
     jitted, others = layerstack.jit(ours), other_inputs(args)
+    want = theirs(*args)  # First, since its imports add a filter of warnings, which costs a miss.
     jitted(*others), jitted(*others)
-    want = theirs(*args)
     check(ours(*args), want)
     got, misses = misses_of(lambda: jitted(*args))
     check(got, want)
