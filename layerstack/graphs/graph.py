@@ -178,6 +178,14 @@ def alias_source(node: Node) -> Node | None:
     return source
 
 
+def alias_chain(node: Node) -> list[Node]:
+    """List a node, the operand whose memory it shares, and so on down to their root."""
+    chain = [node]
+    while (source := alias_source(chain[-1])) is not None:
+        chain.append(source)
+    return chain
+
+
 class Memory:
     """Which nodes of a graph share memory, and which memory is written.
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.errors import user_line
-from layerstack.graphs.graph import TensorMeta, add_call, alias_source, meta_of, set_line
+from layerstack.graphs.graph import TensorMeta, add_call, alias_chain, meta_of, set_line
 
 aten = torch.ops.aten
 
@@ -185,9 +185,7 @@ def check_relations(results: Iterable[Node]) -> None:
     """A view that stands in for a tensor is not the base of that tensor's views, as it is."""
     chains: dict[Node, list[list[Node]]] = {}
     for result in {node for node in results if meta_of(node).requires_grad}:
-        chain = [result]
-        while (source := alias_source(chain[-1])) is not None:
-            chain.append(source)
+        chain = alias_chain(result)
         chains.setdefault(chain[-1], []).append(chain)
     for sharers in chains.values():
         if len(sharers) > 1 and any(n.meta.get("stands_in") for each in sharers for n in each):

@@ -18,7 +18,7 @@ from layerstack.graphs.graph import (
     Memory,
     TensorMeta,
     add_call,
-    alias_source,
+    alias_chain,
     line_of,
     meta_of,
     op_in,
@@ -66,9 +66,7 @@ def recycle_results(graph: Graph) -> list[Pool]:
     memory, output, pools = Memory(graph), graph.output_node(), []
     writes_inputs = any(root.op == "placeholder" for root in memory.written)
     for result in dict.fromkeys(outputs_of(graph)):
-        chain = [result]
-        while (source := alias_source(chain[-1])) is not None:
-            chain.append(source)
+        chain = alias_chain(result)
         root, like = chain[-1], meta_of(chain[-1])
         is_large = like.numel * like.dtype.itemsize >= MIN_BYTES
         if not is_large or like.device.type != "cpu" or (twin := _out_twin(root)) is None:

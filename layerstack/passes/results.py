@@ -19,7 +19,7 @@ from layerstack.graphs.graph import (
     Memory,
     TensorMeta,
     add_call,
-    alias_source,
+    alias_chain,
     line_of,
     meta_of,
     outputs_of,
@@ -85,9 +85,7 @@ class Results:
 
     def _may_keep_memory(self, pin: Node, memory: Memory) -> bool:
         """Whether a pin's operand fills a block of memory that the result can have."""
-        chain = [pin.all_input_nodes[0]]
-        while (source := alias_source(chain[-1])) is not None:
-            chain.append(source)
+        chain = alias_chain(pin.all_input_nodes[0])
         root = chain[-1]
         if root.op != "call_function" or root.target is _pin:
             return False
