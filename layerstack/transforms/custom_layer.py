@@ -72,7 +72,7 @@ def wrap(token: Token, pair: Paired) -> PairedTensor:
 
 
 def paired(token: Token, tensor: Tensor) -> Paired | Tensor:
-    if type(tensor) is PairedTensor and tensor.token is token:
+    if isinstance(tensor, PairedTensor) and tensor.token is token:
         return Paired(tensor.value, tensor.payload)
     return tensor
 

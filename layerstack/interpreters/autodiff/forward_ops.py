@@ -48,7 +48,7 @@ def _scalar_twin(op: Op) -> Op | None:
 
 def _alias(layer: Interpreter, tensor: Tensor) -> Any:
     """Forward AD takes an alias of each operand to get its primal. No layer below need know."""
-    if type(tensor) is TrackedTensor and not torch.is_inference_mode_enabled():
+    if isinstance(tensor, TrackedTensor) and not torch.is_inference_mode_enabled():
         return tensor.shallow_copy()
     return send_with_zeros(layer, _ALIAS, (tensor,), {})
 

@@ -97,7 +97,7 @@ def _may_record(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bool:
             if isinstance(arg, Tensor):
                 if arg.requires_grad:
                     return True
-                if type(arg) is not TrackedTensor or arg.token is not token:
+                if not isinstance(arg, TrackedTensor) or arg.token is not token:
                     wrapper = state.wrappers.get(id(arg))
                     if wrapper is not None and wrapper.requires_grad:
                         return True

@@ -264,5 +264,5 @@ def _reconnect_views(layer: Interpreter, targets: Sequence[Tensor]) -> None:
     leaf, and refuses the write.
     """
     for target in targets:
-        if type(target) is TrackedTensor and private.base_of(target) is not None:
+        if isinstance(target, TrackedTensor) and private.base_of(target) is not None:
             send_down(layer, _ALIAS, (target,), {})

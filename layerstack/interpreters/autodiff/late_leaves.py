@@ -42,7 +42,7 @@ def give_node(layer: Interpreter, wrapper: TrackedTensor) -> None:
 def allow_writes(layer: Interpreter, targets: Sequence[Tensor]) -> None:
     """From inside a handler, give each late leaf a node, since autograd lets no leaf be written."""
     for target in targets:
-        if type(target) is not TrackedTensor or target.token is not layer.token:
+        if not isinstance(target, TrackedTensor) or target.token is not layer.token:
             continue
         base: Any = private.base_of(target)
         for wrapper in (base, target):

@@ -127,7 +127,8 @@ def record(
     if op.flat:
         lifted = [
             lift(token, arg)
-            if isinstance(arg, Tensor) and not (type(arg) is TrackedTensor and arg.token is token)
+            if isinstance(arg, Tensor)
+            and not (isinstance(arg, TrackedTensor) and arg.token is token)
             else arg
             for arg in args
         ]
@@ -156,7 +157,8 @@ def send_down(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     options = kwargs
     if op.flat:
         values = [
-            arg.value if type(arg) is TrackedTensor and arg.token is token else arg for arg in args
+            arg.value if isinstance(arg, TrackedTensor) and arg.token is token else arg
+            for arg in args
         ]
     else:
         values, options = map_tensors(lambda t: value_in(token, t), (args, kwargs))

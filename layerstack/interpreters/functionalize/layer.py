@@ -144,7 +144,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def unwrap(layer: Interpreter, tensor: Tensor) -> Tensor:
-    if type(tensor) is FunctionalTensor and tensor.detached and tensor.detached.lost_derivative:
+    if isinstance(tensor, FunctionalTensor) and tensor.detached and tensor.detached.lost_derivative:
         raise UnsupportedError(
             "functionalize cannot use this tensor here.",
             "It comes from detach() or .data, and a differentiated value was written into it. It "

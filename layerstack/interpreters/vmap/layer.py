@@ -70,7 +70,7 @@ def _aligned_values(layer: Interpreter, op: Op, args: Args) -> list[Any] | None:
     values, rank, shared_rank, dtype, mixed = [], -1, 0, None, False
     for arg in args:
         if isinstance(arg, Tensor):
-            if type(arg) is BatchedTensor and arg.token is token:
+            if isinstance(arg, BatchedTensor) and arg.token is token:
                 ndim = arg.ndim
                 if arg.lanes.dim or (rank >= 0 and ndim != rank):
                     return None
@@ -184,7 +184,7 @@ def _wrap(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, result: Any) -
     if op.writes and all(op.returned_parameters):
         return None
     if op.is_composite and type(result) is Batched:  # It may hand back an argument.
-        same = [a for a in args if type(a) is BatchedTensor and a.lanes is result]
+        same = [a for a in args if isinstance(a, BatchedTensor) and a.lanes is result]
         if same:
             return same[0]
     if type(result) is Batched:

@@ -51,7 +51,7 @@ def lanes_of(layer: Interpreter, tensor: Tensor) -> Batched | Tensor:
     fresh, current = vmap_state(layer).fresh, tensor
     if fresh.any_promoted and tensor in fresh:
         current = torch.ops.aten.alias.default(tensor)  # Any op finds the stand-in.
-    if type(current) is BatchedTensor and current.token is layer.token:
+    if isinstance(current, BatchedTensor) and current.token is layer.token:
         return current.lanes
     return tensor
 
@@ -62,14 +62,16 @@ def operands_of(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Opera
     if op.flat and not fresh.any_promoted:
         operands, batched = [], False
         for arg in args:
-            if type(arg) is BatchedTensor and arg.token is token:
+            if isinstance(arg, BatchedTensor) and arg.token is token:
                 arg, batched = arg.lanes, True
             operands.append(arg)
         return operands, kwargs, batched
 
     def unwrap(tensor: Tensor) -> Batched | Tensor:
         tensor = fresh.current(layer, tensor) if fresh.any_promoted else tensor
-        return tensor.lanes if type(tensor) is BatchedTensor and tensor.token is token else tensor
+        return (
+            tensor.lanes if isinstance(tensor, BatchedTensor) and tensor.token is token else tensor
+        )
 
     both = map_tensors(unwrap, (args, kwargs))
     return both[0], both[1], next(leaves_in(Batched, both), None) is not None

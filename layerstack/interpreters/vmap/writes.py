@@ -35,7 +35,7 @@ def prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bo
         if is_fresh and (owner := state.fresh.base_of(tensor).other_owner):
             raise _shared_write_error(layer, op, tensor, owner)
         target = state.fresh.current(layer, tensor)
-        if type(target) is BatchedTensor and target.token is layer.token:
+        if isinstance(target, BatchedTensor) and target.token is layer.token:
             if _are_one_memory(target.lanes):
                 raise _shared_write_error(layer, op, tensor)
         elif is_fresh:
@@ -67,7 +67,7 @@ def reshape(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs, process: OpH
     """Run an op that changes the shape or the memory of its first argument."""
     target: Tensor = args[0]
     fresh, below = vmap_state(layer).fresh, layer.below
-    if type(target) is BatchedTensor and target.token is layer.token:
+    if isinstance(target, BatchedTensor) and target.token is layer.token:
         return reshape_keeping_views(layer, op, args, kwargs, process)
     if op.name == "set_" and not any(map(is_recorded, tensors_in(args))):
         assign = functools.partial(REWRITES[Tensor.set_], Tensor.set_, *args, **kwargs)

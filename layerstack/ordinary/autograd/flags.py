@@ -110,7 +110,7 @@ def _require_grad(func: Any, tensor: Tensor, requires_grad: bool = True) -> Tens
     layer = handling_layer()
     if layer is None or (layer.traits.has_graph and owns(layer, tensor)):
         tensor.requires_grad_(requires_grad)
-        if type(tensor) is TrackedTensor:  # From here on it is a leaf like any other.
+        if isinstance(tensor, TrackedTensor):  # From here on it is a leaf like any other.
             tensor.is_late_leaf = tensor.has_unrecorded_uses = False
     elif layer.traits.has_graph:
         _require_grad_of_outside(layer, without_dead_wrappers(tensor), requires_grad)
