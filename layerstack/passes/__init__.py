@@ -1,12 +1,15 @@
-"""Passes over a recorded graph. Each changes it in place, in time linear in its size."""
+"""Passes over a recorded graph. Each changes it in place, in time linear in its size.
+
+The graph's sizes may be symbolic. See NOTE [Sizes].
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import meta_of
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.algebra import simplify_algebra
 from layerstack.passes.assertions import assert_checks
 from layerstack.passes.checks import add_checks, drop_needless_checks
@@ -37,27 +40,34 @@ PIPELINE: list[Callable[[Graph], None]] = [
 
 def simplify(graph: Graph, differentiable: bool) -> None:
     """Run the passes that suit every back end."""
-    add_checks(graph)
-    tracked = [node for node in graph.find_nodes(op="placeholder") if meta_of(node).requires_grad]
-    if not differentiable:
-        forget_autograd(graph)
-    remove_dead_code(graph)
-    remove_writes(graph)
-    results = Results(graph, tracked, differentiable)
-    for run_pass in PIPELINE:
-        run_pass(graph)
+    with comparable_sizes(graph):
+        add_checks(graph)
+        tracked = [n for n in graph.find_nodes(op="placeholder") if _requires_grad(n)]
+        if not differentiable:
+            forget_autograd(graph)
         remove_dead_code(graph)
-    results.restore()
-    drop_needless_checks(graph)
+        remove_writes(graph)
+        results = Results(graph, tracked, differentiable)
+        for run_pass in PIPELINE:
+            run_pass(graph)
+            remove_dead_code(graph)
+        results.restore()
+        drop_needless_checks(graph)
+
+
+def _requires_grad(node: Node) -> bool:
+    return is_tensor(node) and meta_of(node).requires_grad
 
 
 def simplify_for_export(graph: Graph) -> None:
-    """Run the passes that suit a file: they add no constant, and take symbolic sizes."""
-    add_checks(graph)
-    remove_unused_numbers(graph)
+    """Run the passes that suit a file: they add no constant."""
     with comparable_sizes(graph):
+        add_checks(graph)
+        remove_dead_code(graph)
         remove_writes(graph)
         factor_products(graph)
+    remove_dead_code(graph)
+    remove_unused_numbers(graph)
     prune_for_export(graph)
 
 
@@ -70,11 +80,12 @@ def prune_for_export(graph: Graph) -> None:
 
 def tune_for_replay(graph: Graph, differentiable: bool) -> None:
     """Run the passes that pay only where each op is a call from Python."""
-    avoid_slow_kernels(graph)
-    remove_dead_code(graph)
-    fuse_sums(graph)
-    remove_dead_code(graph)
-    box_numbers(graph)
-    if not differentiable:
-        add_into_parts(graph)
-        reuse_buffers(graph)
+    with comparable_sizes(graph):
+        avoid_slow_kernels(graph)
+        remove_dead_code(graph)
+        fuse_sums(graph)
+        remove_dead_code(graph)
+        box_numbers(graph)
+        if not differentiable:
+            add_into_parts(graph)
+            reuse_buffers(graph)

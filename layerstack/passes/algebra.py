@@ -18,6 +18,7 @@ from layerstack.passes.builder import Builder
 from layerstack.passes.constants import fold, is_structural
 from layerstack.passes.layouts import all_row_major, broadcast_shape, contiguous
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
+from layerstack.passes.sizes import is_static
 from layerstack.rules.op_algebra import linear_groups
 
 aten = torch.ops.aten
@@ -93,6 +94,8 @@ def _find_fill(node: Node) -> Any:
         return first.item() if (constant == first).all() else None
     op = op_in(node)
     if op is not None and op.name in ("full", "full_like", "new_full"):
+        if not is_static(operands(node)["fill_value"]):
+            return None
         return torch.full(
             (), operands(node)["fill_value"], dtype=meta_of(node).dtype, device="cpu"
         ).item()

@@ -26,6 +26,7 @@ def assert_checks(graph: Graph) -> None:
             line = line_of(node)
             place = line and f"{os.path.basename(line.file)}, line {line.line}"
             node.target = _assertion(_message(op_of(node.target.overload), place))
+            node.kwargs = {}
 
 
 def guard_operands(graph: Graph) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from layerstack.core.ops import Kwargs, Op, map_leaves
 from layerstack.graphs.graph import (
@@ -31,7 +31,9 @@ from layerstack.graphs.graph import (
     written_by,
 )
 from layerstack.graphs.tensors import is_plain
+from layerstack.passes.layouts import contiguous
 from layerstack.passes.ranges import Range, Ranges
+from layerstack.passes.sizes import ANY_SYMBOLIC, is_static
 
 # Stands for every number but zero. No other range has these ends.
 NONZERO = Range(1, -1)
@@ -51,10 +53,7 @@ def check_for(node: Node) -> Node | None:
     if not demands:
         return None
     if not _stands_in(node.prev, node):
-        tensors, ranges = zip(*demands, strict=True)
-        with node.graph.inserting_before(node):
-            args = tensors, *map(tuple, ranges)
-            add_call(node.graph, Check(node, tensors), args, None, line_of(node))
+        _add_check(node, demands)
     return node.prev
 
 
@@ -98,28 +97,54 @@ class Check:
 
     __name__ = "check_values"
 
-    def __init__(self, node: Node, tensors: Sequence[Node]) -> None:
-        def stand_in(operand: Node) -> Any:
-            if operand in tensors:
-                return _Given(tensors.index(operand))
-            return meta_of(operand) if is_tensor(operand) else 1
+    def __init__(self, overload: Any, arguments: Any) -> None:
+        self.overload, self._arguments = overload, arguments
 
-        self.overload: Any = node.target
-        self._arguments = map_arg((node.args, node.kwargs), stand_in)
-
-    def __call__(self, tensors: Sequence[Tensor], *ranges: tuple[Any, Any, Any]) -> None:
+    def __call__(
+        self, tensors: Sequence[Tensor], *ranges: tuple[Any, Any, Any], sizes: Sequence[Any] = ()
+    ) -> None:
         # The values of a transform's tensors cannot be read.
         if not all(map(is_plain, tensors)) or not all(map(_lies_in, tensors, ranges)):
             # The class of the error depends on the kernel's path, so the kernel must raise it.
-            def value(leaf: Any) -> Tensor:
-                return tensors[leaf].clone() if isinstance(leaf, _Given) else leaf.example()
+            given = [*(tensor.clone() for tensor in tensors), *sizes]
+
+            def value(leaf: Any) -> Any:
+                if isinstance(leaf, _Given):
+                    return given[leaf]
+                like = TensorMeta(*map_leaves(_Given, value, leaf))
+                return (like if like.stride else contiguous(like)).example()
 
             args, kwargs = map_leaves((_Given, TensorMeta), value, self._arguments)
             self.overload(*args, **kwargs)
 
 
 class _Given(int):
-    """The position of an operand among those that a `Check` is given."""
+    """A position among the tensors, and then the symbolic sizes, that a `Check` is given."""
+
+
+def _add_check(node: Node, demands: Sequence[tuple[Node, Range]]) -> None:
+    tensors, ranges = zip(*demands, strict=True)
+    sizes: list[Any] = []
+
+    def stand_in(leaf: Any) -> Any:
+        if not isinstance(leaf, Node):
+            sizes.append(leaf)
+            return _Given(len(tensors) + len(sizes) - 1)
+        if leaf in tensors:
+            return _Given(tensors.index(leaf))
+        if not is_tensor(leaf):
+            return 1
+        if is_static(like := meta_of(leaf)):
+            return like
+        shape = map_leaves(ANY_SYMBOLIC, stand_in, like.shape)
+        return like._replace(shape=shape, stride=(), offset=0)  # It is to be contiguous.
+
+    check = Check(
+        node.target, map_leaves((Node, *ANY_SYMBOLIC), stand_in, (node.args, node.kwargs))
+    )
+    with node.graph.inserting_before(node):
+        args, kwargs = (tensors, *map(tuple, ranges)), {"sizes": sizes} if sizes else None
+        add_call(node.graph, check, args, kwargs, line_of(node))
 
 
 def is_allowed(tensor: Tensor, allowed: tuple[Any, Any, Any]) -> Tensor:
@@ -132,6 +157,8 @@ def is_allowed(tensor: Tensor, allowed: tuple[Any, Any, Any]) -> Tensor:
 
 
 def _lies_in(tensor: Tensor, allowed: tuple[Any, Any, Any]) -> bool:
+    if not tensor.numel():
+        return True
     least, most = tensor.aminmax()
     if allowed[0] <= least.item() and most.item() <= allowed[1]:
         return True

@@ -13,6 +13,7 @@ from layerstack.core.ops import map_leaves
 from layerstack.graphs.graph import meta_of, op_in, results_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.rewriting import Sweep
+from layerstack.passes.sizes import has_static_arguments, is_static
 from layerstack.rules.op_algebra import linear_groups
 
 aten = torch.ops.aten
@@ -43,11 +44,13 @@ def fold(build: Builder, node: Node) -> dict[Node, Node]:
     op, sources = op_in(node), node.all_input_nodes
     assert op is not None
     if node.target in SHAPE_READERS:
-        if meta_of(sources[0]).numel > MAX_ELEMENTS:
+        if meta_of(sources[0]).numel > MAX_ELEMENTS or not is_static(meta_of(sources[0])):
             return {}
     elif not _has_constant_operands(node):
         return {}
     results = list(results_of(node))
+    if not has_static_arguments(node) or not all(is_static(meta_of(r)) for r in results):
+        return {}
     if not results or (not op.is_view and any(meta_of(r).numel > MAX_ELEMENTS for r in results)):
         return {}
     args, kwargs = map_leaves(Node, _value, (node.args, node.kwargs))

@@ -15,7 +15,8 @@ def remove_dead_code(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op == "placeholder":
             continue
-        needed = node.users or node.op == "output" or has_effect(node)
+        # What uses a symbolic number has that number among its arguments, and not its node.
+        needed = node.users or node.op == "output" or "number" in node.meta or has_effect(node)
         if not needed and not any(memory.root(target) in read_later for target in written_by(node)):
             graph.erase_node(node)
         elif memory.written:
@@ -28,5 +29,6 @@ def remove_unused_numbers(graph: Graph) -> None:
     used = {symbol for n in leaves_in(SYMBOLIC, arguments) for symbol in private.symbols_in(n)}
     for node in graph.nodes:
         if "number" in node.meta and used.isdisjoint(private.symbols_in(node.meta["number"])):
+            del node.meta["number"]
             node.meta["has_effect"] = False
     remove_dead_code(graph)

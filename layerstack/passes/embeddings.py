@@ -38,5 +38,5 @@ def _scattered(sweep: Sweep, build: Builder, node: Node) -> Node | None:
         )
         rows = build.pointwise(aten.masked_fill.Scalar, rows, padding, 0)
     zero = torch.zeros((), dtype=table.dtype, device=table.device)
-    blank = build.constant(zero.expand(table.shape))
+    blank = build.expand(build.constant(zero), table.shape)
     return build.call(table.shape, aten.index_add.default, blank, 0, tokens, rows)

@@ -16,11 +16,13 @@ from torch.fx import Graph, Node
 from layerstack.core.ops import Op, map_leaves, op_of, overloads_of
 from layerstack.graphs.graph import (
     Memory,
+    TensorMeta,
     alias_source,
     has_effect,
     is_tensor,
     meta_of,
     op_in,
+    operands,
     written_by,
 )
 from layerstack.passes.builder import Builder
@@ -150,14 +152,27 @@ def add_into_parts(graph: Graph) -> None:
         term = terms[node]
         total = next(x for x in node.all_input_nodes if x is not term)
         grad, _, *place = term.args
-        like, view, build = meta_of(total), _PARTS[term.target], Builder(node)
-        probe = view(torch.empty_strided(like.shape, like.stride, device="meta"), *place)
-        offset = like.offset + probe.storage_offset()
-        like = like._replace(shape=tuple(probe.shape), stride=probe.stride(), offset=offset)
-        build.known(like, aten.add_.Tensor, build.known(like, view, total, *place), grad)
+        like, build = _part(meta_of(total), term), Builder(node)
+        part = build.known(like, _PARTS[term.target], total, *place)
+        build.known(like, aten.add_.Tensor, part, grad)
         node.replace_all_uses_with(total)
         graph.erase_node(node)
         graph.erase_node(term)
+
+
+def _part(whole: TensorMeta, term: Node) -> TensorMeta:
+    """Describe the part of a sum in which a padded gradient lies."""
+    named, stride = operands(term), list(whole.stride)
+    dim, start = named["dim"], named["start" if "step" in named else "index"]
+    offset = whole.offset + stride[dim] * (
+        start if start >= 0 else max(0, whole.shape[dim] + start)
+    )
+    if "step" in named:
+        stride[dim] *= named["step"]
+    else:
+        del stride[dim]
+    shape = meta_of(named["grad_output"]).shape
+    return whole._replace(shape=shape, stride=tuple(stride), offset=offset)
 
 
 def _pads(term: Any, node: Node, memory: Memory) -> bool:

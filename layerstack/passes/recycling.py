@@ -26,6 +26,7 @@ from layerstack.graphs.graph import (
 )
 from layerstack.passes.checks import open_demands
 from layerstack.passes.in_place import writing_twin
+from layerstack.passes.sizes import is_static
 
 MIN_BYTES = 1 << 22
 
@@ -68,7 +69,7 @@ def recycle_results(graph: Graph) -> list[Pool]:
     for result in dict.fromkeys(outputs_of(graph)):
         chain = alias_chain(result)
         root, like = chain[-1], meta_of(chain[-1])
-        is_large = like.numel * like.dtype.itemsize >= MIN_BYTES
+        is_large = is_static(like) and like.numel * like.dtype.itemsize >= MIN_BYTES
         if not is_large or like.device.type != "cpu" or (twin := _out_twin(root)) is None:
             continue
         if writes_inputs and open_demands(root):  # Its error must come before those writes.

@@ -25,6 +25,7 @@ from layerstack.graphs.graph import (
     outputs_of,
 )
 from layerstack.passes.builder import Builder
+from layerstack.passes.sizes import is_static
 
 aten = torch.ops.aten
 
@@ -128,7 +129,8 @@ def _redirect(node: Node, replacements: dict[Node, Node]) -> None:
 
 def _copy(build: Builder, node: Node, wanted: TensorMeta) -> Node:
     """Copy a tensor that has the strides of `wanted`, and keep any gaps: its views rely on them."""
-    if extent(wanted.shape, wanted.stride) <= wanted.numel:
+    span = extent(wanted.shape, wanted.stride)
+    if span == wanted.numel or (span < wanted.numel and (is_static(wanted) or 0 in wanted.steps)):
         return build.known(wanted._replace(offset=0, lazy=False), aten.clone.default, node)
     blank = build.known(wanted, aten.new_empty_strided.default, node, wanted.shape, wanted.stride)
     return build.known(wanted, aten.copy_.default, blank, node)

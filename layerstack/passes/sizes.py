@@ -1,12 +1,15 @@
 """Symbolic sizes that a pass can compute with and compare, without adding a guard.
 
-Torch's `SymInt` records an assumption whenever it is compared, and cannot be hashed. So while the
-passes run, a `Size` stands wherever they expect an int. It is a number times powers of the inputs'
-dynamic sizes, each of which torch takes to be at least 2.
+NOTE [Sizes]
+Torch's `SymInt` records an assumption whenever it is compared, cannot be hashed, and is slow. So
+while the passes run, a `Size` stands wherever they expect an int. It is a number times powers of
+*atoms*, which are the expressions that are no products, such as `n`, `n - 1` and `n // 2`.
 
 - Arithmetic is exact, or raises `UnknownSize`.
 - `==` is true only if it holds at every size.
-- `<` and `>` go by the example. They serve to estimate costs and to order one tensor's strides.
+- `<` and `>` go by the example, with each atom taken as at least 2. So a symbolic dim counts as a
+  long one, and what a pass writes for it must also be right when it turns out to be 0 or 1. Order
+  serves only for that, to estimate costs, and to sort one tensor's strides.
 """
 
 from __future__ import annotations
@@ -14,143 +17,244 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from layerstack import private
-from layerstack.core.ops import leaves_in, map_leaves
+from layerstack.core.ops import map_leaves
 from layerstack.graphs.graph import SYMBOLIC, TensorMeta
+
+# What a size that only values decide is taken to be, for costs.
+_GUESS = 32
 
 
 class UnknownSize(Exception):
-    """A result is no product of sizes, or a pass needs the value of one."""
+    """A pass needs the value of a symbolic size."""
 
 
-@dataclass(frozen=True)
-class _Symbol:
-    name: object
-    example: int = field(compare=False)
-    value: torch.SymInt = field(compare=False)
+@dataclass(eq=False, frozen=True)
+class _Atom:
+    value: Any
+    example: float
+    is_positive: bool
+
+
+_Powers = frozenset[tuple[_Atom, int]]
 
 
 @functools.total_ordering
-@dataclass(frozen=True)
 class Size:
-    number: float
-    powers: frozenset[tuple[_Symbol, int]]
+    """Equal sizes are one object, which `_Table` makes."""
+
+    def __init__(self, table: _Table, number: float, powers: _Powers) -> None:
+        self.table, self.number, self.powers = table, number, powers
+        self.example = number * math.prod(atom.example**n for atom, n in powers)
+
+    @functools.cached_property
+    def value(self) -> Any:
+        """The same number as torch's."""
+        powers = sorted(self.powers, key=lambda pair: str(pair[0].value))
+        # A lone atom is not multiplied by 1, since it may be a condition.
+        factors = [] if repr(self.number) == "1" else [self.number]
+        factors += [a.value for a, n in powers for _ in range(n)]
+        above = functools.reduce(operator.mul, factors or [1])
+        below = [a.value for a, n in powers for _ in range(-n)]
+        return above / math.prod(below) if below else above
+
+    def __repr__(self) -> str:
+        return str(self.value)
 
     def __mul__(self, other: Any) -> Any:
-        return _product(self.number * _parts(other)[0], self, other, 1)
-
-    __rmul__ = __mul__
+        return self.table.apply(_product, self, other)
 
     def __truediv__(self, other: Any) -> Any:
-        return _product(self.number / _parts(other)[0], self, other, -1)
+        return self.table.apply(_quotient, self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return _product(other / self.number, other, self, -1)
-
-    def __divmod__(self, other: Any) -> tuple[Any, int]:
-        return _exact_quotient(self, other), 0
-
-    def __rdivmod__(self, other: Any) -> tuple[Any, int]:
-        return _exact_quotient(other, self), 0
+        return self.table.apply(_quotient, other, self)
 
     def __floordiv__(self, other: Any) -> Any:
-        return _exact_quotient(self, other)
+        return self.table.apply(_floor_quotient, self, other)
 
-    def __mod__(self, other: Any) -> Any:
-        return divmod(self, other)[1]
+    def __rfloordiv__(self, other: Any) -> Any:
+        return self.table.apply(_floor_quotient, other, self)
 
     def __add__(self, other: Any) -> Any:
-        number, powers = _parts(other)
-        if number and powers != self.powers:
-            raise UnknownSize
-        return _product(self.number + number, self, 1, 1)
+        return self.table.apply(_sum, self, other)
 
-    __radd__ = __add__
+    def __neg__(self) -> Any:
+        return self * -1
 
     def __sub__(self, other: Any) -> Any:
-        return self + other * -1
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
 
     def __lt__(self, other: Any) -> bool:
-        return in_example(self) < in_example(other)
+        return self.example < in_example(other)
 
     def _needs_value(self, *others: Any) -> NoReturn:
         raise UnknownSize
 
-    __index__ = __float__ = __rfloordiv__ = __rmod__ = __rsub__ = _needs_value
+    __rmul__, __radd__ = __mul__, __add__
+    __index__ = __float__ = __mod__ = __rmod__ = _needs_value
+
+
+ANY_SYMBOLIC: Any = Size, *SYMBOLIC
+_PLAIN = frozenset((int, bool, Node))
 
 
 def in_example(size: Any) -> float:
     """Return what a size is for the example's inputs. Only a cost may depend on that."""
-    number, powers = _parts(size)
-    return number * math.prod(symbol.example**n for symbol, n in powers) if powers else number
+    found: float = size.example if isinstance(size, Size) else size
+    return found
 
 
 def divides(small: Any, large: Any) -> bool:
     """Whether one size is a factor of another, whatever the inputs' sizes are."""
     (a, below), (b, above) = _parts(small), _parts(large)
-    return not b % a and all(dict(above).get(symbol, 0) >= n for symbol, n in below)
+    return not b % a and all(dict(above).get(atom, 0) >= n for atom, n in below)
 
 
-def _parts(size: Any) -> tuple[float, frozenset[tuple[_Symbol, int]]]:
+def is_positive(size: Any) -> bool:
+    """Whether a number is above zero, whatever the inputs' sizes are."""
+    number, powers = _parts(size)
+    return number > 0 and all(atom.is_positive for atom, _ in powers)
+
+
+def is_static(value: Any) -> bool:
+    """Whether a `TensorMeta`, or an argument of a call, holds no symbolic number."""
+    if isinstance(value, tuple | list):
+        return all(type(item) in _PLAIN or is_static(item) for item in value)
+    return not isinstance(value, ANY_SYMBOLIC)
+
+
+def has_static_arguments(node: Node) -> bool:
+    return is_static(node.args) and (not node.kwargs or is_static([*node.kwargs.values()]))
+
+
+def _parts(size: Any) -> tuple[float, _Powers]:
     return (size.number, size.powers) if isinstance(size, Size) else (size, frozenset())
 
 
-def _product(number: float, x: Any, y: Any, sign: int) -> Any:
-    """Return `number` times the symbols of `x`, multiplied or divided by those of `y`."""
-    counts = Counter(dict(_parts(x)[1]))
-    counts.update({symbol: sign * n for symbol, n in _parts(y)[1]})
-    powers = frozenset((symbol, n) for symbol, n in counts.items() if n)
-    return Size(number, powers) if number and powers else number
+def _product(table: _Table, x: Any, y: Any) -> Any:
+    return table.combined(_parts(x)[0] * _parts(y)[0], x, y, 1)
 
 
-def _exact_quotient(large: Any, small: Any) -> Any:
-    if not divides(small, large):
+def _quotient(table: _Table, x: Any, y: Any) -> Any:
+    if not all(atom.is_positive for atom, _ in _parts(y)[1]):  # Python cannot divide by zero.
         raise UnknownSize
-    return _product(_parts(large)[0] // _parts(small)[0], large, small, -1)
+    return table.combined(_parts(x)[0] / _parts(y)[0], x, y, -1)
 
 
-def _from_torch(symbolic: Any) -> Any:
-    if (found := private.as_product(symbolic)) is None:
-        return symbolic
-    number, factors = found
-    powers = frozenset((_Symbol(private.expression_of(s), at, s), n) for s, at, n in factors)
-    return Size(number, powers) if powers else number
+def _floor_quotient(table: _Table, x: Any, y: Any) -> Any:
+    if divides(y, x):
+        return table.combined(_parts(x)[0] // _parts(y)[0], x, y, -1)
+    if not is_positive(y):
+        raise UnknownSize
+    return table.through_torch(operator.floordiv, x, y)
 
 
-def _to_torch(size: Size) -> Any:
-    powers = sorted(size.powers, key=lambda pair: str(pair[0].name))
-    above = math.prod([s.value for s, n in powers for _ in range(n)], start=size.number)
-    below = [s.value for s, n in powers for _ in range(-n)]
-    return above / math.prod(below) if below else above
+def _sum(table: _Table, x: Size, y: Any) -> Any:
+    number, powers = _parts(y)
+    if not number or powers == x.powers:
+        return table.combined(x.number + number, x, 1, 1)
+    return table.through_torch(operator.add, x, y)
+
+
+def _to_torch(value: Any) -> Any:
+    return map_leaves(Size, operator.attrgetter("value"), value)
+
+
+class _Table:
+    """The sizes of one graph, and the sums and products of them that have been worked out."""
+
+    def __init__(self) -> None:
+        self._atoms: dict[object, _Atom] = {}
+        self._sizes: dict[object, Size] = {}
+        self._known: dict[object, Any] = {}
+
+    def apply(self, fn: Callable[[_Table, Any, Any], Any], x: Any, y: Any) -> Any:
+        key = fn, x, y, type(x), type(y)
+        if key not in self._known:
+            self._known[key] = fn(self, x, y)
+        return self._known[key]
+
+    def combined(self, number: float, x: Any, y: Any, sign: int) -> Any:
+        """Return `number` times the atoms of `x`, multiplied or divided by those of `y`."""
+        counts = Counter(dict(_parts(x)[1]))
+        counts.update({atom: sign * n for atom, n in _parts(y)[1]})
+        return self._size(number, frozenset((atom, n) for atom, n in counts.items() if n))
+
+    def through_torch(self, fn: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
+        return self.from_torch(fn(*_to_torch((x, y))))
+
+    def from_torch(self, value: Any, is_stride: bool = False) -> Any:
+        if not isinstance(value, SYMBOLIC):
+            return value
+        key = private.expression_of(value), type(value), is_stride
+        if key not in self._known:
+            number, factors = private.as_product(value, is_stride)
+            size = math.prod((self._atom(x) for x, n in factors for _ in range(n)), start=number)
+            self._known[key] = size
+        return self._known[key]
+
+    def describe(self, tensor: TensorMeta) -> TensorMeta:
+        shape = tuple(map(self.from_torch, tensor.shape))
+        stride = tuple(self.from_torch(step, is_stride=True) for step in tensor.stride)
+        return TensorMeta(shape, stride, self.from_torch(tensor.offset), *tensor[3:])
+
+    def _atom(self, value: Any) -> Any:
+        key = private.expression_of(value), type(value)
+        if key not in self._atoms:
+            example = max(2, private.example_of(value, _GUESS))
+            self._atoms[key] = _Atom(value, example, private.is_always_positive(value))
+        return self._size(1, frozenset([(self._atoms[key], 1)]))
+
+    def _size(self, number: float, powers: _Powers) -> Any:
+        if not (number and powers):
+            return number
+        key = number, type(number), powers
+        return self._sizes.get(key) or self._sizes.setdefault(key, Size(self, number, powers))
 
 
 @contextlib.contextmanager
 def comparable_sizes(graph: Graph) -> Iterator[None]:
-    """Put a `Size` for each symbolic size of a graph while the block runs.
+    """Put a `Size` for each symbolic number of a graph while the block runs.
 
-    A call with a size that is no such product, like `n - 1`, loses its `TensorMeta` for that time.
-    The passes leave it alone, as they do a sparse tensor, and also the calls that take it.
+    An argument that is the node of such a number comes back as that number.
     """
-    before = {node: node.meta["tensor"] for node in graph.nodes if "tensor" in node.meta}
+    table, is_symbolic = _Table(), False
     for node in graph.nodes:
-        values = map_leaves(SYMBOLIC, _from_torch, (node.args, node.kwargs, before.get(node)))
-        if any(True for _ in leaves_in(SYMBOLIC, values)):
-            node.meta.pop("tensor", None)
-        elif node in before:
-            node.args, node.kwargs = values[:2]
-            node.meta["tensor"] = TensorMeta(*values[2])
+        if "number" in node.meta:
+            is_symbolic = True
+            for user in [user for user in node.users if user.op != "output"]:
+                user.args, user.kwargs = map_leaves(Node, _number, (user.args, user.kwargs))
+        if "tensor" in node.meta and not is_static(node.meta["tensor"][:3]):
+            node.meta["tensor"], is_symbolic = table.describe(node.meta["tensor"]), True
+        if not has_static_arguments(node):
+            is_symbolic = True
+            _map_arguments(node, lambda values: map_leaves(SYMBOLIC, table.from_torch, values))
     yield
-    for node in graph.nodes:
-        meta = node.meta.get("tensor", before.get(node))
-        values = map_leaves(Size, _to_torch, (node.args, node.kwargs, meta))
-        node.args, node.kwargs = values[:2]
-        if meta is not None:
-            node.meta["tensor"] = TensorMeta(*values[2])
+    restored = functools.cache(lambda tensor: TensorMeta(*_to_torch(tensor)))
+    for node in graph.nodes if is_symbolic else ():
+        if "tensor" in node.meta:
+            node.meta["tensor"] = restored(node.meta["tensor"])
+        if not has_static_arguments(node):
+            _map_arguments(node, _to_torch)
+
+
+def _number(node: Node) -> Any:
+    return node.meta.get("number", node)
+
+
+def _map_arguments(node: Node, change: Callable[[Any], Any]) -> None:
+    node.args = change(node.args)
+    if node.kwargs:
+        node.kwargs = change(node.kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -72,7 +73,7 @@ def _order(source: TensorMeta, target: TensorMeta) -> list[int] | None:
         ]
 
     have, want = dims(source), dims(target)
-    if sorted(map(str, have)) != sorted(map(str, want)) or not target.numel:
+    if Counter(have) != Counter(want) or not target.numel:
         return None
     order: list[int] = []
     for dim in want:

@@ -209,22 +209,47 @@ def data_dependent_symbols(size: int | SymInt) -> set[object]:
     return set(free_unbacked_symbols(size))
 
 
-def as_product(size: Any) -> tuple[int, list[tuple[SymInt, int, int]]] | None:
-    """Spell a symbolic size as a number times powers of the inputs' sizes, if it is that.
+def as_product(value: Any, is_stride: bool) -> tuple[Any, list[tuple[Any, int]]]:
+    """Spell a symbolic number as a plain one times powers of others, which are no products.
 
-    Each of those is given with its value in the example, and its exponent.
+    A stride that has `max(1, n)` is given with `n`, since those of an empty tensor do not matter.
     """
-    if not isinstance(size, SymInt) or data_dependent_symbols(size):
-        return None
-    shapes = size.node.shape_env
-    number, rest = shapes.simplify(size.node.expr).as_coeff_Mul()
+    import sympy
+
+    shapes, expression = value.node.shape_env, value.node.expr
+    if not expression.free_symbols:
+        return value.node.pytype(expression), []
+    if not isinstance(value, SymInt):
+        return 1, [(value, 1)]
+    if is_stride:
+        expression = expression.replace(
+            lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and 1 in e.args,
+            lambda e: sympy.Mul(*e.args),
+        )
+    if not all(x.as_base_exp()[0].is_Atom for x in sympy.Mul.make_args(expression)):
+        expression = sympy.factor(shapes.simplify(expression))
+    number, rest = expression.as_coeff_Mul()
     powers = {base: n for base, n in rest.as_powers_dict().items() if base != 1}
-    if not number.is_Integer or not all(s.is_Symbol and n.is_Integer for s, n in powers.items()):
-        return None
-    if not all(shapes.var_to_range[symbol].lower >= 2 for symbol in powers):
-        return None
-    sizes = [(shapes.create_symintnode(s, hint=None), int(n)) for s, n in powers.items()]
-    return int(number), [(each, int(each.node.hint), n) for each, n in sizes]
+    if not number.is_Integer or not all(n.is_Integer and n > 0 for n in powers.values()):
+        return 1, [(value, 1)]
+    return int(number), [
+        (shapes.create_symintnode(x, hint=None), int(n)) for x, n in powers.items()
+    ]
+
+
+def example_of(value: Any, guess: int) -> float:
+    """Return what a symbolic number is in the example, or else a guess. No guard is added."""
+    if value.node.hint is not None:
+        return float(value.node.hint)
+    is_size = isinstance(value, SymInt)
+    return float(
+        value.node.shape_env.optimization_hint(value.node.expr, guess) if is_size else guess
+    )
+
+
+def is_always_positive(value: Any) -> bool:
+    node = value.node
+    return isinstance(value, SymInt) and bool(node.shape_env.bound_sympy(node.expr).lower > 0)
 
 
 def size_errors() -> tuple[type[Exception], type[Exception]]:

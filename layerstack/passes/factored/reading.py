@@ -16,7 +16,7 @@ from layerstack.passes.factored import gradients, values
 from layerstack.passes.factored.terms import Unfactorable
 from layerstack.passes.factored.values import Lazy, filled, is_smaller
 from layerstack.passes.rewriting import calls
-from layerstack.passes.sizes import UnknownSize
+from layerstack.passes.sizes import UnknownSize, is_static
 
 aten = torch.ops.aten
 # Products with fewer elements cost less than the calls that would stand in for them.
@@ -134,7 +134,9 @@ def _sliced(r: Reading, x: Node, dim: int, start: int | None, end: int | None, s
 
 def _selected(r: Reading, x: Node, dim: int, index: int) -> Lazy:
     shape = meta_of(x).shape
-    dim, index = dim % len(shape), index % shape[dim]
+    if not is_static(index):
+        raise Unfactorable
+    dim, index = dim % len(shape), index if index >= 0 else index + shape[dim]
     return values.reshape(values.narrow(r.build, r.lazy(x), dim, index, index + 1), r.shape)
 
 

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from layerstack.passes.sizes import divides
+
 # Names for the dims of an operand, as the letters of `einsum` are.
 Letters = Sequence[Hashable]
 
@@ -92,7 +94,7 @@ class Splits:
             if xs[-1].size < ys[-1].size:
                 xs, ys = ys, xs
             large, small = xs.pop(), ys.pop()
-            if large.size % small.size:
+            if not divides(small.size, large.size):
                 raise Unfactorable
             rest = indices_for(large.size // small.size)
             self._parts[large] = (*rest, small)

@@ -20,7 +20,7 @@ from layerstack.passes.factored.terms import (
     indices_for,
     multiply,
 )
-from layerstack.passes.sizes import in_example
+from layerstack.passes.sizes import divides, in_example, is_positive
 
 Shape = tuple[int, ...]
 # These bound the work for each node, which keeps the pass linear in the graph.
@@ -54,7 +54,8 @@ def whole(node: Node) -> Sum:
 
 
 def filled(number: float, shape: Shape = ()) -> Sum:
-    return Sum(shape, (Term(1.0 * number, (), indices_for(*shape)),), is_square=number >= 0)
+    is_square = number == 0 or is_positive(number)
+    return Sum(shape, (Term(1.0 * number, (), indices_for(*shape)),), is_square)
 
 
 def join(parts: Sequence[Lazy], dim: int) -> Joined:
@@ -101,10 +102,10 @@ def reshape(value: Lazy, shape: Shape) -> Lazy:
     for dim, size in enumerate(shape):
         if size > 1 and math.prod(shape[:dim]) == before:
             step = math.prod(shape) // size
-            lengths = [divmod(math.prod(part.shape), step) for part in value.parts]
-            if not any(rest for _, rest in lengths):
-                pairs = zip(value.parts, lengths, strict=True)
-                return join([reshape(part, _resized(shape, dim, n)) for part, (n, _) in pairs], dim)
+            counts = [math.prod(part.shape) for part in value.parts]
+            if all(divides(step, count) for count in counts):
+                shapes = [_resized(shape, dim, count // step) for count in counts]
+                return join(list(map(reshape, value.parts, shapes)), dim)
     raise Unfactorable
 
 
