@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from layerstack.debugging.explain import explain
     from layerstack.exporting.api import export
     from layerstack.exporting.loading import load
+    from layerstack.extras.jet import jet
     from layerstack.extras.laplacian import laplacian
     from layerstack.extras.nonfinite import find_nonfinite
     from layerstack.inspecting.api import inspect
@@ -70,6 +71,7 @@ _HOMES = {
     "export": "exporting.api",
     "find_nonfinite": "extras.nonfinite",
     "inspect": "inspecting.api",
+    "jet": "extras.jet",
     "jit": "tracing.jit",
     "laplacian": "extras.laplacian",
     "load": "exporting.loading",
@@ -124,6 +126,7 @@ __all__ = [
     "inspect",
     "jacfwd",
     "jacrev",
+    "jet",
     "jit",
     "jvp",
     "laplacian",

@@ -8,10 +8,12 @@ from layerstack.interpreters.watch import Step
 from layerstack.rules.op_algebra import is_elementwise, linear_ops
 from layerstack.transforms.custom import Transform
 from layerstack.transforms.custom_layer import Paired
+from layerstack.transforms.primals import Primals
 from layerstack.transforms.trees import map_leaves
 
 __all__ = [
     "Paired",
+    "Primals",
     "SourceLine",
     "Step",
     "Transform",

@@ -93,7 +93,7 @@ def jvp(
             "Write jvp(f, (x,), (v,)).",
         )
     leaves, structure = flatten_primals("jvp", primals, TransformError, not_float=ArgumentError)
-    directions = _flatten_tangents("jvp", tangents, structure, leaves, exact=False)
+    directions = flatten_tangents("jvp", tangents, structure, leaves, exact=False)
     pushed = push("jvp", func, structure, leaves, directions, has_aux)
     for i, (output, tangent) in enumerate(zip(pushed.outputs, pushed.tangents, strict=True)):
         if strict and tangent is None and isinstance(output, Tensor):
@@ -107,14 +107,19 @@ def jvp(
     return (output, tangent, pushed.aux) if has_aux else (output, tangent)
 
 
-def _flatten_tangents(
-    who: str, tangents: Any, structure: trees.Structure, primals: Sequence[Tensor], exact: bool
+def flatten_tangents(
+    who: str,
+    tangents: Any,
+    structure: trees.Structure,
+    primals: Sequence[Tensor],
+    exact: bool,
+    name: str = "tangents",
 ) -> list[Tensor]:
-    leaves = flatten_vectors(who, "tangents", tangents, structure, primals)
+    leaves = flatten_vectors(who, name, tangents, structure, primals)
     for i, (leaf, primal) in enumerate(zip(leaves, primals, strict=True)):
         if leaf.dtype != primal.dtype if exact else not is_differentiable(leaf):
             raise (TransformError if exact else ArgumentError)(
-                f"{who} cannot use tangents{trees.paths(structure)[i]}.",
+                f"{who} cannot use {name}{trees.paths(structure)[i]}.",
                 f"It is {describe(leaf)}, but belongs to {describe(primal)}.",
                 "Give it the dtype of its primal.",
             )
@@ -136,7 +141,7 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
     @Closure
     def push_forward(*tangents: Any) -> Any:
         structure = recorded.primal_structure
-        directions = _flatten_tangents(
+        directions = flatten_tangents(
             "linearize", tangents, structure, recorded.primals, exact=True
         )
         pushed = Pushed(recorded.outputs, linear(directions), recorded.output_structure, None)

@@ -51,7 +51,7 @@ def jacrev(
         )
         check_outputs("jacrev", recorded)
         outputs = [leaf for leaf in recorded.outputs if isinstance(leaf, Tensor)]
-        _check_real("jacrev", "input or output", [*recorded.primals, *outputs])
+        check_real("jacrev", "input or output", [*recorded.primals, *outputs])
         create_graph = torch.is_grad_enabled()
 
         def pull(basis: list[Tensor]) -> list[Tensor]:
@@ -88,7 +88,7 @@ def jacfwd(
     def jacobian_of(*args: Any) -> Any:
         restricted, chosen = of_chosen("jacfwd", func, argnums, args, {})
         primals, structure = flatten_primals("jacfwd", chosen, ArgumentError, ArgumentError)
-        _check_real("jacfwd", "input", primals)
+        check_real("jacfwd", "input", primals)
 
         def push_column(basis: list[Tensor]) -> Any:
             pushed = push("jacfwd", restricted, structure, primals, basis, has_aux, args)
@@ -173,7 +173,7 @@ def _nest(
     return trees.unflatten(output_structure, leaves)
 
 
-def _check_real(who: str, role: str, tensors: Sequence[Tensor]) -> None:
+def check_real(who: str, role: str, tensors: Sequence[Tensor]) -> None:
     if any(tensor.dtype.is_complex for tensor in tensors):
         raise TransformError(
             f"{who} cannot take a complex {role}.",

@@ -291,21 +291,26 @@ def smoke(*steps):
     return check
 
 
+def smooth_part(program):
+    """Return the function from the differentiable inputs to such outputs, and its arguments."""
+    wrt, arguments = program.differentiable, program.arguments
+    kept, primals = _differentiable_outputs(program), [arguments[i] for i in wrt]
+    require(all(x.numel() for x in kept.values()), "empty")
+    precise = (x.dtype.to_real() is torch.float64 for x in (*primals, *kept.values()))
+    require(all(precise), "too few digits")
+
+    def restricted(*moved):
+        results = program.fn(Oracle(), *substitute(arguments, wrt, moved))
+        return [results[i] for i in kept]
+
+    return restricted, primals
+
+
 def differenced(*modes):
     """Make the check of one mixed derivative, whose `modes` go from the outside in."""
 
     def check(program, rng):
-        wrt, arguments = program.differentiable, program.arguments
-        kept, primals = _differentiable_outputs(program), [arguments[i] for i in wrt]
-        require(all(x.numel() for x in kept.values()), "empty")
-        precise = (x.dtype.to_real() is torch.float64 for x in (*primals, *kept.values()))
-        require(all(precise), "too few digits")
-
-        def restricted(*moved):
-            results = program.fn(Oracle(), *substitute(arguments, wrt, moved))
-            return [results[i] for i in kept]
-
-        fn = along_curve(restricted, primals, len(modes))
+        fn = along_curve(*smooth_part(program), len(modes))
         # Some gradients are by design not those of the values, as at an embedding's padding.
         assert_mixed_derivative(lambda s: fn(s, *zeros(len(modes) - 1)), ["autograd"])
         return partial(assert_mixed_derivative, fn, modes, mixed_difference(fn, len(modes)))
