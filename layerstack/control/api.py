@@ -112,7 +112,7 @@ def scan(
     sequences = [x.flip(0) if reverse else x for x in sequences]
     leaves = carry.flatten(init)
     # Traced on real tensors, torch's own scan returns fake ones, which no later op accepts.
-    may_stage = private.is_faking() if private.is_making_fx() else length > MAX_UNROLLED
+    may_stage = length > MAX_UNROLLED if python_leaves.is_jitted() else private.is_faking()
     return _staged_or_eager("scan", run, may_stage)
 
 

@@ -34,7 +34,7 @@ def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leave
         return [y for y in results if isinstance(y, Tensor)]
 
     branches = lambda: tensors_of(true_fn), lambda: tensors_of(false_fn)
-    tensors = constructs.cond(pred, *branches, may_copy=is_mapped(pred) or not _is_jitted())
+    tensors = constructs.cond(pred, *branches, may_copy=is_mapped(pred) or not is_jitted())
     return replaced(others[0], [i for i, y in enumerate(others[0]) if y is Tensor], tensors)
 
 
@@ -45,7 +45,7 @@ def while_loop(test: Test, body: Flat, carry: Leaves) -> Leaves:
             lambda *state: _as_tensors(body(*state)),
             _as_tensors(carry),
             _numbers(carry),
-            twice=_is_jitted(),
+            twice=is_jitted(),
         )
     except Impure as impure:
         tests, bodies = impure.turns
@@ -68,7 +68,7 @@ def scan(
     sequences = xs or [torch.zeros(length)]
     try:
         return constructs.scan(
-            on_tensors, _as_tensors(carry), sequences, _numbers(carry), twice=_is_jitted()
+            on_tensors, _as_tensors(carry), sequences, _numbers(carry), twice=is_jitted()
         )
     except Impure as impure:
         (first,) = impure.turns
@@ -81,7 +81,7 @@ def scan(
     return eager.scan(turn, _as_tensors(carry), sequences, length)
 
 
-def _is_jitted() -> bool:
+def is_jitted() -> bool:
     """Unlike a file, `jit` must give what the function gives, and can record a path for that."""
     return any(layer.traits.traces for layer in current_stack())
 

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from layerstack import private
+from layerstack.core.compilable import compilable, compilable_maker, compilable_transformed
+from layerstack.core.compiled_calls import in_graph
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,6 +65,7 @@ def is_hearing() -> bool:
     return (listener := THREAD.listener) is not None and listener.is_hearing
 
 
+@private.uncompiled
 def interrupt(reason: str) -> None:
     """Have a running `jit` compute what it has put off, since what follows cannot be replayed."""
     if THREAD.listener is not None:
@@ -101,10 +104,10 @@ def replayable(make: F) -> F:
                 return made(*args, **kwargs)
             return listener.exchange(Call(entry, (func,), (options, named), (args, kwargs)))
 
-        return private.uncompiled(functools.update_wrapper(transformed, func, updated=()))
+        return compilable_transformed(transformed, entry, func, (options, named))
 
     entry.__name__ = make.__name__
-    return cast(F, private.uncompiled(transform))
+    return cast(F, compilable_maker(transform, entry, first))
 
 
 def request(*callbacks: str) -> Callable[[F], F]:
@@ -119,18 +122,20 @@ def request(*callbacks: str) -> Callable[[F], F]:
             before, after, kwargs = options
             return fn(*before, *functions, *after, **kwargs)
 
+        def parts(args: Any, kwargs: Any) -> tuple[Any, Any, None]:
+            if len(args) < end:
+                bound = signature.bind(*args, **kwargs)
+                args, kwargs = bound.args, bound.kwargs
+            return args[start:end], (args[:start], args[end:], kwargs), None
+
         @functools.wraps(fn)
         def requested(*args: Any, **kwargs: Any) -> Any:
             if (listener := THREAD.listener) is None:
                 return fn(*args, **kwargs)
-            if len(args) < end:
-                bound = signature.bind(*args, **kwargs)
-                args, kwargs = bound.args, bound.kwargs
-            options = args[:start], args[end:], kwargs
-            return listener.exchange(Call(entry, args[start:end], options, None))
+            return listener.exchange(Call(entry, *parts(args, kwargs)))
 
         entry.__name__ = fn.__name__
-        return cast(F, private.uncompiled(requested))
+        return cast(F, compilable(requested, lambda *a, **k: in_graph(entry, *parts(a, k))))
 
     return decorate
 

@@ -24,6 +24,7 @@ MAX_DEPTH = 32
 PYTHON_API = PythonApiMode()
 
 
+@private.uncompiled
 def top() -> Interpreter | None:
     """Return the innermost live layer of this thread."""
     found = find_mode()

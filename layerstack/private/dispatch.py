@@ -80,16 +80,22 @@ class LeanDispatchMode(TorchDispatchMode):
         return False
 
 
+_WHY_UNCOMPILED = "this part of layerstack runs between graphs, so leave out fullgraph=True"
 # By id, the code that `uncompiled` has marked. Each transformed function has the same.
 _skipped: dict[int, Any] = {}
 
 
 def uncompiled(fn: F) -> F:
     """Have `torch.compile` run `fn`, and all that it calls, eagerly. Calls cost no more for it."""
+    vars(fn).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=_WHY_UNCOMPILED)
+    return only_inlined(fn)
+
+
+def only_inlined(fn: F) -> F:
+    """Like `uncompiled`, but Dynamo may trace `fn` as a part of its caller."""
     if id(code := fn.__code__) not in _skipped and not moved:
         _set_strategy(code, _Strategy(_SKIP, _SKIP))
         _skipped[id(code)] = code
-    vars(fn)["_torchdynamo_disable"] = True
     return fn
 
 

@@ -202,7 +202,7 @@ def fake_of(tensor: Tensor) -> Tensor:
     return fake
 
 
-def data_dependent_symbols(size: int | SymInt) -> set[object]:
+def data_dependent_symbols(size: Any) -> set[object]:
     """Return the symbols in a size that only the values of some tensor decide."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 

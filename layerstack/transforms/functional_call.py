@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.utils import parametrize
 
 from layerstack import private
+from layerstack.core.compilable import compilable
+from layerstack.core.compiled_calls import REMEDY
 from layerstack.core.interpreter import install
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError, MissingModuleError, TransformError
@@ -20,7 +23,56 @@ from layerstack.ordinary.substitution import ABSENT, Substitution, current_view,
 _Place = tuple[nn.Module, str, str | None]
 
 
-@private.uncompiled
+def _traced_call(
+    module: nn.Module,
+    parameter_and_buffer_dicts: Any,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    tie_weights: bool = True,
+    strict: bool = False,
+) -> Any:
+    """What Dynamo traces. It swaps the tensors only in its own picture of the module."""
+    _check_replaceable(module, (ScriptModule, nn.DataParallel))
+    given = _merged(parameter_and_buffer_dicts)
+    args = () if args is None else args if isinstance(args, tuple) else (args,)
+    tree = private.ModuleTree(module)
+    tensors = _with_ties(tree.ids, given) if tie_weights else given
+    if strict:
+        _check_names(module, tree.places.keys(), tensors.keys())
+    if any(map(private.derived_attributes, tree.deriving)):
+        private.while_compiling(_give_up, "The module keeps tensors that it derives from others.")
+    if not all(path in tree.places for path in tensors):
+        private.while_compiling(_give_up, "It is given more than parameters and buffers.")
+    changes = [(*tree.places[path], tensor) for path, tensor in tensors.items()]
+    tables = [getattr(owner, table) for owner, _, table, _ in changes]
+    own = [dict(table) for table in tables]
+    private.while_compiling(_hide_writes, tables, True)
+    for table, (_, name, _, tensor) in zip(tables, changes, strict=True):
+        table[name] = tensor
+    swapped = [dict(table) for table in tables]
+    try:
+        return module(*args, **(kwargs or {}))
+    finally:
+        for table, before in zip(tables, swapped, strict=True):
+            if len(table) != len(before) or any(table[name] is not before[name] for name in table):
+                private.while_compiling(_give_up, "The module assigns a parameter or a buffer.")
+        for table, before in zip(tables, own, strict=True):
+            table.update(before)
+        private.while_compiling(_hide_writes, tables, False)
+
+
+def _hide_writes(dynamo: private.Dynamo, tables: Any, is_on: Any) -> private.Variable:
+    dynamo.hide_writes(tables.items, is_on.as_python_constant())
+    return tables
+
+
+def _give_up(dynamo: private.Dynamo, cause: private.Variable) -> NoReturn:
+    what = "layerstack cannot put functional_call into the graph"
+    dynamo.give_up(what, cause.as_python_constant(), REMEDY)
+
+
+@functools.partial(compilable, traced=_traced_call, program="functional_call")
 def functional_call(
     module: nn.Module,
     parameter_and_buffer_dicts: Mapping[str, Any] | Sequence[Mapping[str, Any]],

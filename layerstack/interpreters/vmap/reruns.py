@@ -31,6 +31,10 @@ class Draws:
     """Has one run draw the numbers that the first did. All the runs share `rewinds`."""
 
     def __init__(self, rewinds: Rewinds) -> None:
+        if rewinds and private.is_in_torch_compile():
+            raise RuntimeError(
+                "No graph can put a generator back, to have each chunk draw the same."
+            )
         self._rewinds = rewinds
         # Generators are rewound now, since `fork_rng` may save their state before the first draw.
         self._resumes = {key: saved_state(source) for key, (source, _) in rewinds.items()}
