@@ -173,6 +173,7 @@ class Handlers:
 HANDLERS: dict[TransformType, Handlers] = {}
 
 
+@private.uncompiled
 def install() -> None:
     """Get ready for a transform. Until the first one, nothing in torch is changed."""
     private.check_torch()
