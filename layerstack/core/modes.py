@@ -18,6 +18,7 @@ from layerstack.core.interpreter import (
     TorchInterpreterMeta,
 )
 from layerstack.core.keys import AUTOGRAD, LocalKeys
+from layerstack.core.mimics import UNMIMICKED, overrides_calls
 from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
 from layerstack.core.ops import KNOWN_OPS, Args, Kwargs, Op, op_of, tensors_in
 from layerstack.errors import DivergenceError, TransformError, UnsupportedError
@@ -197,6 +198,9 @@ class PythonApiMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if types and not UNMIMICKED.issuperset(types) and _has_override(types):
+            # Torch then turns to the subclass, whose own calls come back here.
+            return NotImplemented
         if (
             not is_key_excluded(_AUTOGRAD)
             and (found := find_mode())
@@ -216,6 +220,11 @@ class PythonApiMode(TorchFunctionMode):
             if (result := _retry_diverged(func, args, kwargs or _NO_KWARGS)) is NotImplemented:
                 raise
             return result
+
+
+def _has_override(types: Any) -> bool:
+    """Whether a user's `__torch_function__` has yet to see a call. See NOTE [Subclasses]."""
+    return private.is_subclass_function_enabled() and any(map(overrides_calls, types))
 
 
 def _retry_diverged(func: Any, args: Args, kwargs: Kwargs) -> Any:

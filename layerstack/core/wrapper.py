@@ -16,10 +16,12 @@ from typing_extensions import Self
 from layerstack import private
 from layerstack.core.aliases import NO_NOTES, Notes, notes_of
 from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.mimics import UNMIMICKED, Mimic, class_for
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.placeholder import Placeholder, real_tensor, with_real_tensors
 from layerstack.core.stack import run_on, top
+from layerstack.core.subclasses import as_class, look_of, with_look
 from layerstack.errors import (
     DivergenceError,
     EscapedTensorError,
@@ -46,6 +48,10 @@ class Wrapper(Tensor):
     writes_value: ClassVar[bool] = True
     layerstack_notes: Notes = NO_NOTES
 
+    def __init_subclass__(cls) -> None:
+        if not isinstance(cls, Mimic):
+            UNMIMICKED.add(cls)
+
     def like(self, value: Tensor) -> Self:
         """Wrap another value of the same shape in the same way."""
         raise NotImplementedError
@@ -53,6 +59,10 @@ class Wrapper(Tensor):
     def describe(self) -> str:
         """Name the wrapper, for `repr`."""
         return self.token.name
+
+    def show(self, name: str, attribute: Any) -> Any:
+        """Give an attribute of the value, which is of a wrapper subclass, as this layer has it."""
+        return attribute
 
     def shallow_copy(self) -> Self:
         return self.like(self.value)
@@ -117,30 +127,13 @@ class Wrapper(Tensor):
         return REWRITES[Tensor.set_](Tensor.set_, self, *values, **options)
 
     def as_subclass(self, cls: Any) -> Any:
-        """Torch calls this on the result of each op that has an operand of a subclass."""
-        own = (vars(each) for each in cls.__mro__ if each not in Tensor.__mro__)
-        changed = [name for names in own for name in names if _changes_behaviour(cls, name)]
-        if changed:
-            raise UnsupportedError(
-                f"{self.token.name} cannot make a {cls.__name__} of this tensor.",
-                f"Its tensors have a class of their own, so `{changed[0]}` would be lost.",
-                "Use tensor.as_subclass(torch.Tensor) inside, and convert the transform's results.",
-            )
-        return torch.ops.aten.alias.default(self)
+        return as_class(self, cls)
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return REWRITES[Tensor.__deepcopy__](Tensor.__deepcopy__, self, memo)
-
-
-def _changes_behaviour(cls: type, name: str) -> bool:
-    """Whether a subclass's attribute makes it compute otherwise than a plain tensor does."""
-    if name in ("__new__", "__init__", "__repr__", "__deepcopy__", "__reduce_ex__"):
-        return False
-    method = getattr(cls, name, None)
-    return hasattr(Tensor, name) and callable(method) and method is not DISABLED_TORCH_FUNCTION
 
 
 def _read_method(name: str) -> Callable[..., Any]:
@@ -169,6 +162,8 @@ def new_wrapper(
     offset: int | None = None,
 ) -> W:
     """Make a wrapper of the given geometry that mirrors the rest of a strided value's metadata."""
+    if type(value) not in UNMIMICKED:
+        cls = class_for(cls, value)
     dtype = value.dtype
     start = value.storage_offset() if offset is None else offset
     wrapper: W = make_wrapper(cls, shape, strides, start, None, dtype, _STRIDED, value.device)
@@ -184,14 +179,23 @@ def new_wrapper(
 def mirror(cls: type[W], token: Token, value: Tensor, shape: Sequence[int] | None = None) -> W:
     """Make a wrapper that looks just like its value, or like a sparse one of another `shape`."""
     if value.layout is _STRIDED:
-        return new_wrapper(cls, token, value, value.shape, value.stride())
+        try:
+            sizes = value.shape
+        except RuntimeError:
+            raise UnsupportedError(
+                f"{token.name} cannot take a nested tensor of the strided layout.",
+                "It has no shape for a transform's tensor to show.",
+                "Make it with layout=torch.jagged.",
+            ) from None
+        return new_wrapper(cls, token, value, sizes, value.stride())
     wrapper: W = make_wrapper(
-        cls,
+        class_for(cls, value),
         value.shape if shape is None else shape,
         dtype=value.dtype,
         device=value.device,
         layout=value.layout,
         dispatch_layout=True,
+        **(private.nested_options(value) if value.is_nested else {}),
     )
     wrapper.token, wrapper.value = token, value
     return wrapper
@@ -217,6 +221,14 @@ def value_in(token: Token, leaf: T) -> T | Tensor:
 def unwrap(layer: Interpreter, tensor: Tensor) -> Tensor:
     """The `unwrap` handler of a layer whose wrappers hold nothing but their value."""
     return value_in(layer.token, tensor)
+
+
+def unwrapped_result(unwrap: Callable[[Tensor], T], tensor: Tensor) -> T:
+    """From user code, have `unwrap` take the top layer off a result, which keeps its subclass."""
+    value, look = unwrap(tensor), look_of(tensor)
+    if look is None or (layer := top()) is None:
+        return value
+    return run_on(layer.below, lambda: with_look(look, value))
 
 
 def innermost(tensor: Tensor) -> Tensor:
@@ -287,9 +299,12 @@ def without_dead_wrappers(tensor: Tensor) -> Tensor:
     """Strip the wrappers of layers that have left, and give a placeholder of `jit` its value."""
     if type(tensor) is Placeholder:
         tensor = real_tensor(tensor)
+    look = None
     while isinstance(tensor, Wrapper) and tensor.outlives_layer and not tensor.token.seats:
+        if look is None and isinstance(type(tensor), Mimic):
+            look = look_of(tensor)
         tensor = tensor.value
-    return tensor
+    return tensor if look is None else with_look(look, tensor)
 
 
 def data_of(tensor: Tensor) -> Tensor:
@@ -382,8 +397,10 @@ def escape_error(op: object, tensor: Wrapper) -> EscapedTensorError:
         return EscapedTensorError(
             f"{op} cannot use this tensor here.",
             f"It belongs to a {name} that is running, but not around this code: "
-            "it was handed to another thread, or to code that runs outside the transform.",
-            "Do the work in the transform's own thread, and pass the tensor as an argument.",
+            "it was handed to another thread, to code that runs outside the transform, or to the "
+            "constructor of a subclass with a __torch_dispatch__.",
+            "Do the work in the transform's own thread, and pass the tensor or the subclass as an "
+            "argument.",
         )
     return EscapedTensorError(
         f"{op} cannot use this tensor.",

@@ -14,6 +14,7 @@ from torch.autograd import Function
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, each_tensor, is_differentiable, leaves_in, map_tensors
 from layerstack.core.shape_dtype import ShapeDtype
+from layerstack.core.subclasses import Look, looks_of, with_looks
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import TransformError
 from layerstack.functions.context import (
@@ -53,6 +54,8 @@ class UserRules:
     origin: Origin | None
     # Set if two levels differentiate the call. See NOTE [Strays].
     dependents: Dependents | None
+    # The subclass of each call tensor, as the user's methods had it. See NOTE [Subclasses].
+    looks: Sequence[Look | None]
 
     def run(self, direction: Direction, tensors: Args, seeds: Args) -> list[Any]:
         if direction == "backward" and is_being_transposed():
@@ -96,6 +99,7 @@ class UserRules:
 
     def _context(self, tensors: Args, saved: str) -> Context:
         ctx = Context()
+        tensors = with_looks(self.looks, tensors)
         vars(ctx).update({name: filled(value, tensors) for name, value in self.attributes.items()})
         ctx.saved_tensors = getattr(ctx, saved)
         return ctx
@@ -167,6 +171,8 @@ class UserCall(FunctionCall):
     # What a vmap rule has computed in place of `forward`, in a tuple.
     given: tuple[Any, ...] = ()
     is_differentiated_twice: bool = False
+    # The subclass of each input, which the layers take off with their wrappers.
+    looks: Sequence[Look | None] = ()
 
     def forward(self, inputs: Args, needs: Sequence[bool]) -> CallResult:
         shown, dependents = self.shown(inputs, needs), None
@@ -182,7 +188,8 @@ class UserCall(FunctionCall):
     def shown(self, inputs: Args, needs: Sequence[bool]) -> Args:
         """Return the inputs as the user's methods are to see them."""
         pairs = zip(inputs, needs, strict=True)
-        return tuple(requiring_grad(x) if need and not self.given else x for x, need in pairs)
+        flagged = [requiring_grad(x) if need and not self.given else x for x, need in pairs]
+        return tuple(with_looks(self.looks, flagged))
 
     def run_methods(self, shown: Args, needs: Sequence[bool]) -> tuple[Context, Any]:
         """Return the filled ctx and the result."""
@@ -275,9 +282,9 @@ class UserCall(FunctionCall):
 
         is_single = not isinstance(result, tuple)
         likes = _shape_dtypes(inputs), _shape_dtypes(outputs)
-        rules = UserRules(
-            self.function, self.name, attributes, *likes, frozenset(varying), origin, dependents
-        )
+        looks = looks_of([*shown, *outputs, *tensors.kept])
+        described = self.function, self.name, attributes, *likes
+        rules = UserRules(*described, frozenset(varying), origin, dependents, looks)
         outputs = each_tensor(
             lambda y: inputs[as_input[id(y)]] if id(y) in as_input else without_dead_wrappers(y),
             outputs,

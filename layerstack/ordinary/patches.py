@@ -13,7 +13,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +26,11 @@ from layerstack.core.modes import REWRITES, user_front
 from layerstack.core.ops import Args
 from layerstack.core.placeholder import with_real_tensors
 from layerstack.core.requests import THREAD, interrupt, is_hearing, request
-from layerstack.core.stack import current_stack, on_floor
+from layerstack.core.stack import current_stack
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
 from layerstack.interpreters.autodiff.tracked import autograd_state
-from layerstack.ordinary import checkpoints, function_shell
+from layerstack.ordinary import checkpoints, function_shell, subclasses
 from layerstack.ordinary.encoder import encode
 from layerstack.ordinary.native import on_plain_memory
 from layerstack.ordinary.scripted import run_unoptimized
@@ -73,7 +73,9 @@ def torch_patches() -> list[Patch]:
         _on_values(type(torch.autograd.Variable), "__call__", _make_variable),
         _on_values(torch.utils, "swap_tensors", _refuse_swap),
         *(_on_values(owner, "to_dlpack", _lend) for owner in (torch, torch.utils.dlpack)),
-        Patch(Tensor, "as_subclass", _as_subclass),
+        Patch(Tensor, "as_subclass", subclasses.as_subclass, is_hearing),
+        Patch(Tensor, "__new__", subclasses.construct, is_hearing),
+        Patch(Tensor, private.MAKE_SUBCLASS, subclasses.make_subclass, is_hearing),
         Patch(torch.nn.Parameter, "__new__", _make_parameter, is_hearing),
         Patch(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters),
         Patch(torch.nn.TransformerEncoder, "forward", encode, _is_recorded),
@@ -106,11 +108,6 @@ def _lend(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _as_subclass(original: Any, tensor: Tensor, cls: type) -> Any:
-    """Torch makes this alias with no mode looking, where the layers have autograd switched off."""
-    return on_floor(lambda: original(tensor, cls))
-
-
 def _make_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
     """It asks for the exact class of its data, which a placeholder does not have."""
     values, options = with_real_tensors((args, kwargs))
@@ -129,6 +126,7 @@ LATE_PATCHES = (
     Patch(private.DYNAMO_FRAMES, private.START_FRAME_COUNT, lambda *_: 0, _hides_from_dynamo),
     # It refuses derivatives on a CPU. Under a transform attention is made of ordinary ops.
     Patch(private.FLEX_ATTENTION, private.FLEX_DEVICE_CHECK, lambda *_: None),
+    Patch(*private.JAGGED_ATTENTION, subclasses.attend_jagged),
 )
 _applied: set[tuple[Any, str]] = set()
 
@@ -161,7 +159,9 @@ def _apply(patch: Patch) -> None:
             # TorchScript compiles the original's source, but finds its names in our globals.
             scope = getattr(original, "__globals__", globals())
             scoped = FunctionType(method.__code__, scope, closure=method.__closure__)
-            setattr(owner, name, functools.wraps(original)(scoped))
+            patched = functools.wraps(original)(scoped)
+            is_static = isinstance(original, BuiltinFunctionType) and isinstance(owner, type)
+            setattr(owner, name, staticmethod(patched) if is_static else patched)
             _applied.add((owner, name))
 
 

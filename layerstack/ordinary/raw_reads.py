@@ -60,6 +60,8 @@ def _split(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _repr(func: Any, tensor: Tensor, **kwargs: Any) -> Any:
     """Torch's printer runs ops with the modes off, which the layers' keys are not set for."""
+    if isinstance(tensor, Wrapper):  # A subclass has called the method of its base.
+        return Wrapper.__repr__(tensor)
     return on_floor(lambda: func(tensor, **kwargs))
 
 

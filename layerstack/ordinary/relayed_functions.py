@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,10 +20,11 @@ from layerstack import private
 from layerstack.core.ops import Args, Kwargs, each_tensor
 from layerstack.core.placeholder import with_real_tensors
 from layerstack.core.requests import Call, interrupt
+from layerstack.core.subclasses import looks_of, with_looks
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.functions.context import Context
 from layerstack.functions.protocol import backward_of, process_call
-from layerstack.functions.user_call import UserCall
+from layerstack.functions.user_call import UserCall, UserRules
 
 _CONSTANTS = (bool, int, float, complex, str, type(None), torch.Size, torch.dtype, torch.device)
 
@@ -122,5 +124,10 @@ def _apply(methods: Any, options: Any, _: None) -> Any:
 
 
 def results_of(call: UserCall, inputs: Args) -> Any:
-    outcome = process_call(call, each_tensor(without_dead_wrappers, inputs))
-    return outcome.outputs[0] if outcome.is_single else tuple(outcome.outputs)
+    inputs = each_tensor(without_dead_wrappers, inputs)
+    looks = looks_of(inputs)
+    outcome = process_call(replace(call, looks=looks) if looks else call, inputs)
+    outputs: Args = outcome.outputs
+    if isinstance(outcome.rules, UserRules):
+        outputs = with_looks(outcome.rules.looks[len(inputs) :], outputs)
+    return outputs[0] if outcome.is_single else tuple(outputs)

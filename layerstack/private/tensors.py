@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.private.dispatch import no_dispatch, no_torch_function
+from layerstack.private.dispatch import DispatchKey, DispatchKeySet, no_dispatch, no_torch_function
 from layerstack.private.lookup import find
 
 # Tensors
 
 make_wrapper = find("Tensor._make_wrapper_subclass")
+as_subclass: Callable[[Tensor, type], Tensor] = find("_C.TensorBase.as_subclass")
+JAGGED_ATTENTION = "torch.nested._internal.ops", "jagged_scaled_dot_product_attention"
+MAKE_SUBCLASS = "_make_subclass"
 has_storage: Callable[[Tensor], bool] = find("_C._has_storage")
 set_conj = find("_C._set_conj")
 set_neg = find("_C._set_neg")
@@ -35,6 +38,17 @@ _storage_uses = find("_C._storage_Use_Count")
 _storage_address = find("_C._storage_address")
 swap_contents = find("_C._swap_tensor_impl")
 _use_count = find("_C.TensorBase._use_count")
+
+
+def nested_options(value: Tensor) -> dict[str, Any]:
+    """Return what `make_wrapper` needs to mirror a jagged tensor, whose sizes are not numbers."""
+    keys = DispatchKeySet(DispatchKey.NestedTensor).add(DispatchKey.AutogradNestedTensor)
+    return {
+        "strides": value.stride(),
+        "storage_size": 0,
+        "dispatch_sizes_strides_policy": "sizes",
+        "_extra_dispatch_keys": keys,
+    }
 
 
 def copy_metadata(target: Tensor, source: Tensor) -> None:

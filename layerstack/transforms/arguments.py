@@ -12,6 +12,7 @@ from layerstack import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import is_differentiable as is_differentiable
 from layerstack.core.spelling import describe
+from layerstack.core.subclasses import look_of, without_look
 from layerstack.errors import ArgumentError, ArgumentTypeError, LayerstackError, TransformError
 from layerstack.transforms import trees
 
@@ -106,7 +107,7 @@ def flatten_primals(
     not_float: type[LayerstackError],
 ) -> tuple[list[Tensor], trees.Structure]:
     """Flatten what is to be differentiated. The error types follow torch.func's."""
-    leaves, structure = trees.flatten(primals)
+    leaves, structure = trees.flatten(primals, plain=True)
     for i, leaf in enumerate(leaves):
         if not is_differentiable(leaf):
             raise (not_float if isinstance(leaf, Tensor) else not_tensor)(
@@ -146,4 +147,4 @@ def flatten_vectors(
                 f"It is {describe(leaf)}, but belongs to {describe(partner)}.",
                 remedy,
             )
-    return leaves
+    return [leaf if look_of(leaf) is None else without_look(leaf) for leaf in leaves]

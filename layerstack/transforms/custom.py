@@ -12,6 +12,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Op
 from layerstack.core.requests import REVISION
 from layerstack.core.spelling import describe
+from layerstack.core.subclasses import look_of, with_look
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.rules.registry import each_op
@@ -132,5 +133,6 @@ def _with_wrappers(layer: Interpreter, argument: Any) -> Any:
                     f"The value of a Paired is {describe(leaf.value)}.",
                     "Pair each tensor on its own; extend.map_leaves goes through containers.",
                 )
-            leaves[i] = wrap(layer.token, Paired(without_dead_wrappers(leaf.value), leaf.payload))
+            value = without_dead_wrappers(leaf.value)
+            leaves[i] = with_look(look_of(value), wrap(layer.token, Paired(value, leaf.payload)))
     return trees.unflatten(structure, leaves)

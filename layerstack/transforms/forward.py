@@ -103,7 +103,7 @@ def jvp(
                 "Pass strict=False to get zeros for it.",
             )
     output = trees.unflatten(pushed.structure, pushed.outputs)
-    tangent = trees.unflatten(pushed.structure, pushed.dense_tangents())
+    tangent = trees.unflatten(trees.without_looks(pushed.structure), pushed.dense_tangents())
     return (output, tangent, pushed.aux) if has_aux else (output, tangent)
 
 
@@ -145,6 +145,6 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
             "linearize", tangents, structure, recorded.primals, exact=True
         )
         pushed = Pushed(recorded.outputs, linear(directions), recorded.output_structure, None)
-        return trees.unflatten(pushed.structure, pushed.dense_tangents())
+        return trees.unflatten(trees.without_looks(pushed.structure), pushed.dense_tangents())
 
     return recorded.output, push_forward

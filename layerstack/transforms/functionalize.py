@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import each_tensor
 from layerstack.core.requests import replayable
 from layerstack.core.stack import seat
+from layerstack.core.wrapper import unwrapped_result
 from layerstack.interpreters.functionalize.layer import functionalize_state, unwrap
 from layerstack.interpreters.ties import settle_loans
 from layerstack.transforms import trees
@@ -26,15 +29,16 @@ def functionalize(func: Function, *, remove: str = "mutations") -> Function:
     def pure(*args: Any, **kwargs: Any) -> Any:
         layer = Interpreter.functionalize(add_back_views=remove == "mutations")
         arguments = functionalize_state(layer)
+        leaves, structure = trees.flatten((args, kwargs), plain=True)
 
         def body(layer: Interpreter) -> Any:
             with private.no_torch_function():
-                inputs, options = trees.map_tensors(
-                    lambda t: arguments.wrap(layer, t), (args, kwargs)
-                )
+                wrapped = each_tensor(lambda t: arguments.wrap(layer, t), leaves)
+            inputs, options = trees.unflatten(structure, wrapped)
             result = func(*inputs, **options)
             settle_loans(layer)
-            result = trees.map_tensors(lambda t: unwrap(layer, t), result)
+            take_off = functools.partial(unwrap, layer)
+            result = trees.map_tensors(lambda t: unwrapped_result(take_off, t), result)
             arguments.write_back(layer)
             return result
 

@@ -166,11 +166,11 @@ def _nest(
     """Put each tensor output's blocks, in the inputs' structure, where that output was."""
 
     def by_input() -> Any:
-        tree = trees.unflatten(input_structure, next(blocks, ()))
+        tree = trees.unflatten(trees.without_looks(input_structure), next(blocks, ()))
         return tree[0] if isinstance(argnums, int) else tree
 
     leaves = [by_input() if isinstance(leaf, Batched | Tensor) else leaf for leaf in outputs]
-    return trees.unflatten(output_structure, leaves)
+    return trees.unflatten(trees.without_looks(output_structure), leaves)
 
 
 def check_real(who: str, role: str, tensors: Sequence[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +13,8 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import run_on, seat
-from layerstack.core.wrapper import is_recorded, memory_of
-from layerstack.errors import DivergenceError
+from layerstack.core.wrapper import is_recorded, memory_of, watch_writes
+from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
 from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.axes import Axis, named_layer
@@ -58,6 +59,8 @@ class VmapCall:
         def chunk(start: int, count: int) -> Sequence[Any]:
             return _each(inputs, lambda x: x.value.narrow(x.dim, start, count))
 
+        if any(type(x) is Batched and x.value.is_nested for x in inputs):
+            return self._run_nested(inputs, size)
         if self.chunk_size is None:
             return self._run_whole(inputs, size)
         return self.run_chunks(chunk, size)
@@ -76,6 +79,39 @@ class VmapCall:
                 self.once.end_chunk(is_last=start == starts[-1])
         return _joined(parts, counts)
 
+    def _run_nested(self, inputs: Sequence[Any], size: int) -> Results:
+        """Run the lanes of nested tensors in groups, within which they have one shape."""
+        if self.axis is not None:
+            raise UnsupportedError(
+                "A vmap over a nested tensor cannot have an axis_name or a mesh.",
+                "It runs on the examples of one shape at a time.",
+                "Pad the tensor with to_padded_tensor, and pass a mask.",
+            )
+        nested = (i for i, x in enumerate(inputs) if type(x) is Batched and x.value.is_nested)
+        rows = {i: inputs[i].value.unbind() for i in nested}
+        by_shape: dict[Any, list[int]] = {}
+        for lane in range(size):
+            by_shape.setdefault(tuple(row[lane].shape for row in rows.values()), []).append(lane)
+        step = self.chunk_size = self.chunk_size or size
+        groups = [g[i : i + step] for g in by_shape.values() for i in range(0, len(g), step)]
+        self.once, parts = WritesOnce() if len(groups) > 1 else None, []
+        dense = [None if i in rows else x for i, x in enumerate(inputs)]
+        for group in groups:
+            chosen = _picked(dense, group)
+            for i, row in rows.items():
+                chosen[i] = Batched(torch.stack([row[lane] for lane in group]))
+            written = watch_writes([x.value for x in chosen if type(x) is Batched])
+            parts.append(self._run_whole(chosen, len(group)))
+            if written():
+                raise UnsupportedError(
+                    "A vmap over a nested tensor cannot write its arguments.",
+                    "It runs on copies of them, one for the examples of each shape.",
+                    "Write a clone, and return it.",
+                )
+            if self.once is not None:
+                self.once.end_chunk(is_last=group is groups[-1])
+        return _in_order(parts, groups, may_nest=True)
+
     def _run_whole(self, inputs: Sequence[Any], size: int, start: int = 0) -> Results:
         outcome = self._attempt(inputs, size, start, None)
         if isinstance(outcome, tuple):
@@ -89,9 +125,7 @@ class VmapCall:
                 done.append(group)
             else:
                 pending += [[group[i] for i in subgroup] for subgroup in outcome]
-        leaves, structure = _joined(parts, [len(group) for group in done])
-        order = [lane for group in done for lane in group]
-        return _picked(leaves, sorted(range(size), key=order.__getitem__)), structure
+        return _in_order(parts, done)
 
     def _attempt(
         self, inputs: Sequence[Any], size: int, start: int, group: list[int] | None
@@ -110,7 +144,7 @@ class VmapCall:
         def body(layer: Interpreter) -> Results:
             with private.no_torch_function():
                 wrapped = [batch(x, layer.token) if type(x) is Batched else x for x in given]
-            leaves, structure = trees.flatten(self.fn(wrapped))
+            leaves, structure = trees.flatten(self.fn(wrapped), plain=True)
             settle_loans(layer)
             check_handled_errors(layer)
             if rerun is not None:
@@ -168,6 +202,29 @@ def _picked(leaves: Sequence[Any], lanes: list[int]) -> list[Any]:
     picked = _each(leaves, lambda x: x.value.index_select(x.dim, torch.tensor(lanes).to(x.device)))
     pairs = zip(leaves, picked, strict=True)
     return [SharedByRun(y.value, x.runs) if isinstance(x, SharedByRun) else y for x, y in pairs]
+
+
+def _in_order(parts: list[Results], groups: list[list[int]], may_nest: bool = False) -> Results:
+    """Join the results of groups of lanes. With `may_nest`, those of many shapes become jagged."""
+    order = [lane for group in groups for lane in group]
+    places, counts = sorted(range(len(order)), key=order.__getitem__), list(map(len, groups))
+    jagged = {}
+    for i in range(len(parts[0][0]) if may_nest else 0):
+        column = [leaves[i] for leaves, structure in parts if structure == parts[0][1]]
+        if len(column) == len(parts) and len({getattr(x, "shape", None) for x in column}) > 1:
+            rows = [y for x, n in zip(column, counts, strict=True) for y in lanes_first(x, n)]
+            jagged[i] = Batched(_as_jagged([rows[place] for place in places]))
+            for leaves, _ in parts:
+                leaves[i] = None
+    leaves, structure = _joined(parts, counts)
+    return [jagged.get(i, x) for i, x in enumerate(_picked(leaves, places))], structure
+
+
+def _as_jagged(rows: list[Tensor]) -> Tensor:
+    if len({(row.ndim, row.shape[1:]) for row in rows}) > 1:
+        raise _disagreement("A result", "a dim other than its first")
+    offsets = torch.tensor([0, *itertools.accumulate(map(len, rows))], device=rows[0].device)
+    return torch.nested.nested_tensor_from_jagged(torch.cat(rows), offsets)
 
 
 def _joined(parts: list[Results], counts: list[int]) -> Results:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from layerstack.core.interpreter import Token
 from layerstack.core.ops import Args, is_differentiable
 from layerstack.core.requests import Closure, replayable, request
 from layerstack.core.spelling import describe
-from layerstack.core.wrapper import value_in
+from layerstack.core.wrapper import unwrapped_result, value_in
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.recording import Recording
 from layerstack.transforms import trees
@@ -32,12 +33,13 @@ class RecordedForward(Recording):
     def __init__(
         self, who: str, func: Function, primals: tuple[Any, ...], has_aux: bool, others: Any = ()
     ) -> None:
-        self.primals, self.primal_structure = flatten_primals(
+        self.primals, structure = flatten_primals(
             who, primals, not_tensor=ArgumentError, not_float=TransformError
         )
+        self.primal_structure = trees.without_looks(structure)
 
         def on_leaves(inputs: list[Any]) -> list[Any]:
-            result = func(*trees.unflatten(self.primal_structure, inputs))
+            result = func(*trees.unflatten(structure, inputs))
             leaves, self.output_structure, self.aux = split_result(who, self.token, result, has_aux)
             return leaves
 
@@ -60,9 +62,10 @@ def split_result(
 ) -> tuple[list[Any], trees.Structure, Any]:
     """Return the leaves and the structure of a function's output, and its unwrapped aux."""
     output, aux = split_aux(who, result, has_aux)
-    leaves, structure = trees.flatten(output)
+    leaves, structure = trees.flatten(output, plain=True)
     check_has_tensor(who, output, leaves)
-    return leaves, structure, trees.map_tensors(lambda t: value_in(token, t), aux)
+    unwrap = functools.partial(unwrapped_result, functools.partial(value_in, token))
+    return leaves, structure, trees.map_tensors(unwrap, aux)
 
 
 def own_copies(vectors: Args) -> list[Any]:

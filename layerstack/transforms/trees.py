@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, nn
 
 from layerstack import private
+from layerstack.core.subclasses import Look, look_of, with_look, without_look
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError
 
@@ -51,21 +52,36 @@ class Mismatch(Exception):
     """Two trees differ. The caller knows which error the user should get."""
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, plain: bool = False) -> tuple[list[Any], Structure]:
+    """With `plain`, a Python subclass is a container of one plain tensor. See NOTE [Subclasses]."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, 0)
+    return leaves, _flatten(tree, leaves, 0, plain)
 
 
-def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
-    if isinstance(tree, Tensor):
-        leaves.append(tree if type(tree) is Tensor else without_dead_wrappers(tree))
+def _flatten(tree: Any, leaves: list[Any], depth: int, plain: bool) -> Structure:
+    if type(tree) is Tensor:
+        leaves.append(tree)
         return None
+    if isinstance(tree, Tensor):
+        tensor = without_dead_wrappers(tree)
+        look = look_of(tensor) if plain else None
+        leaves.append(tensor if look is None else without_look(tensor))
+        return None if look is None else Node(Look, look, (None,))
     opened = open_container(tree, depth)
     if opened is None:
         leaves.append(tree)
         return None
     kind, context, children = opened
-    return Node(kind, context, tuple([_flatten(child, leaves, depth + 1) for child in children]))
+    return Node(kind, context, tuple([_flatten(x, leaves, depth + 1, plain) for x in children]))
+
+
+def without_looks(structure: Structure) -> Structure:
+    """Return the structure of a derivative, whose tensors are plain, as a `.grad` is."""
+    if structure is None or structure.kind is Look:
+        return None
+    if not any(structure.children):
+        return structure
+    return structure._replace(children=tuple(map(without_looks, structure.children)))
 
 
 def open_container(tree: Any, depth: int = 0) -> tuple[Any, Any, Sequence[Any]] | None:
@@ -162,6 +178,8 @@ def close_container(kind: Any, context: Any, children: list[Any]) -> Any:
         return None
     if kind is Record:
         return _close_record(context, children)
+    if kind is Look:
+        return with_look(context, children[0])
     return private.PYTREE_NODES[kind].unflatten_fn(children, context)
 
 
@@ -183,7 +201,7 @@ def leaf_count(structure: Structure) -> int:
 
 def leaves_like(structure: Structure, tree: Any) -> list[Any]:
     """List the parts of `tree` that lie where `structure` has leaves."""
-    if structure is None:
+    if structure is None or structure.kind is Look:
         return [without_dead_wrappers(tree)]
     pairs = zip(structure.children, _matching_children(structure, tree), strict=True)
     return [leaf for child, subtree in pairs for leaf in leaves_like(child, subtree)]
@@ -193,7 +211,7 @@ def broadcast(prefix: Any, structure: Structure) -> list[Any]:
     """Give each leaf of `structure` the int or `None` that stands above it in `prefix`."""
     if prefix is None or isinstance(prefix, int):
         return [prefix] * leaf_count(structure)
-    if structure is None:
+    if structure is None or structure.kind is Look:
         raise Mismatch(f"{prefix!r} stands where an int or None should")
     pairs = zip(_matching_children(structure, prefix), structure.children, strict=True)
     return [leaf for subtree, child in pairs for leaf in broadcast(subtree, child)]
@@ -231,7 +249,7 @@ def _describe(kind: Any, context: Any, children: Sequence[Any]) -> str:
 
 def paths(structure: Structure, prefix: str = "") -> list[str]:
     """Spell the way to each leaf, such as `[0]['pos']`."""
-    if structure is None:
+    if structure is None or structure.kind is Look:
         return [prefix]
     if structure.kind is Record:
         steps = [*(f".{name}" for name in structure.context.names), ""][: len(structure.children)]

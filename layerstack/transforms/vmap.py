@@ -88,7 +88,7 @@ def _split_arguments(in_dims: Any, args: tuple[Any, ...]) -> tuple[list[Any], Fu
         raise _bad_in_dims(in_dims, f"The call has {len(args)} positional arguments.")
     # Shared arguments are not even looked into: the function gets the very objects.
     chosen = tuple(None if d is None else arg for arg, d in zip(args, per_argument, strict=True))
-    leaves, structure = trees.flatten(chosen)
+    leaves, structure = trees.flatten(chosen, plain=True)
     try:
         dims = trees.broadcast(tuple(per_argument), structure)
     except trees.Mismatch as mismatch:
@@ -107,10 +107,13 @@ def _split_arguments(in_dims: Any, args: tuple[Any, ...]) -> tuple[list[Any], Fu
             )
         if not isinstance(leaf, Tensor) or not -leaf.ndim <= dim < leaf.ndim:
             raise _bad_in_dims(in_dims, f"{name(i)} is {describe(leaf)}, which has no dim {dim}.")
-        if leaf.layout is not torch.strided:
+        if leaf.is_nested:
+            if dim % leaf.ndim:
+                raise _bad_in_dims(in_dims, f"{name(i)} is nested, so only its dim 0 is mapped.")
+        elif leaf.layout is not torch.strided:
             raise _bad_in_dims(in_dims, f"{name(i)} is sparse, and only dense tensors are mapped.")
         leaves[i] = Batched(leaf, dim % leaf.ndim)
-        sizes[i] = leaf.shape[dim]
+        sizes[i] = leaf.size(dim)
     if not sizes:
         raise _bad_in_dims(in_dims, "No tensor is mapped, so there is no number of examples.")
     first, size = next(iter(sizes.items()))
@@ -137,7 +140,7 @@ def _bad_in_dims(in_dims: Any, cause: str) -> ArgumentError:
 def _place_results(
     out_dims: Any, leaves: Sequence[Any], structure: trees.Structure, size: int
 ) -> Any:
-    lone = structure is None and isinstance(out_dims, tuple) and len(out_dims) == 1
+    lone = isinstance(out_dims, tuple) and len(out_dims) == 1 and not trees.without_looks(structure)
     try:
         dims = trees.broadcast(out_dims[0] if lone else out_dims, structure)
     except trees.Mismatch as mismatch:

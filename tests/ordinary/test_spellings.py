@@ -54,7 +54,7 @@ def test_vmap_equals_the_loop(f, randomness):
     assert_close(vmap(f, randomness=randomness)(xs), loop(f, xs))
 
 
-def test_a_tensor_subclass_can_be_an_operand_unless_it_changes_ops():
+def test_a_tensor_subclass_can_be_an_operand():
     class Tagged(torch.Tensor):
         unit = "m"
 
@@ -65,8 +65,8 @@ def test_a_tensor_subclass_can_be_an_operand_unless_it_changes_ops():
     xs, weight = rand(4, 3), rand(3)
     got = vmap(grad(lambda x: (x * weight.as_subclass(Tagged)).sin().sum()))(xs)
     assert_close(got.as_subclass(torch.Tensor), weight * (xs * weight).cos())
-    with pytest.raises(NotImplementedError, match="`sum` would be lost"):
-        vmap(lambda x: (x * weight.as_subclass(Clipped)).sum())(xs)
+    clipped = lambda x: (x * weight.as_subclass(Clipped)).sum()  # noqa: E731
+    assert_close(vmap(clipped)(xs).as_subclass(torch.Tensor), (xs @ weight).clamp(max=0))
 
 
 def test_a_subclass_of_defaultdict_keeps_its_factory():

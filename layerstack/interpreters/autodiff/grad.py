@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 
 from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
+from layerstack.core.mimics import UNMIMICKED
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.wrapper import is_recorded
@@ -49,6 +50,10 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Take a composite op, a view, a write, or an op whose formulas may fall short."""
+    if op.has_composite_kernel and _has_nested(args):  # Torch picks their kernels by their keys.
+        if layer.records:
+            return record(layer, op, args, kwargs, _requires_grad)
+        return send_to_next(layer, op, args, kwargs)
     if op in DERIVATIONS and needs_decomposition(layer, op, args, kwargs):
         return derived.decompose(layer, DERIVATIONS[op], op, args, kwargs)
     if op.is_composite:
@@ -64,6 +69,10 @@ def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any
     if op is _MAKE_DUAL:
         autograd_state(layer.token).has_duals = True
     return record(layer, op, args, kwargs, _requires_grad)
+
+
+def _has_nested(args: Args) -> bool:
+    return any(type(x) not in UNMIMICKED and isinstance(x, Tensor) and x.is_nested for x in args)
 
 
 def _check_sparse_constructor(gradient: Tensor) -> None:

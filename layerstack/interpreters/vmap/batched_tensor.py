@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import Token
 from layerstack.core.wrapper import Wrapper, mirror, new_wrapper, room_of
+from layerstack.errors import UnsupportedError
 from layerstack.rules.batched import Batched
 
 
@@ -24,6 +25,18 @@ class BatchedTensor(Wrapper):
     def rewrapper(self) -> Callable[[Tensor], Tensor]:
         dim, token = self.lanes.dim, self.token
         return lambda value: batch(Batched(value, dim), token)
+
+    def show(self, name: str, attribute: Any) -> Any:
+        if not isinstance(attribute, Tensor) or not attribute.ndim:
+            return attribute
+        value, dim = self.value, self.lanes.dim
+        if attribute.ndim == value.ndim and attribute.shape[dim] == value.shape[dim]:
+            return self.like(attribute)
+        raise UnsupportedError(
+            f"vmap cannot read {name} of this {type(self).__name__}.",
+            "It belongs to the whole batch, and its shape does not show where the examples are.",
+            "Use the tensor through torch's ops, or map its inner tensors.",
+        )
 
     def describe(self) -> str:
         return f"vmap[dim={self.lanes.dim}]"
