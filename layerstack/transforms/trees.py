@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, nn
 
 from layerstack import private
+from layerstack.core.requests import note_unrepeatable
 from layerstack.core.subclasses import Look, look_of, with_look, without_look
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError
@@ -45,6 +46,12 @@ class Record(NamedTuple):
     mirrors: tuple[str, ...]
 
 
+# The kind of a node whose one child is a container that knows its batch dims. See `is_batch`.
+# Its context is their number.
+BATCH = object()
+# The classes of those that have been met. Until the first, a vmap need not look for them.
+BATCH_CLASSES: set[type] = set()
+_BUILTIN = {tuple, list, dict, type(None)}
 _RECORDS = (dict, list, UserDict, UserList, SimpleNamespace)
 
 
@@ -67,12 +74,37 @@ def _flatten(tree: Any, leaves: list[Any], depth: int, plain: bool) -> Structure
         look = look_of(tensor) if plain else None
         leaves.append(tensor if look is None else without_look(tensor))
         return None if look is None else Node(Look, look, (None,))
-    opened = open_container(tree, depth)
+    has_batch_dims = plain and type(tree) not in _BUILTIN and is_batch(tree)
+    opened = open_container(_openable(tree) if has_batch_dims else tree, depth)
     if opened is None:
         leaves.append(tree)
         return None
     kind, context, children = opened
-    return Node(kind, context, tuple([_flatten(x, leaves, depth + 1, plain) for x in children]))
+    node = Node(kind, context, tuple([_flatten(x, leaves, depth + 1, plain) for x in children]))
+    if has_batch_dims:
+        BATCH_CLASSES.add(type(tree))
+        return Node(BATCH, len(tree.batch_size), (node,))
+    return node
+
+
+def is_batch(tree: Any) -> bool:
+    """Whether a container knows its batch dims: the leading dims that its tensors share.
+
+    It then has a `batch_size` that is a `torch.Size`, and takes an index and `expand` in those dims,
+    as a tensor of that shape would.
+    """
+    cls = type(tree)
+    if not (hasattr(cls, "expand") and hasattr(cls, "__getitem__")):
+        return False
+    return not isinstance(tree, Tensor) and isinstance(getattr(tree, "batch_size", None), Size)
+
+
+def _openable(batch: Any) -> Any:
+    """A `TensorDictParams` is a module, but a view of it is a container."""
+    if open_container(batch) is not None:
+        return batch
+    note_unrepeatable(f"it passes a {type(batch).__name__} to a transform")
+    return batch.expand(batch.batch_size)
 
 
 def without_looks(structure: Structure) -> Structure:
@@ -180,6 +212,8 @@ def close_container(kind: Any, context: Any, children: list[Any]) -> Any:
         return _close_record(context, children)
     if kind is Look:
         return with_look(context, children[0])
+    if kind is BATCH:
+        return children[0]
     return private.PYTREE_NODES[kind].unflatten_fn(children, context)
 
 
@@ -211,13 +245,15 @@ def broadcast(prefix: Any, structure: Structure) -> list[Any]:
     """Give each leaf of `structure` the int or `None` that stands above it in `prefix`."""
     if prefix is None or isinstance(prefix, int):
         return [prefix] * leaf_count(structure)
-    if structure is None or structure.kind is Look:
+    if structure is None or structure.kind in (Look, BATCH):
         raise Mismatch(f"{prefix!r} stands where an int or None should")
     pairs = zip(_matching_children(structure, prefix), structure.children, strict=True)
     return [leaf for subtree, child in pairs for leaf in broadcast(subtree, child)]
 
 
 def _matching_children(node: Node, tree: Any) -> Sequence[Any]:
+    if node.kind is BATCH:
+        return [_openable(tree) if is_batch(tree) else tree]
     if node.kind is Record and type(tree) is node.context.cls:
         return [*(getattr(tree, name) for name in node.context.names), *_items_of(tree)]
     if node.kind is Record and type(tree) in (dict, list) and len(node.children) == 1:
@@ -251,7 +287,9 @@ def paths(structure: Structure, prefix: str = "") -> list[str]:
     """Spell the way to each leaf, such as `[0]['pos']`."""
     if structure is None or structure.kind is Look:
         return [prefix]
-    if structure.kind is Record:
+    if structure.kind is BATCH:
+        steps = [""]
+    elif structure.kind is Record:
         steps = [*(f".{name}" for name in structure.context.names), ""][: len(structure.children)]
     elif hasattr(structure.context, "_fields"):
         steps = [f".{name}" for name in structure.context._fields]

@@ -11,11 +11,13 @@ from torch import Tensor
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.requests import replayable
 from layerstack.core.spelling import describe
-from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError
+from layerstack.core.subclasses import Look
+from layerstack.core.wrapper import watch_writes
+from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError, UnsupportedError
 from layerstack.interpreters.vmap.axes import Axis
 from layerstack.interpreters.vmap.batched_tensor import as_stacked
 from layerstack.rules.batched import Batched
-from layerstack.transforms import trees
+from layerstack.transforms import batches, trees
 from layerstack.transforms.arguments import (
     Function,
     as_randomness,
@@ -61,14 +63,22 @@ def vmap(
     check_axis(axis_name, mesh)
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        inputs, rebuild, size = _split_arguments(in_dims, args)
+        copies: list[Tensor] = []
+        inputs, rebuild, size = _split_arguments(in_dims, args, copies)
 
         def on_leaves(leaves: list[Any]) -> Any:
             return func(*rebuild(leaves), **kwargs)
 
         def run(axis: Axis | None) -> Any:
             call = VmapCall(on_leaves, mode, chunk_size, divergence == "split", axis)
+            written = watch_writes(copies) if copies else list
             leaves, structure = call.run(inputs, size)
+            if written():
+                raise UnsupportedError(
+                    "vmap cannot write into a container that keeps its examples apart.",
+                    "It runs on a stacked copy of their tensors.",
+                    "Pass a dense container, such as the result of contiguous().",
+                )
             return _place_results(out_dims, with_own_memory(leaves, inputs), structure, size)
 
         if axis_name is None and mesh is None:
@@ -79,7 +89,9 @@ def vmap(
     return mapped
 
 
-def _split_arguments(in_dims: Any, args: tuple[Any, ...]) -> tuple[list[Any], Function, int]:
+def _split_arguments(
+    in_dims: Any, args: tuple[Any, ...], copies: list[Tensor]
+) -> tuple[list[Any], Function, int]:
     """Return the leaves of the mapped arguments, how to rebuild all from them, and the size."""
     if not isinstance(in_dims, int | tuple):
         raise _bad_in_dims(in_dims, "It must be an int, or a tuple with one entry per argument.")
@@ -93,6 +105,8 @@ def _split_arguments(in_dims: Any, args: tuple[Any, ...]) -> tuple[list[Any], Fu
         dims = trees.broadcast(tuple(per_argument), structure)
     except trees.Mismatch as mismatch:
         raise _bad_in_dims(in_dims, f"It does not mirror the arguments: {mismatch}.") from None
+    flat = batches.of_one_example(batches.Flat(leaves, dims, structure), copies)
+    leaves, dims, structure = list(flat.leaves), list(flat.dims), flat.structure
 
     def name(i: int) -> str:
         return f"args{trees.paths(structure)[i]}"
@@ -124,7 +138,7 @@ def _split_arguments(in_dims: Any, args: tuple[Any, ...]) -> tuple[list[Any], Fu
 
     def rebuild(leaves: list[Any]) -> list[Any]:
         rebuilt = zip(args, per_argument, trees.unflatten(structure, leaves), strict=True)
-        return [arg if d is None else new for arg, d, new in rebuilt]
+        return [batches.unshared(arg) if d is None else new for arg, d, new in rebuilt]
 
     return leaves, rebuild, size
 
@@ -140,15 +154,17 @@ def _bad_in_dims(in_dims: Any, cause: str) -> ArgumentError:
 def _place_results(
     out_dims: Any, leaves: Sequence[Any], structure: trees.Structure, size: int
 ) -> Any:
-    lone = isinstance(out_dims, tuple) and len(out_dims) == 1 and not trees.without_looks(structure)
+    is_one = structure is None or structure.kind in (Look, trees.BATCH)
+    lone = is_one and isinstance(out_dims, tuple) and len(out_dims) == 1
     try:
-        dims = trees.broadcast(out_dims[0] if lone else out_dims, structure)
+        dims: Sequence[Any] = trees.broadcast(out_dims[0] if lone else out_dims, structure)
     except trees.Mismatch as mismatch:
         raise ArgumentError(
             f"vmap cannot use out_dims={out_dims!r}.",
             f"It does not mirror the result: {mismatch}.",
             "Pass one int, or containers of ints and None that mirror the result's.",
         ) from None
+    leaves, dims, structure = batches.of_all_examples(batches.Flat(leaves, dims, structure), size)
     placed = []
     for i, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
         if isinstance(leaf, SharedByRun) and dim is None and _all_equal(leaf.runs):
