@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from layerstack.extras.jet import jet
     from layerstack.extras.laplacian import laplacian
     from layerstack.extras.nonfinite import find_nonfinite
+    from layerstack.extras.root import custom_root
     from layerstack.inspecting.api import inspect
     from layerstack.tracing.jit import jit
     from layerstack.tracing.stats import replay_stats
@@ -67,6 +68,7 @@ _HOMES = {
     "axis_index": "transforms.collectives",
     "check": "debugging.check",
     "cond": "control.api",
+    "custom_root": "extras.root",
     "explain": "debugging.explain",
     "export": "exporting.api",
     "find_nonfinite": "extras.nonfinite",
@@ -113,6 +115,7 @@ __all__ = [
     "check",
     "cond",
     "current_stack",
+    "custom_root",
     "debug_unwrap",
     "explain",
     "export",

@@ -111,9 +111,11 @@ def jacfwd(
 
 
 @replayable
-def hessian(func: Function, argnums: Argnums = 0, *, chunk_size: int | None = None) -> Function:
+def hessian(
+    func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
+) -> Function:
     """Return a function that gives the second derivatives of `func`, by forward over reverse."""
-    return jacfwd(jacrev(func, argnums), argnums, chunk_size=chunk_size)
+    return jacfwd(jacrev(func, argnums, has_aux=has_aux), argnums, has_aux, chunk_size=chunk_size)
 
 
 def _of_any_lane(leaf: Any) -> Any:

@@ -48,7 +48,7 @@ from tests.conformance.database import (
     tensors_in,
 )
 from tests.conformance.exceptions import LOOPED, NO_ORACLE, NOT_REPLAYED, NOT_RERUN, REFUSED
-from tests.conformance.structured import taylor
+from tests.conformance.structured import implicit, taylor
 
 SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
 SAMPLES = int(os.environ.get("CONFORMANCE_SAMPLES", "1"))
@@ -92,6 +92,7 @@ CHECKS = {
     **_orders("jvp_jvp_jvp", "grad_grad_grad", "jvp_grad_grad", "autograd_autograd_grad"),
     **_orders("jvp", "jvp_jvp", "grad_jvp_grad", dtypes=COMPLEX),
     "jet, as jvp": ("smooth", DTYPES, taylor),
+    "custom_root, as jvp_grad": ("smooth", DTYPES, implicit),
 }
 # An ill-conditioned sample loses several of float32's digits.
 roughly = functools.partial(composed, slack=50)

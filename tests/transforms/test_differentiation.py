@@ -315,3 +315,10 @@ def test_a_tangent_is_written_through_a_view_older_than_its_history(outer):
     expected = torch.stack([2 - x[0].sin(), torch.tensor(2.0, dtype=x.dtype)])
     assert_close(outer(lambda x: jacfwd(f)(x).sum())(x), expected)
     assert_close(outer(lambda x: jvp(f, (x,), (torch.ones_like(x),))[1].sum())(x), expected)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_hessian_hands_back_aux(chunk_size):
+    x = torch.randn(3)
+    both = hessian(lambda x: (x.exp().sum(), {"y": x.sin()}), has_aux=True, chunk_size=chunk_size)
+    torch.testing.assert_close(both(x), (x.exp().diag(), {"y": x.sin()}))
