@@ -69,6 +69,7 @@ class GuardedRecorder(Recorder):
     tensors: AutogradTable
     # Whether its graph may call a Function again, and so run the user's code.
     may_call_functions = True
+    may_run_constructs = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -143,6 +144,9 @@ class GuardedRecorder(Recorder):
                 self.note_write(tensor)
         self.facts.differentiates |= node.meta["derivative"]
         return node, streams
+
+    def run(self, floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return floor.handlers.process(floor, op, args, kwargs)
 
     def after_op(
         self, op: Op, args: Args, kwargs: Kwargs, node: Node, streams: list[Stream], result: Any
@@ -222,7 +226,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         op = op_of(aten.zeros.default)
     noted = recorder.attempt(recorder.before_op, op, args, kwargs)
     try:
-        result = below.handlers.process(below, op, args, kwargs)
+        result = recorder.run(below, op, args, kwargs)
     except Exception:
         recorder.refuse(f"it catches an error of {op}")
         raise
@@ -236,6 +240,8 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 def process_construct(layer: Interpreter, construct: Any, operands: Args) -> Any:
     """Record a `cond` or a loop as one node. See NOTE [A construct goes down the stack]."""
     recorder: GuardedRecorder = layer.token.state
+    if not recorder.may_run_constructs:
+        recorder.refuse(f"{construct.name} needs values")
     # Staging does not notice a generator being seeded or put back, so each draw must be seen here.
     if recorder.refusal or construct.draws:
         return construct.run(construct.bodies, operands)

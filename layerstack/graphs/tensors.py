@@ -13,6 +13,8 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.errors import user_line
 from layerstack.graphs.graph import TensorMeta, add_call, alias_chain, meta_of, set_line
+from layerstack.graphs.hollow import Hollow
+from layerstack.graphs.symbols import formula_of, map_geometry
 
 aten = torch.ops.aten
 
@@ -23,7 +25,7 @@ class Untraceable(Exception):
 
 def is_plain(tensor: Tensor) -> bool:
     return (
-        type(tensor) in (Tensor, nn.Parameter)
+        type(tensor) in (Tensor, nn.Parameter, Hollow)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
         and private.has_storage(tensor)  # A tensor of torch.func's has none.
@@ -193,4 +195,8 @@ def check_relations(results: Iterable[Node]) -> None:
 
 
 def _geometry(tensor: TensorMeta) -> object:
+    try:
+        hash(tensor)
+    except TypeError:  # It has symbolic sizes.
+        tensor = map_geometry(formula_of, tensor)
     return tensor.shape, tensor.stride, tensor.offset, tensor.dtype, tensor.lazy

@@ -12,5 +12,6 @@ from layerstack.private.lookup import *  # noqa: F403
 from layerstack.private.messages import *  # noqa: F403
 from layerstack.private.modules import *  # noqa: F403
 from layerstack.private.settings import *  # noqa: F403
+from layerstack.private.symbols import *  # noqa: F403
 from layerstack.private.tensors import *  # noqa: F403
 from layerstack.private.tracing import *  # noqa: F403

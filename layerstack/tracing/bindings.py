@@ -16,7 +16,8 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
-from layerstack.graphs.graph import is_tensor, meta_of
+from layerstack.graphs.graph import SYMBOLIC, is_tensor, meta_of
+from layerstack.graphs.symbols import example_of
 
 _found: dict[Hashable, Callable[..., Any]] = {}
 # What a binding passes for an option that was left out.
@@ -77,7 +78,7 @@ def _makes_call(fn: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> b
             return got is wanted
         return type(got) is type(wanted) and repr(got) == repr(wanted)
 
-    values, options = map_leaves(Node, probe, (args, kwargs))
+    values, options = map_leaves(SYMBOLIC, example_of, map_leaves(Node, probe, (args, kwargs)))
     try:
         with private.force_keys(*keys.SavedKeys.of_thread().front):
             private.push_mode(_Catch())

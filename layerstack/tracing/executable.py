@@ -32,7 +32,9 @@ def in_plain_state(fn: Callable[[], Any]) -> Any:
 class Executable:
     """It takes the graph over. If it is `differentiable`, autograd sees its ops."""
 
-    def __init__(self, graph: Graph, differentiable: bool, lower: Lowering) -> None:
+    def __init__(
+        self, graph: Graph, differentiable: bool, lower: Lowering, is_predicted: bool = False
+    ) -> None:
         in_plain_state(lambda: passes.simplify(graph, differentiable))
         memory, inputs = Memory(graph), graph.find_nodes(op="placeholder")
         # The inputs whose storage offset an op reads. Any other may begin anywhere.
@@ -49,7 +51,7 @@ class Executable:
                 self._excluded -= _VIEW_TRACKING
         self._pools = [] if differentiable else recycle_results(graph)
         in_plain_state(lambda: lower(graph, differentiable))
-        self.program: Program = in_plain_state(lambda: Program(graph))
+        self.program: Program = in_plain_state(lambda: Program(graph, is_predicted))
         self.nbytes = size_of(graph)
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:

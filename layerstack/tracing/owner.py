@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from layerstack.errors import RetraceWarning, warn
@@ -13,6 +14,8 @@ from layerstack.tracing.executable import Executable, Lowering
 MAX_MISSES = 8
 MAX_REST = 256
 MAX_SITES = 256
+# Rehearsals of one kind stop after this many in a row have come to nothing.
+MAX_REHEARSALS = 4
 
 
 @dataclass
@@ -31,6 +34,10 @@ class Owner:
         # Of the latest miss.
         self.cause = Cause("", None)
         self._records: dict[int, _Record] = {}
+        # Whether its inputs have been so large that a miss should compute nothing.
+        self.is_heavy = False
+        # By site, and by whether they are general: the rehearsals that have not paid off.
+        self.rehearsals: Counter[tuple[int, bool]] = Counter()
         self._running: Executable | None = None
         self._has_warned = False
 
@@ -45,9 +52,14 @@ class Owner:
         record.rest -= 1
         return False
 
+    def may_rehearse(self, site: int, is_general: bool) -> bool:
+        """Count a rehearsal, unless too many have been of no use."""
+        self.rehearsals[site, is_general] += 1
+        return self.rehearsals[site, is_general] <= MAX_REHEARSALS
+
     def note_miss(self, site: int, cause: Cause, is_hopeless: bool) -> None:
         if len(self._records) >= MAX_SITES:
-            self._records = {}
+            self._records, self.rehearsals = {}, Counter()
         self.cause, record = cause, self._records.setdefault(site, _Record())
         record.misses += 3 if is_hopeless else 1
         if record.misses >= MAX_MISSES:

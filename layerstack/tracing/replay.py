@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
+from layerstack import private
 from layerstack.errors import SourceLine
-from layerstack.graphs.graph import line_of, op_in
+from layerstack.graphs.graph import SYMBOLIC, is_tensor, line_of, meta_of, op_in
+from layerstack.graphs.symbols import formula_of
 from layerstack.tracing.bindings import binding_for
 
 _FILE = "<layerstack.jit>"
+_VARYING = (Node, *SYMBOLIC)
 
 
 class Program:
     """A graph as a Python function, `run`, from the placeholders' values to a tuple of outputs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_predicted: bool = False) -> None:
+        """If the nodes' strides are only predicted, each kernel's result is held to them."""
         self._namespace: dict[str, Any] = {}
+        self._is_predicted = is_predicted
+        # The symbolic sizes that have a variable.
+        self._symbols: set[str] = set()
         self._globals: dict[int, str] = {}
         self._locals: dict[Node, str] = {}
         self._lines: list[SourceLine | None] = [None]
@@ -42,6 +51,9 @@ class Program:
         inputs = graph.find_nodes(op="placeholder")
         self._locals = {node: f"in{i}" for i, node in enumerate(inputs)}
         statements = [f"def run({', '.join(self._locals.values())}):"]
+        if reads := [read for node in inputs for read in self._new_symbols(node)]:
+            statements.append("; ".join(reads))
+            self._lines.append(None)
         last_users = {source: node for node in graph.nodes for source in node.all_input_nodes}
         free: list[str] = []
         for count, node in enumerate(graph.nodes):
@@ -55,6 +67,10 @@ class Program:
                     # Taking the name of an operand that is not needed again also frees it.
                     name = dead.pop() if dead else free.pop() if free else f"v{count}"
                     self._locals[node], statement = name, f"{name} = {statement}"
+                    if is_tensor(node):
+                        statement = "; ".join(
+                            [statement, *self._new_symbols(node), *self._held(node)]
+                        )
                 statement += f"; del {', '.join(dead)}" if dead else ""
                 free += dead
             else:
@@ -62,6 +78,25 @@ class Program:
             statements.append(statement)
             self._lines.append(line_of(node))
         return statements
+
+    def _new_symbols(self, node: Node) -> Iterator[str]:
+        """Read each symbol from the first tensor that has it for a size."""
+        for dim, size in enumerate(meta_of(node).shape if is_tensor(node) else ()):
+            if (
+                isinstance(name := formula_of(size), str)
+                and name.isidentifier()
+                and name not in self._symbols
+            ):
+                self._symbols.add(name)
+                self._namespace.update(private.formula_scope())
+                yield f"{name} = {self._locals[node]}.shape[{dim}]"
+
+    def _held(self, node: Node) -> Iterator[str]:
+        call = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if self._is_predicted and "aliases" not in node.meta and op_in(call):
+            name, like = self._locals[node], meta_of(node)
+            wanted = ", ".join(map(self._spell, (like.shape, like.stride, like.dtype)))
+            yield f"{name} = {self._global(_as_predicted)}({name}, {wanted})"
 
     def _call(self, node: Node) -> str:
         arguments = [self._spell(value) for value in node.args]
@@ -75,8 +110,11 @@ class Program:
     def _spell(self, value: Any) -> str:
         if isinstance(value, Node):
             return self._locals.get(value) or self._global(value.meta["constant"])
-        if isinstance(value, list | tuple) and _holds_node(value):
-            return f"({''.join(f'{self._spell(item)}, ' for item in value)})"
+        if isinstance(value, SYMBOLIC):
+            return f"({private.formula_of(value)})"
+        if isinstance(value, list | tuple) and _varies(value):
+            items = "".join(f"{self._spell(item)}, " for item in value)
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
         if value is None or type(value) in (bool, int):
             return repr(value)
         return self._global(list(value) if isinstance(value, list) else value)
@@ -87,7 +125,22 @@ class Program:
         return name
 
 
-def _holds_node(value: Any) -> bool:
+def _varies(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_holds_node, value))
-    return isinstance(value, Node)
+        return any(map(_varies, value))
+    return isinstance(value, _VARYING)
+
+
+class Mispredicted(Exception):
+    """A kernel's result is not what torch's fake tensors have said."""
+
+
+def _as_predicted(result: Tensor, shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
+    """The views that follow rely on the strides, and a copy can have any."""
+    if result is None or result.shape != shape or result.dtype is not dtype:
+        raise Mispredicted("a kernel gives another shape or dtype than torch has foretold")
+    if result.stride() == stride:
+        return result
+    if all(n < 2 or a == b for n, a, b in zip(shape, stride, result.stride(), strict=True)):
+        return result
+    return result.new_empty_strided(shape, stride).copy_(result)

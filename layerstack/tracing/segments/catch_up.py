@@ -47,12 +47,13 @@ class CatchUp:
         self._last_uses: dict[str, int | None] = {}
         starts = []
         for i, step in enumerate(self._steps):
-            used = (name for code in step.key[2:] for name in names_in(code))
-            self._last_uses.update(dict.fromkeys([*step.made, *used], i))
+            self._last_uses.update(dict.fromkeys([*step.made, *names_in(step.key)], i))
             starts += [step] if step.key[0] is not RETURN else []
             starts = starts if type(step.reply) is Callback else starts[:-1]
         self._last_uses.update(dict.fromkeys(held))
-        self._open_calls = dict(zip(starts, replay.open_calls, strict=False))
+        self._open_calls: dict[Step, tuple[Call | None, Passengers]] = dict(
+            zip(starts, replay.open_calls, strict=False)
+        )
         self._lasting = replay.lasting
         self._restorers: list[Callable[[], Any]] = []
         self._is_live = False
@@ -63,7 +64,7 @@ class CatchUp:
         THREAD.relay = lambda fn: helper.ask(fn) if self._live.spoiled else fn()
         try:
             self._rewind()
-            while not self._is_live and self._position < len(self._steps):
+            while not self._is_live and self._has_next():
                 if (outcome := self._request()) is not None:
                     return outcome
         finally:
@@ -87,6 +88,9 @@ class CatchUp:
         while self._restorers:
             Modes().run(self._restorers.pop())
 
+    def _has_next(self) -> bool:
+        return self._position < len(self._steps)
+
     def _next(self) -> Step:
         """Get ready for the next step's request."""
         if self._helper.is_abandoned:
@@ -106,7 +110,8 @@ class CatchUp:
         func, _, options, *codes = step.key
         if func not in KINDS:
             return self._exchange(step, func, len(options) - 1, *codes)
-        numbers = self._numbers.get(step, step.numbers)
+        assert self._live.repeating is not None
+        numbers = self._live.repeating[1]
         *args, kwargs = (build(c, self.values, lambda n: numbers[n[1]]) for c in (*codes, options))
         self._release(step)
         call = functools.partial(self._live.op, KINDS[func], func, args, kwargs or {}, None)
@@ -114,7 +119,7 @@ class CatchUp:
         return None
 
     def _exchange(
-        self, step: Step, entry: Any, count: int, options: Code, arguments: Code
+        self, step: Step, entry: Any, count: int, options: Code, arguments: Code, lasts: bool
     ) -> Outcome | None:
         users, passengers = self._open_calls.get(step) or (None, Passengers())
         users = self._lasting.get(step.length) or users
@@ -137,7 +142,7 @@ class CatchUp:
 
         functions = tuple(functools.partial(callback, i) for i in range(count))
         options, arguments = (build(c, self.values, passenger) for c in (options, arguments))
-        call = Call(entry, functions, options, arguments, step.length in self._lasting)
+        call = Call(entry, functions, options, arguments, lasts)
         del options, arguments
         self._release(step)
         run = functools.partial(self._live.exchange, call, passengers, None)
@@ -159,7 +164,7 @@ class CatchUp:
         return value
 
     def _callback(self, passenger: Callable[[Code], Any]) -> Any:
-        while self._position < len(self._steps):
+        while self._has_next():
             if self._steps[self._position].key[0] is RETURN:
                 step = self._next()
                 result = build(step.key[3], self.values, passenger)
@@ -173,7 +178,7 @@ class CatchUp:
 
     def _release(self, step: Step) -> None:
         """Let go of what no later step uses, so that this takes no more memory than the layers."""
-        for name in (name for code in step.key[2:] for name in names_in(code)):
+        for name in names_in(step.key):
             if self._last_uses[name] == self._position - 1:
                 self.values.pop(name, None)
 

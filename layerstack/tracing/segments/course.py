@@ -4,34 +4,43 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from layerstack import private
+from layerstack import passes, private
+from layerstack.core.ops import tensors_in
 from layerstack.core.placeholder import REAL, SETTLERS, Placeholder, fill, own_object
 from layerstack.core.requests import REVISION, Closure
 from layerstack.core.stack import grad_modes, with_grad_modes
 from layerstack.errors import RetraceWarning, user_line, warn
 from layerstack.graphs.guarded import Cause
+from layerstack.graphs.tensors import is_plain
 from layerstack.tracing import stats
+from layerstack.tracing.executable import Executable
 from layerstack.tracing.owner import Owner
+from layerstack.tracing.replay import Mispredicted
 from layerstack.tracing.segments import keys, settings
 from layerstack.tracing.segments.catch_up import CatchUp
+from layerstack.tracing.segments.general import split
 from layerstack.tracing.segments.helper import Helper
+from layerstack.tracing.segments.history import History
 from layerstack.tracing.segments.live import INTERRUPTED, Live, plain_value
-from layerstack.tracing.segments.replaying import Replay, Unfit
-from layerstack.tracing.segments.spelling import Break, Names
+from layerstack.tracing.segments.rehearsal import Dropped, Rehearsal
+from layerstack.tracing.segments.replaying import NoEnding, Replay, Unfit
+from layerstack.tracing.segments.spelling import Break, Names, Passengers
 from layerstack.tracing.segments.state import Modes, why_unusual
-from layerstack.tracing.segments.steps import Key, Step, Tree
+from layerstack.tracing.segments.steps import RETURN, Key, Step, Tree
 
 # Between transforms, a request that has had this many forms is a break.
 MAX_FORMS = 4
 # So is one after this many, so that a long loop does not keep all its inputs.
 MAX_LENGTH = 4096
 MAX_IDLE_TREES = 8
+# A miss is rehearsed if a copy of its inputs for each row of one of them would take this much.
+HEAVY_BYTES = 32 << 20
 # The trees that no call is using, by back end. Calls that overlap get one each.
 _idle: dict[Any, list[Tree]] = {}
 
@@ -41,10 +50,15 @@ Spell = Callable[[Names], Key]
 class Course:
     """At most one of `replay` and `live` is set: the segment that is under way."""
 
-    def __init__(self, owner: Owner, heard: Modes) -> None:
+    def __init__(self, owner: Owner, heard: Modes, arguments: Any) -> None:
+        """`arguments` are those of the jitted function."""
         self.replay: Replay | None = None
         self.live: Live | None = None
         self.helper: Helper | None = None
+        # What answers the replay's requests, once it has missed.
+        self._rehearsal: Rehearsal | None = None
+        # The user's objects in the latest call of a transform.
+        self.passengers: Passengers | None = None
         # How many transforms are running.
         self.depth = 0
         # Another thread that is handed a placeholder interrupts the segment, under this lock.
@@ -54,16 +68,19 @@ class Course:
         self.begins_at_ops = owner.compiles_plain_code
         # Why the segment is live, or why none could begin.
         self.cause = Cause("", None)
-        self._owner, self._heard = owner, heard
+        self._owner, self._heard, self._arguments = owner, heard, arguments
         self._trees = _idle.setdefault(owner.lower, [])
         self._tree = _take_tree(self._trees)
         # The outermost transforms of the segment, each with its first step if that was known.
         self._sites: list[tuple[int, Step | None]] = []
+        # The outline of the request that a rehearsal has found to be a break.
+        self._break: Key | None = None
         self._forwarders: list[weakref.ref[Tensor]] = []
 
     def close(self, is_sound: bool) -> None:
         """Leave nothing behind. After an error the tree may be half changed, and is dropped."""
         SETTLERS.discard(self.settle_for)
+        self._drop_rehearsal()
         if self.helper is not None:
             self.helper.abandon()
         trees, self._trees = self._trees, []
@@ -97,10 +114,9 @@ class Course:
             known = replay.at.after.get(key)
             if site and (known is None or known.has_missed) and not self._owner.may_try(site):
                 raise Break(self._owner.cause.reason)
-            if (step := replay.take(key)) is not None:
+            if (step := replay.take(key) or self.miss(key)) is not None:
                 self._sites += [(site, step)] if site else []
                 return step
-            self.miss(key)
         live = self.live
         assert live is not None
         if live.spoiled:
@@ -118,7 +134,7 @@ class Course:
     def _begin(self, spell: Spell, site: int) -> Step | Key | None:
         replay, root = Replay(self._tree), self._tree.root
         key = spell(replay.names)
-        if key in root.breaks:
+        if root.breaks and split(key)[0] in root.breaks:
             return None
         known = root.after.get(key)
         is_trusted = known is not None and not known.has_missed
@@ -129,16 +145,74 @@ class Course:
         if not may_try or (is_trusted and not self._owner.may_try(site)):
             self.cause = self._owner.cause
             return None
-        self.cause = Cause(_why_unknown(replay, key), user_line())
-        self.live, self._sites = Live(self._tree, replay.names, self._heard), [(site, None)]
+        self.cause, self._sites = Cause(_why_unknown(replay, key), user_line()), [(site, None)]
+        if (step := self._rehearse(replay, key)) is not None:
+            self.replay = replay
+            return step
+        self.live = Live(self._tree, replay.names, self._heard)
         return self.live.spell(lambda _: key)
 
-    def miss(self, key: Key) -> None:
-        """Hand a replay over to the layers, as it has no step for a request. Or raise `Break`."""
+    def miss(self, key: Key) -> Step | None:
+        """Make a step for a replay's new request, or hand over to the layers. Or raise `Break`."""
         replay = self.replay
         assert replay is not None and replay.first is not None
         self._check_for_break(replay.first, replay.at, replay.at, key)
-        self._take_over(_why_unknown(replay, key))
+        if self._rehearsal is None:
+            self.cause = Cause(_why_unknown(replay, key), user_line())
+        if (step := self._rehearse(replay, key)) is None:
+            self._take_over(self.cause.reason)
+        return step
+
+    def _rehearse(self, replay: Replay, key: Key) -> Step | None:
+        """Have a rehearsal answer a request, if one pays and can. Or raise `Break`."""
+        request = replay.request(key)
+        for rehearsal in self._rehearsals(replay, request):
+            if replay.first and not self.depth and rehearsal.history.breaks_at(request):
+                raise Break("it is known to be a break")
+            try:
+                return rehearsal.answer(request, None if key[0] is RETURN else self.passengers)
+            except Dropped as dropped:
+                self._drop_rehearsal()
+                if dropped.is_break and replay.first and not self.depth:
+                    self._break = split(key)[0]
+                    raise Break(str(dropped)) from None
+        return None
+
+    def _rehearsals(self, replay: Replay, request: Step | None) -> Iterator[Rehearsal]:
+        """Yield the one that is running, or else a general one, and then one for these sizes."""
+        kinds = [False]
+        if self._rehearsal is not None:
+            history, kinds = self._rehearsal.history, kinds * self._rehearsal.is_general
+            yield self._rehearsal
+            history = History(self._tree, replay.at.path(), request) if kinds else history
+        else:
+            history = History(self._tree, replay.at.path(), request)
+            was_general = any(cursor.step.pattern for cursor in replay.cursors)
+            kinds = [True, False] if was_general or history.keeps_changing() else kinds
+        for is_general in kinds:
+            pays = is_general or self._is_heavy(replay.names)
+            if pays and self._owner.may_rehearse(self._sites[0][0], is_general):
+                self._rehearsal = Rehearsal(replay, history, is_general)
+                try:
+                    self._rehearsal.begin()
+                except Dropped:
+                    self._drop_rehearsal()
+                else:
+                    yield self._rehearsal
+
+    def _is_heavy(self, names: Names) -> bool:
+        if not self._owner.is_heavy:
+            leaves = [*names.inputs.values(), *tensors_in(self._arguments)]
+            with private.no_torch_function():
+                tensors = {id(x): x for x in leaves if is_plain(x) and x.ndim}.values()
+                rows = max((len(x) for x in tensors), default=0)
+                self._owner.is_heavy = rows * sum(x.nbytes for x in tensors) >= HEAVY_BYTES
+        return self._owner.is_heavy
+
+    def _drop_rehearsal(self) -> None:
+        if self._rehearsal is not None:
+            self._rehearsal.drop()
+            self._rehearsal = None
 
     def _check_for_break(self, first: Step, last: Step, known: Step | None, key: Key) -> None:
         if reason := why_unusual(self._heard, self.depth):
@@ -152,7 +226,7 @@ class Course:
         is_new = known is not None and (self.replay is not None or key not in known.after)
         if last.outer_length >= MAX_LENGTH or (is_new and forms >= MAX_FORMS):
             raise Break("it is long, or keeps changing")
-        if known is not None and key in known.breaks:
+        if known is not None and known.breaks and split(key)[0] in known.breaks:
             raise Break("it is known to be a break")
 
     def unheard(self, fn: Callable[[], Any]) -> Any:
@@ -195,6 +269,7 @@ class Course:
     def _take_over(self, reason: str) -> None:
         replay = self.replay
         assert replay is not None
+        self._drop_rehearsal()
         replay.check_inputs()
         held, line = replay.held(), user_line()
         live = Live(self._tree, replay.names.copy(replay.at.input_count), self._heard)
@@ -232,6 +307,7 @@ class Course:
                 raise
         if (live := self.live) is not None:
             live.finish()
+            self._is_heavy(live.names)
             live.forget()
             Modes().run(self._fill_forwarders)
             self.live, cause = None, live.spoiled or self.cause
@@ -244,22 +320,54 @@ class Course:
     def _end_replay(self, replay: Replay) -> None:
         replay.check_inputs()
         try:
-            executable = replay.finish(self._owner.lower)
-        except Unfit as reason:
+            executable = self._finish(replay)
+        except (Unfit, Mispredicted) as reason:
             return self._take_over(str(reason))
         except Exception as error:
             summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         else:
             self.replay = None
+            if replay.is_rehearsed:
+                self._owner.rehearsals[self._sites[0][0], False] = 0
+                for site in dict(self._sites):
+                    self._owner.note_miss(site, self.cause, is_hopeless=False)
+                return stats.count_miss(self.cause)
             for site, step in self._sites:
                 assert step is not None
                 step.has_missed = False
                 self._owner.note_replay(site, executable)
+            if replay.cursors and self._sites:
+                self._owner.rehearsals[self._sites[0][0], True] = 0
             return stats.count("replays")
         # If the error is the function's own, the layers raise it here, at the user's line.
         self._take_over(f"its graph raises {summary}")
         message = f"jit ran {self._owner.name} under the layers, as its graph raised {summary}"
         return warn(message, RetraceWarning)
+
+    def _finish(self, replay: Replay) -> Executable | None:
+        """Run the replay's graph. One that has just been rehearsed is not worth compiling yet."""
+        reason = self.cause.reason
+        if not replay.is_rehearsed:
+            try:
+                return replay.finish(self._owner.lower)
+            except NoEnding as lack:
+                reason, self.cause = str(lack), Cause(str(lack), user_line())
+        for rehearsal in self._rehearsals(replay, None):
+            try:
+                ending = rehearsal.end(replay.held())
+            except Dropped:
+                continue
+            finally:
+                self._drop_rehearsal()
+            if self._break is not None:
+                ending.step.add_break(self._break)
+                self._break = None
+            try:
+                return replay.finish(passes.tune_for_replay, ending)
+            except Exception:
+                self._tree.remove(ending)
+                raise
+        raise Unfit(reason)
 
     def _fill_forwarders(self) -> None:
         while self._forwarders:

@@ -27,9 +27,10 @@ class Outcome(NamedTuple):
 
     value: Any
     error: BaseException | None
-    grad_mode: bool
-    settings: Settings
-    line: SourceLine | None
+    # With no grad mode, the thread that gets it keeps its own state.
+    grad_mode: bool | None = None
+    settings: Settings | None = None
+    line: SourceLine | None = None
 
     @staticmethod
     def of(fn: Callable[[], Any]) -> Outcome:
@@ -43,7 +44,8 @@ class Outcome(NamedTuple):
         return Outcome(value, error, torch.is_grad_enabled(), settings.current(), user_line())
 
     def result(self) -> Any:
-        private.set_grad_enabled(self.grad_mode)
+        if self.grad_mode is not None:
+            private.set_grad_enabled(self.grad_mode)
         if self.error is None:
             return self.value
         try:
@@ -125,7 +127,7 @@ class Helper:
         outcome = None if self.is_abandoned else self._to_helper.get()
         if outcome is None:
             raise Abandoned
-        settings.apply(outcome.settings)
+        settings.apply(outcome.settings or {})
         NOTED.line = outcome.line
         try:
             return outcome.result()

@@ -42,7 +42,8 @@ def key_of_call(passengers: Passengers, call: Call, hint: Any) -> Key:
         arguments = call.arguments and passengers.spell_call(*call.arguments)
     except RecursionError:
         raise Break(_TOO_DEEP) from None
-    return call.entry, glance(), (hint, *map(hint_of, call.functions)), options, arguments
+    hints = hint, *map(hint_of, call.functions)
+    return call.entry, glance(), hints, options, arguments, call.lasts
 
 
 def key_of_return(names: Names, passengers: Passengers | None, result: Any) -> Key:

@@ -27,17 +27,20 @@ from layerstack.errors import user_line
 from layerstack.graphs import guards
 from layerstack.graphs.graph import TensorMeta, draws, op_in
 from layerstack.graphs.guarded import Cause
+from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.python_api import guard_sizes
+from layerstack.graphs.symbols import example_of
 from layerstack.graphs.tensors import Untraceable, check_relations, is_plain
 from layerstack.interpreters.vmap.queries import is_mapped
 from layerstack.tracing.layer import recording_layer
 from layerstack.tracing.segments import keys, recording, settings
 from layerstack.tracing.segments.calls import KINDS, Kind, changes_state, name_of
+from layerstack.tracing.segments.general import split
 from layerstack.tracing.segments.numbers import LIFTERS, Varying, as_input, may_lift
-from layerstack.tracing.segments.recording import Recording, SegmentRecorder
+from layerstack.tracing.segments.recording import Cut, Recording, SegmentRecorder
 from layerstack.tracing.segments.spelling import Break, Names, Passengers, spell_reply
 from layerstack.tracing.segments.state import Modes, Switches, function_modes
-from layerstack.tracing.segments.steps import MAX_BREAKS, Callback, Duty, Ending, Key, Step, Tree
+from layerstack.tracing.segments.steps import Callback, Duty, Ending, Key, Step, Tree
 from layerstack.tracing.unwritten import check_all_written
 
 T = TypeVar("T")
@@ -73,7 +76,12 @@ class _Running(NamedTuple):
 class Live:
     """A segment that runs under the layers. Once it is *spoiled* it goes on, but is not kept."""
 
-    def __init__(self, tree: Tree, names: Names, heard: Modes) -> None:
+    # False in a rehearsal.
+    has_values = True
+
+    def __init__(
+        self, tree: Tree, names: Names, heard: Modes, recorder: SegmentRecorder | None = None
+    ) -> None:
         """`heard` are the modes that user code gets in a callback."""
         self.names, self._tree, self._heard = names, tree, heard
         self.spoiled: Cause | None = None
@@ -85,24 +93,28 @@ class Live:
         # Set by `catch_up`: the step whose request comes next, with its numbers.
         self.repeating: tuple[Step, list[Any]] | None = None
         with private.no_dispatch():
-            self._recorder = SegmentRecorder()
-        self._recording = Recording(self._recorder.graph)
-        self._layer = recording_layer(self._recorder, recording.process)
+            self.recorder = recorder or SegmentRecorder()
+        self.recording = Recording(self.recorder.graph)
+        self._layer = recording_layer(self.recorder, recording.process)
         # The step of the tree that has had the same keys, and so shows which numbers change.
         self.known: Step | None = tree.root
-        self._lent: set[str] = set()
+        # The inputs whose memory NumPy may write.
+        self.lent: set[str] = set()
         # The name and the tensor of each changing number, by whether it is an int and its value.
-        self._lifted: dict[tuple[bool, Any], tuple[str, Tensor]] = {}
+        self.lifted: dict[tuple[bool, Any], tuple[str, Tensor]] = {}
         self._watches: list[Any] = []
         self._count = self._input_count = 0
         self._step: Step
         # Whether a request has had no reply yet. Otherwise, only Ctrl-C leaves one so.
         self._is_unanswered = False
+        # The last node before the open step, and the last that the recording has taken in.
         self._last_node: Node | None = None
+        self._last_taken: Node | None = None
+        self._start, self._urgent = 0, list[Node]()
 
     def spoil(self, reason: str) -> None:
         self.spoiled = self.spoiled or Cause(reason, user_line())
-        self._recorder.refuse(reason)
+        self.recorder.refuse(reason)
         # The recorder becomes the floor, so that the rest runs just as it would with no `jit`.
         for seated in self._layer.token.seats:
             floor = seated.below
@@ -130,7 +142,13 @@ class Live:
         looks = [_look_of(x) for x in tensors_in((args, kwargs))]
 
         def call() -> Any:
-            guard_sizes(self._recorder, func, args, kwargs)
+            if (
+                kind is Kind.READ
+                and not self.has_values
+                and _value_to_read(name_of(func), args[0]) is not None
+            ):
+                return None
+            guard_sizes(self.recorder, func, args, kwargs)
             result = self._with_varying_numbers(func, args, kwargs)
             return as_called(func, args)(*args, **kwargs) if result is NotImplemented else result
 
@@ -185,8 +203,8 @@ class Live:
             self._close(Callback(*place, code, switches, is_dual))
 
         def run() -> Any:
-            result = function(*args, **kwargs)
-            if Switches.here() != switches:
+            before, result = Switches.here(), function(*args, **kwargs)
+            if Switches.here() != before:
                 self.spoil("a transformed function leaves grad mode or autocast changed")
             self._open(
                 lambda: self.spell(lambda names: keys.key_of_return(names, passengers, result))
@@ -236,8 +254,8 @@ class Live:
             THREAD.on_unrepeatable, THREAD.warnings = outer, None
 
     def _attempt(self, note: Callable[[], Any]) -> None:
-        if self._recorder.refusal:
-            self.spoiled = self.spoiled or self._recorder.refusal
+        if self.recorder.refusal:
+            self.spoiled = self.spoiled or self.recorder.refusal
             self.spoil(self.spoiled.reason)
         if self.spoiled is None:
             try:
@@ -262,12 +280,13 @@ class Live:
         step = self._step = Step(parent, key, user_line())
         step.switches, step.settings = Switches.here(), settings.current()
         step.numbers, step.input_count = self.names.numbers, len(self.names.inputs)
-        self.known = self.known and self.known.after.get(key)
         if self.repeating:
             old, step.numbers = self.repeating
             step.switches, step.settings = old.switches, old.settings
             step.input_count = old.input_count
             self.known, self.repeating = old, None
+        else:
+            self.known = self.known and self.known.after.get(key)
         if not self.callbacks:
             step.outer_length += 1 if key[0] in KINDS else _TRANSFORM_LENGTH
         if self.steps and step.settings == parent.settings:
@@ -276,7 +295,7 @@ class Live:
         self._attempt(self._begin)
 
     def _begin(self) -> None:
-        step, recorder = self._step, self._recorder
+        step, recorder = self._step, self.recorder
         if self.steps and (
             name := settings.changed(self.steps[0].settings, step.settings, settings.FIXED)
         ):
@@ -287,9 +306,10 @@ class Live:
             tensor = self.names.inputs[f"i{i}"]
             if recorder.tensors.is_in_made_memory(tensor):
                 raise Break("it gets at a tensor's memory with no call")
-            self._recording.sources[recorder.tensors.add_input(tensor, "input")] = f"i{i}"
-            self._lent.update([f"i{i}"] if private.is_foreign(tensor) else [])
-        self._input_count, self._last_node = step.input_count, recorder.last_node()
+            self.recording.sources[recorder.tensors.add_input(tensor, "input")] = f"i{i}"
+            self.lent.update([f"i{i}"] if private.is_foreign(tensor) else [])
+        self._input_count, self._start, self._urgent = step.input_count, self.recording.mark(), []
+        self._last_node = self._last_taken = recorder.last_node()
         recorder.begin_step()
 
     def _with_varying_numbers(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -302,7 +322,7 @@ class Live:
         if not varying:
             return NotImplemented
         names: dict[int, str] = {}
-        inputs = dict(self._lifted)
+        inputs = dict(self.lifted)
 
         def lifted(x: Any) -> Any:
             if id(x) not in varying:
@@ -311,20 +331,20 @@ class Live:
             if (number := (type(x) is int, x)) not in inputs:
                 with private.no_torch_function(), private.no_dispatch():
                     name, tensor = inputs[number] = f"n{len(inputs)}", as_input(x)
-                    self._recording.sources[self._recorder.tensors.add_input(tensor, name)] = name
+                    self.recording.sources[self.recorder.tensors.add_input(tensor, name)] = name
             names[id(x)], tensor = inputs[number]
             return Varying(x, tensor)
 
         values = [*map(lifted, args)], {name: lifted(x) for name, x in kwargs.items()}
         result = LIFTERS[func.__name__][0](func, *values)
         if result is not NotImplemented:
-            self._lifted, step.numbers = inputs, [names.get(id(x), x) for x in step.numbers]
+            self.lifted, step.numbers = inputs, [names.get(id(x), x) for x in step.numbers]
         return result
 
     def _finish_op(self, kind: Kind, func: Any, args: Args, result: Any) -> None:
         name, nodes = name_of(func), self._new_nodes()
         if kind is Kind.READ and (value := _value_to_read(name, args[0])) is not None:
-            return self._close(None, self._recorder.tensors.node_of(value))
+            return self._close(None, self.recorder.tensors.node_of(value))
         is_guarded = any(node.target is guards.guard for node in nodes)
         is_python = next(leaves_in(_SCALARS, result), None) is not None
         if (kind is Kind.READ or (is_python and kind is not Kind.QUERY)) and not is_guarded:
@@ -337,19 +357,31 @@ class Live:
         return self._close(spell_reply(result, self._name, {}))
 
     def _new_nodes(self) -> list[Node]:
-        return list(self._recorder.nodes_after(self._last_node))[::-1]
+        return list(self.recorder.nodes_after(self._last_node))[::-1]
+
+    def _take_in(self) -> None:
+        """Hand the open step's latest nodes to the recording."""
+        if not self.recorder.tensors.inputs.keys() <= self.recording.sources.keys():
+            raise Break("it uses a tensor that no call was given")
+        nodes = list(self.recorder.nodes_after(self._last_taken))[::-1]
+        is_transformed = bool(self.callbacks) or self._step.key[0] not in KINDS
+        self._urgent += self.recording.add_step(nodes, self._step.line, is_transformed)
+        self._last_taken = self.recorder.last_node()
+
+    def cut_so_far(self, outputs: list[Node]) -> Cut:
+        """In the middle of a step, find what some nodes need."""
+        self._take_in()
+        return self.recording.cut(outputs)
 
     def _close(self, reply: Any, read: Node | None = None) -> None:
         """End the step that is open. With `read`, the reply is made from that node's value."""
-        step, recorder, graph = self._step, self._recorder, self._recording
+        step, recorder, graph = self._step, self.recorder, self.recording
         recorder.end_step()
         if recorder.written:
             raise Break("it writes a tensor from outside")
-        if not recorder.tensors.inputs.keys() <= graph.sources.keys():
-            raise Break("it uses a tensor that no call was given")
-        start, nodes = graph.mark(), self._new_nodes()
+        self._take_in()
+        start, nodes, urgent = self._start, self._new_nodes(), self._urgent
         layer = self.callbacks[-1].modes.dispatch[-1].layer if self.callbacks else None
-        urgent = graph.add_step(nodes, step.line, layer is not None or step.key[0] not in KINDS)
         if any(map(draws, nodes)) and not _is_under_grad(layer):  # Autograd keeps masks anyway.
             graph.check_draws()
         if self.steps and settings.changed(
@@ -357,15 +389,20 @@ class Live:
         ):
             graph.run_under(settings.Expected(step.settings, settings.AT_RUN_TIME), nodes)
         drawn = [node for node in nodes if node in graph.sources]
+        checked: list[Any] = [n.args for n in urgent if n.target is guards.guard and read is None]
+        shapes = {x.args[0]: shape for x, shape, _ in checked if x.target is guards.shape_of}
         if read is not None or urgent:
-            cut = graph.cut(drawn, urgent, start) if read is None else graph.cut([read], (), start)
+            outputs = [*drawn, *shapes] if graph.symbols else drawn
+            cut = (
+                graph.cut(outputs, urgent, start) if read is None else graph.cut([read], (), start)
+            )
             graph.charge(cut)
             step.duty = Duty(cut, [graph.sources[n] for n in drawn], list(set(recorder.used)))
         step.reply, step.is_read = reply, read is not None
         step.depth = len(self.callbacks) + (type(reply) is Callback)
-        checked = (node for node in urgent if node.target is guards.guard and read is None)
-        step.outcomes = [repr(node.args[1]) for node in checked]
-        step.lent = sorted(self._lent & graph.inputs_read_by(nodes)) if self._lent else []
+        step.outcomes = [repr(value) for x, value, _ in checked if x.target is not guards.shape_of]
+        step.measured = [example_of(size) for shape in shapes.values() for size in shape]
+        step.lent = sorted(self.lent & graph.inputs_read_by(nodes)) if self.lent else []
         if tables := self._tables_heeded(nodes):
             step.expected = settings.Expected(step.settings, *tables)
         if not self.steps:
@@ -413,40 +450,41 @@ class Live:
 
     # The end of the segment
 
-    def finish(self) -> None:
+    def finish(self) -> Ending | None:
         """Add the steps to the tree, with an ending that gives the tensors which are in use."""
         if self._is_unanswered or not self.steps:
             self.spoil(INTERRUPTED)
         if self.names.is_any_input_written():
             self.spoil("a tensor that it has used is written with no call")
         self._attempt(self._add_ending)
+        return None if self.spoiled else next(reversed(self._tree.endings))
 
     def forget(self) -> None:
         """Drop the weak references, with which `swap_tensors` would refuse a tensor."""
-        tensors = self._recorder.tensors
+        tensors = self.recorder.tensors
         for table in (self.made, self._watches, tensors.known, tensors.inputs):
             table.clear()
 
     def keep_until(self, key: Key) -> None:
         """Add the steps before one that has spoiled the segment, and mark that as a break."""
         last = self._tree.add(self.steps)
-        last.breaks = {*list(last.breaks)[1 - MAX_BREAKS :], key}
+        last.add_break(split(key)[0])
         if last.parent is not None and not last.endings:  # An empty one, to be evicted by.
-            self._tree.add_ending(Ending(last, self._recording, {}))
+            self._tree.add_ending(Ending(last, self.recording, {}))
 
     def _add_ending(self) -> None:
-        table, self._last_node = self._recorder.tensors, self._recorder.last_node()
+        table, self._last_node = self.recorder.tensors, self.recorder.last_node()
         nodes: dict[str, Node | None] = {}
         for name, made in list(self.made.items()):
             if isinstance(made, Tensor):
                 value = plain_value(made)
                 nodes[name] = None if value is None else table.node_of(value)
-        self._recording.add_step(self._new_nodes(), self.steps[-1].line)
-        if not table.inputs.keys() <= self._recording.sources.keys():
+        self.recording.add_step(self._new_nodes(), self.steps[-1].line)
+        if not table.inputs.keys() <= self.recording.sources.keys():
             raise Break("it keeps a tensor that no call has made")
-        check_all_written(self._recorder.graph)
+        check_all_written(self.recorder.graph)
         check_relations(filter(None, nodes.values()))
-        self._tree.add_ending(Ending(self._tree.add(self.steps), self._recording, nodes))
+        self._tree.add_ending(Ending(self._tree.add(self.steps), self.recording, nodes))
 
 
 def _may_heed_settings(op: Op) -> bool:
@@ -474,14 +512,15 @@ def _look_of(tensor: Tensor) -> Any:
     """Return what a placeholder shows of a tensor, and whether plain autograd follows it."""
     with private.no_torch_function():
         plain = innermost(tensor)
-        return tensor.shape, tensor.stride(), plain.is_leaf and plain.requires_grad
+        geometry = [*map(example_of, (*tensor.shape, *tensor.stride()))]
+        return geometry, plain.is_leaf and plain.requires_grad
 
 
 def _value_to_read(name: str, tensor: Tensor) -> Tensor | None:
     """Return the plain tensor that gives the same reply, if there is one."""
     shows_history = name == "__repr__" or (name == "__format__" and tensor.ndim > 0)
     if is_mapped(tensor) or (
-        shows_history and (tensor.requires_grad or type(tensor) is not Tensor)
+        shows_history and (tensor.requires_grad or type(tensor) not in (Tensor, Hollow))
     ):
         return None
     while isinstance(tensor, Wrapper) and tensor.writes_value:

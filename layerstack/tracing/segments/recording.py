@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -33,9 +34,9 @@ from layerstack.graphs.graph import (
     written_by,
 )
 from layerstack.graphs.guarded import GuardedRecorder
+from layerstack.graphs.symbols import Symbols, carrier_like, example_of, formula_of, map_geometry
 from layerstack.graphs.tensors import Untraceable, set_requires_grad
 from layerstack.passes.checks import check_for, open_demands
-from layerstack.passes.layouts import contiguous
 from layerstack.tracing.segments.settings import Expected
 
 aten = torch.ops.aten
@@ -120,6 +121,11 @@ class Recording:
         self.graph = graph
         # The name under which a replay holds each input, changing number and draw.
         self.sources: dict[Node, str] = {}
+        # Whether its strides and dtypes come from hollow tensors, and not from the kernels.
+        self.is_predicted = False
+        self.symbols: Symbols | None = None
+        # The symbols whose values a replay has by now.
+        self.carriers: dict[str, Any] = {}
         self._places: dict[Node, int] = {}
         self._memory = Memory(graph)
         self._writers: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -153,6 +159,9 @@ class Recording:
             if meta_of(result).requires_grad:
                 raise Untraceable(f"autograd differentiates the draw {op_in(node)}")
             self.sources[result], self._draws = f"d{self._draws}", self._draws + 1
+
+    def carry_symbols(self) -> None:
+        self.carriers = dict(self.symbols.by_name) if self.symbols else {}
 
     def check_draws(self) -> None:
         if self._drawn_bytes > MAX_DRAWN_BYTES:
@@ -203,7 +212,7 @@ class Recording:
                 pending += node.all_input_nodes if not is_duty else _valued_operands(node)
         nodes = sorted(found, key=lambda node: self._places.get(node, -1))
         done = {node for node in nodes if self._places.get(node, -1) < start}
-        return Cut(self.sources, nodes, done, outputs)
+        return Cut(self, nodes, done, outputs)
 
 
 class Cut:
@@ -211,19 +220,26 @@ class Cut:
 
     def __init__(
         self,
-        sources: dict[Node, str],
+        recording: Recording,
         nodes: list[Node],
         done: set[Node],
         outputs: Sequence[Node],
     ) -> None:
         self.nodes, self._done, self._outputs = nodes, done, outputs
+        self.symbols, self.is_predicted = recording.symbols, recording.is_predicted
+        sources, self._carriers = recording.sources, recording.carriers
         self._draws = {node for node in nodes if node in sources and node not in done}
-        # What a replay must supply, in the order of the graph's placeholders.
-        self.given = {node: sources[node] for node in nodes if node in done and node in sources}
+        self._given = {node: sources[node] for node in nodes if node in done and node in sources}
+
+    def sources(self) -> list[str]:
+        """Name what a replay must supply, in the order of the graph's placeholders."""
+        return [*self._given.values(), *self._carriers]
 
     def graph(self) -> Graph:
         graph, copies, noise = Graph(), dict[Node, Node](), dict[Node, Node]()
-        inputs = {node: graph.placeholder(name) for node, name in self.given.items()}
+        inputs = {node: graph.placeholder(name) for node, name in self._given.items()}
+        for name, size in self._carriers.items():
+            graph.placeholder(name).meta.update(tensor=carrier_like(size), line=None)
         for node in self.nodes:
             if node.op == "placeholder":
                 copies[node] = inputs[node]
@@ -260,16 +276,19 @@ def _snapshot(draw: Node) -> Node:
     """Copy what a draw has given, before a later op of its step writes that."""
     options = {"memory_format": torch.contiguous_format}
     node = add_call(draw.graph, aten.clone.default, (draw,), options, line_of(draw))
-    node.meta["tensor"] = contiguous(meta_of(draw))
+    node.meta["tensor"] = _contiguous(meta_of(draw))
     return node
 
 
 def _with_noise(draw: Node, noise: Node, copies: dict[Node, Node]) -> Node:
     """Stand in for a draw with a copy of what it gave, since later ops may write the result."""
     like, line, graph = meta_of(draw), line_of(draw), noise.graph
-    noise.meta["tensor"] = contiguous(like)
+    noise.meta["tensor"] = _contiguous(like)
     set_line(noise, line)
-    if not written_by(draw) and like.steps == meta_of(noise).steps:
+    if (
+        not written_by(draw)
+        and map_geometry(formula_of, like)[:2] == map_geometry(formula_of, meta_of(noise))[:2]
+    ):
         node = add_call(graph, aten.clone.default, (noise,), None, line)
     else:
         target = copies[written_by(draw)[0]] if written_by(draw) else _blank(graph, like, line)
@@ -277,6 +296,12 @@ def _with_noise(draw: Node, noise: Node, copies: dict[Node, Node]) -> Node:
         node.meta["aliases"] = 0
     node.meta["tensor"] = like
     return node
+
+
+def _contiguous(like: TensorMeta) -> TensorMeta:
+    sizes = [n if example_of(n) else 1 for n in like.shape]
+    stride = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+    return like._replace(stride=stride, offset=0, lazy=False)
 
 
 def _blank(graph: Graph, like: TensorMeta, line: SourceLine | None) -> Node:
@@ -294,13 +319,17 @@ def _valued_operands(node: Node) -> list[Node]:
 
 
 def _bytes_of(node: Node) -> int:
-    return meta_of(node).numel * meta_of(node).dtype.itemsize
+    return _numel(node) * meta_of(node).dtype.itemsize
+
+
+def _numel(node: Node) -> int:
+    return math.prod(map(example_of, meta_of(node).shape))
 
 
 def _cost(node: Node) -> int:
     op = op_in(node)
     computes = is_tensor(node) and node.op == "call_function" and not (op and op.is_view)
-    return _REPLAYED_NODE + (_ELEMENT * meta_of(node).numel if computes else 0)
+    return _REPLAYED_NODE + (_ELEMENT * _numel(node) if computes else 0)
 
 
 def _is_urgent(node: Node) -> bool:

@@ -15,13 +15,16 @@ from torch import Generator, Tensor
 from layerstack import private
 from layerstack.core.placeholder import Placeholder, fill, own_object
 from layerstack.core.requests import THREAD, Call
-from layerstack.errors import UnsupportedError
+from layerstack.errors import UnsupportedError, user_line
 from layerstack.graphs.guards import GuardFailed
+from layerstack.graphs.symbols import all_hold, carrier
 from layerstack.tracing.executable import Executable, Lowering
+from layerstack.tracing.segments import settings
+from layerstack.tracing.segments.general import Cursor, agreeing, entering, parts_of, split
 from layerstack.tracing.segments.lent import Loans
 from layerstack.tracing.segments.numbers import as_input, may_lift
 from layerstack.tracing.segments.spelling import Names, Passengers, build
-from layerstack.tracing.segments.state import Modes
+from layerstack.tracing.segments.state import Modes, Switches
 from layerstack.tracing.segments.steps import Callback, Compiled, Ending, Key, Step, Tree
 
 T = TypeVar("T")
@@ -31,6 +34,10 @@ _NUMPY_WROTE = "NumPy writes the memory of a tensor that it has used"
 
 class Unfit(Exception):
     """A graph does not apply after all. The message says why, as a clause."""
+
+
+class NoEnding(Unfit):
+    """No graph gives the tensors that are in use."""
 
 
 class Spares(dict[str, Any]):
@@ -67,6 +74,13 @@ class Replay:
         self.objection: str | None = None
         self.first: Step | None = None
         self._lifted: dict[str, int | float] = {}
+        # Once it answers with copies of steps: where it is among their originals. The first
+        # has given the latest step.
+        self.cursors: list[Cursor] = []
+        self.is_rehearsed = False
+        # What the latest duty has measured, and the values of the cursor that is being tried.
+        self._measured: list[int] = []
+        self._values: dict[str, Any] = {}
 
     def take(self, key: Key) -> Step | None:
         """Move on to the step for a request, if there is one, and do its duty."""
@@ -75,10 +89,62 @@ class Replay:
             if self._meets(step, numbers):
                 break
             step = step.other
-        if step is not None:
-            self.spares.update(step.make_spares() if step.spares is None else step.spares)
-            self.names.ids.update(step.spare_names)
-            self.at = step
+        if step is None:
+            return self._take_general(key) if self.tree.general_root.after else None
+        self.spares.update(step.make_spares() if step.spares is None else step.spares)
+        self.names.ids.update(step.spare_names)
+        self.at = step
+        return step
+
+    def _take_general(self, key: Key) -> Step | None:
+        if self.is_rehearsed:
+            return None
+        options = entering(self._general_cursors(), split(key), self.names.numbers)
+        for cursor in options:
+            if (step := self.take_copy(cursor, key)) is not None:
+                self.cursors += agreeing((c for c in options if c is not cursor), step)
+                return step
+        return None
+
+    def _general_cursors(self) -> list[Cursor]:
+        if self.cursors:
+            return self.cursors
+        cursors = [Cursor(self.tree.general_root, {})]
+        for step in self.at.path():
+            numbers = self.numbers.get(step, step.numbers)
+            cursors = cursors and agreeing(entering(cursors, parts_of(step), numbers), step)
+        return cursors
+
+    def take_copy(self, cursor: Cursor, key: Key) -> Step | None:
+        """Take a copy of the step that a cursor has entered, and do its duty."""
+        self._values, self._measured = cursor.values, []
+        if not self._meets(cursor.step, cursor.step.numbers, cursor):
+            return None
+        settled = cursor.settle(self._measured)
+        assert settled is not None
+        step = settled.instance(self.at, key, self.names.numbers, self._measured)
+        if cursor.step in self.states:
+            self.states[step] = self.states.pop(cursor.step)
+        self.spares.update(step.make_spares())
+        self.names.ids.update(step.spare_names)
+        self.at, self.cursors = step, [settled]
+        return step
+
+    def follow(self, steps: list[Step]) -> bool:
+        """Go on from a rehearsal's steps, which stand for those that have been taken."""
+        cursors = [Cursor(self.tree.root, {})]
+        for step, taken in zip(steps, self.at.path(), strict=True):
+            numbers = self.numbers.get(taken, taken.numbers)
+            entered = (cursor.enter(step, parts_of(taken)[1], numbers) for cursor in cursors)
+            cursors = agreeing(filter(None, entered), taken)
+        self.cursors, self.is_rehearsed = cursors, True
+        return bool(cursors)
+
+    def request(self, key: Key) -> Step:
+        """Describe the request that is being made, as a step with no reply."""
+        step = Step(self.at, key, user_line())
+        step.switches, step.settings = Switches.here(), settings.current()
+        step.numbers, step.input_count = self.names.numbers, len(self.names.inputs)
         return step
 
     def open(self, call: Call, passengers: Passengers) -> None:
@@ -96,7 +162,7 @@ class Replay:
             self.open_calls.pop()
         return build(reply, self.spares, lambda code: objects[code[1]])
 
-    def _meets(self, step: Step, numbers: list[Any]) -> bool:
+    def _meets(self, step: Step, numbers: list[Any], cursor: Cursor | None = None) -> bool:
         try:
             if step.expected is not None and (name := step.expected.difference()):
                 raise Unfit(f"{name} changed")
@@ -104,7 +170,7 @@ class Replay:
                 self.first = step
             lifted = self._lift(step, numbers) if step.numbers != numbers else None
             if step.lent or step.duty is not None:
-                self._unheard(lambda: self._do_duty(step))
+                self._unheard(lambda: self._do_duty(step, cursor))
         except Unfit as objection:
             self.objection = str(objection)
             return False
@@ -126,7 +192,7 @@ class Replay:
                 raise Unfit("a number changed")
         return lifted
 
-    def _do_duty(self, step: Step) -> None:
+    def _do_duty(self, step: Step, cursor: Cursor | None) -> None:
         for name in step.lent:
             self.loans = self.loans or Loans()
             if not self.loans.note_read(name, self.names.inputs[name]):
@@ -136,6 +202,10 @@ class Replay:
         states = [(generator, generator.get_state()) for generator in duty.generators]
         try:
             outputs = self._run(duty.compiled())
+            if cursor is not None and not step.is_read:
+                self._measured = [size for x in outputs[len(duty.draws) :] for size in x.shape]
+                if cursor.settle(self._measured) is None:
+                    raise GuardFailed(0, repr(self._measured))
         except Exception as error:  # The layers will raise it, if it is the function's own.
             for generator, state in states:
                 generator.set_state(state)
@@ -146,7 +216,7 @@ class Replay:
             self.value_read = outputs[0]
         elif states:
             self.states[step] = states
-            self.extras.update(zip(duty.draws, outputs, strict=True))
+            self.extras.update(zip(duty.draws, outputs, strict=False))
 
     def read(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Give the reply of a step that reads a tensor."""
@@ -165,6 +235,10 @@ class Replay:
     def _run(self, compiled: Compiled) -> tuple[Any, ...]:
         assert self.first is not None
         executable, known, extras = compiled.executable, self.names.inputs, self.extras
+        if self._values:
+            if not all_hold(compiled.conditions, self._values):
+                raise Unfit("its compiled code is for other sizes")
+            extras = {**extras, **{name: _tensor_for(name, x) for name, x in self._values.items()}}
         inputs = [known[name] if name[0] == "i" else extras[name] for name in compiled.sources]
         if executable.offsets and not executable.takes(inputs):
             raise Unfit("a tensor begins at another place in its memory")
@@ -209,22 +283,40 @@ class Replay:
                 for table in filter(None, self.retired):
                     table.pop(name, None)
 
-    def finish(self, lower: Lowering) -> Executable | None:
-        """Fill the placeholders that are in use, by the graph that is returned."""
+    def finish(self, lower: Lowering, made: Ending | None = None) -> Executable | None:
+        """Fill the placeholders that are in use, by the graph that is returned.
+
+        `made` is the ending of a rehearsal.
+        """
         held = self.held()
-        for ending in self.at.endings:
-            if (plan := ending.plan(held)) is not None:
-                break
-        else:
-            raise Unfit(self._why_no_ending(held))
+        ending, (names, steps) = self._ending_for(held, made)
         self.tree.endings.move_to_end(ending)
-        names, steps = plan
+        if self.cursors:
+            makers = {name: step for step in self.at.path() for name in step.made}
+            steps = [makers[name] for name in held]
         executable, values = None, ()
         if names:
             executable, values = self._unheard(lambda: self._compute(ending, names, lower))
         with private.no_torch_function():
             self._hand_over(held, steps, dict(zip(names, values, strict=True)))
         return executable
+
+    def _ending_for(self, held: tuple[str, ...], made: Ending | None) -> Any:
+        self._values = self.cursors[0].values if self.cursors else {}
+        for ending in [made] if made else self.at.endings:
+            if (plan := ending.plan(held)) is not None:
+                return ending, plan
+        is_general = made is None and self.tree.general_root.after
+        for cursor in self._general_cursors() if is_general else ():
+            for ending in cursor.step.endings:
+                if (plan := ending.plan(held)) is not None:
+                    self.cursors, self._values = [cursor], cursor.values
+                    return ending, plan
+        if any(type(self.spares[name]) is not Placeholder for name in held):
+            raise Unfit("it keeps a function that vjp or linearize has returned")
+        raise NoEnding(
+            "it keeps other tensors than before" if self.at.endings else "it ends at a new place"
+        )
 
     def _compute(self, ending: Ending, names: tuple[str, ...], lower: Lowering) -> Any:
         compiled = ending.compiled(names, lower, self.tree)
@@ -260,10 +352,11 @@ class Replay:
         self.retired.append(spares)
         return spares
 
-    def _why_no_ending(self, held: tuple[str, ...]) -> str:
-        if any(type(self.spares[name]) is not Placeholder for name in held):
-            return "it keeps a function that vjp or linearize has returned"
-        return "it keeps other tensors than before" if self.at.endings else "it ends at a new place"
+
+def _tensor_for(name: str, number: Any) -> Tensor:
+    """Make the graph's input for a changing number, or for a symbol."""
+    with private.no_torch_function(), private.no_dispatch():
+        return as_input(number) if name[0] == "n" else carrier(number)
 
 
 def _references(spares: dict[str, Any]) -> list[int]:

@@ -86,7 +86,7 @@ class Session(TorchFunctionMode):
 
     def run(self, fn: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
         try:
-            THREAD.listener = self
+            THREAD.listener, self._arguments = self, (args, kwargs)
             if self.owner.compiles_plain_code and not why_unusual(Modes(), 0):
                 self._hear()
             return fn(*args, **kwargs)
@@ -116,7 +116,7 @@ class Session(TorchFunctionMode):
         if not self.is_hearing:
             install()
             self._heard = Modes([Gate(self)], [PYTHON_API, self], (), self)
-            self.course, self.is_hearing = Course(self.owner, self._heard), True
+            self.course, self.is_hearing = Course(self.owner, self._heard, self._arguments), True
             SETTLERS.add(self.course.settle_for)
         private.push_function_mode(self)
 
@@ -171,11 +171,12 @@ class Session(TorchFunctionMode):
             if replay is not None and kind is not _BREAK and kind is not _READ:
                 try:
                     key = keys.key_of_op(replay.names, kind, func, args, kwargs)
-                    if (step := replay.take(key)) is not None:
+                    step = replay.take(key)
+                    if step is None and (course.depth or name_of(func) not in OUTER_BREAKS):
+                        step = course.miss(key)
+                    if step is not None:
                         reply, spares = step.reply, replay.spares
                         return spares[reply] if type(reply) is str else build(reply, spares, None)
-                    if course.depth or name_of(func) not in OUTER_BREAKS:
-                        course.miss(key)
                 except Break as reason:
                     course.interrupt(str(reason))
             found = self._look_up(kind, func, args, kwargs)
@@ -234,7 +235,7 @@ class Session(TorchFunctionMode):
         course, passengers = self.course, Passengers()
 
         def spell(names: Names) -> Key:
-            passengers.names = names
+            passengers.names, course.passengers = names, passengers
             return keys.key_of_call(passengers, call, self.owner.hint)
 
         depth, refusals = course.depth, NOTED.refusals
@@ -288,9 +289,8 @@ class Session(TorchFunctionMode):
                     if course.replay is replay:
                         passengers = None if later else replay.open_calls[-1][1]
                         key = keys.key_of_return(replay.names, passengers, result)
-                        if (step := replay.take(key)) is not None:
+                        if (step := replay.take(key) or course.miss(key)) is not None:
                             return step, replay.reply_in_call()
-                        course.miss(key)
                 except Break as reason:
                     course.interrupt(str(reason))
             return None, Outcome.here(result, None)

@@ -10,7 +10,7 @@ A code holds no tensor and no object of the user's. It is one of:
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -252,15 +252,24 @@ def build(code: Code, values: Any, resolve: Any) -> Any:
     return tag(code[1]) if tag is float or tag is complex else code[1]
 
 
-def names_in(code: Code) -> list[str]:
-    """List the tensors and closures that a code refers to."""
-    if type(code) is str:
-        return [code]
-    if type(code) is not tuple or not code:
-        return []
-    tag = code[0]
-    if tag is INPUT:
-        return [code[1]]
-    start = 2 if tag is dict or tag is CONTAINER or tag is TREE else 1
-    has_parts = start == 2 or tag is tuple or tag is list or tag is slice
-    return [name for part in code[start:] for name in names_in(part)] if has_parts else []
+# Where the parts begin, in each kind of code that has any.
+FIRST_PART = {tuple: 1, list: 1, slice: 1, dict: 2, CONTAINER: 2, TREE: 2}
+
+
+def tensor_codes(code: Code) -> Iterator[Code]:
+    """Yield the names in a code, and the codes of the inputs that it brings in."""
+    if type(code) is str or (type(code) is tuple and code and code[0] is INPUT):
+        yield code
+    elif type(code) is tuple and code:
+        for part in code[FIRST_PART.get(code[0], len(code)) :]:
+            yield from tensor_codes(part)
+
+
+def names_in(key: Code) -> list[str]:
+    """List the tensors and closures that a request refers to."""
+    return [c if type(c) is str else c[1] for c in tensor_codes((tuple, *key[2:]))]
+
+
+def inputs_in(key: Code) -> dict[str, Code]:
+    """Give the shape and strides of each input that a request brings in."""
+    return {c[1]: c[2:4] for c in tensor_codes((tuple, *key[2:])) if type(c) is tuple}

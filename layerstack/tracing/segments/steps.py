@@ -14,6 +14,7 @@ from layerstack.core.placeholder import new_placeholder
 from layerstack.core.requests import Closure
 from layerstack.errors import SourceLine
 from layerstack.graphs.graph import TensorMeta, meta_of
+from layerstack.graphs.symbols import Formula
 from layerstack.tracing import stats
 from layerstack.tracing.executable import MAX_BYTES, Executable, Lowering, size_of
 from layerstack.tracing.segments.recording import Cut, Recording
@@ -44,19 +45,36 @@ class Callback(NamedTuple):
     needs_dual_level: bool
 
 
+class Pattern(NamedTuple):
+    """The sizes that a general step takes, and its conditions. See NOTE [General steps]."""
+
+    # Those of the request.
+    given: list[Formula]
+    before: list[str]
+    # Those that its duty finds in the data.
+    measured: list[Formula]
+    after: list[str]
+
+
 class Compiled(NamedTuple):
     """A cut that is ready to run, and the names of the values that it takes."""
 
     executable: Executable
     sources: list[str]
+    # What the back end has assumed of symbolic sizes.
+    conditions: list[str]
 
     @staticmethod
     def of(cut: Cut, differentiable: bool, lower: Lowering) -> Compiled:
-        return Compiled(Executable(cut.graph(), differentiable, lower), list(cut.given.values()))
+        executable = Executable(cut.graph(), differentiable, lower, cut.is_predicted)
+        return Compiled(executable, cut.sources(), cut.symbols.conditions() if cut.symbols else [])
 
 
 class Duty:
-    """What a step must compute at once. Its outputs are its draws, or the tensor that is read."""
+    """What a step must compute at once.
+
+    Its outputs are the tensor that is read, or else its draws and then the tensors to measure.
+    """
 
     def __init__(self, cut: Cut, draws: list[str], generators: list[Generator]) -> None:
         self._cut: Cut | Compiled = cut
@@ -64,7 +82,9 @@ class Duty:
 
     def compiled(self) -> Compiled:
         if isinstance(self._cut, Cut):
-            self._cut = Compiled.of(self._cut, False, passes.tune_for_replay)
+            # Its conditions are among those of its step.
+            made = Compiled.of(self._cut, False, passes.tune_for_replay)
+            self._cut = made._replace(conditions=[])
         return self._cut
 
 
@@ -95,8 +115,12 @@ class Step:
         # The inputs that it reads, and whose memory NumPy may write.
         self.lent: list[str] = []
         self.duty: Duty | None = None
-        # What the guards of its duty saw.
+        # What the guards of its duty saw: values, and the sizes that came from data.
         self.outcomes: list[str] = []
+        self.measured: list[int] = []
+        self.pattern: Pattern | None = None
+        # The outline and the sizes of its key, once they have been asked for.
+        self.parts: tuple[Key, list[int]] | None = None
         # Whether its reply is what its function makes of the duty's output.
         self.is_read = False
         # False if equal numbers are all that it takes.
@@ -105,7 +129,7 @@ class Step:
         self.after: dict[Key, Step] = {}
         # The next step with the same parent and key.
         self.other: Step | None = None
-        # The requests that end the segment here.
+        # The outlines of the requests that end the segment here.
         self.breaks: set[Key] = set()
         self.endings: list[Ending] = []
         # Whether the last call of the transform that begins here could not be replayed.
@@ -114,6 +138,14 @@ class Step:
         # again, until user code keeps one.
         self.spares: dict[str, Any] | None = None
         self.spare_names: dict[int, str] = {}
+
+    def copy(self, parent: Step, key: Key) -> Step:
+        """Return a step with the same reply, after which nothing is known."""
+        step = object.__new__(Step)
+        vars(step).update(vars(self))
+        step.parent, step.key, step.parts, step.other = parent, key, None, None
+        step.after, step.endings, step.spares = {}, [], None
+        return step
 
     def path(self) -> list[Step]:
         """List the steps from the start of the segment to this one."""
@@ -129,6 +161,9 @@ class Step:
             yield step
             step = step.other
 
+    def add_break(self, outline: Key) -> None:
+        self.breaks = {*list(self.breaks)[1 - MAX_BREAKS :], outline}
+
     def make_spares(self) -> dict[str, Any]:
         with private.no_torch_function():
             spares = {name: _spare(like) for name, like in self.made.items()}
@@ -138,8 +173,11 @@ class Step:
 
     def is_twin(self, other: Step) -> bool:
         """Whether a step with the same key applies exactly when this one does."""
-        mine, theirs = (step.expected and step.expected.values for step in (self, other))
-        return (mine, self.numbers, self.outcomes) == (theirs, other.numbers, other.outcomes)
+        return self._identity() == other._identity()
+
+    def _identity(self) -> tuple[Any, ...]:
+        expected, sizes = self.expected and self.expected.values, self.pattern or self.measured
+        return expected, self.numbers, self.outcomes, sizes, self.made
 
 
 def _spare(like: TensorMeta | None) -> Tensor | Closure:
@@ -151,9 +189,9 @@ class Ending:
 
     def __init__(self, step: Step, recording: Recording, nodes: dict[str, Node | None]) -> None:
         """A tensor with no node has no value outside its vmap."""
-        self.step, self._recording, self.nodes = step, recording, nodes
+        self.step, self.path, self._recording, self.nodes = step, step.path(), recording, nodes
         self._plans: dict[tuple[str, ...], tuple[tuple[str, ...], list[Step]]] = {}
-        self._compiled: dict[tuple[str, ...], Compiled] = {}
+        self._compiled: dict[tuple[tuple[str, ...], Lowering], Compiled] = {}
         self._own_bytes = size_of(recording.graph) + _STEP_BYTES * step.length
 
     @property
@@ -163,7 +201,7 @@ class Ending:
     def plan(self, held: tuple[str, ...]) -> tuple[tuple[str, ...], list[Step]] | None:
         """Return which of some placeholders have a value, and the step that made each."""
         if held not in self._plans:
-            makers = {name: step for step in self.step.path() for name in step.made}
+            makers = {name: step for step in self.path for name in step.made}
             if not all(name in self.nodes or name in makers[name].mapped for name in held):
                 return None
             names = tuple(name for name in held if self.nodes.get(name) is not None)
@@ -172,14 +210,14 @@ class Ending:
 
     def compiled(self, names: tuple[str, ...], lower: Lowering, tree: Tree) -> Compiled:
         """Return the graph that gives the tensors with these names."""
-        if names not in self._compiled:
+        if (key := (names, lower)) not in self._compiled:
             outputs = [node for name in names if (node := self.nodes[name]) is not None]
             differentiable = any(meta_of(node).requires_grad for node in outputs)
             made = Compiled.of(self._recording.cut(outputs), differentiable, lower)
             stats.count("compiles")
-            self._compiled = _with_latest(self._compiled, names, made)
+            self._compiled = _with_latest(self._compiled, key, made)
             tree.trim()
-        return self._compiled[names]
+        return self._compiled[key]
 
 
 def _with_latest(table: dict[Any, Any], key: Any, value: Any) -> dict[Any, Any]:
@@ -191,12 +229,13 @@ class Tree:
 
     def __init__(self, revision: int) -> None:
         self.root, self.revision = Step(None, ()), revision
+        self.general_root = Step(None, ())
         # The least recently used come first.
         self.endings: OrderedDict[Ending, None] = OrderedDict()
 
     def add(self, steps: Sequence[Step]) -> Step:
-        """Add a path from the root, keeping the steps that are there. Return its last."""
-        at = self.root
+        """Add a path from its root, keeping the steps that are there. Return its last."""
+        at = self.general_root if steps and steps[0].pattern else self.root
         for step in steps:
             twin = next(filter(step.is_twin, at.variants(step.key)), None)
             if twin is None:

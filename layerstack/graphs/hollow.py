@@ -1,0 +1,163 @@
+"""Tensors with no values, on which ops compute only the shapes of their results.
+
+Torch's fake tensors know the answers, but take as long for an op as a small kernel does. A model
+makes the same few calls in each of its blocks, so each answer is asked for once and kept.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.keys import SavedKeys
+from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
+from layerstack.core.shape_dtype import extent
+from layerstack.graphs.graph import SYMBOLIC
+
+aten = torch.ops.aten
+
+
+class Hollow(Tensor):
+    """It has a geometry, a dtype and a device, and shares its empty storage with its views."""
+
+    __torch_function__ = private.DISABLED_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        """Autograd takes copies of the tensors that it saves where no mode sees it."""
+        if func is not aten.detach.default:
+            raise RuntimeError(f"{func} needs the values of a hollow tensor.")
+        return Layout.of(args[0]).hollow(args[0])
+
+
+class Layout(NamedTuple):
+    """All that there is to a hollow tensor."""
+
+    shape: Any
+    stride: Any
+    offset: Any
+    dtype: torch.dtype
+    device: torch.device
+    is_conj: bool
+    is_neg: bool
+
+    @staticmethod
+    def of(x: Tensor) -> Layout:
+        if x.layout is not torch.strided or x.is_nested or x.is_quantized:
+            raise RuntimeError("A hollow tensor is dense.")
+        geometry = x.shape, x.stride(), x.storage_offset()
+        return Layout(*geometry, x.dtype, x.device, x.is_conj(), x.is_neg())
+
+    def hollow(self, base: Tensor | None = None) -> Tensor:
+        shape, stride, offset, dtype, device, _, _ = self
+        made = private.make_wrapper(
+            Hollow, shape, stride, offset, None, dtype, torch.strided, device
+        )
+        if base is None:
+            private.forbid_pointer(made)
+        else:
+            private.share_storage(made, base)
+        return self._with_bits(made)
+
+    def fake(self, mode: Any) -> Tensor:
+        if type(self.offset) is int and not self.offset:
+            meta = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+        else:
+            room = self.offset + extent(self.shape, self.stride)
+            meta = torch.empty(room, dtype=self.dtype, device="meta").as_strided(*self[:3])
+        return private.as_fake(mode, self._with_bits(meta), self.device)
+
+    def _with_bits(self, tensor: Tensor) -> Tensor:
+        if self.is_conj:
+            private.set_conj(tensor, True)
+        if self.is_neg:
+            private.set_neg(tensor, True)
+        return tensor
+
+
+class Result:
+    """How to make one of an op's results."""
+
+    def __init__(self, layout: Layout, source: int | None = None, is_same: bool = False) -> None:
+        """`source` is the operand whose memory it shares, and which it may be."""
+        self._layout, self._source, self._is_same = layout, source, is_same
+
+    def make(self, op: Op, operands: list[Tensor]) -> Tensor:
+        base = None if self._source is None else operands[self._source]
+        if base is None or not self._is_same:
+            return self._layout.hollow(base)
+        if op.is_inplace_view:
+            private.copy_metadata(base, self._layout.hollow(base))
+        return base
+
+
+class Shapes(private.LeanDispatchMode):
+    """Beneath autograd, gives each op hollow results. No kernel runs, even on a real operand."""
+
+    def __init__(self, shape_env: Any) -> None:
+        self._shape_env, self._fakes = shape_env, None
+        self._known: dict[Any, Any] = {}
+        # The results of the next op, if its operands' values had to be looked at.
+        self.given: Any = None
+
+    @private.uncompiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        op, operands, kwargs = op_of(func), list[Tensor](), kwargs or {}
+        key = op, _spelled(args, operands), *kwargs, _spelled([*kwargs.values()], operands)
+        key += (torch.get_default_dtype(),)
+        if self.given is not None and op.shape_depends_on_values(args):
+            results, self.given = self.given, None
+        elif key in self._known:
+            results = self._known[key]
+        else:
+            results = self._known[key] = self._find(op, args, kwargs)
+        return map_leaves(Result, lambda result: result.make(op, operands), results)
+
+    def _find(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.name == "lift_fresh":
+            return Result(Layout.of(args[0]))
+        if not (op.returns or op.writes):  # A check of values, which the graph will make.
+            return None
+        if op.is_view and self._shape_env is None:  # Its own kernel reads no memory.
+            with private.no_dispatch():
+                views = op.overload(*args, **kwargs)
+                return map_tensors(lambda view: Result(Layout.of(view), 0), views)
+        mode = self._fakes = self._fakes or private.new_fake_mode(self._shape_env)
+        with private.no_dispatch():
+            args, kwargs = map_tensors(lambda x: Layout.of(x).fake(mode), (args, kwargs))
+        with private.force_keys(*SavedKeys.of_thread().front), mode:
+            results = op.overload(*args, **kwargs)
+        fakes = list(tensors_in((args, kwargs)))
+
+        def result_of(fake: Tensor) -> Result:
+            sharers = (
+                i for i, x in enumerate(fakes) if x.untyped_storage() is fake.untyped_storage()
+            )
+            source = next(sharers, None)
+            return Result(Layout.of(fake), source, bool(op.writes) and source is not None)
+
+        return map_tensors(result_of, results)
+
+
+def _spelled(values: Any, tensors: list[Tensor]) -> Any:
+    """Return a key for an op's arguments, and gather their tensors."""
+    key: list[Any] = []
+    for x in values:
+        if isinstance(x, Tensor):
+            tensors.append(x)
+            geometry = _spelled((*x.shape, *x.stride(), x.storage_offset()), tensors)
+            key.append((geometry, x.dtype, x.device, x.is_conj(), x.is_neg()))
+        elif type(x) is int:
+            key.append(x)
+        elif isinstance(x, list | tuple):
+            key.append(_spelled(x, tensors))
+        else:
+            key.append((type(x), private.expression_of(x) if isinstance(x, SYMBOLIC) else x))
+    return tuple(key)
