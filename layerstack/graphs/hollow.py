@@ -132,7 +132,7 @@ class Shapes(private.LeanDispatchMode):
         mode = self._fakes = self._fakes or private.new_fake_mode(self._shape_env)
         with private.no_dispatch():
             args, kwargs = map_tensors(lambda x: Layout.of(x).fake(mode), (args, kwargs))
-        with private.force_keys(*SavedKeys.of_thread().front), mode:
+        with private.force_keys(*SavedKeys.of_thread().front), private.python_kernels(), mode:
             results = op.overload(*args, **kwargs)
         fakes = list(tensors_in((args, kwargs)))
 

@@ -13,6 +13,8 @@ from layerstack.private.lookup import find
 
 _FakeTensorMode = find("_subclasses.fake_tensor.FakeTensorMode")
 _FakeTensor = find("_subclasses.fake_tensor.FakeTensor")
+# Has ops use the kernels that torch has written in Python, which take symbolic sizes.
+python_kernels = find("_C._EnablePythonDispatcher")
 # Gives its first argument the storage of its second, and changes nothing else.
 share_storage = find("_functionalize_unsafe_set")
 

@@ -19,6 +19,7 @@ from layerstack.errors import UnsupportedError, user_line
 from layerstack.graphs.guards import GuardFailed
 from layerstack.graphs.symbols import all_hold, carrier
 from layerstack.tracing.executable import Executable, Lowering
+from layerstack.tracing.replay import Mispredicted
 from layerstack.tracing.segments import settings
 from layerstack.tracing.segments.general import Cursor, agreeing, entering, parts_of, split
 from layerstack.tracing.segments.lent import Loans
@@ -209,7 +210,7 @@ class Replay:
         except Exception as error:  # The layers will raise it, if it is the function's own.
             for generator, state in states:
                 generator.set_state(state)
-            if isinstance(error, GuardFailed):
+            if isinstance(error, GuardFailed | Mispredicted):
                 raise Unfit("Python sees another value or size of a tensor") from None
             raise Unfit(str(error) if type(error) is Unfit else "an op raises") from None
         if step.is_read:
