@@ -19,7 +19,7 @@ from tests.conformance.differences import (
     zeros,
 )
 from tests.oracles import OpLog
-from tests.tracing.counting import misses_of, segment_jit
+from tests.tracing.counting import forget_steps, misses_of, rehearsing, segment_jit
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4}
 
@@ -254,6 +254,33 @@ def rerun(program, rng):
             if not misses:
                 return results
         raise NotReplayed(str(layerstack.replay_stats()))
+
+    return replace(program, fn=fn)
+
+
+def rehearsed(program, rng):
+    """The first call of a large problem, whose graph is recorded on hollow tensors."""
+
+    def fn(lib, *args):
+        if lib is not layerstack:
+            return program.fn(lib, *args)
+        with rehearsing():
+            return tuple(segment_jit(partial(program.fn, lib))(*args))
+
+    return replace(program, fn=fn)
+
+
+def resized(program, rng):
+    """Map over batches of several sizes, so that the last is served by symbolic ones."""
+
+    def fn(lib, *args):
+        if lib is not layerstack:
+            return program.fn(lib, *args)
+        forget_steps()
+        jitted = lib.jit(lib.vmap(partial(program.fn, lib)))
+        for size in (4, 3, 2, 7):
+            results = jitted(*(torch.stack([x] * size) for x in args))
+        return tuple(y[-1] for y in results)
 
     return replace(program, fn=fn)
 

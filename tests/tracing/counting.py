@@ -1,10 +1,13 @@
 """Ways to reach a graph of `jit`, and to tell whether a call has used one."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import torch
 
 from layerstack import jit, replay_stats, vmap
+from layerstack.tracing.segments import course
 
 pure_jit = functools.partial(jit, pure=True)
 
@@ -21,6 +24,19 @@ def in_segment(fn):
 
 def segment_jit(fn, backend="replay"):
     return jit(in_segment(fn), backend)
+
+
+def forget_steps():
+    """All jitted functions share their steps."""
+    course._idle.clear()
+
+
+@contextlib.contextmanager
+def rehearsing():
+    """Have every miss rehearsed, however small its tensors."""
+    forget_steps()
+    with mock.patch.object(course, "HEAVY_BYTES", 0):
+        yield
 
 
 def misses_of(run):

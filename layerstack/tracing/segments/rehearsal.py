@@ -23,7 +23,6 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
-from layerstack.core.requests import THREAD
 from layerstack.core.stack import grad_modes, with_grad_modes
 from layerstack.errors import NOTED
 from layerstack.graphs import guards
@@ -153,17 +152,16 @@ class _Player(CatchUp):
     def __call__(self, helper: Helper) -> Outcome:
         try:
             super().__call__(helper)
+            return Outcome(self._live.finish(), None)
         finally:
             self._put_back_generators()
-        THREAD.repeats_unseen = True
-        return Outcome(self._live.finish(), None)
+            del self._recorder.values_of, self._recorder.size_for  # They would make a cycle.
 
     def _has_next(self) -> bool:
         if self._position < len(self._steps):
             return True
         self._put_back_generators()
         self._restore()
-        THREAD.repeats_unseen = True  # The replay gives a step's warnings.
         request = self._helper.reply(Outcome(self._live.steps, None))
         if isinstance(request[0], Step):
             self._steps.append(request[0])

@@ -177,7 +177,7 @@ class Replay:
             return False
         if lifted is not None:
             self._lifted, self.numbers[step] = lifted, numbers
-        for each in step.warnings:
+        for each in () if self.is_rehearsed else step.warnings:  # A rehearsal has given them.
             warnings.warn_explicit(*each)
         return True
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from layerstack import private
+from layerstack.core.frames import is_known_module
 from layerstack.private import (
     Accessors,
     DeviceContext,
@@ -22,6 +23,8 @@ T = TypeVar("T")
 Table = dict[str, Accessors]
 # The value of each setting, by name.
 Settings = dict[str, Any]
+# The filters of warnings when they were last read, and those of them that count.
+_filters: tuple[list[Any], list[Any]] = [], []
 
 
 def _default_device() -> torch.device | None:
@@ -53,6 +56,17 @@ def _autocast_dtype(device: str) -> Accessors:
         lambda: torch.get_autocast_dtype(device) if is_any_autocast_enabled() else None,
         lambda dtype: torch.set_autocast_dtype(device, dtype or torch.get_autocast_dtype(device)),
     )
+
+
+def _warning_filters() -> list[Any]:
+    """Leave out the filters for other libraries' warnings, which any import may add."""
+    global _filters
+    every, ours = _filters
+    if every != warnings.filters:
+        every = list(warnings.filters)
+        ours = [each for each in every if is_known_module(each[2].__module__)]
+        _filters = every, ours
+    return ours
 
 
 def _read_only(read: Callable[[], Any]) -> Accessors:
@@ -89,7 +103,7 @@ OF_KEYS: Table = {
     "autocast or another dispatch key": _read_only(lambda: private.excluded_keys().raw_repr()),
 }
 # Steps are repeated with their warnings hidden, so this is never set.
-OF_WARNINGS: Table = {"a filter of warnings": _read_only(lambda: list(warnings.filters))}
+OF_WARNINGS: Table = {"a filter of warnings": _read_only(_warning_filters)}
 ALL: Table = {**AT_RUN_TIME, **FIXED, **OF_ATTENTION, **OF_MODES, **OF_KEYS, **OF_WARNINGS}
 
 

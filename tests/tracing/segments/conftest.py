@@ -1,9 +1,9 @@
 import pytest
 
-from layerstack.tracing.segments import course
+from tests.tracing.counting import forget_steps
 
 
 @pytest.fixture(autouse=True)
 def no_known_steps():
-    """All jitted functions share their steps, and these tests count misses."""
-    course._idle.clear()
+    """These tests count misses."""
+    forget_steps()

@@ -188,17 +188,17 @@ def test_numbers_that_a_tensor_could_not_stand_for_keep_their_meaning(dtype):
 
 def test_a_call_that_keeps_missing_warns_once_and_is_then_rarely_recorded(monkeypatch):
     def shifted(x, n):
-        return x.roll(n)
+        return nn.functional.leaky_relu(x, n / 7)
 
     lives, live = [], course.Live
     monkeypatch.setattr(course, "Live", lambda *args: lives.append(0) or live(*args))
     fast, x = jit(vmap(shifted, (0, None))), rand(2, 3)
     with pytest.warns(
-        ls.RetraceWarning, match=r"(?s)a number changed.*roll.*x.roll\(n\)"
+        ls.RetraceWarning, match=r"(?s)a number changed.*leaky_relu.*n / 7"
     ) as caught:
         for n in range(200):
             result, misses = misses_of(lambda n=n: fast(x, n))
-            assert torch.equal(result, x.roll(n, 1)) and misses == 1
+            assert torch.equal(result, shifted(x, n)) and misses == 1
     assert len(caught) == 1 and caught[0].filename == __file__
     assert len(lives) < 2 * owner.MAX_MISSES
 
