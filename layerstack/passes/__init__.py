@@ -17,7 +17,7 @@ from layerstack.passes.common import merge_common_calls
 from layerstack.passes.constants import fold_constants
 from layerstack.passes.dead_code import remove_dead_code, remove_unused_numbers
 from layerstack.passes.embeddings import scatter_embedding_gradients
-from layerstack.passes.factored import factor_products
+from layerstack.passes.factored import factor_products, has_nothing_wider
 from layerstack.passes.fusion import box_numbers, fuse_sums
 from layerstack.passes.in_place import add_into_parts, remove_writes, reuse_buffers
 from layerstack.passes.kernels import avoid_slow_kernels
@@ -65,7 +65,7 @@ def simplify_for_export(graph: Graph) -> None:
         add_checks(graph)
         remove_dead_code(graph)
         remove_writes(graph)
-        factor_products(graph)
+        factor_products(graph, has_nothing_wider)  # A branch in a file is slow to compile.
     remove_dead_code(graph)
     remove_unused_numbers(graph)
     prune_for_export(graph)

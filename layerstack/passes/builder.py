@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -40,6 +41,14 @@ class Builder:
             node.meta["aliases"] = 0
         return node
 
+    def first(self, result: TensorMeta, overload: Any, *args: Any) -> Node:
+        """Add a call with several results, and return the first."""
+        with self.graph.inserting_before(self.anchor):
+            call = add_call(self.graph, overload, args, None, line_of(self.anchor))
+            part = add_call(self.graph, operator.getitem, (call, 0), None, line_of(self.anchor))
+        part.meta["tensor"] = result
+        return part
+
     def constant(self, value: Tensor) -> Node:
         with self.graph.inserting_before(self.anchor):
             return add_constant(self.graph, value, line_of(self.anchor))
@@ -66,6 +75,13 @@ class Builder:
     def pointwise(self, overload: Any, *args: Any, **kwargs: Any) -> Node:
         args = tuple(map(self._row_major, args))
         return self.call(broadcast_shape(*args), overload, *args, **kwargs)
+
+    def count(self, size: int, like: Node) -> Node:
+        """Add the numbers below `size`, with the dtype and the device of another tensor."""
+        result = contiguous(meta_of(like)._replace(shape=(size,)))
+        return self._add(
+            result, aten.arange.default, size, dtype=result.dtype, device=result.device
+        )
 
     def compare(self, overload: Any, *args: Any) -> Node:
         node = self.pointwise(overload, *args)

@@ -19,14 +19,14 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch.fx import Graph, Node
 
 from layerstack import private
-from layerstack.core.ops import map_leaves
+from layerstack.core.ops import leaves_in, map_leaves
 from layerstack.graphs.graph import SYMBOLIC, TensorMeta
 
 # What a size that only values decide is taken to be, for costs.
@@ -39,6 +39,7 @@ class UnknownSize(Exception):
 
 @dataclass(eq=False, frozen=True)
 class _Atom:
+    place: int
     value: Any
     example: float
     is_positive: bool
@@ -58,12 +59,15 @@ class Size:
     @functools.cached_property
     def value(self) -> Any:
         """The same number as torch's."""
-        powers = sorted(self.powers, key=lambda pair: str(pair[0].value))
+        return self.at(operator.attrgetter("value"))
+
+    def at(self, value_of: Callable[[_Atom], Any]) -> Any:
+        powers = sorted(self.powers, key=lambda pair: pair[0].place)
         # A lone atom is not multiplied by 1, since it may be a condition.
         factors = [] if repr(self.number) == "1" else [self.number]
-        factors += [a.value for a, n in powers for _ in range(n)]
+        factors += [value_of(a) for a, n in powers for _ in range(n)]
         above = functools.reduce(operator.mul, factors or [1])
-        below = [a.value for a, n in powers for _ in range(-n)]
+        below = [value_of(a) for a, n in powers for _ in range(-n)]
         return above / math.prod(below) if below else above
 
     def __repr__(self) -> str:
@@ -137,6 +141,17 @@ def is_static(value: Any) -> bool:
 
 def has_static_arguments(node: Node) -> bool:
     return is_static(node.args) and (not node.kwargs or is_static([*node.kwargs.values()]))
+
+
+def atoms_in(value: Any) -> dict[Size, None]:
+    """List the atoms of the sizes among some arguments, each as a size of its own."""
+    sizes = leaves_in(Size, value)
+    return {size.table.alone(atom): None for size in sizes for atom, _ in size.powers}
+
+
+def with_values(value: Any, atoms: Mapping[Size, Any]) -> Any:
+    """Work out the sizes among some arguments, given the value of each of `atoms_in` them."""
+    return map_leaves(Size, lambda size: size.at(lambda a: atoms[size.table.alone(a)]), value)
 
 
 def _parts(size: Any) -> tuple[float, _Powers]:
@@ -214,8 +229,13 @@ class _Table:
         key = private.expression_of(value), type(value)
         if key not in self._atoms:
             example = max(2, private.example_of(value, _GUESS))
-            self._atoms[key] = _Atom(value, example, private.is_always_positive(value))
-        return self._size(1, frozenset([(self._atoms[key], 1)]))
+            self._atoms[key] = _Atom(
+                len(self._atoms), value, example, private.is_always_positive(value)
+            )
+        return self.alone(self._atoms[key])
+
+    def alone(self, atom: _Atom) -> Any:
+        return self._size(1, frozenset([(atom, 1)]))
 
     def _size(self, number: float, powers: _Powers) -> Any:
         if not (number and powers):

@@ -148,6 +148,15 @@ def test_any_kind_of_size_is_factored(fn):
         assert_close(evaluate(graph, [a, b]), list(fn(a, b)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_fallback_serves_other_sizes(dtype):
+    a, b = rand(16, 5, 192).to(dtype), rand(16, 5, 160).to(dtype)
+    graph, apart = optimised(picked, a, b, dynamic=[2, 2]), torch.finfo(dtype).max ** 0.6
+    for lanes, positions in [(16, 5), (3, 2)]:
+        x, y = a[:lanes, :positions].abs(), b[:lanes, :positions].clone()
+        assert_close(evaluate(graph, [x * apart, y / apart])[0], picked(x, y)[0])
+
+
 class Text(nn.Module):
     def __init__(self):
         super().__init__()

@@ -6,14 +6,17 @@ A large product goes only if all its users can do without it, so they are weighe
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
-from layerstack.graphs.graph import alias_source, meta_of
+from layerstack.graphs.graph import alias_chain, alias_source, meta_of
 from layerstack.passes.factored.contraction import compute
 from layerstack.passes.factored.costs import cost_of
+from layerstack.passes.factored.doubts import Evidence
+from layerstack.passes.factored.fallback import Fallbacks
 from layerstack.passes.factored.reading import Reading
 from layerstack.passes.factored.terms import Unfactorable
 from layerstack.passes.sizes import UnknownSize
@@ -28,8 +31,13 @@ class _Alternative(NamedTuple):
 
 
 class Choice:
-    def __init__(self, nodes: Sequence[Node], readings: Mapping[Node, Reading]) -> None:
-        self._recorded, self._readings = set(nodes), readings
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        readings: Mapping[Node, Reading],
+        fallbacks: Callable[[Node], Fallbacks | None],
+    ) -> None:
+        self._recorded, self._readings, self._fallbacks = set(nodes), readings, fallbacks
         self._costs = {node: cost_of(node) for node in readings}
         self._alternatives: dict[Node, _Alternative | None] = {}
         self._used_whole = {
@@ -88,20 +96,23 @@ class Choice:
         return self._alternatives[node]
 
     def _write_out(self, reading: Reading) -> _Alternative | None:
-        node, build, wanted = reading.node, reading.build, meta_of(reading.node)
-        if not reading.opened or alias_source(node) is not None:
+        if not reading.opened or alias_source(reading.node) is not None:
             return None
-        try:
-            result = compute(build, reading.value, wanted.dtype, reading.is_root)
-        except (Unfactorable, UnknownSize):
-            return None
-        base = result
-        while (source := alias_source(base)) is not None:
-            base = source
+        fallbacks = self._fallbacks(reading.node)
+        for each in (fallbacks, None) if fallbacks else (None,):
+            with contextlib.suppress(Unfactorable, UnknownSize):
+                result = self._computed(reading, each)
+                return _Alternative(result, self._cost_of_new_calls(result))
+        return None
+
+    def _computed(self, reading: Reading, fallbacks: Fallbacks | None) -> Node:
+        build, wanted = reading.build, meta_of(reading.node)
+        evidence: list[Evidence] | None = [] if fallbacks else None
+        result = compute(build, reading.value, wanted.dtype, reading.is_root, evidence)
         # The result may be written, so it has to be memory of its own.
-        if not build.has_made(base) or meta_of(result).steps != wanted.steps:
+        if not build.has_made(alias_chain(result)[-1]) or meta_of(result).steps != wanted.steps:
             result = build.copy_as(result, wanted)
-        return _Alternative(result, self._cost_of_new_calls(result))
+        return fallbacks.add(reading, result, evidence) if fallbacks and evidence else result
 
     def _cost_of_new_calls(self, result: Node) -> float:
         costs: dict[Node, float] = {}

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from layerstack.graphs.graph import add_call, line_of, meta_of
+from layerstack.graphs.graph import meta_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored.contraction import add_rows
 from layerstack.passes.factored.terms import Factor, Term, Unfactorable, indices_for
 from layerstack.passes.factored.values import Shape, Sum
-from layerstack.passes.layouts import contiguous, is_row_major
+from layerstack.passes.layouts import is_row_major
 
 aten = torch.ops.aten
 
@@ -27,7 +26,7 @@ def embedding_gradient(
     if not 1 < length < count:
         raise Unfactorable
     tokens = build.copy(build.cast(build.reshape(tokens, [length]), torch.int64))
-    numbers = _sorted(build, tokens)
+    numbers = build.first(meta_of(tokens), aten.sort.default, tokens)
     first = build.call([length], aten.searchsorted.Tensor, numbers, tokens)
     rows = add_rows(build, build.reshape(grad, [length, width]), first, length, by_frequency)
     if padding >= 0:
@@ -36,15 +35,6 @@ def embedding_gradient(
     position, row, column = indices_for(length), indices_for(count), indices_for(width)
     factors = Factor(numbers, position, row), Factor(rows, position + column)
     return Sum((count, width), (Term(1.0, factors, row + column),))
-
-
-def _sorted(build: Builder, vector: Node) -> Node:
-    anchor = build.anchor
-    with anchor.graph.inserting_before(anchor):
-        both = add_call(anchor.graph, aten.sort.default, (vector,), None, line_of(anchor))
-        values = add_call(anchor.graph, operator.getitem, (both, 0), None, line_of(anchor))
-    values.meta["tensor"] = contiguous(meta_of(vector))
-    return values
 
 
 def convolution_gradient(

@@ -9,6 +9,7 @@ have is a broadcast. An index is split in two when a dim or another term's index
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -60,6 +61,8 @@ class Term(NamedTuple):
     scale: float
     factors: tuple[Factor, ...]
     axes: Indices
+    # Where two sums were multiplied out, the indices of their terms, over which it may cancel.
+    crossed: Indices = ()
 
     @property
     def used(self) -> set[Index]:
@@ -68,8 +71,18 @@ class Term(NamedTuple):
     @property
     def can_cancel(self) -> bool:
         """Whether an element is a sum of several products."""
+        return bool(self.inner)
+
+    @property
+    def inner(self) -> set[Index]:
         positions = (index for factor in self.factors if factor.rows for index in factor.indices)
-        return bool(self.used.difference(self.axes, positions))
+        return self.used.difference(self.axes, positions)
+
+    @property
+    def links(self) -> Indices:
+        """The inner indices that join two factors. Any other is summed within its factor."""
+        counts, inner = Counter(i for factor in self.factors for i in factor.indices), self.inner
+        return tuple(index for index, count in counts.items() if count > 1 and index in inner)
 
 
 class Splits:
@@ -102,11 +115,15 @@ class Splits:
 
 
 def multiply(
-    operands: Sequence[tuple[Term, Letters]], result: Letters, sizes: Mapping[Hashable, int]
+    operands: Sequence[tuple[Term, Letters]],
+    result: Letters,
+    sizes: Mapping[Hashable, int],
+    crosses: bool,
 ) -> tuple[Term, bool]:
     """Return the `einsum` of some terms, and whether it multiplies one by itself.
 
-    An operand has a letter for each of its dims that is longer than one.
+    An operand has a letter for each of its dims that is longer than one. `crosses` says that
+    the terms are those of sums that can cancel.
     """
     splits, dims = Splits(), {letter: indices_for(size) for letter, size in sizes.items()}
     terms = [_renamed(term) for term, _ in operands]
@@ -118,6 +135,7 @@ def multiply(
         math.prod(term.scale for term in terms),
         _merge_selectors([factor for term in terms for factor in term.factors], splits),
         splits.resolve(index for letter in result for index in dims[letter]),
+        splits.resolve(i for term in terms for i in (term.links if crosses else term.crossed)),
     )
     repeats = extent(set(every).difference(product.used, product.axes))
     return product._replace(scale=product.scale * repeats), is_square
@@ -130,7 +148,7 @@ def _renamed(term: Term) -> Term:
         return tuple(fresh[index] for index in indices)
 
     factors = tuple(Factor(f.node, rename(f.indices), rename(f.rows)) for f in term.factors)
-    return Term(term.scale, factors, rename(term.axes))
+    return Term(term.scale, factors, rename(term.axes), rename(term.crossed))
 
 
 def _spelling(term: Term, splits: Splits, shared: Indices) -> Hashable:

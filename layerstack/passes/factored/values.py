@@ -34,6 +34,8 @@ class Sum(NamedTuple):
     is_square: bool = False
     # Whether it multiplies out two sums, so that any cancellation in them costs twice the digits.
     is_delicate: bool = False
+    # Whether it multiplies out two products, whose parts may leave the range that they stay in.
+    is_regrouped: bool = False
 
 
 class Joined(NamedTuple):
@@ -124,19 +126,27 @@ def einsum(build: Builder, result: Letters, *operands: Operand) -> Lazy:
         raise Unfactorable
     dims = [_long_dims(*operand) for operand in operands]
     sizes = dict.fromkeys(result, 1) | {letter: n for each in dims for letter, n in each.items()}
-    terms, is_square = [], len(set(counts)) == 1
+    terms: dict[tuple[int, ...], Term] = {}
+    is_square = len(counts) == 2 and counts[0] == counts[1]
     for choice in itertools.product(*map(range, counts)):
         chosen = [(s.terms[i], list(d)) for s, i, d in zip(sums, choice, dims, strict=True)]
-        term, squares = multiply(chosen, result, sizes)
+        term, squares = multiply(chosen, result, sizes, is_delicate)
         if len(term.factors) > _MAX_FACTORS:
             raise Unfactorable
         is_square &= squares or len(set(choice)) > 1
-        terms.append(term)
+        terms[choice] = term
+    if is_square:  # A mixed term comes twice, and is no larger than the squares beside it.
+        terms = {
+            (i, j): term if i == j else term._replace(scale=2 * term.scale, crossed=())
+            for (i, j), term in terms.items()
+            if i <= j
+        }
     return Sum(
         tuple(sizes[letter] for letter in result),
-        tuple(terms),
+        tuple(terms.values()),
         is_square or all(value.is_square for value in sums),
         is_delicate or any(value.is_delicate for value in sums),
+        sum(map(_is_product, sums)) > 1 or any(value.is_regrouped for value in sums),
     )
 
 
@@ -179,11 +189,16 @@ def _total(build: Builder, values: Sequence[Lazy]) -> Lazy:
         tuple(term for part in parts for term in part.terms),
         all(part.is_square for part in parts),
         any(part.is_delicate for part in parts),
+        any(part.is_regrouped for part in parts),
     )
 
 
 def _can_cancel(value: Sum) -> bool:
     return len(value.terms) > 1 or value.terms[0].can_cancel
+
+
+def _is_product(value: Sum) -> bool:
+    return any(sum(not factor.rows for factor in term.factors) > 1 for term in value.terms)
 
 
 def _is_difference(value: Sum) -> bool:
@@ -240,4 +255,4 @@ def _narrow(build: Builder, term: Term, shape: Shape, dim: int, start: int, end:
             node = build.narrow(build.reshape(node, [j.size for j in indices]), at, start, end)
             factors[i] = Factor(node, (*indices[:at], *shorter, *indices[at + 1 :]))
     axes = (*splits.resolve(before), *shorter, *splits.resolve(after))
-    return Term(term.scale, tuple(factors), axes)
+    return term._replace(factors=tuple(factors), axes=axes)
