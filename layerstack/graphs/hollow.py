@@ -85,14 +85,14 @@ class Result:
 
     def __init__(self, layout: Layout, source: int | None = None, is_same: bool = False) -> None:
         """`source` is the operand whose memory it shares, and which it may be."""
-        self._layout, self._source, self._is_same = layout, source, is_same
+        self.layout, self._source, self._is_same = layout, source, is_same
 
     def make(self, op: Op, operands: list[Tensor]) -> Tensor:
         base = None if self._source is None else operands[self._source]
         if base is None or not self._is_same:
-            return self._layout.hollow(base)
+            return self.layout.hollow(base)
         if op.is_inplace_view:
-            private.copy_metadata(base, self._layout.hollow(base))
+            private.copy_metadata(base, self.layout.hollow(base))
         return base
 
 

@@ -168,6 +168,7 @@ class Course:
         request = replay.request(key)
         for rehearsal in self._rehearsals(replay, request):
             if replay.first and not self.depth and rehearsal.history.breaks_at(request):
+                self._break = split(key)[0]
                 raise Break("it is known to be a break")
             try:
                 return rehearsal.answer(request, None if key[0] is RETURN else self.passengers)
@@ -314,7 +315,7 @@ class Course:
             for step in filter(None, (step for _, step in self._sites)):
                 step.has_missed = True
             for site in dict(self._sites):
-                self._owner.note_miss(site, cause, is_hopeless=live.spoiled is not None)
+                self._owner.note_miss(site, cause, is_hopeless=live.is_hopeless)
             stats.count_miss(cause)
 
     def _end_replay(self, replay: Replay) -> None:
@@ -394,7 +395,7 @@ _OURS = _count_ours()
 
 
 def _why_unknown(replay: Replay, key: Key) -> str:
-    is_refused = key in replay.at.after and replay.objection
+    is_refused = (replay.cursors or key in replay.at.after) and replay.objection
     return str(replay.objection) if is_refused else keys.why_unknown(replay.at, key)
 
 

@@ -85,6 +85,8 @@ class Live:
         """`heard` are the modes that user code gets in a callback."""
         self.names, self._tree, self._heard = names, tree, heard
         self.spoiled: Cause | None = None
+        # Whether it is spoiled in a way that the next call will not avoid.
+        self.is_hopeless = self._has_found_break = False
         self.steps: list[Step] = []
         # The callbacks that are running, outermost first.
         self.callbacks: list[_Running] = []
@@ -457,6 +459,7 @@ class Live:
         if self.names.is_any_input_written():
             self.spoil("a tensor that it has used is written with no call")
         self._attempt(self._add_ending)
+        self.is_hopeless = self.spoiled is not None and not self._has_found_break
         return None if self.spoiled else next(reversed(self._tree.endings))
 
     def forget(self) -> None:
@@ -469,6 +472,7 @@ class Live:
         """Add the steps before one that has spoiled the segment, and mark that as a break."""
         last = self._tree.add(self.steps)
         last.add_break(split(key)[0])
+        self._has_found_break = True
         if last.parent is not None and not last.endings:  # An empty one, to be evicted by.
             self._tree.add_ending(Ending(last, self.recording, {}))
 

@@ -23,7 +23,7 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
-from layerstack.core.stack import grad_modes, with_grad_modes
+from layerstack.core.stack import with_grad_modes
 from layerstack.errors import NOTED
 from layerstack.graphs import guards
 from layerstack.graphs.evaluate import evaluate
@@ -150,12 +150,20 @@ class _Player(CatchUp):
         self._found: list[Any] = []
 
     def __call__(self, helper: Helper) -> Outcome:
+        """No error leaves the thread, as its traceback would tie the user's frames in a cycle."""
         try:
             super().__call__(helper)
             return Outcome(self._live.finish(), None)
+        except Dropped as dropped:
+            return Outcome(Dropped(str(dropped), dropped.is_break), None)
+        except Exception as error:
+            return Outcome(Dropped(f"{type(error).__name__}: {error}", is_break=False), None)
         finally:
             self._put_back_generators()
-            del self._recorder.values_of, self._recorder.size_for  # They would make a cycle.
+            # Torch keeps this thread's frames, which must then not lead to the user's objects.
+            for _, passengers in self._open_calls.values():
+                passengers.objects = []
+            vars(self).clear()
 
     def _has_next(self) -> bool:
         if self._position < len(self._steps):
@@ -165,7 +173,7 @@ class _Player(CatchUp):
         request = self._helper.reply(Outcome(self._live.steps, None))
         if isinstance(request[0], Step):
             self._steps.append(request[0])
-            self._open_calls[request[0]] = None, _own(request[1])
+            self._open_calls[request[0]] = None, request[1]
             return True
         self.values = {name: self.values[name] for name in request[0]}
         return False
@@ -287,7 +295,7 @@ class Rehearsal:
 
     def answer(self, request: Step, passengers: Passengers | None) -> Step:
         """Make a step for a request, and have the replay take it."""
-        replay, step = self._replay, self._resume((request, passengers))[-1]
+        replay, step = self._replay, self._resume((request, _own(passengers)))[-1]
         cursor = replay.cursors[0].enter(step, parts_of(request)[1], request.numbers)
         if cursor is None or (taken := replay.take_copy(cursor, request.key)) is None:
             raise Dropped(str(replay.objection), is_break=False)
@@ -302,14 +310,12 @@ class Rehearsal:
         self._helper.abandon()
 
     def _resume(self, message: Any) -> Any:
-        def resume() -> Any:
-            return self._helper.resume(message and Outcome(message, None))
-
         refusals = NOTED.refusals
         try:
             with private.no_torch_function():
-                return with_grad_modes(*grad_modes(), resume)
-        except Exception as error:
-            raise Dropped(f"{type(error).__name__}: {error}", is_break=False) from error
+                reply = self._helper.resume(message and Outcome(message, None))
         finally:
             NOTED.refusals = refusals
+        if isinstance(reply, Dropped):
+            raise Dropped(str(reply), reply.is_break)
+        return reply

@@ -31,6 +31,7 @@ from layerstack.tracing.segments.steps import Callback, Compiled, Ending, Key, S
 T = TypeVar("T")
 _NO_MODES = Modes()
 _NUMPY_WROTE = "NumPy writes the memory of a tensor that it has used"
+_UNFORESEEN = "a size or a number does not suit the graph that serves other sizes"
 
 
 class Unfit(Exception):
@@ -100,7 +101,11 @@ class Replay:
     def _take_general(self, key: Key) -> Step | None:
         if self.is_rehearsed:
             return None
-        options = entering(self._general_cursors(), split(key), self.names.numbers)
+        cursors, parts = self._general_cursors(), split(key)
+        options = entering(cursors, parts, self.names.numbers)
+        if self.cursors:
+            is_known = any(parts[0] in cursor.step.after for cursor in cursors)
+            self.objection = _UNFORESEEN if is_known else "it takes another path"
         for cursor in options:
             if (step := self.take_copy(cursor, key)) is not None:
                 self.cursors += agreeing((c for c in options if c is not cursor), step)
