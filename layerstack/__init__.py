@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from layerstack.extras.laplacian import laplacian
     from layerstack.extras.nonfinite import find_nonfinite
     from layerstack.extras.root import custom_root
+    from layerstack.extras.sparse import sparse_hessian, sparse_jacobian
     from layerstack.inspecting.api import inspect
     from layerstack.tracing.jit import jit
     from layerstack.tracing.stats import replay_stats
@@ -82,6 +83,8 @@ _HOMES = {
     "rearrange": "transforms.rearrange",
     "replay_stats": "tracing.stats",
     "scan": "control.api",
+    "sparse_hessian": "extras.sparse",
+    "sparse_jacobian": "extras.sparse",
     "while_loop": "control.api",
 }
 
@@ -142,6 +145,8 @@ __all__ = [
     "replace_all_batch_norm_modules_",
     "replay_stats",
     "scan",
+    "sparse_hessian",
+    "sparse_jacobian",
     "stack_module_state",
     "vjp",
     "vmap",

@@ -8,20 +8,26 @@ from layerstack.interpreters.watch import Step
 from layerstack.rules.op_algebra import is_elementwise, linear_ops
 from layerstack.transforms.custom import Transform
 from layerstack.transforms.custom_layer import Paired
-from layerstack.transforms.primals import Primals
+from layerstack.transforms.precomputing import constant, read_all_lanes, sparse_result, unseen
+from layerstack.transforms.primals import Linearization, Primals
 from layerstack.transforms.trees import map_leaves
 
 __all__ = [
+    "Linearization",
     "Paired",
     "Primals",
     "SourceLine",
     "Step",
     "Transform",
+    "constant",
     "find_lane",
     "is_elementwise",
     "lane_dims",
     "linear_ops",
     "map_leaves",
+    "read_all_lanes",
     "replayable",
+    "sparse_result",
+    "unseen",
     "watch",
 ]

@@ -15,6 +15,7 @@ from typing_extensions import Self
 
 from layerstack import private
 from layerstack.core.aliases import NO_NOTES, Notes, notes_of
+from layerstack.core.entries import Entries
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.mimics import UNMIMICKED, Mimic, class_for
 from layerstack.core.modes import REWRITES
@@ -299,6 +300,8 @@ def without_dead_wrappers(tensor: Tensor) -> Tensor:
     """Strip the wrappers of layers that have left, and give a placeholder of `jit` its value."""
     if type(tensor) is Placeholder:
         tensor = real_tensor(tensor)
+    if type(tensor) is Entries:
+        tensor = tensor.build()
     look = None
     while isinstance(tensor, Wrapper) and tensor.outlives_layer and not tensor.token.seats:
         if look is None and isinstance(type(tensor), Mimic):

@@ -15,8 +15,12 @@ class Family(frozenset[str]):
         return super().__new__(cls, " ".join(names).split())
 
     def has(self, op: Any) -> bool:
-        """`op` may also be the call of a Function, which is in no family."""
-        return getattr(op, "namespace", None) == "aten" and op.overloadpacket.__name__ in self
+        return name_of(op) in self
+
+
+def name_of(op: Any) -> str:
+    """`op` may also be a custom op or the call of a Function, which are in no family."""
+    return str(op.overloadpacket.__name__) if getattr(op, "namespace", None) == "aten" else ""
 
 
 # On real operands these are linear but for kinks and jumps, so each has only a first derivative.
@@ -31,7 +35,7 @@ PIECEWISE_LINEAR = Family(
 REAL_LINEAR = Family(
     "_conj _neg_view view_as_real view_as_complex complex _fft_r2c _fft_c2r _fft_c2c",
     "as_strided as_strided_scatter new_empty_strided embedding take masked_select scatter",
-    "index_copy index_fill diagonal_backward unfold_backward im2col col2im",
+    "index_copy diagonal_backward unfold_backward im2col col2im",
     "reflection_pad1d reflection_pad2d reflection_pad3d",
     "replication_pad1d replication_pad2d replication_pad3d",
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
@@ -43,4 +47,5 @@ SAFE_TO_OPEN = Family(
     "addmm addmv addbmm baddbmm addr _trilinear silu mse_loss mse_loss_backward",
     "_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data",
     "tanh_backward sigmoid_backward gelu_backward softplus_backward",
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d",
 )

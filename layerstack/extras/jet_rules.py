@@ -45,10 +45,10 @@ def any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op in SLOPES and (x := sole_real_operand(op, args, kwargs)):
         value = op(x.value, *args[1:])
         return Terms.paired(value, through(op, value, [x.value, *x.payload.parts], *args[1:]))
-    if SAFE_TO_OPEN.has(op):
-        return NotImplemented
     if is_flat(op, operands):
         return flat(op, *args, **kwargs)
+    if SAFE_TO_OPEN.has(op):
+        return NotImplemented
     return _by_jvp(of_operands(op, args, kwargs), operands)
 
 

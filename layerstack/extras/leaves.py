@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from layerstack.extend import Paired, map_leaves
@@ -37,3 +39,14 @@ def of_operands(op: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
 
 def has_derivatives(value: Tensor) -> bool:
     return value.is_floating_point() or value.is_complex()
+
+
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    """Return all the elements as one vector."""
+    flat = [x.reshape(-1) for x in tensors]
+    return torch.cat(flat) if len(flat) > 1 else flat[0]
+
+
+def starts_of(tensors: Iterable[Tensor]) -> list[int]:
+    """List where each tensor begins among the elements of all, and then their number."""
+    return list(itertools.accumulate((x.numel() for x in tensors), initial=0))

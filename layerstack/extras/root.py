@@ -16,7 +16,7 @@ from torch import Tensor
 
 import layerstack
 from layerstack.extend import Primals, find_lane, map_leaves, replayable
-from layerstack.extras.leaves import leaves_of
+from layerstack.extras.leaves import joined, leaves_of
 from layerstack.extras.linear_solvers import Matvec, dense, matrix_free, patternless
 from layerstack.extras.tape import Tape, record
 
@@ -96,7 +96,7 @@ def _implicit(
         point = Primals("custom_root", (root,))
         if not any(x.numel() for x in point.tensors):
             return root
-        z = _joined(point.tensors)
+        z = joined(point.tensors)
         limit = tolerance or max(torch.finfo(x.dtype).eps for x in point.tensors) ** (1 / 3)
 
         def unpacked(z: Tensor) -> Any:
@@ -115,11 +115,6 @@ def _implicit(
     return with_derivatives
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    flat = [x.reshape(-1) for x in tensors]
-    return torch.cat(flat) if len(flat) > 1 else flat[0]
-
-
 def _equations(output: Any, z: Tensor) -> Tensor:
     tensors = leaves_of(Tensor, output)
     count = sum(y.numel() for y in tensors if y.is_floating_point())
@@ -130,7 +125,7 @@ def _equations(output: Any, z: Tensor) -> Tensor:
             f"{count} real elements of {sum(y.numel() for y in tensors)}.",
             "Return the residuals in the shape of the guess. For a minimum, return the gradient.",
         )
-    return _joined(tensors).to(z.dtype)
+    return joined(tensors).to(z.dtype)
 
 
 def _check_root(fn: Matvec, z: Tensor, error: Tensor, tolerance: float) -> None:

@@ -36,8 +36,8 @@ _LINEAR = {
         *(aten.add, aten.sub, aten.rsub, aten.copy),
         *(aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter),
     ),
-    ((0, 2),): (aten.masked_fill, aten.constant_pad_nd, aten.index_put),
-    ((0, 3),): (aten.index_add, aten.scatter_add),
+    ((0, 2),): (aten.masked_fill, aten.masked_scatter, aten.constant_pad_nd, aten.index_put),
+    ((0, 3),): (aten.index_add, aten.scatter_add, aten.index_fill),
     ((1, 2),): (aten.where.self,),
     _BILINEAR: (aten.mul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot),
 }

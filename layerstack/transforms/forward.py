@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -132,11 +132,8 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
 
     That function reuses what was computed here, so it suits many directions at one point.
     """
-    # Here, to keep the machinery for Functions out of `import layerstack`.
-    from layerstack.functions.cuts import uncut_handlers
-
     recorded = RecordedForward("linearize", func, primals, has_aux=False)
-    linear = recorded.linearized(uncut_handlers(is_transposed=True))
+    linear = pushing(recorded)
 
     @Closure
     def push_forward(*tangents: Any) -> Any:
@@ -144,7 +141,15 @@ def linearize(func: Function, *primals: Any) -> tuple[Any, Function]:
         directions = flatten_tangents(
             "linearize", tangents, structure, recorded.primals, exact=True
         )
-        pushed = Pushed(recorded.outputs, linear(directions), recorded.output_structure, None)
-        return trees.unflatten(trees.without_looks(pushed.structure), pushed.dense_tangents())
+        return trees.unflatten(trees.without_looks(recorded.output_structure), linear(directions))
 
     return recorded.output, push_forward
+
+
+def pushing(recorded: RecordedForward) -> Callable[[Sequence[Tensor]], list[Tensor | None]]:
+    """Return the map from the tangents of a recording's primals to those of its outputs."""
+    # Here, to keep the machinery for Functions out of `import layerstack`.
+    from layerstack.functions.cuts import uncut_handlers
+
+    linear = recorded.linearized(uncut_handlers(is_transposed=True))
+    return lambda tangents: Pushed(recorded.outputs, linear(tangents), None, None).dense_tangents()

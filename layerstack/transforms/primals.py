@@ -1,17 +1,19 @@
-"""`Primals`: the checks of arguments that the built-in derivatives make, for a user's transform."""
+"""The parts of the built-in derivatives that a user's transform may want too."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from layerstack.errors import TransformError
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Argnums, Function, flatten_primals, of_chosen
-from layerstack.transforms.forward import flatten_tangents
+from layerstack.transforms.forward import flatten_tangents, pushing
 from layerstack.transforms.jacobians import check_real
+from layerstack.transforms.reverse import RecordedForward, check_outputs
 
 
 class Primals:
@@ -40,3 +42,28 @@ class Primals:
     def flatten_like(self, name: str, vectors: Any) -> list[Tensor]:
         """List copies of the tensors in `vectors`, which must mirror the arguments."""
         return flatten_tangents(self._who, vectors, self._structure, self.tensors, False, name)
+
+
+class Linearization:
+    """One run of `func(*tensors)`, whose real Jacobian can then be applied from either side.
+
+    The vectors are lists, with a tensor for each input or for each tensor of `output`.
+    """
+
+    def __init__(
+        self, who: str, func: Function, tensors: Sequence[Tensor], has_aux: bool = False
+    ) -> None:
+        recorded = self._recorded = RecordedForward(who, func, tuple(tensors), has_aux)
+        check_outputs(who, recorded)
+        check_real(who, "output", [y for y in recorded.outputs if isinstance(y, Tensor)])
+        recorded.watch_for_writes()
+        self.output, self.aux = recorded.output, recorded.aux
+
+    def pull(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
+        given = iter(cotangents)
+        seeds = [next(given) if isinstance(y, Tensor) else None for y in self._recorded.outputs]
+        return self._recorded.pull(seeds, True, torch.is_grad_enabled())
+
+    def push(self, tangents: Sequence[Tensor]) -> list[Tensor]:
+        """Each call transposes `pull` again, so map one call over many tangents."""
+        return [t for t in pushing(self._recorded)(tangents) if t is not None]

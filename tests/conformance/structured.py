@@ -1,15 +1,20 @@
 """The derivatives that use structure, checked against the plain ones that they stand for."""
 
+from functools import partial
+
 import torch
+from torch.autograd import functional
 
 import layerstack
 from tests.conformance.compositions import assert_same, smooth_part
+from tests.conformance.database import require
 from tests.conformance.differences import (
     along_curve,
     assert_mixed_derivative,
     mixed_derivative,
     mixed_difference,
 )
+from tests.oracles import central_difference, plain_grad
 
 
 def taylor(program, rng):
@@ -48,3 +53,31 @@ def implicit(program, rng):
         assert_same(actual, (1 / first, -second / first**3))
 
     return run
+
+
+def sparse(order):
+    """A sparse Jacobian or Hessian, times a vector, is the product that plain autograd gives."""
+
+    def check(program, rng):
+        restricted, primals = smooth_part(program)
+        sizes, x = [p.numel() for p in primals], torch.cat([p.flatten() for p in primals])
+        require(x.is_floating_point() and 0 < len(x) < 700, "complex, empty or too large")
+
+        def fn(x):
+            parts = zip(x.split(sizes), primals, strict=True)
+            ys = restricted(*(part.view(p.shape) for part, p in parts))
+            y = torch.cat([(y.real + y.imag if y.is_complex() else y).flatten() for y in ys])
+            return y if order == 1 else (y * torch.arange(len(y)).cos()).sin().sum()
+
+        v = torch.randn_like(x if order == 2 else fn(x))
+        expected = (functional.vjp if order == 1 else functional.vhp)(fn, x, v)[1]
+        require(expected.isfinite().all(), "not finite")
+        # Plain autograd may be wrong, and some gradients are by design not those of the values.
+        u, g = torch.randn_like(x), fn if order == 1 else partial(plain_grad, fn)
+        torch.testing.assert_close(
+            expected @ u, v @ central_difference(g, x, u), rtol=1e-4, atol=1e-6
+        )
+        transform = layerstack.sparse_jacobian if order == 1 else layerstack.sparse_hessian
+        return lambda: assert_same([v @ transform(fn)(x).to_dense()], [expected], slack=10)
+
+    return check

@@ -35,6 +35,8 @@ CALLS = {
     "constant_pad_nd": ({1}, [1, 1], 0),
     "index_put": ({1}, [INDEX[:1]], {0}),
     "index_add scatter_add": ({1}, 0, INDEX, {1}),
+    "index_fill": ({1}, 0, INDEX[:1], {0}),
+    "masked_scatter": ({1}, INDEX > 0, {1}),
     "where": (INDEX > 0, {1}, {1}),
     "bmm": ({3}, {3}),
     "dot": ({1}, {1}),

@@ -1,0 +1,151 @@
+"""Sparse Jacobians and Hessians, from a few products with the sum of many basis vectors each.
+
+The function runs once. That run finds the pattern, and is recorded for the products.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import layerstack
+from layerstack.extend import (
+    Linearization,
+    Paired,
+    Primals,
+    constant,
+    replayable,
+    sparse_result,
+    unseen,
+)
+from layerstack.extras.colouring import Plan, count_of, plan, symmetric_plan
+from layerstack.extras.dependencies import Dependencies
+from layerstack.extras.leaves import joined, leaves_of, replaced, starts_of, values_of
+from layerstack.extras.pattern_rules import PATTERN, Sources
+
+Function = Callable[..., Any]
+Argnums = int | tuple[int, ...]
+# The latest patterns with their plans, since a solver asks for the same one at every step.
+_RECENT: collections.deque[tuple[Any, Tensor, Tensor, Plan]] = collections.deque(maxlen=4)
+
+
+@replayable
+def sparse_jacobian(fn: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """Like `jacrev`, but each block is a sparse COO tensor, and no dense one is formed.
+
+    It stores each entry that the ops of `fn` could make nonzero, even one that is zero now.
+    """
+
+    def jacobian_of(*args: Any, **kwargs: Any) -> Any:
+        restricted, point = Primals.chosen("sparse_jacobian", fn, argnums, args, kwargs)
+        return _sparse("sparse_jacobian", restricted, point, argnums, has_aux, False)
+
+    return jacobian_of
+
+
+@replayable
+def sparse_hessian(fn: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
+    """Like `hessian` of a function that gives one real number, with sparse COO blocks."""
+
+    def hessian_of(*args: Any, **kwargs: Any) -> Any:
+        restricted, point = Primals.chosen("sparse_hessian", fn, argnums, args, kwargs)
+        chosen = 0 if isinstance(argnums, int) else tuple(range(len(argnums)))
+        gradient = layerstack.grad(restricted, chosen, has_aux)
+        return _sparse("sparse_hessian", gradient, point, argnums, has_aux, True)
+
+    return hessian_of
+
+
+def _sparse(
+    who: str, fn: Function, point: Primals, argnums: Argnums, has_aux: bool, is_symmetric: bool
+) -> Any:
+    inputs = point.tensors
+    starts = starts_of(inputs)
+    graph, found = Dependencies(starts[-1]), list[Any]()
+
+    def seeded(x: Tensor, start: int) -> Paired:
+        nodes = unseen(lambda: torch.arange(start + 1, start + 1 + x.numel()).view(x.shape))
+        return Paired(x, Sources(graph, nodes))
+
+    def run(*tensors: Tensor) -> Any:
+        result = PATTERN(fn)(*point.rebuild(map(seeded, tensors, starts)))
+        found.extend(leaves_of(Paired | Tensor, result))
+        return values_of(result)
+
+    linear = Linearization(who, run, inputs, has_aux)
+    outputs = leaves_of(Tensor, linear.output)
+
+    def find() -> tuple[Tensor, Tensor, Plan]:
+        nodes = [
+            y.payload.nodes.flatten() if isinstance(y, Paired) else torch.zeros(y.numel()).long()
+            for y in found[: len(outputs)]
+        ]
+        pattern = graph.pattern(torch.cat(nodes))
+        shape = starts_of(outputs)[-1], starts[-1]
+        return _planned(*pattern, shape, is_symmetric and not graph.has_function)
+
+    rows, columns, chosen = unseen(find)
+    products = joined(
+        _products(linear.push, chosen.column_colours, inputs)
+        + _products(linear.pull, chosen.row_colours, outputs)
+        or [inputs[0].new_zeros(0)]
+    )
+
+    def block(y: Tensor, top: int, x: Tensor, left: int) -> Tensor:
+        def entries() -> tuple[Tensor, Tensor]:
+            i, j = rows - top, columns - left
+            is_inside = (i >= 0) & (i < y.numel()) & (j >= 0) & (j < x.numel())
+            indices = _unravelled(i[is_inside], y), _unravelled(j[is_inside], x)
+            return torch.cat(indices), chosen.places[is_inside]
+
+        indices, places = (constant(each, products.device) for each in unseen(entries))
+        values = products.index_select(0, places).to(torch.promote_types(y.dtype, x.dtype))
+        return sparse_result(indices, values, (*y.shape, *x.shape))
+
+    def by_input(y: Tensor, top: int) -> Any:
+        tree = point.rebuild(
+            block(y, top, x, left) for x, left in zip(inputs, starts, strict=False)
+        )
+        return tree[0] if isinstance(argnums, int) else tree
+
+    blocks = map(by_input, outputs, starts_of(outputs))
+    jacobian = replaced(Tensor, linear.output, blocks)
+    return (jacobian, linear.aux) if has_aux else jacobian
+
+
+def _planned(
+    rows: Tensor, columns: Tensor, shape: tuple[int, int], is_symmetric: bool
+) -> tuple[Tensor, Tensor, Plan]:
+    if is_symmetric:
+        size = max(shape[0], 1)
+        pairs = torch.cat([rows * size + columns, columns * size + rows]).unique()
+        rows, columns = pairs // size, pairs % size
+    for kind, *pattern, known in tuple(_RECENT):
+        if kind == (shape, is_symmetric) and all(map(torch.equal, pattern, (rows, columns))):
+            return rows, columns, known
+    made = symmetric_plan(rows, columns, shape[0]) if is_symmetric else plan(rows, columns, *shape)
+    _RECENT.append(((shape, is_symmetric), rows, columns, made))
+    return rows, columns, made
+
+
+def _products(linear: Function, colours: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """Apply `linear` to the sum of the basis vectors of each colour, and flatten all that."""
+    count, device = unseen(lambda: count_of(colours)), like[0].device
+    if not count:
+        return []
+    seeds = constant(colours, device) == torch.arange(count, device=device)[:, None]
+    parts = zip(seeds.split([x.numel() for x in like], 1), like, strict=True)
+    vectors = [part.to(x.device, x.dtype).reshape(count, *x.shape) for part, x in parts]
+    # A backward pass draws only to replay the forward one.
+    return [layerstack.vmap(lambda v: joined(linear(v)), randomness="same")(vectors)]
+
+
+def _unravelled(index: Tensor, like: Tensor) -> Tensor:
+    """Turn flat positions into a row of indices for each dim."""
+    strides = [like.shape[d + 1 :].numel() for d in range(like.ndim)]
+    sizes = torch.tensor([strides, like.shape], dtype=torch.int64).clamp(min=1)[..., None]
+    return index // sizes[0] % sizes[1]
