@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections.abc import Callable
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +16,9 @@ from torch.fx import Graph, Node
 aten = torch.ops.aten
 # Torch's own kernels use one thread for fewer elements than this.
 GRAIN_SIZE = 1 << 15
+# Up to this many multiplications, a loop of Inductor's beats the call of a library.
+_SMALL_PRODUCT = 1 << 14
+_DATA = Tensor, torch.dtype
 _CAST = torch.ops.prims.convert_element_type.default
 _MAKE_NUMBERS = aten.full.default, aten.scalar_tensor.default, _CAST
 # Each with its overload for a divisor that is a number.
@@ -102,15 +108,113 @@ def keeping_saved_tensors() -> Any:
     return config.patch(donated_buffer=False)
 
 
-def compile_with_inductor(
-    module: torch.fx.GraphModule, fakes: list[Tensor], mode: Any, is_parallel: bool
-) -> Any:
-    """Compile a flat graph. The result takes the placeholders' values and returns the outputs."""
-    from torch._guards import TracingContext, tracing
-    from torch._inductor.compile_fx import compile_fx
+class WrapperCall(NamedTuple):
+    """A call that a wrapper makes. Only one that gives a new tensor has a `result`."""
 
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Tensor | None
+
+
+class Wrapper:
+    """The Python function that Inductor has written. `call` takes a list, which it empties."""
+
+    _MAKERS = "empty_strided_cpu", "reinterpret_tensor"
+    _PRODUCTS = "mm", "addmm", "bmm", "baddbmm"
+
+    def __init__(self, call: Any) -> None:
+        self.call, function = call, getattr(call, "__func__", None)
+        self._code = getattr(function, "__code__", None)
+        self._scope: dict[str, Any] = getattr(function, "__globals__", {})
+        names = self._code.co_names if self._code else ["?"]
+        self._kernels = [name for name in names if name.startswith(("cpp_fused", "assert_size"))]
+        self._makers = [name for name in names if name in self._MAKERS]
+        known = {*self._kernels, *self._MAKERS, *self._PRODUCTS}
+        known |= {"clear", "size", "stride", "torch", "extern_kernels"}
+        # Whether it does nothing but allocate on the CPU, take views and launch kernels.
+        self.only_launches = all(
+            name in known or isinstance(self._scope.get(name, vars(torch).get(name)), _DATA)
+            for name in names
+        )
+
+    def dry_run(self, inputs: Sequence[Tensor]) -> tuple[list[WrapperCall], Sequence[Tensor]]:
+        """List the calls of a wrapper that `only_launches`, and its outputs. No kernel runs."""
+        calls: list[WrapperCall] = []
+
+        def noting(fn: Callable[..., Any], runs: bool = False) -> Callable[..., Any]:
+            def note(*args: Any, **kwargs: Any) -> Any:
+                calls.append(WrapperCall(fn, args, kwargs, fn(*args) if runs else None))
+                return calls[-1].result
+
+            return note
+
+        scope = dict(self._scope)
+        scope.update({name: noting(scope[name]) for name in self._kernels})
+        scope.update({name: noting(scope[name], runs=True) for name in self._makers})
+        products = {name: noting(getattr(torch, name)) for name in self._PRODUCTS}
+        scope["extern_kernels"] = SimpleNamespace(**products)
+        assert self._code is not None
+        return calls, FunctionType(self._code, scope)(None, list(inputs))
+
+
+def compile_with_inductor(
+    fn: Callable[..., Any], count: int, fakes: list[Tensor], mode: Any, is_parallel: bool
+) -> tuple[Callable[..., Any], Wrapper | None]:
+    """Compile a function from tensors to a tuple of `count` new ones.
+
+    Also return the wrapper inside the result, if that may be called in its place.
+    """
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    graph, wrappers = Graph(), list[Wrapper]()
+    inputs = tuple(graph.placeholder(f"input_{i}") for i in range(len(fakes)))
+    call = graph.call_function(fn, inputs)
+    graph.output(tuple(graph.call_function(operator.getitem, (call, i)) for i in range(count)))
+
+    def inner(lowered: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        outputs: Any = lowered.graph.output_node().args[0]
+        given = lowered.graph.find_nodes(op="placeholder")
+        has_all = (len(given), len(outputs)) == (len(fakes), count)
+        code: Any = compile_fx_inner(lowered, *args, **kwargs)
+        if has_all and kwargs.get("is_inference") and hasattr(code, "current_callable"):
+            wrappers.append(Wrapper(code.current_callable))
+        return code
+
+    module, options = torch.fx.GraphModule({}, graph), _faithful_options(is_parallel)
     with keeping_saved_tensors(), tracing(TracingContext(mode)):
-        return compile_fx(module, fakes, config_patches=_faithful_options(is_parallel))
+        compiled: Any = compile_fx(module, fakes, inner, options, _decompositions())
+    return compiled, wrappers[0] if wrappers else None
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    """Add small matrix products to Inductor's own, so that they join the kernels around them."""
+    from torch._inductor.decomposition import select_decomp_table
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    table: dict[Any, Any] = dict(select_decomp_table())
+
+    def is_small(x: Tensor, y: Tensor) -> bool:
+        is_wide = x.dtype is y.dtype and x.dtype in (torch.float32, torch.float64)
+        work = x.numel() * y.shape[-1]
+        return is_wide and x.is_cpu and statically_known_true(work <= _SMALL_PRODUCT)
+
+    def product(own: Any, x: Tensor, y: Tensor, *rest: Any, **options: Any) -> Any:
+        if rest or options or not is_small(x, y):
+            return own(x, y, *rest, **options)
+        return (x.unsqueeze(-1) * y.unsqueeze(-3)).sum(-2).contiguous()
+
+    def with_term(own: Any, term: Tensor, x: Tensor, y: Tensor, *rest: Any, **options: Any) -> Any:
+        if rest or any(factor != 1 for factor in options.values()) or not is_small(x, y):
+            return own(term, x, y, *rest, **options)
+        return (product(None, x, y) + term).contiguous()
+
+    for op, fn in ((aten.mm, product), (aten.bmm, product), (aten.addmm, with_term)):
+        own = table.get(op.default, lambda *_, **__: NotImplemented)
+        table[op.default] = functools.partial(fn, own)
+    return table
 
 
 def compile_ahead_of_time(

@@ -4,6 +4,7 @@ Most tests need only the part of Inductor that comes before its kernels, which i
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -318,3 +319,16 @@ def test_checks_run_before_the_compiled_code(runs, loss, bad, error):
     assert len(runs) == (2 if bad == 3 else 1)  # A probability is checked once it is computed.
     with pytest.raises(error):
         fast(x, torch.tensor([1, bad]))
+
+
+@pytest.mark.slow
+def test_kept_buffers_serve_one_call_at_a_time():
+    def f(x, w):
+        hidden = (x @ w).tanh()
+        return (hidden @ w).sum(0), hidden.sum(1)
+
+    fast, w, xs = jit(f, "inductor", pure=True), rand(9, 9), rand(200, 9, 9)
+    fast(xs[0], w)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: fast(x, w), xs))
+    assert_close(results, [f(x, w) for x in xs])

@@ -27,8 +27,8 @@ from layerstack.graphs.graph import (
 )
 from layerstack.passes.builder import Builder
 from layerstack.passes.dead_code import remove_dead_code
-from layerstack.tracing.graph_module import flat_module
 from layerstack.tracing.inductor.gradients import Differentiable
+from layerstack.tracing.inductor.launches import with_kept_buffers
 from layerstack.tracing.replay import Program
 
 aten = torch.ops.aten
@@ -38,14 +38,13 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
     """Compile a run. Autograd may go back through those of its nodes that are `owed_gradients`."""
     members, graph = set(run), run[0].graph
     outputs, aliases = _escaping(run)
-    sources = dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in members)
-    inputs = [node for node in sources if not _is_number(node)]
+    inputs = [*dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in members)]
     part, copies = Graph(), dict[Node, Node]()
     for node in inputs:
         copies[node] = part.placeholder(f"input_{len(copies)}")
         copies[node].meta = dict(node.meta)
         copies[node].meta.pop("aliases", None)
-    for node in (*filter(_is_number, sources), *run):
+    for node in run:
         copies[node] = part.node_copy(node, copies.__getitem__)
     part.output(tuple(copies[node] for node in outputs))
     owed = {copy for node, copy in copies.items() if node in owed_gradients}
@@ -77,10 +76,6 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
     for node in reversed(run):
         if node not in aliases or not node.users:
             graph.erase_node(node)
-
-
-def _is_number(node: Node) -> bool:
-    return node.op == "get_attr" and meta_of(node).numel == 1
 
 
 def _written_tensor(node: Node) -> Node | None:
@@ -134,10 +129,13 @@ def _by_inductor(part: Graph, tracked: list[bool]) -> Callable[..., Any]:
         inputs = zip(part.find_nodes(op="placeholder"), tracked, strict=True)
         examples = [meta_of(x).example().requires_grad_(flag) for x, flag in inputs]
         _keep_strides(part, examples)
-    compiled: Callable[..., Any] = private.compile_with_inductor(
-        flat_module(part), examples, mode, is_parallel
+    likes = [meta_of(x) for x in part.find_nodes(op="placeholder")]
+    compiled, wrapper = private.compile_with_inductor(
+        Program(part).run, len(outputs_of(part)), examples, mode, is_parallel
     )
-    return compiled
+    if wrapper is None or any(like.requires_grad for like in likes):  # It leaves grad mode on.
+        return compiled
+    return with_kept_buffers(wrapper, likes)
 
 
 def _keep_strides(part: Graph, examples: list[Tensor]) -> None:
