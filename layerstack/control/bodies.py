@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack import passes, private
-from layerstack.core import keys
+from layerstack import passes
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.graphs.evaluate import evaluate
 from layerstack.graphs.graph import (
@@ -25,6 +24,7 @@ from layerstack.graphs.graph import (
     results_of,
     written_by,
 )
+from layerstack.tracing import inductor
 from layerstack.tracing.executable import in_plain_state
 from layerstack.tracing.replay import Program
 
@@ -49,24 +49,52 @@ class Body:
 
     def __init__(self, graph: Graph, sources: Sequence[Sources]) -> None:
         self.graph, self.sources = graph, sources
+        self.inputs = len(graph.find_nodes(op="placeholder"))
         metas = map(meta_of, outputs_of(graph))
         self.returns = [ShapeDtype(torch.Size(y.shape), y.dtype, y.device) for y in metas]
         self.draws = any(map(draws, graph.nodes))
+        self.generators = [g for node in graph.nodes for g in node.meta.get("generators", ())]
         self.is_foreign = any(map(is_foreign, graph.nodes))
         self._suits_autograd = all(map(_suits_autograd, graph.nodes))
-        self._compiled: dict[bool, Callable[..., list[Tensor]]] = {}
+        self._programs: dict[object, Callable[..., Sequence[Tensor]]] = {}
         _swap_views_for_reshapes(graph)
 
     def __call__(self, *args: Tensor) -> list[Tensor]:
         return evaluate(self.graph, [dense(x) for x in args])
 
-    def on_floor(self, is_tracked: bool) -> Callable[..., list[Tensor]]:
-        """Return the fastest way to call this where no layer, tracer or forward AD is following."""
+    def on_floor(self, is_tracked: bool, is_compiled: bool) -> Callable[..., Sequence[Tensor]]:
+        """Return the fastest way to call this where no layer, tracer or forward AD is following.
+
+        That takes just `inputs` tensors, which are `dense`, and needs autocast to be off.
+        """
         if self.is_foreign or (is_tracked and not self._suits_autograd):
             return self
-        if is_tracked not in self._compiled:
-            self._compiled[is_tracked] = in_plain_state(lambda: _compile(self.graph, is_tracked))
-        return self._compiled[is_tracked]
+        key = is_tracked, is_compiled and not is_tracked
+        if key not in self._programs:
+            self._programs[key] = in_plain_state(
+                lambda: _program(self.simplified(is_tracked), *key)
+            )
+        return self._programs[key]
+
+    def simplified(self, is_tracked: bool) -> Graph:
+        """Run jit's passes on a copy. With `is_tracked`, any input may require grad."""
+        graph = Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        tracked = set(graph.find_nodes(op="placeholder") if is_tracked else ())
+        memory = Memory(graph)
+        for node in graph.nodes:
+            if node.target is aten.reshape.default:  # The passes want primitive ops.
+                node.target = aten.view.default
+            # Written memory may get a history through any of its views.
+            is_reached = any(n in tracked or not memory.is_stable(n) for n in node.all_input_nodes)
+            if is_tracked and is_reached and node.target is not aten.detach.default:
+                tracked.add(node)
+        for node in filter(is_tensor, tracked):
+            node.meta["tensor"] = meta_of(node)._replace(
+                requires_grad=meta_of(node).is_differentiable
+            )
+        passes.simplify(graph, is_tracked)
+        return graph
 
     def returns_alias(self) -> bool:
         """Whether a result shares memory with an input or with another result."""
@@ -97,31 +125,13 @@ def _suits_autograd(node: Node) -> bool:
     return op.is_view or op.is_pointwise or op.name in _PLAIN_PARTS
 
 
-def _compile(staged: Graph, is_tracked: bool) -> Callable[..., list[Tensor]]:
-    """Run jit's passes on a copy of a graph. With `is_tracked`, any input may require grad."""
-    graph = Graph()
-    graph.output(graph.graph_copy(staged, {}))
-    tracked = set(graph.find_nodes(op="placeholder") if is_tracked else ())
-    count, memory = len(graph.find_nodes(op="placeholder")), Memory(graph)
-    for node in graph.nodes:
-        if node.target is aten.reshape.default:  # The passes want primitive ops.
-            node.target = aten.view.default
-        # Written memory may get a history through any of its views.
-        is_reached = any(n in tracked or not memory.is_stable(n) for n in node.all_input_nodes)
-        if is_tracked and is_reached and node.target is not aten.detach.default:
-            tracked.add(node)
-    for node in filter(is_tensor, tracked):
-        node.meta["tensor"] = meta_of(node)._replace(requires_grad=meta_of(node).is_differentiable)
-    passes.simplify(graph, is_tracked)
-    _swap_views_for_reshapes(graph)
-    passes.tune_for_replay(graph, is_tracked)
-    program = Program(graph)
-
-    def replay(*args: Tensor) -> list[Tensor]:
-        with private.exclude_keys(keys.AUTOCAST):  # Its casts are in the graph.
-            return list(program.run(*map(dense, args[:count])))
-
-    return replay
+def _program(graph: Graph, is_tracked: bool, is_compiled: bool) -> Callable[..., Sequence[Tensor]]:
+    if is_compiled:
+        inductor.lower(graph, is_tracked)
+    else:
+        _swap_views_for_reshapes(graph)
+        passes.tune_for_replay(graph, is_tracked)
+    return Program(graph, is_predicted=is_compiled).run
 
 
 def _swap_views_for_reshapes(graph: Graph) -> None:

@@ -12,7 +12,7 @@ it as Python control flow, which is always right; a trace then holds only the pa
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.control import eager
 from layerstack.control.bodies import Body, dense
+from layerstack.control.rewinding import by_checkpoints
 from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Stager, Unstageable
 from layerstack.core.interpreter import Interpreter
@@ -38,6 +39,10 @@ class _Construct:
     bodies: tuple[Body, ...]
     # The shape, dtype and device of each result.
     returns: list[ShapeDtype]
+    # Whether Inductor is to compile it, where it runs on real tensors.
+    is_compiled: bool = field(default=False, kw_only=True)
+    # What has been compiled for it so far.
+    compilations: dict[object, Any] = field(default_factory=dict, kw_only=True)
     name: ClassVar[str]
 
     @property
@@ -49,8 +54,16 @@ class _Construct:
         return any(body.draws for body in self.bodies)
 
     @property
+    def generators(self) -> list[torch.Generator]:
+        found = (generator for body in self.bodies for generator in body.generators)
+        return list({private.generator_id(each): each for each in found}.values())
+
+    @property
     def is_foreign(self) -> bool:
         return any(body.is_foreign for body in self.bodies)
+
+    def compiled(self) -> _Construct:
+        return replace(self, is_compiled=True)
 
     def __call__(self: Any, *operands: Tensor) -> Leaves:
         return bind(self, operands)
@@ -101,7 +114,38 @@ class Scan(_Construct):
         return [*last, *ys]
 
 
-Construct = Cond | While | Scan
+@dataclass(frozen=True, eq=False)
+class Rewind(_Construct):
+    """See NOTE [Rewinding]. Its bodies are like those of two scans.
+
+    The first takes the state and its constants, and returns the next state and then the one that it
+    was given. The second takes the gradients, a state and its constants, and returns the gradients.
+    The operands are the number of turns, the first's inputs, the gradients and the other constants.
+    """
+
+    carries: int
+    constants: int
+    name = "rewind"
+
+    def parts(self, operands: Sequence[Any]) -> tuple[Any, Leaves, Leaves, Leaves, Leaves]:
+        first, second = split(operands[1:], self.carries + self.constants)
+        return operands[0], *split(first, self.carries), *split(second, len(self.returns))
+
+    def run(self, functions: Sequence[Flat], operands: Tensors, is_staged: bool = False) -> Leaves:
+        turns, state, constants, grads, others = self.parts(operands)
+        return by_checkpoints(
+            while_loop if is_staged else eager.while_loop,
+            lambda *state: functions[0](*state, *constants)[: self.carries],
+            lambda *inputs: functions[1](*inputs, *others),
+            *(turns, state, grads),
+        )
+
+    def as_loops(self, operands: Tensors) -> Leaves:
+        """What a layer that has no rule for it can run in its place."""
+        return self.run(self.bodies, operands, is_staged=True)
+
+
+Construct = Cond | While | Scan | Rewind
 
 
 def split(values: Sequence[Any], count: int) -> tuple[Leaves, Leaves]:
@@ -151,6 +195,24 @@ def scan(
     stacked = [y._replace(shape=torch.Size([xs[0].shape[0], *y.shape])) for y in ys]
     construct = Scan((staged,), [*last, *stacked], len(carry), len(xs))
     return split(bind(construct, stager.operands), len(carry))
+
+
+def rewind(
+    advance: Flat,
+    undo: Callable[[Leaves, Leaves], Leaves],
+    turns: Tensor,
+    state: Leaves,
+    grads: Leaves,
+) -> Leaves:
+    """Apply `undo(grads, state)` for the state before each of so many turns, the last one first."""
+    forward, backward = Stager(state), Stager([*grads, *state])
+    bodies = (
+        forward.stage(lambda *state: [*advance(*state), *state], len(state)),
+        backward.stage(lambda *both: undo(*split(both, len(grads))), len(grads) + len(state)),
+    )
+    construct = Rewind(bodies, bodies[1].returns, len(state), len(forward.operands) - len(state))
+    others = backward.operands[len(grads) + len(state) :]
+    return bind(construct, [turns, *forward.operands, *grads, *others])
 
 
 def _check_alike(left: Sequence[ShapeDtype], right: Sequence[ShapeDtype]) -> None:

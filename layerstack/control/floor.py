@@ -11,9 +11,11 @@ from torch import Tensor
 from layerstack import private
 from layerstack.control import constructs
 from layerstack.control.bodies import Body
-from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control.compiled_backward import has_compiled_backward, with_compiled_backward
+from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
+from layerstack.control.turns import run_turns
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import is_differentiable
 from layerstack.core.stack import current_stack, run_on
@@ -49,9 +51,13 @@ def at_floor(floor: Interpreter, construct: Construct, operands: Tensors) -> Lea
         return _as_higher_order_op(construct, operands)
     is_on = torch.is_grad_enabled() and not private.is_key_excluded(_AUTOGRAD)
     tracked = next((x for x in operands if is_on and x.requires_grad), None)
-    has_duals = private.dual_level() >= 0
-    functions = [b if has_duals else b.on_floor(tracked is not None) for b in construct.bodies]
-    results = _apart(construct.run(functions, operands), operands)
+    if private.dual_level() >= 0:
+        results = construct.run(construct.bodies, operands)
+    elif tracked is not None and has_compiled_backward(construct):
+        results = with_compiled_backward(construct, operands)
+    else:
+        results = run_turns(construct, operands, tracked is not None)
+    results = _apart(results, operands)
     if tracked is None:
         return results
     # A trace holds for every path, so whether a result requires grad must not depend on the path.
@@ -82,6 +88,8 @@ def _as_higher_order_op(construct: Construct, operands: Tensors) -> Leaves:
     def function(body: Body) -> Any:
         return lambda *inputs: tuple(_copies(body(*inputs)))
 
+    if isinstance(construct, Rewind):
+        return construct.as_loops(operands)
     operands = _apart(operands)
     if isinstance(construct, Cond):
         branches = map(function, construct.bodies)

@@ -1,8 +1,7 @@
 """A staged construct at a Grad layer: one node, whose backward is another construct.
 
 The backward runs each function again, so it needs only the states that they started from. A scan
-keeps them. A loop cannot, since no shape may depend on its trip count: it keeps the count, and
-works each state out again, from checkpoints about the square root of that count apart.
+keeps them. A loop keeps only its trip count: see NOTE [Rewinding].
 """
 
 from __future__ import annotations
@@ -17,7 +16,8 @@ from torch import Tensor
 from layerstack import private
 from layerstack.control import constructs
 from layerstack.control.bodies import spread
-from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
+from layerstack.control.noise import with_noise_apart
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core.interpreter import Interpreter
@@ -32,13 +32,19 @@ from layerstack.transforms import reverse
 
 # Cotangents or gradients, by the position of their value.
 Cotangents = dict[int, Tensor]
+# The constructs that have a derivative of their own.
+Forward = Cond | While | Scan
 
 
 def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     token, count = layer.token, len(construct.returns)
     if autograd_state(token).has_duals:
         raise Unstageable("torch.autograd.forward_ad follows it inside a grad")
+    if isinstance(construct, Rewind):
+        return construct.as_loops(operands)
     lifted, needs, varying = lift_operands(layer, construct, operands)
+    if varying and construct.draws:
+        return with_noise_apart(construct, operands)
     values, modes = [x.value for x in lifted], modes_below(layer)
     forward = _with_residuals if varying else constructs.bind
     results = run_on(
@@ -54,17 +60,14 @@ def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
 
 
 def lift_operands(
-    layer: Interpreter, construct: Construct, operands: Tensors
+    layer: Interpreter, construct: Forward, operands: Tensors
 ) -> tuple[Leaves, frozenset[int], set[int]]:
     """Return the layer's wrappers, which of them its graph records, and which outputs it will."""
     records = torch.is_grad_enabled() and layer.records
     with private.no_torch_function():
         lifted = [lift(layer.token, x) for x in operands]
         needs = frozenset(i for i, x in enumerate(lifted) if records and x.requires_grad)
-    varying = _varying(construct, needs)
-    if varying and construct.draws:
-        raise Unstageable("its backward pass would draw other random numbers")
-    return lifted, needs, varying
+    return lifted, needs, _varying(construct, needs)
 
 
 def attach(
@@ -96,7 +99,7 @@ def _carries(construct: While | Scan) -> int:
     return construct.carries if isinstance(construct, Scan) else len(construct.returns)
 
 
-def _varying(construct: Construct, needs: frozenset[int]) -> set[int]:
+def _varying(construct: Forward, needs: frozenset[int]) -> set[int]:
     """Return the outputs whose derivative may depend on the operands in `needs`."""
     if isinstance(construct, Cond):
         inputs = [i - 1 for i in needs]
@@ -106,7 +109,7 @@ def _varying(construct: Construct, needs: frozenset[int]) -> set[int]:
     return carried | construct.bodies[-1].reached_from(active, "derivative")
 
 
-def _with_residuals(construct: Construct, operands: Tensors) -> Leaves:
+def _with_residuals(construct: Forward, operands: Tensors) -> Leaves:
     """Run a construct, and add to its results what the backward needs beside the operands."""
     if isinstance(construct, Cond):
         return constructs.bind(construct, operands)
@@ -129,7 +132,7 @@ def _with_residuals(construct: Construct, operands: Tensors) -> Leaves:
 
 @dataclass(frozen=True)
 class Backward(Rules):
-    construct: Construct
+    construct: Forward
     operand_count: int
     needs: frozenset[int]
 
@@ -155,7 +158,7 @@ class Backward(Rules):
         return replaced([None] * len(operands), inputs, found)
 
 
-def _as_python(construct: Construct, operands: Tensors) -> Leaves:
+def _as_python(construct: Forward, operands: Tensors) -> Leaves:
     """Give what `_with_residuals` gives that has a derivative, by Python control flow."""
     if not isinstance(construct, Scan):
         return construct.run(construct.bodies, operands)
@@ -216,33 +219,15 @@ def _while(
     inputs = _involved(construct, needs, cotangents)
     carried = [i for i in inputs if i < count]
 
-    def advance(state: Leaves, turns: Tensor) -> Leaves:
-        return constructs.while_loop(
-            lambda left, *_: left > 0,
-            lambda left, *state: [left - 1, *body(*state, *constants)],
-            [turns, *state],
-        )[1:]
-
-    def undo_turn(state: Leaves, grads: Leaves) -> Leaves:
+    def undo(grads: Leaves, state: Leaves) -> Leaves:
         """`grads` has the cotangents of the carry, then the sums so far for the constants."""
         seeds, totals = split(grads, len(carried))
         pulled = _pull(body, state + constants, inputs, dict(zip(carried, seeds, strict=True)))
         seeds, terms = split(pulled, len(carried))
         return seeds + [total + term for total, term in zip(totals, terms, strict=True)]
 
-    def undo_stretch(start: Leaves, turns: Tensor, grads: Leaves) -> Leaves:
-        return constructs.while_loop(
-            lambda left, *_: left > 0,
-            lambda left, *grads: [left - 1, *undo_turn(advance(start, left - 1), list(grads))],
-            [turns, *grads],
-        )[1:]
-
-    def undo_last_stretch(left: Tensor, *grads: Tensor) -> Leaves:
-        earlier = left - left.float().sqrt().long()
-        return [earlier, *undo_stretch(advance(carry, earlier), left - earlier, list(grads))]
-
     grads = [cotangents[i] if i in cotangents else torch.zeros_like(operands[i]) for i in inputs]
-    grads = constructs.while_loop(lambda left, *_: left > 0, undo_last_stretch, [turns, *grads])[1:]
+    grads = constructs.rewind(lambda *state: body(*state, *constants), undo, turns, carry, grads)
     return dict(zip(inputs, grads, strict=True))
 
 

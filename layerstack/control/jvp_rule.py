@@ -14,7 +14,8 @@ from torch import Tensor
 from layerstack import private
 from layerstack.control import constructs, grad_rule
 from layerstack.control.bodies import Body, spread
-from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
+from layerstack.control.noise import with_noise_apart
 from layerstack.control.signatures import Leaves
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import picked, replaced
@@ -32,7 +33,11 @@ Tangents = dict[int, Tensor]
 
 def at_jvp(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
     token, is_on = layer.token, private.is_fwd_grad_enabled() and keeps_tangents()
+    if isinstance(construct, Rewind):
+        return construct.as_loops(operands)
     lifted, needs, varying = grad_rule.lift_operands(layer, construct, operands)
+    if varying and construct.draws:
+        return with_noise_apart(construct, operands)
     found = [tangent_of(layer, x) if is_on else None for x in lifted]
     values = [x.value for x in lifted]
 

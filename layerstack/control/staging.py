@@ -11,12 +11,13 @@ from dataclasses import replace
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
-from torch import Tag, Tensor
+from torch import Generator, Tag, Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.control.bodies import Body, find_sources
 from layerstack.control.signatures import Flat
+from layerstack.core.generators import default_generator, device_of_draw
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token, Traits
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
@@ -39,6 +40,7 @@ from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import SourceLine, user_line
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
 from layerstack.graphs.cache_keys import digest
+from layerstack.graphs.draws import StagedDraws
 from layerstack.graphs.graph import WholeCall, line_of, meta_of, op_in, outputs_of
 from layerstack.graphs.outline import outline
 from layerstack.graphs.recorder import Recorder
@@ -91,6 +93,7 @@ class Stager:
         self._literals: dict[object, Tensor] = {}
         self._numbers, self._sizes = set(numbers), set[object]()
         self._mode, self._recorder = private.running_or_new_fake_mode(), Recorder()
+        self._draws = StagedDraws()
         for operand in operands:
             self.add_input(operand)
 
@@ -125,12 +128,13 @@ class Stager:
             traits=Traits(follows_ops=True, needs_calls=True, forward_mode=True),
         )
         try:
-            results = seat(layer, run)
+            results = self._draws.run(lambda: seat(layer, run))
         except Exception as error:  # Python control flow will raise it, if it is real.
             summary = str(error).partition("\n")[0]
             raise Unstageable(
                 f"with no values it raises {type(error).__name__}: {summary}"
             ) from error
+        self._check_draws()
         graph, self._recorder = self._recorder.finish(results), Recorder()
         self._on_fakes(lambda: [self._recorder.tensors.add_input(x, "input") for x in self._inputs])
         sources = find_sources(graph)
@@ -142,7 +146,10 @@ class Stager:
 
     def stage_loop(self, functions: Sequence[Flat], count: int, twice: bool) -> tuple[Body, ...]:
         """Record a loop's functions. With `twice`, make sure that a second turn is the same."""
-        turns = [[self.stage(fn, count) for fn in functions] for _ in range(1 + twice)]
+        turns = self._draws.run(
+            lambda: [[self.stage(fn, count) for fn in functions] for _ in range(1 + twice)]
+        )
+        self._check_draws()
         if [outline(body.graph) for body in turns[0]] != [outline(b.graph) for b in turns[-1]]:
             captured = self.operands[count:]
 
@@ -154,6 +161,15 @@ class Stager:
             for body in turns[0]:
                 _check_numbers(body.graph, self._numbers)
         return tuple(turns[0])
+
+    def _check_draws(self) -> None:
+        if self._draws.is_disturbed:
+            raise Unstageable("it seeds a generator, or puts one back")
+
+    def _note_draws(self, node: Node, generators: Sequence[Generator]) -> None:
+        node.meta["generators"] = generators
+        for generator in generators:
+            self._draws.note(generator)
 
     # Ops
 
@@ -195,7 +211,12 @@ class Stager:
         if op.writes and any(map(self._recorder.tensors.inputs_sharing, op.written(args, kwargs))):
             raise Unstageable(f"it writes an operand or a captured tensor with {op}")
         results = self._on_fakes(lambda: op.overload(*args, **kwargs))
-        self._record(op.overload, args, kwargs, results)
+        node = self._record(op.overload, args, kwargs, results)
+        if op.draws(args, kwargs):
+            generator = op.bind(args, kwargs).get("generator")
+            if not (generator := generator or default_generator(device_of_draw(op, args, kwargs))):
+                raise Unstageable("it draws on a device that does not show its generator")
+            self._note_draws(node, [generator])
         return results
 
     def _run_composite(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -250,6 +271,7 @@ class Stager:
         results = [self._new(y) for y in like.returns]
         node = self._record(target, self._fake_of(layer, args), {}, results)
         node.meta.update(draws=like.draws, foreign=is_foreign)
+        self._note_draws(node, like.generators)
         return self._wrapped(layer.token, results)
 
     # Fake tensors

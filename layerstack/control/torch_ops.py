@@ -28,6 +28,18 @@ def _called_scan(entry: Any, step: Any, init: Any, xs: Any) -> Any:
     return scan(*private.unflattened_scan(step, init), xs)
 
 
+def _called_map(entry: Any, fn: Any, *flat: Any) -> Any:
+    return _map(fn, *private.unflattened_map(entry, *flat))
+
+
+def _map(fn: Any, xs: Any, args: Any) -> Any:
+    return scan(lambda _, x: ((), fn(x, *args)), (), xs)[1]
+
+
+def _map_op(fn: Any, xs: Any, args: Any) -> Any:
+    return _map(lambda slices, *args: fn(*slices, *args), list(xs), args)
+
+
 def _loop_op(test: Any, body: Any, carry: Any, constants: Any) -> Any:
     return while_loop(lambda *c: test(*c, *constants), lambda *c: body(*c, *constants), carry)
 
@@ -53,12 +65,14 @@ def _in_place_of_op(construct: Callable[..., Any]) -> Callable[..., Any]:
 
 
 REWRITES: Rewrites = {
-    # These three are names, since torch makes the function that it would compile anew at each call.
+    # These four are names, since torch makes the function that it would compile anew at each call.
     private.COND_ENTRY: _called_cond,
     private.WHILE_ENTRY: _called_loop,
     private.SCAN_ENTRY: _called_scan,
+    private.MAP_ENTRY: _called_map,
     private.cond_op: _in_place_of_op(cond),
     private.while_loop_op: _in_place_of_op(_loop_op),
     private.scan_op: _in_place_of_op(_scan_op),
+    private.map_op: _in_place_of_op(_map_op),
     private.flex_attention_op: _in_place_of_op(flex_attention),
 }

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs
 from layerstack.control.bodies import DRAWS, Body, spread
-from layerstack.control.constructs import Cond, Construct, Scan, Tensors, While, split
+from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core.interpreter import Interpreter, RandomnessType
@@ -66,6 +67,8 @@ def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
             return _cond(lanes, construct, values, mapped)
         if isinstance(construct, While):
             return _while(lanes, construct, values, mapped)
+        if isinstance(construct, Rewind):
+            return _rewind(lanes, construct, values, mapped)
         return _scan(lanes, construct, values, mapped)
 
     results, outputs = run_on(layer.below, lower)
@@ -137,6 +140,41 @@ def _scan(lanes: Lanes, construct: Scan, operands: Tensors, mapped: set[int]) ->
 
     last, ys = constructs.scan(step, carry, swapped(xs, inputs))
     return [*last, *(y.contiguous() for y in swapped(ys, outputs))], outputs
+
+
+def _rewind(lanes: Lanes, construct: Rewind, operands: Tensors, mapped: set[int]) -> Lowered:
+    (advance, undo), count, width = construct.bodies, construct.carries, len(construct.returns)
+    turns, state, constants, grads, others = construct.parts(operands)
+    differs, *flags = construct.parts([i in mapped for i in range(len(operands))])
+
+    def positions(flags: list[bool]) -> set[int]:
+        return {i for i, flag in enumerate(flags) if flag}
+
+    # The inputs of each body that are given with lanes, and those that come to have them.
+    given = positions(flags[0] + flags[1])
+    ahead = spread(lambda found: lanes.outputs(advance, found), given, count)
+    ahead |= set(range(count * differs))
+    pulled = positions(flags[2] + [i in ahead for i in range(count)] + flags[3])
+    back = spread(lambda found: lanes.outputs(undo, found), pulled, width)
+    back |= set(range(width * differs))
+    state, grads = lanes.expanded(state, ahead - given), lanes.expanded(grads, back - pulled)
+
+    def turn(body: Body, values: Leaves, inputs: set[int], carried: int, left: Leaves) -> Leaves:
+        """If the lanes differ, `left` holds the number of turns that each has still to take."""
+        taking = _stand_ins(left[0] > 0, values, inputs) if differs else values
+        after = lanes.run(body, taking, inputs, {i for i in inputs if i < carried})[:carried]
+        return merge(left[0] > 0, after, values[:carried]) if differs else after
+
+    def forward(*both: Tensor) -> Leaves:
+        state, left = split(both, count)
+        return [*turn(advance, state + constants, ahead, count, left), *(n - 1 for n in left)]
+
+    def backward(grads: Leaves, both: Leaves) -> Leaves:
+        return turn(undo, grads + both[:count] + others, back, width, both[count:])
+
+    if differs:
+        state, turns = [*state, turns], torch.cat([turns, turns.new_zeros(1)]).max()
+    return constructs.rewind(forward, backward, turns, state, grads), back & set(range(width))
 
 
 def _stand_ins(mask: Tensor, values: Tensors, mapped: Collection[int]) -> Leaves:

@@ -6,7 +6,9 @@ can repeat. Any other jump is a new seed, and that may differ from call to call.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Generator, Tensor
@@ -16,6 +18,10 @@ from layerstack import private
 from layerstack.core.generators import default_generator, default_generators
 from layerstack.errors import user_line
 from layerstack.graphs.graph import add_call
+
+T = TypeVar("T")
+# By id, the state to which each generator goes back when a `StagedDraws` has done with it.
+_lent: dict[int, Tensor] = {}
 
 
 def save_state(generator: Generator) -> Tensor:
@@ -79,3 +85,61 @@ class Streams:
         if key not in self._streams:
             self._streams[key] = Stream(generator)
         return self._streams[key]
+
+
+class StagedDraws:
+    """Notices a function that sets a generator between draws which are only staged.
+
+    Such a draw leaves its generator as it was, and so would putting that back. So each is made to
+    take one real number, which is given back when the outermost `run` ends.
+    """
+
+    def __init__(self) -> None:
+        self.is_disturbed = self._is_running = False
+        # By id: each generator, its first state, and the state in which it was last left.
+        self._moved: dict[int, tuple[Generator, Tensor, Tensor]] = {}
+        self._starts: dict[int, Tensor] = {}
+
+    def run(self, fn: Callable[[], T]) -> T:
+        if self._is_running:
+            return fn()
+        self._is_running = True
+        self._starts = {private.generator_id(each): _state(each) for each in default_generators()}
+        try:
+            return fn()
+        finally:
+            self._is_running = False
+            while self._moved:
+                key, (generator, start, left) = self._moved.popitem()
+                self.is_disturbed |= not _is_at(generator, left)
+                _unseen(functools.partial(generator.set_state, start))
+                if _lent.get(key) is start:
+                    del _lent[key]
+
+    def note(self, generator: Generator) -> None:
+        key = private.generator_id(generator)
+        first = self._starts[key] if key in self._starts else _state(generator)
+        _, start, left = self._moved.setdefault(key, (generator, first, first))
+        self.is_disturbed |= not _is_at(generator, left)
+        _lent.setdefault(key, start)
+        _unseen(lambda: torch.rand(1, generator=generator, device=generator.device))
+        self._moved[key] = generator, start, _state(generator)
+
+
+def true_state(generator: Generator) -> Tensor:
+    """Return a generator's state, less what a `StagedDraws` is going to give back."""
+    state = _lent.get(private.generator_id(generator))
+    return generator.get_state() if state is None else state
+
+
+def _state(generator: Generator) -> Tensor:
+    return _unseen(generator.get_state)
+
+
+def _is_at(generator: Generator, state: Tensor) -> bool:
+    return _unseen(lambda: torch.equal(generator.get_state(), state))
+
+
+def _unseen(fn: Callable[[], T]) -> T:
+    with private.no_torch_function(), private.no_dispatch():
+        return private.with_no_modes(fn)

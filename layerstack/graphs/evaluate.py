@@ -12,7 +12,7 @@ from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
 from layerstack.core.stack import grad_modes, with_grad_modes
-from layerstack.graphs.graph import SYMBOLIC, is_tensor, meta_of, outputs_of
+from layerstack.graphs.graph import SYMBOLIC, WholeCall, is_tensor, meta_of, outputs_of
 
 
 def evaluate(graph: Graph, args: Sequence[Tensor]) -> list[Tensor]:
@@ -51,6 +51,10 @@ class Evaluation:
         """Make one call. A subclass may do more."""
         return target(*args, **kwargs)
 
+    def whole_of(self, node: Node) -> WholeCall | None:
+        """Return the call of a composite op that is to be made in place of a node."""
+        return node.meta.get("whole")
+
     def with_sizes(self, values: Any) -> Any:
         """Replace the recording's symbolic numbers by what they are in this run."""
         return map_leaves(SYMBOLIC, lambda n: private.with_sizes(n, self._sizes), values)
@@ -68,7 +72,7 @@ class Evaluation:
                 self.learn(size, value.shape[dim])
 
     def _run_call(self, node: Node, modes: tuple[bool, bool]) -> None:
-        whole = node.meta.get("whole")
+        whole = self.whole_of(node)
         source = whole or node
         args = map_arg(source.args, self.values.__getitem__)
         kwargs = map_arg(source.kwargs, self.values.__getitem__) if source.kwargs else {}

@@ -164,6 +164,17 @@ class GuardedRecorder(Recorder):
         if op.name == "_pack_padded_sequence":  # Later kernels read the batch sizes directly.
             self.guard_on(guards.values_of, result[1])
 
+    def before_construct(self, construct: Any, operands: Args) -> list[Stream] | None:
+        """List what a `cond` or a loop may draw from, or return None to have its ops recorded."""
+        streams = [self._stream_of(each, each.device) for each in construct.generators]
+        self.catch_up(streams)
+        return streams
+
+    def after_construct(self, construct: Any, node: Node, streams: list[Stream]) -> None:
+        for stream in streams:
+            stream.note_draw(node)
+            self.drawn[stream] = None  # Even if it has not drawn on this path.
+
     def bind_python_value(self, node: Node, value: Any) -> None:
         if not isinstance(value, int | float | complex):
             raise Untraceable(f"an op returns a {type(value).__name__}")
@@ -189,12 +200,15 @@ class GuardedRecorder(Recorder):
         if not op.draws(args, kwargs):
             return []
         generator = op.bind(args, kwargs).get("generator")
-        stream = self.streams.of(generator, device_of_draw(op, args, kwargs))
+        return [self._stream_of(generator, device_of_draw(op, args, kwargs))]
+
+    def _stream_of(self, generator: torch.Generator | None, device: torch.device) -> Stream:
+        stream = self.streams.of(generator, device)
         if stream is None:
             raise Untraceable("it draws on a device that does not show its generator")
         if self.undo is not None:
             self.undo.save_generator(stream.generator)
-        return [stream]
+        return stream
 
     def catch_up(self, streams: Iterable[Stream]) -> None:
         if not all(stream.catch_up(self.graph) for stream in streams):
@@ -242,8 +256,8 @@ def process_construct(layer: Interpreter, construct: Any, operands: Args) -> Any
     recorder: GuardedRecorder = layer.token.state
     if not recorder.may_run_constructs:
         recorder.refuse(f"{construct.name} needs values")
-    # Staging does not notice a generator being seeded or put back, so each draw must be seen here.
-    if recorder.refusal or construct.draws:
+    streams = recorder.attempt(recorder.before_construct, construct, operands)
+    if streams is None:
         return construct.run(construct.bodies, operands)
     with private.no_torch_function():
         try:
@@ -253,7 +267,8 @@ def process_construct(layer: Interpreter, construct: Any, operands: Args) -> Any
             raise
         _refuse_on_backward(recorder, results)
     if node := recorder.attempt(recorder.record, construct, operands, {}, results):
-        node.meta["foreign"] = construct.is_foreign
+        node.meta.update(foreign=construct.is_foreign, draws=construct.draws)
+        recorder.attempt(recorder.after_construct, construct, node, streams)
     return results
 
 

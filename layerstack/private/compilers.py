@@ -93,12 +93,11 @@ def _is_tensor(argument: Any) -> bool:
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
 
 
-def compilers_fake_mode() -> Any:
+def compilers_fake_mode(shapes: Any) -> Any:
     """Return a new mode of fake tensors. Inductor caches a graph only if that has a `ShapeEnv`."""
     from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    return FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True)
 
 
 def keeping_saved_tensors() -> Any:
@@ -115,12 +114,13 @@ class WrapperCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Tensor | None
+    is_launch: bool
 
 
 class Wrapper:
     """The Python function that Inductor has written. `call` takes a list, which it empties."""
 
-    _MAKERS = "empty_strided_cpu", "reinterpret_tensor"
+    _HELPERS = "empty_strided_cpu", "reinterpret_tensor", "assert_size_stride"
     _PRODUCTS = "mm", "addmm", "bmm", "baddbmm"
 
     def __init__(self, call: Any) -> None:
@@ -128,30 +128,32 @@ class Wrapper:
         self._code = getattr(function, "__code__", None)
         self._scope: dict[str, Any] = getattr(function, "__globals__", {})
         names = self._code.co_names if self._code else ["?"]
-        self._kernels = [name for name in names if name.startswith(("cpp_fused", "assert_size"))]
-        self._makers = [name for name in names if name in self._MAKERS]
-        known = {*self._kernels, *self._MAKERS, *self._PRODUCTS}
-        known |= {"clear", "size", "stride", "torch", "extern_kernels"}
+        self._kernels = [name for name in names if name.startswith("cpp_fused")]
+        self._helpers = [name for name in names if name.startswith(self._HELPERS)]
+        known = {*self._kernels, *self._helpers, *self._PRODUCTS}
+        known |= {"clear", "size", "stride", "torch", "extern_kernels", "max"}
         # Whether it does nothing but allocate on the CPU, take views and launch kernels.
         self.only_launches = all(
             name in known or isinstance(self._scope.get(name, vars(torch).get(name)), _DATA)
             for name in names
         )
 
-    def dry_run(self, inputs: Sequence[Tensor]) -> tuple[list[WrapperCall], Sequence[Tensor]]:
+    def dry_run(self, inputs: Sequence[Any]) -> tuple[list[WrapperCall], Sequence[Tensor]]:
         """List the calls of a wrapper that `only_launches`, and its outputs. No kernel runs."""
         calls: list[WrapperCall] = []
 
-        def noting(fn: Callable[..., Any], runs: bool = False) -> Callable[..., Any]:
+        def noting(fn: Callable[..., Any], is_launch: bool = True) -> Callable[..., Any]:
             def note(*args: Any, **kwargs: Any) -> Any:
-                calls.append(WrapperCall(fn, args, kwargs, fn(*args) if runs else None))
-                return calls[-1].result
+                result = None if is_launch else fn(*args)
+                tensor = result if isinstance(result, Tensor) else None
+                calls.append(WrapperCall(fn, args, kwargs, tensor, is_launch))
+                return result
 
             return note
 
         scope = dict(self._scope)
         scope.update({name: noting(scope[name]) for name in self._kernels})
-        scope.update({name: noting(scope[name], runs=True) for name in self._makers})
+        scope.update({name: noting(scope[name], is_launch=False) for name in self._helpers})
         products = {name: noting(getattr(torch, name)) for name in self._PRODUCTS}
         scope["extern_kernels"] = SimpleNamespace(**products)
         assert self._code is not None
@@ -159,12 +161,13 @@ class Wrapper:
 
 
 def compile_with_inductor(
-    fn: Callable[..., Any], count: int, fakes: list[Tensor], mode: Any, is_parallel: bool
+    fn: Callable[..., Any], count: int, fakes: list[Any], mode: Any, is_parallel: bool
 ) -> tuple[Callable[..., Any], Wrapper | None]:
     """Compile a function from tensors to a tuple of `count` new ones.
 
     Also return the wrapper inside the result, if that may be called in its place.
     """
+    from torch._functorch import config
     from torch._guards import TracingContext, tracing
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
@@ -183,7 +186,9 @@ def compile_with_inductor(
         return code
 
     module, options = torch.fx.GraphModule({}, graph), _faithful_options(is_parallel)
-    with keeping_saved_tensors(), tracing(TracingContext(mode)):
+    # A backward that is compiled later might assume more of the sizes, with nothing to test that.
+    at_once = config.patch(force_non_lazy_backward_lowering=not all(map(torch.is_tensor, fakes)))
+    with keeping_saved_tensors(), at_once, tracing(TracingContext(mode)):
         compiled: Any = compile_fx(module, fakes, inner, options, _decompositions())
     return compiled, wrappers[0] if wrappers else None
 

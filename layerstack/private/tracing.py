@@ -126,16 +126,18 @@ def is_fake(tensor: Any) -> bool:
 cond_op = find("ops.higher_order.cond")
 while_loop_op = find("ops.higher_order.while_loop")
 scan_op = find("ops.higher_order.scan")
+map_op = find("ops.higher_order.map_impl")
 flex_attention_op = find("ops.higher_order.flex_attention")
 HigherOrderOperator = find("_ops.HigherOrderOperator")
 # The function through which torch's constructs start Dynamo, and the module that has it.
 DYNAMO_ENTRY = find("_higher_order_ops.utils"), "_hop_compile_and_call"
 find("_higher_order_ops.utils._hop_compile_and_call")
 # What each construct calls the function that it passes there.
-COND_ENTRY, WHILE_ENTRY, SCAN_ENTRY = (
+COND_ENTRY, WHILE_ENTRY, SCAN_ENTRY, MAP_ENTRY = (
     "_cond_op_wrapper",
     "_while_loop_op_wrapper",
     "run_flattened_scan",
+    "run_flattened_map",
 )
 # The module of `flex_attention`, and its test of the operands' device.
 FLEX_ATTENTION, FLEX_DEVICE_CHECK = "torch.nn.attention.flex_attention", "_validate_device"
@@ -162,6 +164,14 @@ def unflattened_scan(flat_fn: Any, init: Any) -> tuple[Any, Any]:
         return flat_fn(*pytree.tree_leaves(carry), *slices)
 
     return step, pytree.tree_unflatten(init, flat_fn.keywords["spec_init"])
+
+
+def unflattened_map(entry: Any, xs: Any, args: Any) -> tuple[Any, Any]:
+    """Recover from torch's `map` its `xs` and its further arguments."""
+    names = inspect.getclosurevars(entry).nonlocals
+    return pytree.tree_unflatten(xs, names["xs_spec"]), pytree.tree_unflatten(
+        args, names["args_spec"]
+    )
 
 
 # Export

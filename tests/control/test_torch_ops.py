@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch._higher_order_ops import scan, while_loop
+from torch._higher_order_ops.map import map as torch_map
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
@@ -97,3 +98,19 @@ def test_flex_attention_gives_what_attention_with_a_bias_does(nesting):
 def test_any_other_higher_order_operator_is_refused():
     with pytest.raises(layerstack.UnsupportedError, match="hints_wrapper"):
         vmap(lambda x: ops.hints_wrapper(torch.sin, (x,), {}, {}))(rand(2, 3))
+
+
+@pytest.mark.parametrize("nesting", [nestings.vmap_grad, nestings.jit_vmap, nestings.jvp_vmap])
+def test_map_is_a_scan_with_no_carry(nesting):
+    rows = rand(5, 4)
+
+    def f(x):
+        def one(row, options):
+            return [(row["a"] * options[0]).sin() + row["b"] * x]
+
+        if not layerstack.current_stack():
+            return one({"a": rows, "b": rows[:, :1]}, (x,))[0]
+        by_op = ops.map_impl(lambda row, x: (row * 0 * x,), [rows], [x])[0]
+        return torch_map(one, {"a": rows, "b": rows[:, :1]}, (x,))[0] + by_op
+
+    assert_close(*nesting(f))

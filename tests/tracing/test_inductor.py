@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from layerstack import UnsupportedError, grad, jit, private, vmap
+from layerstack.tracing.inductor import regions
 from tests.oracles import loop, plain_grad, rand
 from tests.passes.test_results import RELATED, relations
 from tests.tracing.counting import Counted, replayed
@@ -129,16 +130,19 @@ def runs(monkeypatch):
     from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
     from torch._functorch.partitioners import min_cut_rematerialization_partition as partition
 
-    def without_kernels(module, examples, mode, is_parallel):
-        calls = (node for node in module.graph.nodes if node.op == "call_function")
+    def listed(part, tracked):
+        calls = (node for node in part.nodes if node.op == "call_function")
         compiled.append([node.target.__name__.partition(".")[0] for node in calls])
-        with private.keeping_saved_tensors():
-            return aot_module_simplified(
-                module, examples, lambda part, _: make_boxed_func(part), partition_fn=partition
-            )
+        return by_inductor(part, tracked)
 
-    compiled = []
-    monkeypatch.setattr(private, "compile_with_inductor", without_kernels)
+    def without_kernels(module, examples, *_):
+        return aot_module_simplified(
+            module, examples, lambda part, _: make_boxed_func(part), partition_fn=partition
+        )
+
+    compiled, by_inductor = [], regions._by_inductor
+    monkeypatch.setattr(regions, "_by_inductor", listed)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", without_kernels)
     monkeypatch.setattr("layerstack.tracing.inductor.runs.MIN_TRACKED_WORK", 0)
     monkeypatch.setattr(private, "find_cpp_compiler", lambda: None)
     return compiled

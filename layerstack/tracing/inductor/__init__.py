@@ -2,7 +2,8 @@
 
 Inductor is given only arithmetic on values that are known to be valid. Guards, checks, draws,
 opaque calls, writes to inputs and the views among the results stay outside, so they behave as under
-`replay`. `runs` cuts the graph up, `regions` compiles a run, and `gradients` joins it to autograd.
+`replay`. `runs` cuts the graph up, `regions` hands a run to `compiler`, and `gradients` joins it to
+autograd. `launches` calls the kernels, and `loops` does so for all the turns of a loop.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch.fx import Graph
 from layerstack import private
 from layerstack.errors import UnsupportedError
 from layerstack.passes.checks import add_checks, drop_needless_checks
+from layerstack.passes.sizes import comparable_sizes
 from layerstack.tracing.inductor.regions import compile_run
 from layerstack.tracing.inductor.runs import Runs, hoist_checks
 
@@ -35,9 +37,14 @@ def check_compiler(tensors: Sequence[Tensor], what: str, without: str) -> None:
 
 def lower(graph: Graph, differentiable: bool) -> None:
     """Replace each run of ops that is worth compiling by one call."""
-    add_checks(graph)
-    hoist_checks(graph)
-    runs = Runs(graph, differentiable)
-    for run in runs.worth_compiling():
+    for node in graph.nodes:
+        if hasattr(node.target, "bodies"):  # A `cond` or a loop compiles those when it first runs.
+            node.target = node.target.compiled()
+    with comparable_sizes(graph):
+        add_checks(graph)
+        hoist_checks(graph)
+        runs = Runs(graph, differentiable)
+        chosen = runs.worth_compiling()
+    for run in chosen:
         compile_run(run, runs.owed_gradients)
     drop_needless_checks(graph)

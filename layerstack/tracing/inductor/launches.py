@@ -43,9 +43,10 @@ def with_kept_buffers(wrapper: private.Wrapper, likes: Sequence[TensorMeta]) -> 
     def node_of(tensor: Tensor) -> Node:
         return nodes.get(id(tensor)) or add_constant(graph, tensor, None)
 
-    for fn, args, kwargs, result in calls:
+    for fn, args, kwargs, result, _ in calls:
         if result is None or private.storage_id(result) in new:
-            nodes[id(result)] = add_call(graph, fn, *map_tensors(node_of, (args, kwargs)), None)
+            values, options = map_tensors(node_of, (args, kwargs))
+            nodes[id(result)] = add_call(graph, fn, values, options, None)
     graph.output(tuple(map(node_of, outputs)))
     # It is taken out while it runs, since another thread must not use the same buffers.
     idle = [Program(graph).run]

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
-from layerstack.core.ops import Args, Kwargs
+from layerstack.core.ops import Args, Kwargs, leaves_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import warn
 from layerstack.graphs.evaluate import Evaluation
 from layerstack.graphs.graph import (
+    SYMBOLIC,
     TensorMeta,
     add_call,
     alias_source,
@@ -25,8 +26,10 @@ from layerstack.graphs.graph import (
     outputs_of,
     written_by,
 )
+from layerstack.graphs.symbols import carrier, carrier_like, example_of, formula_of, map_geometry
 from layerstack.passes.builder import Builder
 from layerstack.passes.dead_code import remove_dead_code
+from layerstack.tracing.inductor.compiler import Kernels, examples_in, is_parallel, spelled
 from layerstack.tracing.inductor.gradients import Differentiable
 from layerstack.tracing.inductor.launches import with_kept_buffers
 from layerstack.tracing.replay import Program
@@ -46,23 +49,22 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
         copies[node].meta.pop("aliases", None)
     for node in run:
         copies[node] = part.node_copy(node, copies.__getitem__)
+        copies[node].meta.pop("whole", None)  # It would refer to another graph's nodes.
     part.output(tuple(copies[node] for node in outputs))
     owed = {copy for node, copy in copies.items() if node in owed_gradients}
     remove_dead_code(part)
     for node in [node for node in inputs if not copies[node].users]:  # Only a view needed it.
         part.erase_node(copies[node])
         inputs.remove(node)
+    unread = _add_carriers(part)
     try:
         compiled = _compiled(part, owed)
     except Exception as error:
-        summary = str(error).strip().partition("\n")[0]
-        warn(
-            f"jit replays {len(run)} ops that Inductor could not compile, from\n{line_of(run[0])}\n"
-            f"It raised {type(error).__name__}: {summary}"
-        )
+        warn_uncompiled(run, error)
         return
 
     with graph.inserting_before(run[0]):
+        inputs += [add_call(graph, carrier, (size,), None, line_of(run[0])) for size in unread]
         call = add_call(graph, compiled, inputs, None, line_of(run[0]))
         for i, node in enumerate(outputs):
             result = add_call(graph, operator.getitem, (call, i), None, line_of(node))
@@ -76,6 +78,26 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
     for node in reversed(run):
         if node not in aliases or not node.users:
             graph.erase_node(node)
+
+
+def warn_uncompiled(calls: list[Node], error: Exception) -> None:
+    summary = str(error).strip().partition("\n")[0]
+    warn(
+        f"jit replays {len(calls)} ops that Inductor could not compile, from\n{line_of(calls[0])}\n"
+        f"It raised {type(error).__name__}: {summary}"
+    )
+
+
+def _add_carriers(part: Graph) -> list[Any]:
+    """Add an input for each symbol that is not the size of one yet, and list those symbols."""
+    spots = [(node.args, node.kwargs, node.meta.get("tensor", ())[:3]) for node in part.nodes]
+    numbers = leaves_in(SYMBOLIC, spots)
+    symbols = {formula_of(x): x for n in numbers for x in private.symbols_in(n).values()}
+    unread = [symbols[name] for name in sorted(symbols.keys() - examples_in(part), key=str)]
+    with part.inserting_before(next(node for node in part.nodes if node.op != "placeholder")):
+        for size in unread:
+            part.placeholder(f"size_{size}").meta["tensor"] = carrier_like(size)
+    return unread
 
 
 def _written_tensor(node: Node) -> Node | None:
@@ -123,36 +145,44 @@ def _compiled(part: Graph, owed: set[Node]) -> Callable[..., Any]:
 
 
 def _by_inductor(part: Graph, tracked: list[bool]) -> Callable[..., Any]:
-    largest = max(meta_of(node).numel for node in part.nodes if is_tensor(node))
-    is_parallel = torch.get_num_threads() > 1 and largest >= private.GRAIN_SIZE
-    with private.compilers_fake_mode() as mode:
-        inputs = zip(part.find_nodes(op="placeholder"), tracked, strict=True)
-        examples = [meta_of(x).example().requires_grad_(flag) for x, flag in inputs]
-        _keep_strides(part, examples)
-    likes = [meta_of(x) for x in part.find_nodes(op="placeholder")]
-    compiled, wrapper = private.compile_with_inductor(
-        Program(part).run, len(outputs_of(part)), examples, mode, is_parallel
-    )
-    if wrapper is None or any(like.requires_grad for like in likes):  # It leaves grad mode on.
-        return compiled
-    return with_kept_buffers(wrapper, likes)
+    given = [meta_of(node) for node in part.find_nodes(op="placeholder")]
+    likes = [spelled(x)._replace(requires_grad=y) for x, y in zip(given, tracked, strict=True)]
+    _keep_strides(part)
+    replay, count = Program(part).run, len(outputs_of(part))
+    kernels = Kernels(replay, count, likes, examples_in(part), is_parallel(part))
+    # A wrapper leaves grad mode on.
+    wrapper = None if any(like.requires_grad for like in given) else kernels.wrapper
+    if not kernels.places:
+        return kernels.call if wrapper is None else with_kept_buffers(wrapper, likes)
+
+    def at_any_size(*inputs: Tensor) -> Any:
+        if (sizes := kernels.sizes(inputs)) is None:
+            return replay(*inputs)
+        return kernels.call(*sizes, *inputs) if wrapper is None else wrapper.call([*sizes, *inputs])
+
+    return at_any_size
 
 
-def _keep_strides(part: Graph, examples: list[Tensor]) -> None:
+def _keep_strides(part: Graph) -> None:
     """Copy each result whose strides the compiler would guess wrongly: views rely on them."""
     wrong = []
+
+    def in_example(node: Node) -> TensorMeta:
+        return map_geometry(example_of, meta_of(node))
 
     class Guessing(Evaluation):
         def call(self, node: Node, target: Any, args: Args, kwargs: Kwargs) -> Any:
             guess = target(*args, **kwargs)
             if not is_tensor(node) or "aliases" in node.meta:
                 return guess
-            if TensorMeta.of(guess).steps == meta_of(node).steps:
+            if TensorMeta.of(guess).steps == in_example(node).steps:
                 return guess
             wrong.append(node)
-            return meta_of(node).example()
+            return in_example(node).example()
 
-    with_grad_modes(False, False, lambda: Guessing(examples).run(part))
+    with private.compilers_fake_mode(private.new_shape_env()):
+        examples = [in_example(node).example() for node in part.find_nodes(op="placeholder")]
+        with_grad_modes(False, False, lambda: Guessing(examples).run(part))
     for node in wrong:
         users, build, wanted = list(node.users), Builder(node.next), meta_of(node)
         blank = build.known(

@@ -32,6 +32,7 @@ from layerstack.graphs.graph import (
 )
 from layerstack.passes.checks import Check
 from layerstack.passes.layouts import LARGE
+from layerstack.passes.sizes import in_example
 
 # A run's own autograd node costs about as much as 24 small ops, so lesser runs beside the
 # largest are replayed.
@@ -42,7 +43,7 @@ class Runs:
     def __init__(self, graph: Graph, differentiable: bool) -> None:
         self._memory, self._is_differentiable = Memory(graph), differentiable
         self._calls = [node for node in graph.nodes if node.op == "call_function"]
-        self._outside = {node for node in self._calls if _must_be_replayed(node)}
+        self._outside = {node for node in self._calls if must_be_replayed(node)}
         # For each node that autograd may go back through, the results that it may come from.
         self._sources = _gradient_sources(graph) if differentiable else {}
         self.owed_gradients = set(self._sources)
@@ -98,8 +99,10 @@ class Runs:
                 self._outside.add(node)
 
 
-def _must_be_replayed(node: Node) -> bool:
+def must_be_replayed(node: Node) -> bool:
     parts = (node, *(user for user in node.users if user.target is operator.getitem))
+    if op_in(node) is None and node.target is not operator.getitem:
+        return True
     if has_effect(node) or any(user.target is guards.guard for n in parts for user in n.users):
         return True
     if (op := op_in(node)) and op.is_composite:  # Inductor would unroll a network of cuDNN's.
@@ -135,7 +138,7 @@ def _computes(node: Node) -> bool:
 
 def _work(run: list[Node]) -> int:
     results = (result for node in filter(_computes, run) for result in results_of(node))
-    return sum(meta_of(result).numel + LARGE for result in results)
+    return sum(int(in_example(meta_of(result).numel)) + LARGE for result in results)
 
 
 def _is_worth_compiling(run: list[Node]) -> bool:

@@ -132,7 +132,7 @@ class Course:
         return key
 
     def _begin(self, spell: Spell, site: int) -> Step | Key | None:
-        replay, root = Replay(self._tree), self._tree.root
+        replay, root = Replay(self._tree, self._owner.lower), self._tree.root
         key = spell(replay.names)
         if root.breaks and split(key)[0] in root.breaks:
             return None

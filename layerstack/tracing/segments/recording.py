@@ -19,6 +19,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.errors import SourceLine
 from layerstack.graphs import guarded
+from layerstack.graphs.draws import true_state
 from layerstack.graphs.graph import (
     Memory,
     TensorMeta,
@@ -82,10 +83,25 @@ class SegmentRecorder(GuardedRecorder):
             generator = generator or default_generator(device_of_draw(op, args, kwargs))
             if generator is None:
                 raise Untraceable("it draws on a device that does not show its generator")
-            self._check_unmoved(generator)
-            self.used.append(generator)
-            self._has_drawn = True
+            self._before_draw(generator)
         return super().before_op(op, args, kwargs)
+
+    def _before_draw(self, generator: Generator) -> None:
+        self._check_unmoved(generator)
+        self.used.append(generator)
+        self._has_drawn = True
+
+    def before_construct(self, construct: Any, operands: Args) -> list[Any] | None:
+        # One that draws is a duty, whose results a replay keeps without their history.
+        if construct.draws and torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+            return None
+        for generator in construct.generators:
+            self._before_draw(generator)
+        return []
+
+    def after_construct(self, construct: Any, node: Node, streams: list[Any]) -> None:
+        for generator in construct.generators:
+            self._note_state(generator)
 
     def after_op(self, op: Op, args: Args, kwargs: Kwargs, *rest: Any) -> None:
         super().after_op(op, args, kwargs, *rest)
@@ -96,11 +112,11 @@ class SegmentRecorder(GuardedRecorder):
         return []
 
     def _note_state(self, generator: Generator) -> None:
-        self._states[private.generator_id(generator)] = generator, generator.get_state()
+        self._states[private.generator_id(generator)] = generator, true_state(generator)
 
     def _check_unmoved(self, generator: Generator) -> None:
         _, state = self._states.get(private.generator_id(generator), (None, None))
-        if state is not None and not torch.equal(state, generator.get_state()):
+        if state is not None and not torch.equal(state, true_state(generator)):
             raise Untraceable("a chunked vmap or another thread moves a generator between draws")
 
 

@@ -248,7 +248,7 @@ class _Player(CatchUp):
     def _generalise(self, step: Step, symbols: Symbols) -> None:
         """Write down the formulas now, as what later steps assume may simplify them."""
         if step.duty is not None:
-            step.duty.compiled()
+            step.duty.compiled(self._replay.lower)
         made = step.made.items()
         step.made = {name: like and map_geometry(formula_of, like) for name, like in made}
         before, after = list[str](), list[str]()

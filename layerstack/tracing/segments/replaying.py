@@ -54,8 +54,8 @@ class Spares(dict[str, Any]):
 class Replay:
     """A segment whose requests have all been found so far."""
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree, self.at = tree, tree.root
+    def __init__(self, tree: Tree, lower: Lowering) -> None:
+        self.tree, self.at, self.lower = tree, tree.root, lower
         self.names = Names()
         # By name: the placeholders, and the tensors that stand for draws and changing numbers.
         self.spares = Spares()
@@ -207,7 +207,7 @@ class Replay:
             return
         states = [(generator, generator.get_state()) for generator in duty.generators]
         try:
-            outputs = self._run(duty.compiled())
+            outputs = self._run(duty.compiled(self.lower))
             if cursor is not None and not step.is_read:
                 self._measured = [size for x in outputs[len(duty.draws) :] for size in x.shape]
                 if cursor.settle(self._measured) is None:

@@ -80,10 +80,12 @@ class Duty:
         self._cut: Cut | Compiled = cut
         self.draws, self.generators = draws, generators
 
-    def compiled(self) -> Compiled:
+    def compiled(self, lower: Lowering) -> Compiled:
         if isinstance(self._cut, Cut):
+            # Only a `cond` or a loop is worth the function's own back end.
+            is_long = any(hasattr(node.target, "bodies") for node in self._cut.nodes)
             # Its conditions are among those of its step.
-            made = Compiled.of(self._cut, False, passes.tune_for_replay)
+            made = Compiled.of(self._cut, False, lower if is_long else passes.tune_for_replay)
             self._cut = made._replace(conditions=[])
         return self._cut
 
