@@ -13,7 +13,8 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType
+from inspect import getattr_static
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,13 @@ from layerstack.core.stack import current_stack
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.dual_level import exit_when_unused
 from layerstack.interpreters.autodiff.tracked import autograd_state
-from layerstack.ordinary import checkpoints, function_shell, subclasses
+from layerstack.ordinary import (
+    checkpoints,
+    data_parallel,
+    distributed_tensors,
+    function_shell,
+    subclasses,
+)
 from layerstack.ordinary.encoder import encode
 from layerstack.ordinary.native import on_plain_memory
 from layerstack.ordinary.scripted import run_unoptimized
@@ -118,7 +125,7 @@ def _hides_from_dynamo() -> bool:
     return is_substituting() or is_hearing()
 
 
-# Each owner is the name of a module that is slow to import, so it is patched only once it has been.
+# Each owner names a module that is slow to import, or "module:class". It is patched once imported.
 LATE_PATCHES = (
     # Dynamo cannot see into a layer's tensors, a `functional_call` or `jit`. It would give up on
     # the compiled function for good, and with `fullgraph=True` make that an error.
@@ -127,8 +134,19 @@ LATE_PATCHES = (
     # It refuses derivatives on a CPU. Under a transform attention is made of ordinary ops.
     Patch(private.FLEX_ATTENTION, private.FLEX_DEVICE_CHECK, lambda *_: None),
     Patch(*private.JAGGED_ATTENTION, subclasses.attend_jagged),
+    *(
+        Patch(private.DTENSOR, name, getattr(distributed_tensors, name))
+        for name in ("from_local", "to_local", "redistribute", "full_tensor")
+    ),
+    Patch(*private.DEFER_WAIT, lambda _, tensor: private.wait_for(tensor)),
+    Patch(*private.REBUILD_BUCKETS, data_parallel.beneath_layers, is_hearing),
+    Patch(*private.SYNC_BUFFERS, data_parallel.beneath_layers, is_hearing),
+    Patch(private.REDUCER, "prepare_for_backward", data_parallel.beneath_layers, is_hearing),
+    Patch(private.FSDP_MODULE, "__call__", data_parallel.call_sharded, is_substituting),
+    Patch(*private.FSDP_FORWARD_HOOK, data_parallel.refuse_forward_method, is_substituting),
 )
 _applied: set[tuple[Any, str]] = set()
+_waiting = {patch: patch.owner.partition(":")[0] for patch in LATE_PATCHES}
 
 
 def install() -> None:
@@ -138,10 +156,22 @@ def install() -> None:
 
 
 def install_late() -> None:
-    for patch in LATE_PATCHES:
-        module = sys.modules.get(patch.owner)
-        if (module, patch.name) not in _applied and hasattr(module, patch.name):
-            _apply(patch._replace(owner=module))
+    for patch, module in list(_waiting.items()):
+        if module in sys.modules:
+            inner = patch.owner.partition(":")[2]
+            owner = getattr(sys.modules[module], inner, None) if inner else sys.modules[module]
+            if owner is not None and hasattr(owner, patch.name):
+                _apply(patch._replace(owner=owner))
+                _waiting.pop(patch, None)
+
+
+def _inherited(mixin: type, name: str) -> Any:
+    """Return a method that goes on to the next class, for a mixin that has none."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(mixin, self), name)(*args, **kwargs)
+
+    return method
 
 
 def _apply(patch: Patch) -> None:
@@ -155,12 +185,13 @@ def _apply(patch: Patch) -> None:
 
     with _lock:
         if (owner, name) not in _applied:
-            original = getattr(owner, name)
+            is_lacking = isinstance(owner, type) and name not in dir(owner)
+            original = _inherited(owner, name) if is_lacking else getattr(owner, name)
             # TorchScript compiles the original's source, but finds its names in our globals.
             scope = getattr(original, "__globals__", globals())
             scoped = FunctionType(method.__code__, scope, closure=method.__closure__)
             patched = functools.wraps(original)(scoped)
-            is_static = isinstance(original, BuiltinFunctionType) and isinstance(owner, type)
+            is_static = name == "__new__" or type(getattr_static(owner, name)) is staticmethod
             setattr(owner, name, staticmethod(patched) if is_static else patched)
             _applied.add((owner, name))
 

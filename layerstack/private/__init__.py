@@ -7,6 +7,7 @@ succeeds: `check_torch` reports it when the first transform starts.
 from layerstack.private.autograd import *  # noqa: F403
 from layerstack.private.compilers import *  # noqa: F403
 from layerstack.private.dispatch import *  # noqa: F403
+from layerstack.private.distributed import *  # noqa: F403
 from layerstack.private.dynamo import *  # noqa: F403
 from layerstack.private.lookup import *  # noqa: F403
 from layerstack.private.messages import *  # noqa: F403

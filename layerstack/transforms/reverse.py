@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import Token
+from layerstack.core.mimics import UNMIMICKED, has_own_kernels
 from layerstack.core.ops import Args, is_differentiable
 from layerstack.core.requests import Closure, replayable, request
 from layerstack.core.spelling import describe
@@ -120,7 +121,10 @@ def _gradient(
             "Reduce it (with .sum() or .real), return other values as aux with has_aux=True, or "
             "use vjp or jacrev.",
         )
-    seed = torch.ones((), dtype=value.dtype, device=value.device)
+    if type(value) not in UNMIMICKED and has_own_kernels(type(value)):  # Such as a DTensor.
+        seed = torch.ones_like(value)
+    else:
+        seed = torch.ones((), dtype=value.dtype, device=value.device)
     grads = recorded.pull([seed], retain_graph=False, create_graph=torch.is_grad_enabled())
     gradient = trees.unflatten(recorded.primal_structure, grads)
     return gradient[0] if isinstance(argnums, int) else gradient, value, recorded.aux

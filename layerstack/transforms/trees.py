@@ -90,7 +90,7 @@ def _flatten(tree: Any, leaves: list[Any], depth: int, plain: bool) -> Structure
 def is_batch(tree: Any) -> bool:
     """Whether a container knows its batch dims: the leading dims that its tensors share.
 
-    It then has a `batch_size` that is a `torch.Size`, and takes an index and `expand` in those dims,
+    Its `batch_size` is then a `torch.Size`, and it takes an index and `expand` in those dims,
     as a tensor of that shape would.
     """
     cls = type(tree)

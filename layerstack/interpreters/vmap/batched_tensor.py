@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.core.interpreter import Token
 from layerstack.core.wrapper import Wrapper, mirror, new_wrapper, room_of
 from layerstack.errors import UnsupportedError
@@ -27,9 +28,9 @@ class BatchedTensor(Wrapper):
         return lambda value: batch(Batched(value, dim), token)
 
     def show(self, name: str, attribute: Any) -> Any:
-        if not isinstance(attribute, Tensor) or not attribute.ndim:
-            return attribute
         value, dim = self.value, self.lanes.dim
+        if not isinstance(attribute, Tensor) or not attribute.ndim:
+            return private.without_dim(attribute, dim)
         if attribute.ndim == value.ndim and attribute.shape[dim] == value.shape[dim]:
             return self.like(attribute)
         raise UnsupportedError(

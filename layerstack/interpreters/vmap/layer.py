@@ -15,6 +15,7 @@ from layerstack.core.stack import run_on
 from layerstack.core.wrapper import wrap_views
 from layerstack.errors import DivergenceError
 from layerstack.interpreters.ties import ties_of
+from layerstack.interpreters.vmap import torch_collectives
 from layerstack.interpreters.vmap.batched_tensor import (
     BatchedTensor,
     batch,
@@ -89,6 +90,10 @@ def _process_any(layer: Interpreter, plan: Plan, op: Op, args: Args, kwargs: Kwa
     """Run any op: by its plan if the lanes differ, or else once for all of them."""
     if op.is_inplace_view:
         return reshape(layer, op, args, kwargs, process)
+    if op.namespace in torch_collectives.NAMESPACES:
+        result = torch_collectives.run(layer, op, args, kwargs)
+        if result is not NotImplemented:
+            return op.hand_back(args, kwargs, result) if op.writes else result
     operands, options, batched = operands_of(layer, op, args, kwargs)
     draws = op.is_random or plan[0].kind == "random rule"
     if batched or (draws and not _draws_nothing(op, args)):
