@@ -45,6 +45,9 @@ class LocalKeys(NamedTuple):
     def current() -> LocalKeys:
         return LocalKeys(private.included_keys(), private.excluded_keys())
 
+    def without_modes(self) -> LocalKeys:
+        return LocalKeys(self.included - _MODES, self.excluded)
+
     def with_current_autocast(self) -> LocalKeys:
         """Autocast acts once, on the user's call, so only user code runs with it."""
         now = private.excluded_keys() & AUTOCAST

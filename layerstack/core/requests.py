@@ -97,6 +97,8 @@ def replayable(make: F) -> F:
     @functools.wraps(make)
     def transform(*given: Any, **named: Any) -> Any:
         made = make(*given, **named)
+        if hasattr(made, "makes_requests"):  # Its own Python has effects, and calls what replays.
+            return made
         func, options = given[0] if given else named.pop(first), given[1:]
 
         def transformed(*args: Any, **kwargs: Any) -> Any:

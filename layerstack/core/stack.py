@@ -10,13 +10,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, install
 from layerstack.core.keys import LocalKeys, SavedKeys
 from layerstack.core.mode_stack import find_mode, swap_mode, with_function_mode
 from layerstack.core.modes import Front, PythonApiMode, floor_keys
-from layerstack.core.requests import interrupt
+from layerstack.core.requests import interrupt, is_hearing
 from layerstack.errors import NOTED, Refusal, UnsupportedError, was_caught_outside
 
 T = TypeVar("T")
@@ -113,6 +115,22 @@ def on_floor(fn: Callable[[], T]) -> T:
     """From user code, run `fn` where no layer sees it."""
     layer = top()
     return fn() if layer is None else run_on(floor_of(layer), fn)
+
+
+def unseen(fn: Callable[[], T]) -> T:
+    """Run `fn` on plain tensors, beneath autograd, where not even a replaying `jit` notices."""
+    with private.no_torch_function():
+        return swap_mode(None, lambda: LocalKeys.current().without_modes(), fn)
+
+
+def value_now(tensor: Tensor) -> Tensor:
+    """Return a plain tensor's value for `unseen` code. To `jit` this is a read, like `tolist`."""
+    value: Tensor = handle_torch_function(read_value, (), tensor) if is_hearing() else tensor
+    return value
+
+
+def read_value(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def grad_modes() -> tuple[bool, bool]:

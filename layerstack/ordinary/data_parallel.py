@@ -36,7 +36,6 @@ def beneath_layers(original: Any, *args: Any) -> Any:
 
 def call_sharded(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     """See NOTE [Sharded modules]."""
-    interrupt("it calls a sharded module")
     sharding, substitution = private.sharding_of(module), Substitution(dict(current_view()))
     policy = sharding.policy
     for name, hooks in sharding.other_hooks.items():

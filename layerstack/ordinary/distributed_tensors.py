@@ -15,7 +15,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.stack import on_floor
-from layerstack.core.wrapper import without_dead_wrappers
+from layerstack.core.wrapper import read
 
 Placements = tuple[Any, ...]
 
@@ -35,7 +35,7 @@ class Route:
     shape: tuple[int, ...] | None = None
     run_check: bool = False
 
-    def follow(self, x: Tensor) -> Tensor:
+    def follow(self, x: Tensor) -> Any:
         if self.takes_local:
             options: dict[str, Any] = {"run_check": self.run_check}
             if self.shape is not None:
@@ -44,11 +44,9 @@ class Route:
                     x.contiguous(),
                     options | {"shape": whole.shape, "stride": whole.stride()},
                 )
-            result: Tensor = api().DTensor.from_local(x, self.mesh, self.placements, **options)
-            return result
+            return api().DTensor.from_local(x, self.mesh, self.placements, **options)
         moved = api().DTensor.redistribute(x, self.mesh, self.placements)
-        result = (moved.to_local() if self.gives_local else moved).detach()
-        return result
+        return (moved.to_local() if self.gives_local else moved).detach()
 
     def with_lanes(self, count: int) -> Route:
         placements = private.moved_placements(self.placements, lambda dim: dim + 1)
@@ -60,8 +58,8 @@ class Move(torch.autograd.Function):
     """Takes a tensor along one route, and its gradient along another."""
 
     @staticmethod
-    def forward(x: Tensor, there: Route, back: Route) -> Tensor:
-        return on_floor(lambda: there.follow(without_dead_wrappers(x)))
+    def forward(x: Tensor, there: Route, back: Route) -> Any:
+        return read(x, "DTensor", there.follow)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -115,9 +113,7 @@ def from_local(
     there = Route(mesh, placements, True, False, shape and tuple(shape), run_check)
     back = Route(mesh, _of_gradient(placements, grad_placements), gives_local=True)
     is_elsewhere = local_tensor.device.type not in (mesh.device_type, "meta")
-    return _move(
-        local_tensor.to(mesh.device_type) if is_elsewhere else local_tensor, there, back
-    )
+    return _move(local_tensor.to(mesh.device_type) if is_elsewhere else local_tensor, there, back)
 
 
 def to_local(original: Any, x: Any, *, grad_placements: Any = None) -> Any:
@@ -144,6 +140,5 @@ def full_tensor(original: Any, x: Any, *, grad_placements: Any = None) -> Any:
 
 def placed_like(tensor: Tensor, like: Any) -> Any:
     """If `like` is a DTensor, make one of a tensor that is the same on every rank."""
-    if type(like) is Tensor or not isinstance(like, getattr(api(), "DTensor", ())):
-        return tensor
-    return api().DTensor.from_local(tensor, like.device_mesh)
+    is_distributed = api() is not None and isinstance(like, api().DTensor)
+    return api().DTensor.from_local(tensor, like.device_mesh) if is_distributed else tensor

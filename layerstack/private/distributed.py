@@ -6,7 +6,9 @@ Their modules are slow to import, so these are used only once the program has im
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -116,3 +118,15 @@ def sharding_of(module: Any) -> Sharding:
 def apply_to_tensors(fn: Any, tree: Any) -> Any:
     """Walk a module's arguments or results as FSDP does."""
     return sys.modules["torch.distributed.utils"]._apply_to_tensors(fn, tree)
+
+
+def has_only_added_plain(error: Exception, operands: Iterable[Tensor]) -> bool:
+    """Whether DTensor has refused a plain tensor, though all of a call's operands are DTensors."""
+    api = sys.modules.get("torch.distributed.tensor")
+    is_mixed = api is not None and "got mixed torch.Tensor and DTensor" in str(error)
+    return is_mixed and all(isinstance(x, api.DTensor) for x in operands)  # type: ignore[union-attr]
+
+
+def implicit_replication() -> Any:
+    """Return a context in which DTensor takes a plain operand for a replicated one."""
+    return importlib.import_module("torch.distributed.tensor.experimental").implicit_replication()

@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from layerstack import private
-from layerstack.core.interpreter import RandomnessType
 from layerstack.core.requests import request
 from layerstack.core.spelling import describe
 from layerstack.core.stack import current_stack
-from layerstack.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from layerstack.errors import ArgumentError, ArgumentTypeError
 from layerstack.interpreters.vmap.axes import Axis, axis_of
 from layerstack.interpreters.vmap.collective_ops import collectives
-from layerstack.interpreters.vmap.ranks import ranks_of, summing_dtype
+from layerstack.interpreters.vmap.ranks import summing_dtype
 from layerstack.interpreters.vmap.shards import Shard
-from layerstack.transforms import trees
+from layerstack.transforms import meshes, trees
 
-T = TypeVar("T")
+
+def psum(x: Any, axis_name: str) -> Any:
+    """Sum each tensor in `x` over the examples of the vmap named `axis_name`."""
+    total = meshes.reduce_at_once("psum", x, axis_name)
+    return _psum(x, axis_name) if total is NotImplemented else total
+
+
+def pmean(x: Any, axis_name: str) -> Any:
+    """Average each tensor in `x` over the examples of the vmap named `axis_name`."""
+    mean = meshes.reduce_at_once("pmean", x, axis_name)
+    return _pmean(x, axis_name) if mean is NotImplemented else mean
 
 
 @request()
-def psum(x: Any, axis_name: str) -> Any:
-    """Sum each tensor in `x` over the examples of the vmap named `axis_name`."""
+def _psum(x: Any, axis_name: str) -> Any:
     return _each("psum", x, axis_name, collectives().psum)
 
 
 @request()
-def pmean(x: Any, axis_name: str) -> Any:
-    """Average each tensor in `x` over the examples of the vmap named `axis_name`."""
+def _pmean(x: Any, axis_name: str) -> Any:
     count = _each("pmean", 1, axis_name, collectives().psum)
 
     def mean(leaf: Tensor, what: str, name: str) -> Tensor:
@@ -113,34 +118,11 @@ def check_axis(axis_name: Any, mesh: Any) -> None:
         )
 
 
-def with_axis(
-    name: str | None,
-    mesh: Any,
-    mapped: Sequence[Tensor],
-    size: int,
-    randomness: RandomnessType,
-    run: Callable[[Axis], T],
-) -> T:
-    """Set up the axis of one call of a vmap, and call `run` with it."""
+def new_axis(name: str | None, device: torch.device, shard: Shard | None) -> Axis:
     if name is not None and _axis_named(name):
         raise ArgumentError(
             f"vmap cannot use axis_name={name!r}.",
             "A vmap around it has the same name, so a collective could mean either.",
             "Give each of the nested vmaps its own name.",
         )
-    axis = Axis(name, mapped[0].device)
-    if mesh is None:
-        return run(axis)
-    if private.is_making_fx():
-        raise UnsupportedError(
-            "A vmap over a mesh cannot be exported.",
-            "Each call begins by asking the other ranks for their sizes and seed, and a trace "
-            "would keep the first answer for ever.",
-            "Export the part of the program that needs no mesh.",
-        )
-    for layer in current_stack():  # A jit trace would keep that answer too.
-        layer.handlers.stop_recording(layer, "it maps over a mesh (jit the parts that need none)")
-    ranks = ranks_of(mesh.get_group(name if mesh.ndim > 1 else None), mesh.device_type)
-    shard = Shard(ranks, size, randomness)
-    axis = dataclasses.replace(axis, shard=shard)
-    return ranks.together(lambda: shard.seeded([x.device for x in mapped], lambda: run(axis)))
+    return Axis(name, device, shard)

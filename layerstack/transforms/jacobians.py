@@ -14,6 +14,7 @@ from layerstack.core.requests import replayable
 from layerstack.core.structural import structural
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.vmap.batched_tensor import as_stacked
+from layerstack.ordinary.distributed_tensors import placed_like
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import (
@@ -130,7 +131,8 @@ def _over_basis(call: VmapCall, tensors: Sequence[Tensor]) -> Results:
 
     def chunk(start: int, count: int) -> list[Batched]:
         pairs = zip(tensors, offsets, strict=True)
-        return [Batched(structural(_basis, t, count, start - offset)) for t, offset in pairs]
+        bases = [(structural(_basis, t, count, start - offset), t) for t, offset in pairs]
+        return [Batched(placed_like(*pair)) for pair in bases]
 
     return call.run_chunks(chunk, total)
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.subclasses import looks_of, with_look
 from layerstack.errors import TransformError
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Argnums, Function, flatten_primals, of_chosen
+from layerstack.transforms.custom_layer import Paired
 from layerstack.transforms.forward import flatten_tangents, pushing
 from layerstack.transforms.jacobians import check_real
 from layerstack.transforms.reverse import RecordedForward, check_outputs
@@ -24,6 +26,7 @@ class Primals:
         self.tensors, self._structure = flatten_primals(
             who, arguments, TransformError, TransformError
         )
+        self._looks = looks_of(trees.flatten(arguments)[0])
         if not may_be_complex:
             check_real(who, "input", self.tensors)
 
@@ -37,6 +40,10 @@ class Primals:
 
     def rebuild(self, leaves: Iterable[Any]) -> Any:
         """Return the tuple of arguments, with one of `leaves` in the place of each tensor."""
+        leaves = list(leaves)
+        for i, (look, leaf) in enumerate(zip(self._looks, leaves, strict=False)):
+            if isinstance(leaf, Paired):  # Its wrapper takes the subclass from the value.
+                leaves[i] = Paired(with_look(look, leaf.value), leaf.payload)
         return trees.unflatten(self._structure, leaves)
 
     def flatten_like(self, name: str, vectors: Any) -> list[Tensor]:

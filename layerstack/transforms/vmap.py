@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import RandomnessType
+from layerstack.core.ops import leaves_in
 from layerstack.core.requests import replayable
 from layerstack.core.spelling import describe
 from layerstack.core.subclasses import Look
 from layerstack.core.wrapper import watch_writes
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError, UnsupportedError
-from layerstack.interpreters.vmap.axes import Axis
 from layerstack.interpreters.vmap.batched_tensor import as_stacked
+from layerstack.interpreters.vmap.shards import Shard
 from layerstack.rules.batched import Batched
 from layerstack.transforms import batches, trees
 from layerstack.transforms.arguments import (
@@ -23,9 +24,11 @@ from layerstack.transforms.arguments import (
     as_randomness,
     check_choice,
     check_chunk_size,
+    named_after,
 )
-from layerstack.transforms.collectives import check_axis, with_axis
+from layerstack.transforms.collectives import check_axis, new_axis
 from layerstack.transforms.lanes import SharedByRun, VmapCall, with_own_memory
+from layerstack.transforms.meshes import with_shard
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -61,7 +64,34 @@ def vmap(
     check_chunk_size("vmap", chunk_size)
     check_choice("vmap", "divergence", divergence, ("error", "split"))
     check_axis(axis_name, mesh)
+    options = in_dims, out_dims, mode, chunk_size, divergence == "split", axis_name
+    if mesh is None:
+        return _mapped(func, *options, None)
 
+    def over_mesh(*args: Any, **kwargs: Any) -> Any:
+        inputs, _, size = _split_arguments(in_dims, args, [])
+
+        def run(shard: Shard) -> Any:
+            return _replayed(func, *options, shard)(*args, **kwargs)
+
+        tensors = [x.value for x in inputs if isinstance(x, Batched)]
+        return with_shard(mesh, axis_name, tensors, size, mode, run)
+
+    named = named_after(func)(over_mesh)
+    vars(named)["makes_requests"] = True  # See NOTE [Talk is never replayed].
+    return named
+
+
+def _mapped(
+    func: Function,
+    in_dims: Any,
+    out_dims: Any,
+    randomness: RandomnessType,
+    chunk_size: int | None,
+    may_split: bool,
+    axis_name: str | None,
+    shard: Shard | None,
+) -> Function:
     def mapped(*args: Any, **kwargs: Any) -> Any:
         copies: list[Tensor] = []
         inputs, rebuild, size = _split_arguments(in_dims, args, copies)
@@ -69,24 +99,25 @@ def vmap(
         def on_leaves(leaves: list[Any]) -> Any:
             return func(*rebuild(leaves), **kwargs)
 
-        def run(axis: Axis | None) -> Any:
-            call = VmapCall(on_leaves, mode, chunk_size, divergence == "split", axis)
-            written = watch_writes(copies) if copies else list
-            leaves, structure = call.run(inputs, size)
-            if written():
-                raise UnsupportedError(
-                    "vmap cannot write into a container that keeps its examples apart.",
-                    "It runs on a stacked copy of their tensors.",
-                    "Pass a dense container, such as the result of contiguous().",
-                )
-            return _place_results(out_dims, with_own_memory(leaves, inputs), structure, size)
-
-        if axis_name is None and mesh is None:
-            return run(None)
-        tensors = [x.value for x in inputs if isinstance(x, Batched)]
-        return with_axis(axis_name, mesh, tensors, size, mode, run)
+        axis = None
+        if axis_name is not None or shard is not None:
+            axis = new_axis(axis_name, next(leaves_in(Batched, inputs)).device, shard)
+        written = watch_writes(copies) if copies else list
+        leaves, structure = VmapCall(on_leaves, randomness, chunk_size, may_split, axis).run(
+            inputs, size
+        )
+        if written():
+            raise UnsupportedError(
+                "vmap cannot write into a container that keeps its examples apart.",
+                "It runs on a stacked copy of their tensors.",
+                "Pass a dense container, such as the result of contiguous().",
+            )
+        return _place_results(out_dims, with_own_memory(leaves, inputs), structure, size)
 
     return mapped
+
+
+_replayed = replayable(_mapped)
 
 
 def _split_arguments(

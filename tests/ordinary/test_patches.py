@@ -1,6 +1,6 @@
 """The changes made to torch. If a release moves what they rely on, these say which."""
 
-import importlib
+import pkgutil
 import subprocess
 import sys
 
@@ -148,11 +148,12 @@ def test_a_function_compiled_as_one_graph_runs_inside_a_transform():
 
 
 def test_every_patch_finds_what_it_wraps_and_wraps_it_once():
-    late = [p._replace(owner=importlib.import_module(p.owner)) for p in patches.LATE_PATCHES]
+    late = [p._replace(owner=pkgutil.resolve_name(p.owner)) for p in patches.LATE_PATCHES]
     for _ in range(2):
         patches.install()
         patches.install_late()
     for owner, name, *_ in (*patches.torch_patches(), *late):
         both = getattr(owner, name), getattr(owner, name).__wrapped__
         files = [getattr(getattr(f, "__code__", None), "co_filename", "") for f in both]
-        assert [file == patches.__file__ for file in files] == [True, False], name
+        is_added = "_inherited" in getattr(both[1], "__qualname__", "")  # The class had none.
+        assert [file == patches.__file__ for file in files] == [True, is_added], name

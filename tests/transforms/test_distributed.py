@@ -228,6 +228,19 @@ def tensor_parallelism(mesh, rank):
 
 
 @check
+def a_parallel_embedding(mesh, rank):
+    reference = nn.Sequential(nn.Embedding(6, 4), nn.LayerNorm(4)).double()
+    plan = {"0": RowwiseParallel(input_layouts=Replicate())}
+    model, tokens = (
+        parallelize_module(copy.deepcopy(reference), mesh, plan),
+        torch.randint(6, (3, 4)),
+    )
+    got = vmap(grad(loss_of(model)), (None, 0))(weights(model), tokens)
+    assert_close(whole(got), per_sample(reference, tokens))
+    assert_close(ls.functionalize(model)(tokens), reference(tokens))
+
+
+@check
 def distributed_tensors(mesh, rank):
     w, xs = rand(4, 3), rand(6, 4)
     columns = distribute_tensor(w, mesh, [Shard(1)])
@@ -248,6 +261,49 @@ def distributed_tensors(mesh, rank):
     assert_close(whole(jacobian(columns, shared)), jacobian(w, xs))
     jacobian = lambda w, x: ls.jacfwd(lambda w: (x @ w).sin())(w)  # noqa: E731
     assert_close(whole(jacobian(columns, shared)), jacobian(w, xs))
+
+
+@check
+def a_mesh_replays_under_jit(mesh, rank):
+    model = sharded(reference := mlp(3, 5, 2), mesh)
+
+    def noisy_sum(params, x):
+        total = psum(clipped(grad(loss_of(model))(params, x)), "batch")
+        noise = torch.randn((), dtype=x.dtype)
+        return {name: g + noise for name, g in total.items()}, ls.pmean(x, "batch"), noise
+
+    def inside(params, xs):
+        return vmap(noisy_sum, (None, 0), None, "same", axis_name="batch", mesh=mesh)(params, xs)
+
+    def outside(params, xs):
+        each = vmap(grad(loss_of(model)), (None, 0), mesh=mesh)(params, xs)
+        return {name: g.square().sum() for name, g in each.items()}
+
+    for step in (inside, outside):
+        fast = jit(step)
+        # One rank meets a new size while the other replays.
+        for count in (3, 3, 3, 3 + rank, 3, 4 - rank, 0 if rank else 3, 3):
+            xs, seed = rand(2, 4, 3)[rank, :count], int(torch.randint(99, ()))
+            params = {name: rand(*p.shape) for name, p in weights(reference).items()}
+            torch.manual_seed(seed)
+            want = step(params, xs)
+            torch.manual_seed(seed)
+            assert_close(fast(params, xs), want)
+        # No kernel makes a gradient for each example of the 50 x 40 weight.
+        params["0.weight"], params["0.bias"], params["2.weight"] = (
+            rand(50, 40),
+            rand(50),
+            rand(2, 50),
+        )
+        xs = rand(7, 40)
+        for _ in range(3):
+            fast(params, xs)
+        misses = ls.replay_stats().misses
+        with torch.profiler.profile(profile_memory=True) as profile:
+            fast(params, xs)
+        largest = max(event.self_cpu_memory_usage for event in profile.events())
+        assert ls.replay_stats().misses == misses, ls.replay_stats()
+        assert 0 < largest < 7 * 50 * 40 * 8
 
 
 def run_rank(rank, folder):

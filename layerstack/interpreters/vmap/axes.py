@@ -75,12 +75,16 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _psum(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor:
     _require_all_lanes("psum", axis)
-    lanes, dim = (x.value, x.dim) if isinstance(x, Batched) else (lanes_first(x, size), 0)
     if axis.shard is None:
-        return lanes.sum(dim)
-    wide = summing_dtype(lanes)
-    total: Tensor = collectives().sum_ranks(lanes.to(wide).sum(dim), what, axis.shard.ranks.key)
-    return total if wide == lanes.dtype else total.to(lanes.dtype)
+        return sum_of_lanes(x, size, x.dtype)
+    wide = summing_dtype(x)
+    total: Tensor = collectives().sum_ranks(sum_of_lanes(x, size, wide), what, axis.shard.key)
+    return total if wide == x.dtype else total.to(x.dtype)
+
+
+def sum_of_lanes(x: Batched | Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    lanes, dim = (x.value, x.dim) if isinstance(x, Batched) else (lanes_first(x, size), 0)
+    return (lanes if dtype is lanes.dtype else lanes.to(dtype)).sum(dim)
 
 
 def _all_gather(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor:
@@ -88,7 +92,7 @@ def _all_gather(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor
     lanes, shard = lanes_first(x, size), axis.shard
     if shard is None:
         return lanes.clone(memory_format=torch.contiguous_format)
-    joined: Tensor = collectives().join_ranks(lanes, shard.start, size, what, shard.ranks.key)
+    joined: Tensor = collectives().join_ranks(lanes, shard.start, size, what, shard.key)
     return joined
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, op_of
@@ -58,6 +59,10 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
                 return _wrap_new(layer, result)
         return _process_any(layer, plan, op, args, kwargs)
     except Exception as error:
+        if not op.writes and private.has_only_added_plain(error, leaves_in(Tensor, (args, kwargs))):
+            # A rule has made an index or the like, which is the same on every rank.
+            with private.implicit_replication():
+                return _process_any(layer, plan, op, args, kwargs)
         note_error(layer, error, op, args, kwargs)
         raise
 

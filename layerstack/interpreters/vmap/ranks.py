@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from layerstack.core.stack import on_floor
+from layerstack.core.stack import unseen
 from layerstack.errors import LayerstackError, TransformError, is_users
 
 T = TypeVar("T")
@@ -38,6 +38,8 @@ class Ranks:
         self.device_type = device_type
         self._group = weakref.ref(group)
         self._steps = 0
+        # The `Visit` of each running vmap, outermost first.
+        self.visits: list[Any] = []
         # The frame of the outermost running vmap, and what has gone wrong since it began.
         self._frame: FrameType | None = None
         self._failure: TransformError | None = None
@@ -84,7 +86,7 @@ class Ranks:
 
     def exchange(self, what: str, numbers: Sequence[int] = (0, 0)) -> list[list[int]]:
         """Return every rank's two numbers. All must be doing the same thing, which `what` names."""
-        return on_floor(lambda: self._exchange(what, numbers))
+        return unseen(lambda: self._exchange(what, numbers))
 
     def _exchange(self, what: str, numbers: Sequence[int] = (0, 0)) -> list[list[int]]:
         if self._failure is not None:
@@ -178,7 +180,7 @@ def ranks_of(group: Any, device_type: str) -> Ranks:
     return known
 
 
-def summing_dtype(x: Tensor) -> torch.dtype:
+def summing_dtype(x: Any) -> torch.dtype:
     """As in `Tensor.sum`, a partial sum of narrow floats must not be rounded or overflow."""
     is_narrow = x.dtype.is_floating_point and x.dtype.itemsize < 4
     return torch.float32 if is_narrow else x.dtype

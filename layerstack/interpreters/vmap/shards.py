@@ -11,39 +11,58 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from layerstack import private
 from layerstack.core.generators import default_generator, saved_state
 from layerstack.core.interpreter import RandomnessType
-from layerstack.core.stack import on_floor
+from layerstack.core.requests import note_unrepeatable
+from layerstack.core.stack import unseen
 from layerstack.errors import UnsupportedError
-from layerstack.interpreters.vmap.ranks import Ranks
+from layerstack.interpreters.vmap.ranks import BY_KEY, Ranks
 
 T = TypeVar("T")
 
 
-class Shard:
-    """Making one is a collective call, in which the ranks learn each other's sizes."""
+class Shard(NamedTuple):
+    """What the layer knows of its part. It holds only constants, so that `jit` can replay it."""
+
+    key: str
+    # How many examples the ranks before this one have.
+    start: int
+    randomness: RandomnessType
+
+    @property
+    def ranks(self) -> Ranks:
+        return BY_KEY[self.key]
+
+    def adopt(self, generator: torch.Generator) -> None:
+        note_unrepeatable("a vmap over a mesh draws from a generator of the user's")
+        if self.ranks.visits:
+            self.ranks.visits[-1].adopt(generator)
+
+
+class Visit:
+    """One call of a vmap over a mesh. Making one tells the ranks each other's sizes."""
 
     def __init__(self, ranks: Ranks, size: int, randomness: RandomnessType) -> None:
         self.ranks, self.randomness = ranks, randomness
         self._saved: dict[int, Callable[[], object]] = {}
-        self._is_running = False
         seed = 0 if randomness is RandomnessType.ERROR else _draw_seed(torch.default_generator)
         table = ranks.exchange(f'a vmap with randomness="{randomness.value}"', (size, seed))
         sizes = [size for size, _ in table]
-        self.start, self._seed = sum(sizes[: ranks.rank]), table[0][1]
+        self.shard = Shard(ranks.key, sum(sizes[: ranks.rank]), randomness)
+        self.total, self._seed = sum(sizes), table[0][1]
 
     def seeded(self, devices: Iterable[torch.device], fn: Callable[[], T]) -> T:
         """Run `fn` with these devices' generators reseeded. See NOTE [Randomness across ranks]."""
-        if self.randomness is RandomnessType.ERROR:
-            return fn()
+        used = {torch.device("cpu"), torch.device(self.ranks.device_type), *devices}
+        depth = len(self.ranks.visits)
         try:
-            self._is_running = True
-            for device in {torch.device("cpu"), torch.device(self.ranks.device_type), *devices}:
+            self.ranks.visits.append(self)
+            for device in () if self.randomness is RandomnessType.ERROR else used:
                 generator = default_generator(device)
                 if generator is None:
                     raise UnsupportedError(
@@ -54,18 +73,19 @@ class Shard:
                 self._reseed(generator, self._seed, device.type)
             return fn()
         finally:
-            self._is_running = False
-            on_floor(self._restore)
+            del self.ranks.visits[depth:]
+            unseen(self._restore)
 
     def adopt(self, generator: torch.Generator) -> None:
         """Reseed a generator of the user's when it is first used, which is a collective call."""
-        if self._is_running and private.generator_id(generator) not in self._saved:
+        is_new = private.generator_id(generator) not in self._saved
+        if is_new and self.randomness is not RandomnessType.ERROR:
             table = self.ranks.exchange("a draw from a generator", (0, _draw_seed(generator)))
             self._reseed(generator, table[0][1], str(len(self._saved)))
 
     def _reseed(self, generator: torch.Generator, seed: int, stream: str) -> None:
         if private.generator_id(generator) not in self._saved:
-            self._saved[private.generator_id(generator)] = on_floor(lambda: saved_state(generator))
+            self._saved[private.generator_id(generator)] = unseen(lambda: saved_state(generator))
             rank = self.ranks.rank if self.randomness is RandomnessType.DIFFERENT else 0
             base = hashlib.blake2b(f"{seed} {stream}".encode(), digest_size=7).digest()
             # Adding the rank keeps the seeds apart in the 32 bits that the CPU's generator reads.
@@ -77,6 +97,6 @@ class Shard:
 
 
 def _draw_seed(generator: torch.Generator) -> int:
-    return on_floor(
+    return unseen(
         lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device))
     )

@@ -15,7 +15,6 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, tensors_in
-from layerstack.core.stack import floor_of
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.vmap.batched_tensor import batch
 from layerstack.interpreters.vmap.ranks import ranks_of
@@ -61,7 +60,9 @@ def run(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     else:
         targets = op.written(args, kwargs) if op.writes else []
         outputs = [under(layer.below, private.wait_for, y) for y in tensors_in(results)]
-    mapped: list[Tensor] = [batch(Batched(under(layer.below, _lanes_apart, y)), layer.token) for y in outputs]
+    mapped: list[Tensor] = [
+        batch(Batched(under(layer.below, _lanes_apart, y)), layer.token) for y in outputs
+    ]
     if op.namespace == "c10d" or op.writes:
         for target, result in zip(targets, mapped, strict=True):
             under(layer, lambda: target.copy_(result.view(target.shape)))  # noqa: B023
@@ -81,7 +82,7 @@ def _any_rank_maps(layer: Interpreter, op: Op, named: Kwargs, is_mapped: bool) -
     group = private.process_group(named.get("process_group", named.get("group_name")))
     ranks = ranks_of(group, next(tensors_in(named)).device.type)
     mine = meta_of(layer).batch_size, int(is_mapped)
-    table = under(floor_of(layer), ranks.exchange, f"{op} in a vmap", mine)
+    table = ranks.exchange(f"{op} in a vmap", mine)
     sizes, is_needed = [size for size, _ in table], any(flag for _, flag in table)
     if is_needed and len(set(sizes)) > 1:
         raise UnsupportedError(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from layerstack import private
+from layerstack.core.stack import read_value
 from layerstack.tracing.segments.numbers import LIFTERS
 
 
@@ -45,7 +46,7 @@ _FUNCTIONS = {
 }
 _ATTRIBUTE_KINDS = {name: kind for kind, names in _ATTRIBUTES.items() for name in names.split()}
 _FUNCTION_KINDS = {name: kind for kind, names in _FUNCTIONS.items() for name in names.split()}
-KINDS: dict[Any, Kind] = {}
+KINDS: dict[Any, Kind] = {read_value: Kind.READ}
 # Between transforms these are breaks too: plain autograd, and memory that native code may fill.
 OUTER_BREAKS = {"grad", "requires_grad_", "empty", "empty_like", "empty_strided", "new_empty"}
 
