@@ -46,6 +46,8 @@ class RandomnessType(enum.Enum):
 class TorchInterpreterMeta:
     # The `make_fx` that was running when the stack began, and so may see its ops.
     tracer: object | None
+    # How many transforms of torch.func were running then, if any.
+    functorch_level: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,7 +231,8 @@ class Interpreter:
 
     @staticmethod
     def torch(tracer: object | None = None) -> Interpreter:
-        return Interpreter._of(TransformType.TORCH, TorchInterpreterMeta(tracer))
+        meta = TorchInterpreterMeta(tracer, private.functorch_level())
+        return Interpreter._of(TransformType.TORCH, meta)
 
     @staticmethod
     def vmap(batch_size: int, randomness: RandomnessType | str = "error") -> Interpreter:

@@ -4,7 +4,8 @@ NOTE [Keys around an op]
 A dispatch mode normally sits below autograd, which is too late for a stack that nests autograd
 inside vmap and the reverse. So while a layer is seated, the keys that layers own are excluded, and
 ops reach the front mode first. A layer switches its own keys back on for the length of one op. The
-floor runs the kernel under the keys that the thread had before the first layer came.
+floor runs the kernel under the keys that the thread had before the first layer came. The keys of a
+torch.func transform around the stack are treated in the same way, so it sees what the floor runs.
 """
 
 from __future__ import annotations
@@ -31,6 +32,10 @@ AUTOCAST = _keys(*(name for name in dir(DispatchKey) if name.startswith("Autocas
 _MODES = _keys("Python", "PythonTLSSnapshot")
 # `torch.export` records under PreDispatch, and must see only what reaches the floor.
 _BENEATH = AUTOGRAD | FUNCTIONALIZE | _keys("PreDispatch")
+_FUNCTORCH = _keys(
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
+    *("FuncTorchBatched", "FuncTorchGradWrapper", "FuncTorchVmapMode"),
+)
 # The other autograd keys come with the tensors; these act only if the thread includes them.
 _NEED_INCLUDING = _keys("ADInplaceOrView", "Functionalize")
 
@@ -78,11 +83,12 @@ class SavedKeys(NamedTuple):
 def _saved(*bits: int) -> SavedKeys:
     included, excluded, own = map(DispatchKeySet.from_raw_repr, bits)
     excluded |= AUTOCAST
-    front = LocalKeys(included | _MODES, (excluded | _BENEATH) - _MODES)
+    hidden = _FUNCTORCH if included.has(DispatchKey.FuncTorchDynamicLayerFrontMode) else NONE
+    front = LocalKeys((included | _MODES) - hidden, (excluded | _BENEATH | hidden) - _MODES)
     return SavedKeys(
         floor=LocalKeys(included - _MODES, excluded),
         floor_with_modes=LocalKeys(included | _MODES, excluded),
         front=front,
         own=LocalKeys(front.included | (own & _NEED_INCLUDING), front.excluded - own),
-        handler=LocalKeys(included - _MODES, front.excluded),
+        handler=LocalKeys(front.included - _MODES, front.excluded),
     )

@@ -15,7 +15,6 @@ from layerstack import private
 from layerstack.core.interpreter import (
     Interpreter,
     OpHandler,
-    TorchInterpreterMeta,
 )
 from layerstack.core.keys import AUTOGRAD, LocalKeys
 from layerstack.core.mimics import UNMIMICKED, overrides_calls
@@ -168,16 +167,26 @@ def run_with_own_keys(layer: Interpreter, fn: Callable[[], T], back: OpHandler |
 
 
 def floor_keys(floor: Interpreter) -> LocalKeys:
+    meta: Any = floor.meta
+    if meta.functorch_level and meta.functorch_level != private.functorch_level():
+        raise sandwich_error()
     if not mode_count():
         return floor.saved_keys.floor
-    assert isinstance(floor.meta, TorchInterpreterMeta)
-    if private.proxy_mode() not in (None, floor.meta.tracer):
+    if private.proxy_mode() not in (None, meta.tracer):
         raise UnsupportedError(
             "make_fx cannot start inside a layerstack transform.",
             "It would see only unwrapped tensors, and bake them into its graph as constants.",
             "Put make_fx around the outermost transform, or use layerstack.jit.",
         )
     return floor.saved_keys.floor_with_modes
+
+
+def sandwich_error() -> UnsupportedError:
+    return UnsupportedError(
+        "The transforms of layerstack and of torch.func cannot alternate.",
+        "Each library handles an op in all its levels at once, so only one can be the outer.",
+        "Take the innermost transform from the library of the one around it.",
+    )
 
 
 def run_kernel(floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

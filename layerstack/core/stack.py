@@ -17,7 +17,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter, install
 from layerstack.core.keys import LocalKeys, SavedKeys
 from layerstack.core.mode_stack import find_mode, swap_mode, with_function_mode
-from layerstack.core.modes import Front, PythonApiMode, floor_keys
+from layerstack.core.modes import Front, PythonApiMode, floor_keys, sandwich_error
 from layerstack.core.requests import interrupt, is_hearing
 from layerstack.errors import NOTED, Refusal, UnsupportedError, was_caught_outside
 
@@ -66,7 +66,11 @@ def seat(layer: Interpreter, body: Callable[[Interpreter], T]) -> T:
         NOTED.refusals = own
         layer.token.seats.add(seated)
         torch.set_autocast_cache_enabled(False)
-        result = run_on(seated, lambda: body(seated))
+        result: T
+        if not below.level and private.functorch_level():
+            result = private.with_plain_autograd(lambda: run_on(seated, lambda: body(seated)))
+        else:
+            result = run_on(seated, lambda: body(seated))
         _raise_caught_refusal()
         return result
     except BaseException:
@@ -170,12 +174,8 @@ def _new_floor() -> Interpreter:
 
 
 def _check_room(below: Interpreter) -> None:
-    if private.are_functorch_transforms_active():
-        raise UnsupportedError(
-            "A layerstack transform cannot start inside torch.vmap or a torch.func transform.",
-            "Those handle each op before layerstack does, which would reverse the nesting.",
-            "Take the outer transform from layerstack too.",
-        )
+    if below.level and private.are_functorch_transforms_active():
+        raise sandwich_error()
     if below.level >= MAX_DEPTH:
         raise UnsupportedError(
             "This transform cannot start.",

@@ -257,14 +257,17 @@ def room_of(tensor: Tensor) -> int:
     if isinstance(tensor, Wrapper):
         return tensor.room()
     with private.no_torch_function():
-        return tensor.untyped_storage().nbytes() // tensor.itemsize - int(tensor.storage_offset())
+        return private.storage_beneath(tensor).nbytes() // tensor.itemsize - int(
+            tensor.storage_offset()
+        )
 
 
 def storage_of(tensor: Tensor) -> object | None:
     """Return the storage of the plain tensor beneath all wrappers, unless that is sparse."""
     with private.no_torch_function():
         plain = innermost(tensor)
-        return plain.untyped_storage() if private.has_storage(plain) else None
+        is_dense = private.has_storage(plain) or private.is_functorch_wrapper(plain)
+        return private.storage_beneath(plain) if is_dense else None
 
 
 def whole_storage(tensor: Tensor) -> Tensor:

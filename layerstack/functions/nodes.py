@@ -28,6 +28,7 @@ from layerstack.functions.protocol import (
     run_without_layer,
     seeing_values,
 )
+from layerstack.functions.torch_func import inside_torch_func
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.replayed_views import note_untied
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
@@ -138,6 +139,8 @@ def _needs(inputs: Args, may_have_tangents: bool) -> list[bool]:
 
 
 def at_floor(floor: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
+    if private.are_functorch_transforms_active():
+        return inside_torch_func(call, inputs)
     with private.no_torch_function():
         needs = _needs(inputs, may_have_tangents=True)
     outcome = with_grad_modes(False, False, lambda: call.forward(inputs, needs))

@@ -9,6 +9,7 @@ from layerstack.private.compilers import *  # noqa: F403
 from layerstack.private.dispatch import *  # noqa: F403
 from layerstack.private.distributed import *  # noqa: F403
 from layerstack.private.dynamo import *  # noqa: F403
+from layerstack.private.functorch import *  # noqa: F403
 from layerstack.private.lookup import *  # noqa: F403
 from layerstack.private.messages import *  # noqa: F403
 from layerstack.private.modules import *  # noqa: F403

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layerstack.private.dispatch import DispatchKey, DispatchKeySet, no_dispatch, no_torch_function
+from layerstack.private.functorch import functorch_value, is_functorch_wrapper
 from layerstack.private.lookup import find
 
 # Tensors
@@ -71,7 +72,7 @@ def give_own_version(tensor: Tensor, twin: Tensor | None) -> None:
 
 def is_foreign(tensor: Tensor) -> bool:
     """Whether a plain tensor's memory has come from NumPy or DLPack, or has been lent to NumPy."""
-    return tensor.layout is torch.strided and not tensor.untyped_storage().resizable()
+    return tensor.layout is torch.strided and not storage_beneath(tensor).resizable()
 
 
 def generator_id(generator: torch.Generator) -> int:
@@ -91,7 +92,19 @@ def storage_id(tensor: Tensor) -> int:
     """Return a number that two plain tensors share exactly when they share memory."""
     if tensor.layout is not torch.strided:
         return id(tensor)
-    return int(tensor.untyped_storage()._cdata)
+    return int(storage_beneath(tensor)._cdata)
+
+
+def storage_beneath(tensor: Tensor) -> torch.UntypedStorage:
+    """Return the storage of a dense tensor, which may be one of torch.func's."""
+    while is_functorch_wrapper(tensor):
+        tensor = functorch_value(tensor)
+    return tensor.untyped_storage()
+
+
+def may_require_grad(tensor: Tensor) -> bool:
+    """A tensor of torch.func's does not show whether an outer level differentiates it."""
+    return tensor.requires_grad or is_functorch_wrapper(tensor)
 
 
 def untyped(storage: Any) -> torch.UntypedStorage:

@@ -190,11 +190,10 @@ def test_torch_func_inside_gives_the_right_value_or_a_clear_error(name, inner):
 
 
 @transforms
-@pytest.mark.parametrize("outer", [torch.vmap, torch.func.jacrev, torch.func.functionalize])
-def test_torch_func_around_is_refused(name, outer):
-    xs = rand(2, 4, 3) if outer is torch.vmap else rand(4, 3)
-    with pytest.raises(layerstack.UnsupportedError, match="outer transform from layerstack"):
-        outer(lambda xs: TRANSFORMS[name][0](f)(xs))(xs)
+@pytest.mark.parametrize("outer", [torch.vmap, torch.func.jacrev, torch.func.jacfwd])
+def test_torch_func_around(name, outer):
+    xs, ours = rand(2, 4, 3) if outer is torch.vmap else rand(4, 3), TRANSFORMS[name][0](f)
+    assert_close(outer(ours)(xs), getattr(layerstack, outer.__name__)(ours)(xs))
 
 
 @pytest.fixture

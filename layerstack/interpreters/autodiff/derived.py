@@ -63,7 +63,7 @@ def order_at(layer: Interpreter, args: Args, kwargs: Kwargs) -> float:
 
 def floor_records(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
     """Tell whether ordinary autograd, outside all transforms, will record the op."""
-    if not any(innermost(x).requires_grad for x in tensors_in((args, kwargs))):
+    if not any(private.may_require_grad(innermost(x)) for x in tensors_in((args, kwargs))):
         return False
     while layer.level:
         if not layer.outer_grad_modes[0]:

@@ -78,4 +78,7 @@ def floor_has_tangents(operands: Any) -> bool:
     with private.no_torch_function(), private.force_keys(*keys), private.no_dispatch():
         plain = map(innermost, tensors_in(operands))
         dense = (x for x in plain if x.layout is torch.strided and not x.is_inference())
-        return any(private.unpack_dual(x, level)[1] is not None for x in dense)
+        return any(
+            private.is_functorch_wrapper(x) or private.unpack_dual(x, level)[1] is not None
+            for x in dense
+        )

@@ -97,7 +97,8 @@ class Recording:
                 # Some formulas take a shortcut that is only right if nothing differentiates them.
                 watched = layer.order > 1 or private.dual_level() >= 0
                 if create_graph and not watched:
-                    watched = any(innermost(x).requires_grad for x in (*seeds, *self._tensors()))
+                    values = map(innermost, (*seeds, *self._tensors()))
+                    watched = any(map(private.may_require_grad, values))
                 inputs = self._inputs.values()
                 found = private.run_backward(live.values(), seeds, inputs, retain_graph, watched)
             for i, grad in zip(self._inputs, found, strict=True):
