@@ -77,9 +77,12 @@ class Placeholder(Tensor, metaclass=_StandsIn):
         return real_tensor(self).__reduce_ex__(protocol)
 
 
-def new_placeholder(shape: Any, stride: Any, offset: int, dtype: Any, device: Any) -> Tensor:
+def new_placeholder(
+    shape: Any, stride: Any, offset: int, dtype: Any, device: Any, is_sparse: bool = False
+) -> Tensor:
+    layout = torch.sparse_coo if is_sparse else torch.strided
     made: Tensor = private.make_wrapper(
-        Placeholder, shape, stride, offset, None, dtype, torch.strided, device
+        Placeholder, shape, stride, offset, None, dtype, layout, device
     )
     private.forbid_pointer(made)
     return made

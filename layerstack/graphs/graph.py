@@ -50,9 +50,16 @@ class TensorMeta(NamedTuple):
     requires_grad: bool
     # Whether it is conjugated or negated lazily.
     lazy: bool
+    # If so, its strides are all 0, and only opaque calls take it.
+    is_sparse: bool = False
 
     @staticmethod
     def of(tensor: Tensor) -> TensorMeta:
+        if tensor.layout is not torch.strided:
+            blank = tuple(tensor.shape), (0,) * tensor.ndim, 0
+            return TensorMeta(
+                *blank, tensor.dtype, tensor.device, tensor.requires_grad, False, True
+            )
         geometry = tuple(tensor.shape), tensor.stride(), cast(int, tensor.storage_offset())
         lazy = tensor.is_conj() or tensor.is_neg()
         return TensorMeta(*geometry, tensor.dtype, tensor.device, tensor.requires_grad, lazy)

@@ -23,9 +23,9 @@ from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.stack import run_on
 from layerstack.errors import SourceLine, user_line
-from layerstack.graphs import guards
+from layerstack.graphs import guards, sparse
 from layerstack.graphs.draws import Stream, Streams
-from layerstack.graphs.graph import add_call, add_constant
+from layerstack.graphs.graph import add_call, add_constant, has_effect
 from layerstack.graphs.recorder import Recorder
 from layerstack.graphs.tensors import AutogradTable, Untraceable
 from layerstack.rules.nn.recurrent import dropout_of
@@ -88,6 +88,8 @@ class GuardedRecorder(Recorder):
         # The arguments, by the ids of the aliases that the function got for them.
         self.originals: dict[int, Tensor] = {}
         self.facts = Facts()
+        # The memory that sparse tensors share with dense ones.
+        self._sparse_parts: weakref.WeakSet[Any] = weakref.WeakSet()
         # The autograd nodes of Functions, which hold tensors that the user has not stored.
         self.function_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         # Set inside a Function's `forward`, which may leave PyTorch since a replay can call it.
@@ -158,7 +160,8 @@ class GuardedRecorder(Recorder):
         self.bind(node, result, [] if is_literal else list(tensors_in((args, kwargs))))
         if op.is_inplace_view and result.requires_grad and not torch.is_grad_enabled():
             raise Untraceable(f"it runs {op} under no_grad on a tensor that requires grad")
-        if not op.is_builtin or op.shape_depends_on_values(args):
+        is_part = self._note_sparse(op, node, [*tensors_in((args, kwargs))], [*tensors_in(result)])
+        if is_part or not op.is_builtin or op.shape_depends_on_values(args):
             for tensor in tensors_in(result):
                 self.guard_on(guards.shape_of, tensor)
         if op.name == "_pack_padded_sequence":  # Later kernels read the batch sizes directly.
@@ -175,6 +178,19 @@ class GuardedRecorder(Recorder):
             stream.note_draw(node)
             self.drawn[stream] = None  # Even if it has not drawn on this path.
 
+    def _note_sparse(self, op: Op, node: Node, given: list[Tensor], made: list[Tensor]) -> bool:
+        """Hide a call on sparse tensors. Tell whether it gives a part, whose size may change."""
+        if not any(map(sparse.is_sparse, (*given, *made))):
+            return False
+        if op.writes or op.is_random:
+            raise Untraceable(f"it runs {op} on a sparse tensor")
+        node.meta["has_effect"] = has_effect(node)
+        node.target = sparse.opaque(op)
+        node.meta.pop("aliases", None)
+        parts = sparse.memories(made if op.is_view else given if sparse.takes_parts(op) else [])
+        self._sparse_parts.update(parts)
+        return op.is_view and bool(parts)
+
     def bind_python_value(self, node: Node, value: Any) -> None:
         if not isinstance(value, int | float | complex):
             raise Untraceable(f"an op returns a {type(value).__name__}")
@@ -189,6 +205,8 @@ class GuardedRecorder(Recorder):
         return add_call(self.graph, aten.clone.default, (constant,), None, line)
 
     def note_write(self, tensor: Tensor) -> None:
+        if sparse.is_sparse(tensor) or tensor.untyped_storage() in self._sparse_parts:
+            raise Untraceable("it writes a sparse tensor, or a part of one")
         inputs = self.tensors.inputs_sharing(tensor)
         self.written.update(dict.fromkeys(inputs))
         if inputs and self.undo is not None:

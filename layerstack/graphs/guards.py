@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +12,8 @@ from torch import Tensor
 
 from layerstack.core.generators import saved_state
 from layerstack.core.stack import with_grad_modes
+
+_MOST_SPELLED = 64
 
 
 class GuardFailed(Exception):
@@ -31,7 +35,12 @@ def shape_of(tensor: Tensor) -> list[int]:
 
 
 def values_of(tensor: Tensor) -> Any:
-    return tensor.tolist()
+    """Many values are given by a digest, which is quicker to make and to compare."""
+    if tensor.numel() <= _MOST_SPELLED:
+        return tensor.tolist()
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+    return f"values with the digest {hashlib.sha256(memory).hexdigest()}"
 
 
 class Undo:

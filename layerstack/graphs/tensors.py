@@ -14,6 +14,7 @@ from layerstack import private
 from layerstack.errors import user_line
 from layerstack.graphs.graph import TensorMeta, add_call, alias_chain, meta_of, set_line
 from layerstack.graphs.hollow import Hollow
+from layerstack.graphs.sparse import is_sparse
 from layerstack.graphs.symbols import formula_of, map_geometry
 
 aten = torch.ops.aten
@@ -30,6 +31,11 @@ def is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized)
         and private.has_storage(tensor)  # A tensor of torch.func's has none.
     )
+
+
+def is_followed(tensor: Tensor) -> bool:
+    """Whether a graph of `jit` can take or give a tensor."""
+    return is_plain(tensor) or is_sparse(tensor)
 
 
 def set_requires_grad(tensor: Tensor) -> Tensor:
@@ -107,8 +113,10 @@ class AutogradTable(TensorTable):
         self._made: weakref.WeakKeyDictionary[Any, dict[object, Node]] = weakref.WeakKeyDictionary()
 
     def check(self, tensor: Tensor) -> None:
-        if not is_plain(tensor):
-            raise Untraceable("it uses a sparse, nested or quantized tensor, or a tensor subclass")
+        if not is_followed(tensor):
+            raise Untraceable(
+                "it uses a block-sparse, nested or quantized tensor, or a tensor subclass"
+            )
 
     def describe(self, tensor: Tensor, node: Node) -> None:
         node.meta["tensor"] = TensorMeta.of(tensor)
@@ -120,7 +128,7 @@ class AutogradTable(TensorTable):
         return self.known[id(tensor)][1][0].op == "placeholder"
 
     def is_in_made_memory(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._made
+        return not is_sparse(tensor) and tensor.untyped_storage() in self._made
 
     def note_result(self, tensor: Tensor, node: Node) -> None:
         self.describe(tensor, node)
@@ -129,6 +137,8 @@ class AutogradTable(TensorTable):
             if self.lookup(tensor) is not None:
                 return  # It was written, but keeps its history and so its node.
         self.assign(tensor, node)
+        if is_sparse(tensor):
+            return
         is_new_memory = "aliases" not in node.meta
         memory = tensor.untyped_storage()
         aliases = self._made.setdefault(memory, {}) if is_new_memory else self._made.get(memory)
@@ -154,7 +164,7 @@ class AutogradTable(TensorTable):
     def _meet(self, tensor: Tensor) -> Node:
         """Find the node for a tensor that no op has returned."""
         self.check(tensor)
-        aliases = self._made.get(tensor.untyped_storage())
+        aliases = None if is_sparse(tensor) else self._made.get(tensor.untyped_storage())
         if aliases is None:
             return self.add_input(tensor, "captured")
         # Autograd hands back a saved result, and `nn.Parameter` its data, as a new object.
@@ -167,6 +177,7 @@ class AutogradTable(TensorTable):
         """Catch up with a tensor that began or ceased to require grad with no op."""
         if not tensor.requires_grad:
             return self._detached(node)
+        _refuse_sparse(node)
         # If it is no leaf, a value that requires grad was written through another view.
         is_set = tensor.is_leaf
         target: Any = set_requires_grad if is_set else aten.alias.default
@@ -178,9 +189,15 @@ class AutogradTable(TensorTable):
     def _detached(self, node: Node) -> Node:
         if not meta_of(node).requires_grad:
             return node
+        _refuse_sparse(node)
         detached = add_call(self._graph, aten.detach.default, (node,), None, user_line())
         detached.meta.update(tensor=meta_of(node)._replace(requires_grad=False), aliases=0)
         return detached
+
+
+def _refuse_sparse(node: Node) -> None:
+    if meta_of(node).is_sparse:
+        raise Untraceable("it changes whether autograd follows a sparse tensor")
 
 
 def check_relations(results: Iterable[Node]) -> None:

@@ -121,13 +121,29 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a native test that tensors have the class, dispatch keys and metadata of these."""
     # It fails on a tensor that it is given twice. Which are the same is for the caller to check.
-    places = list({id(tensor): i for i, tensor in enumerate(tensors)}.values())
+    places = list({id(x): i for i, x in enumerate(tensors) if x.layout is torch.strided}.values())
+    # A sparse tensor would abort the process there.
+    sparse = {i: _outline(x) for i, x in enumerate(tensors) if x.layout is not torch.strided}
     distinct = [tensors[i] for i in places]
     guards = _TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     check: Callable[..., bool] = guards.check
     if len(distinct) == len(tensors):
         return check
-    return lambda *given: check(*[given[i] for i in places])
+    return lambda *given: (
+        check(*[given[i] for i in places])
+        and (not sparse or all(_outline(given[i]) == was for i, was in sparse.items()))
+    )
+
+
+def _outline(x: Any) -> object:
+    return isinstance(x, Tensor) and (
+        type(x),
+        x.layout,
+        x.shape,
+        x.dtype,
+        x.device,
+        x.requires_grad,
+    )
 
 
 def python_references(tensor: Tensor) -> int:

@@ -28,7 +28,7 @@ from layerstack.graphs.guarded import Cause, GuardedRecorder
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.outline import spelled
 from layerstack.graphs.python_api import CallWatch, GradWatch
-from layerstack.graphs.tensors import Untraceable, check_relations, is_plain
+from layerstack.graphs.tensors import Untraceable, check_relations, is_followed
 from layerstack.tracing.layer import recording_layer
 from layerstack.tracing.unwritten import check_all_written
 from layerstack.transforms import trees
@@ -96,8 +96,8 @@ def trace(
     if undo:
         with_history = [tensor for tensor in tensors if not tensor.is_leaf]
         recorder.undo = Undo(with_history, [stream.generator for stream in recorder.streams])
-    if not all(map(is_plain, tensors)):
-        recorder.refuse("an argument is sparse, nested or a subclass")
+    if not all(map(is_followed, tensors)):
+        recorder.refuse("an argument is block-sparse, nested or a subclass")
     fits = private.tensor_guard([] if recorder.refusal else tensors)
     given = list(leaves) if recorder.refusal else _with_aliases(recorder, leaves)
 
@@ -126,6 +126,8 @@ def _with_aliases(recorder: GuardedRecorder, leaves: Sequence[Any]) -> list[Any]
     aliases: dict[int, Tensor] = {}
 
     def alias_of(tensor: Tensor) -> Tensor:
+        if tensor.layout is not torch.strided:  # It has no alias.
+            aliases[id(tensor)] = tensor
         if id(tensor) not in aliases:
             alias = aliases[id(tensor)] = torch.ops.aten.alias.default(tensor)
             vars(alias).update(vars(tensor))

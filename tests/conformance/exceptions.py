@@ -24,10 +24,10 @@ NOT_RERUN = {
     "nn.functional.linear_cross_entropy.chunked",
     "nn.functional.linear_cross_entropy.chunked_none",
     "nn.functional.triplet_margin_with_distance_loss",
+    "to_sparse",  # It is a break under vmap and vjp together.
 }
 # These may run as plain Python under jit.
 NOT_REPLAYED = {
-    "to_sparse",  # A graph holds only dense tensors.
     # For a sample that draws nothing, jit cannot tell an unchanged generator from a reseeded one.
     "nn.functional.rrelu",
     "nn.functional.alpha_dropout",

@@ -215,7 +215,7 @@ def stateless(f):
             ),
             "no op",
         ),
-        (stateless(lambda x: x.diag().to_sparse() @ x[:, None]), "sparse"),
+        (stateless(lambda x: x.diag().to_sparse().mul_(2) @ x[:, None]), "sparse"),
         (stateless(lambda x: x.unsqueeze_(0) * 2), "reshapes an argument"),
     ],
 )

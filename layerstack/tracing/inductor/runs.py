@@ -118,7 +118,7 @@ def must_be_replayed(node: Node) -> bool:
         if op.name != "index" or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
             return True
     tensors = filter(is_tensor, (*node.all_input_nodes, *results_of(node)))
-    return any(meta_of(tensor).lazy for tensor in tensors)
+    return any(meta_of(tensor).lazy or meta_of(tensor).is_sparse for tensor in tensors)
 
 
 def _is_resized(result: Node) -> bool:

@@ -30,7 +30,7 @@ from layerstack.graphs.guarded import Cause
 from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.python_api import guard_sizes
 from layerstack.graphs.symbols import example_of
-from layerstack.graphs.tensors import Untraceable, check_relations, is_plain
+from layerstack.graphs.tensors import Untraceable, check_relations, is_followed, is_plain
 from layerstack.interpreters.vmap.queries import is_mapped
 from layerstack.tracing.layer import recording_layer
 from layerstack.tracing.segments import keys, recording, settings
@@ -63,6 +63,8 @@ _ONLY_MOVE_DATA = frozenset(
         "copy_",
     ]
 )
+# Those that a placeholder can have.
+_LAYOUTS = torch.strided, torch.sparse_coo
 _SCALARS: Any = (int, float, complex, str)
 
 
@@ -435,8 +437,8 @@ class Live:
         name = self.names.ids.get(id(made))
         if name is None:
             is_tensor = isinstance(made, Tensor)
-            if isinstance(made, Tensor) and (made.layout is not torch.strided or made.is_nested):
-                raise Break("it makes a sparse or a nested tensor")
+            if isinstance(made, Tensor) and (made.layout not in _LAYOUTS or made.is_nested):
+                raise Break("it makes a nested tensor, or a sparse one that is not COO")
             name, self._count = f"t{self._count}", self._count + 1
             self._step.made[name] = TensorMeta.of(made) if is_tensor else None
             self._step.mapped.update([name] if is_mapped(made) else [])
@@ -509,14 +511,15 @@ def _renumber(layer: Interpreter) -> int:
 def plain_value(tensor: Tensor) -> Tensor | None:
     """Return what a tensor is once all transforms have ended, unless it has escaped from one."""
     value = without_dead_wrappers(tensor)
-    return value if is_plain(value) and notes_of(value).stand_in is None else None
+    return value if is_followed(value) and notes_of(value).stand_in is None else None
 
 
 def _look_of(tensor: Tensor) -> Any:
     """Return what a placeholder shows of a tensor, and whether plain autograd follows it."""
     with private.no_torch_function():
         plain = innermost(tensor)
-        geometry = [*map(example_of, (*tensor.shape, *tensor.stride()))]
+        strides = tensor.stride() if tensor.layout is torch.strided else ()
+        geometry = [*map(example_of, (*tensor.shape, *strides))]
         return geometry, plain.is_leaf and plain.requires_grad
 
 

@@ -21,7 +21,7 @@ from layerstack import private
 from layerstack.core.placeholder import Placeholder, real_tensor
 from layerstack.core.requests import Closure
 from layerstack.core.wrapper import without_dead_wrappers
-from layerstack.graphs.tensors import is_plain
+from layerstack.graphs.tensors import is_followed
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.transforms import trees
 
@@ -107,8 +107,8 @@ class Names:
         # The keys tell sparse tensors, inference tensors, conjugate views and the like apart.
         keys = private.dispatch_keys(x).raw_repr()
         if keys not in _DENSE:
-            if not is_plain(x):
-                raise Break("it uses a sparse or a nested tensor, or one of torch.func's")
+            if not is_followed(x):
+                raise Break("it uses a block-sparse or a nested tensor, or one of torch.func's")
             _DENSE[keys] = not x.is_inference()
         if self._may_have_tangents and floor_has_tangents(x):
             raise Break("it uses a tensor with a tangent of torch.autograd.forward_ad")
@@ -116,7 +116,10 @@ class Names:
         self.inputs[name] = x
         if _DENSE[keys]:
             self._versions[name] = private.count_writes(x)
-        history, is_lent = x.requires_grad and 1 + x.is_leaf, not x.untyped_storage().resizable()
+        history = x.requires_grad and 1 + x.is_leaf
+        if x.layout is not torch.strided:
+            return INPUT, name, x.shape, (), x.dtype, x.device, history, keys, x.layout
+        is_lent = not x.untyped_storage().resizable()
         return INPUT, name, x.shape, x.stride(), x.dtype, x.device, history, keys, is_lent
 
     def copy(self, input_count: int) -> Names:

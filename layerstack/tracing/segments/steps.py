@@ -183,7 +183,7 @@ class Step:
 
 
 def _spare(like: TensorMeta | None) -> Tensor | Closure:
-    return Closure(None) if like is None else new_placeholder(*like[:5])
+    return Closure(None) if like is None else new_placeholder(*like[:5], like.is_sparse)
 
 
 class Ending:
