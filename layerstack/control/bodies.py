@@ -15,6 +15,7 @@ from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.graphs.evaluate import evaluate
 from layerstack.graphs.graph import (
     Memory,
+    copy_into,
     draws,
     is_foreign,
     is_tensor,
@@ -78,8 +79,9 @@ class Body:
 
     def simplified(self, is_tracked: bool) -> Graph:
         """Run jit's passes on a copy. With `is_tracked`, any input may require grad."""
-        graph = Graph()
-        graph.output(graph.graph_copy(self.graph, {}))
+        graph, copies = Graph(), dict[Node, Node]()
+        for node in self.graph.nodes:
+            copy_into(graph, node, copies)
         tracked = set(graph.find_nodes(op="placeholder") if is_tracked else ())
         memory = Memory(graph)
         for node in graph.nodes:

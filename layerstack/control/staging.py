@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
@@ -35,7 +36,7 @@ from layerstack.core.ops import (
 )
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.stack import grad_modes, seat, with_grad_modes
+from layerstack.core.stack import grad_modes, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import SourceLine, user_line
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
@@ -101,7 +102,9 @@ class Stager:
         """Add an input that is like `operand`, or like one of its slices."""
         if operand.layout is not torch.strided:
             raise Unstageable("it uses a sparse tensor")
-        fake = self._new(like or ShapeDtype.of(operand))
+        like = like or ShapeDtype.of(operand)
+        private.share_sizes(self._mode, like.shape)
+        fake = self._new(like)
         self._sizes.update(map(private.expression_of, fake.shape))
         self.operands.append(operand)
         self._inputs.append(fake)
@@ -113,7 +116,12 @@ class Stager:
 
         def run(layer: Interpreter) -> list[Tensor]:
             results = fn(*self._wrapped(layer.token, self._inputs[:count]))
-            return [self._fake_of(layer, y) for y in results]
+            fakes = [self._fake_of(layer, y) for y in results]
+            # A replay reads each symbol from an input that has just that for a size.
+            shapes = [] if private.is_faking() else [tuple(x.shape) for x in self._inputs]
+            for size in leaves_in(torch.SymInt, shapes):
+                self._capture_sizes(layer, size)
+            return fakes
 
         layer = Interpreter.custom(
             CustomInterpreterMeta("staged branch"),
@@ -236,9 +244,10 @@ class Stager:
 
     def _capture_sizes(self, layer: Interpreter, number: Any) -> None:
         """A graph knows only the sizes of its inputs, so any other size gets an input."""
+        private.share_sizes(self._mode, [number])
         for symbol, size in private.symbols_in(number).items():
             if symbol not in self._sizes:
-                self.add_input(under(layer.below, torch.zeros, size, dtype=torch.bool))
+                self.add_input(run_on(layer.below, partial(torch.zeros, size, dtype=torch.bool)))
 
     # Functions and constructs. Each stays one node, so that the layers below can apply its rules.
 

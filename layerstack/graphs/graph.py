@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
 from layerstack import private
 from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, op_of
@@ -249,6 +249,15 @@ def add_call(
         node.kwargs = kwargs
     set_line(node, line)
     return node
+
+
+def copy_into(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
+    """Add a copy of a node, and note it in `copies`. Torch's own copy warns of symbolic sizes."""
+    copy = copies[node] = graph.create_node(node.op, node.target, name=node.name)
+    copy.args, copy.kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+    # A whole call would refer to the other graph's nodes.
+    copy.meta = {key: value for key, value in node.meta.items() if key != "whole"}
+    return copy
 
 
 def add_constant(graph: Graph, value: Tensor, line: SourceLine | None) -> Node:

@@ -69,7 +69,6 @@ class GuardedRecorder(Recorder):
     tensors: AutogradTable
     # Whether its graph may call a Function again, and so run the user's code.
     may_call_functions = True
-    may_run_constructs = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -173,6 +172,9 @@ class GuardedRecorder(Recorder):
         self.catch_up(streams)
         return streams
 
+    def run_construct(self, construct: Any, operands: Args) -> Any:
+        return construct(*operands)
+
     def after_construct(self, construct: Any, node: Node, streams: list[Stream]) -> None:
         for stream in streams:
             stream.note_draw(node)
@@ -272,14 +274,12 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 def process_construct(layer: Interpreter, construct: Any, operands: Args) -> Any:
     """Record a `cond` or a loop as one node. See NOTE [A construct goes down the stack]."""
     recorder: GuardedRecorder = layer.token.state
-    if not recorder.may_run_constructs:
-        recorder.refuse(f"{construct.name} needs values")
     streams = recorder.attempt(recorder.before_construct, construct, operands)
     if streams is None:
         return construct.run(construct.bodies, operands)
     with private.no_torch_function():
         try:
-            results = run_on(layer.below, lambda: construct(*operands))
+            results = run_on(layer.below, lambda: recorder.run_construct(construct, operands))
         except Exception:
             recorder.refuse(f"it catches an error of {construct.name}")
             raise

@@ -49,6 +49,13 @@ def running_or_new_fake_mode() -> Any:
     return _active_fake_mode() or _FakeTensorMode()
 
 
+def share_sizes(mode: Any, sizes: Sequence[Any]) -> None:
+    """Have a new mode of fake tensors work with these sizes, if any is symbolic."""
+    for size in sizes if mode.shape_env is None else ():
+        if not isinstance(size, int):
+            mode.shape_env = size.node.shape_env
+
+
 def symbols_in(value: Any) -> dict[object, Any]:
     """Return the sizes that a symbolic number is made of, each as a `SymInt`, by its symbol."""
     node = value.node

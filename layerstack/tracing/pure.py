@@ -20,9 +20,13 @@ from layerstack.graphs.tensors import is_plain
 from layerstack.tracing import stats
 from layerstack.tracing.executable import MAX_BYTES, Executable, Lowering
 from layerstack.tracing.owner import Owner
+from layerstack.tracing.segments.session import Session
 from layerstack.tracing.trace import Trace, trace
 
 MAX_TRACES = 64
+# A call gets a trace for this many sets of shapes. Others run as without `pure=True`, Python and
+# all, unless so many in a row replay nothing: then each has its own trace after all.
+MAX_SHAPES, MAX_SEGMENT_MISSES = 2, 6
 _SITE = 0
 
 
@@ -34,6 +38,7 @@ class Entry:
         self.trace, self.last_used = trace, 0
         self._fits, self._captured_fit = trace.fits, private.tensor_guard(captured)
         self._metas = [meta_of(node) for node in trace.graph.find_nodes(op="placeholder")]
+        self.shapes = tuple(like.shape for like in self._metas[: len(tensors)])
         self.outcomes = [outcome for outcome, _ in trace.outcomes]
         # Overlap between inputs matters only if one is written.
         self._overlap = _overlap(tensors + captured) if trace.writes else None
@@ -84,6 +89,22 @@ class Entry:
             raise
 
 
+class _Sizes(Owner):
+    """Follows the calls that are left to segments, which serve all sizes with one graph."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner.name, owner.hint, owner.lower, owner.compiles_plain_code)
+        self.misses_in_a_row = 0
+
+    def note_miss(self, site: int, cause: Cause, is_hopeless: bool) -> None:
+        """It gives no warning, since the traces will if they miss too."""
+        self.cause = cause
+
+    def note_replay(self, site: int, executable: Executable | None) -> None:
+        super().note_replay(site, executable)
+        self.misses_in_a_row = 0
+
+
 class Traces:
     """The traces of one function. The table is replaced, never changed, for other threads' sake."""
 
@@ -91,7 +112,7 @@ class Traces:
         self._fn, self._owner = fn, owner
         self._entries: dict[Hashable, tuple[Entry, ...]] = {}
         self._latest: tuple[Any, Entry] | None = None
-        self._clock = itertools.count(1)
+        self._clock, self._sizes = itertools.count(1), _Sizes(owner)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         key, tensors = cache_keys.key_of(args, kwargs)
@@ -116,6 +137,9 @@ class Traces:
                 self._owner.note_replay(_SITE, entry.executable)
                 stats.count("replays")
                 return result
+        if self._keeps_changing(key, tensors):
+            self._sizes.misses_in_a_row += 1
+            return Session(self._sizes).run(self._fn, args, kwargs)
         if not self._owner.may_try(_SITE):
             stats.count_miss(self._owner.cause)
             return self._fn(*args, **kwargs)
@@ -127,6 +151,13 @@ class Traces:
         stats.count_miss(cause)
         self._owner.note_miss(_SITE, cause, is_hopeless=cause is recording)
         return result
+
+    def _keeps_changing(self, key: Hashable, tensors: list[Tensor]) -> bool:
+        known = {entry.shapes for entry in self._entries.get(key, ())}
+        if len(known) < MAX_SHAPES or self._sizes.misses_in_a_row >= MAX_SEGMENT_MISSES:
+            return False
+        is_usual = not private.mode_count() and all(map(is_plain, tensors))
+        return is_usual and tuple([x.shape for x in tensors]) not in known
 
     def _keep(self, key: Hashable, entry: Entry) -> None:
         stats.count("compiles")

@@ -179,3 +179,16 @@ def test_a_body_may_set_the_generator(noise, pure):
 
     x = rand(2)
     assert_close(results(jit(f, pure=pure)), results(f))
+
+
+@without_kernels
+def test_one_compiled_loop_serves_every_length(compiled):
+    fast, w = jit(grad(recurrent), "inductor"), rand(3, 3)
+    for length in (5, 7, 4, 9):
+        fast(w, rand(length, 3))
+    compiled.clear()
+    for xs in (rand(12, 3), rand(3, 3)):
+        got, misses = misses_of(lambda xs=xs: fast(w, xs))
+        assert_close(got, grad(recurrent)(w, xs))
+        assert not misses
+    assert compiled == [True] * 4

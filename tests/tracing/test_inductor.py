@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from layerstack import UnsupportedError, grad, jit, private, vmap
+from layerstack.graphs.graph import TensorMeta
 from layerstack.tracing.inductor import regions
+from layerstack.tracing.inductor.compiler import Kernels
 from tests.oracles import loop, plain_grad, rand
 from tests.passes.test_results import RELATED, relations
-from tests.tracing.counting import Counted, replayed
+from tests.tracing.counting import Counted, misses_of, replayed
 from tests.tracing.edges import EDGES, at_the_edges
 
 pytestmark = pytest.mark.filterwarnings("error:jit replays")
@@ -336,3 +338,32 @@ def test_kept_buffers_serve_one_call_at_a_time():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: fast(x, w), xs))
     assert_close(results, [f(x, w) for x in xs])
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_one_compilation_serves_every_size_and_its_backward(runs, pure):
+    def f(xs):
+        return vmap(lambda x: ((x @ w @ x.T).softmax(-1) @ x)[1:].reshape(-1).sin().mean())(xs)
+
+    def with_slope(fn, xs):
+        return (y := fn(xs)), torch.autograd.grad(y.sum(), w)
+
+    fast, w = jit(f, "inductor", pure=pure), rand(4, 4).requires_grad_()
+    for batch, length in ((5, 7), (7, 3), (4, 9), (9, 5), (6, 8), (3, 6)):
+        fast(rand(batch, length, 4))
+    count = len(runs)
+    for xs in (rand(8, 4, 4), rand(2, 11, 4), rand(10, 3, 4)):
+        got, misses = misses_of(lambda xs=xs: with_slope(fast, xs))
+        assert_close(got, with_slope(f, xs))
+        assert not misses
+    assert len(runs) == count
+    assert_close(with_slope(fast, xs[:1, :2]), with_slope(f, xs[:1, :2]))
+
+
+def test_a_size_that_the_compiler_has_ruled_out_gets_code_of_its_own(runs):
+    like = TensorMeta(("n",), (1,), 0, torch.float64, rand(1).device, False, False)
+    kernels = Kernels(lambda x: (x * 2 if x.shape[0] < 9 else x * 3,), 1, [like], {"n": 4}, False)
+    for size, factor in ((5, 2), (12, 3), (8, 2), (20, 3)):
+        code, sizes = kernels.code_for([x := rand(size)])
+        assert_close(code.call(*sizes, x)[0], factor * x)
+    assert len(kernels.codes) == 2 and kernels.code_for([rand(1)])[0] is None

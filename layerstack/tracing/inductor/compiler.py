@@ -6,14 +6,16 @@ assumptions are tested on each call.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
 from layerstack import private
+from layerstack.core.stack import with_grad_modes
 from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of
 from layerstack.graphs.symbols import (
     LEAST,
@@ -24,6 +26,10 @@ from layerstack.graphs.symbols import (
     map_geometry,
     value_of,
 )
+from layerstack.tracing.executable import in_plain_state
+
+# Sizes that break an assumption, such as that a sum has at most 4096 terms, get code of their own.
+MAX_CODES = 4
 
 
 def spelled(like: TensorMeta) -> TensorMeta:
@@ -44,6 +50,16 @@ def is_parallel(*graphs: Graph) -> bool:
     return torch.get_num_threads() > 1 and max(sizes, default=0) >= private.GRAIN_SIZE
 
 
+class Code(NamedTuple):
+    """One compilation. Both of its functions take the symbols' values, and then the tensors."""
+
+    call: Callable[..., Any]
+    wrapper: private.Wrapper | None
+    # What it assumes, and the names that this gives to the symbols.
+    conditions: list[str]
+    names: list[str]
+
+
 class Kernels:
     """The compiled code of `fn`, which returns `count` new tensors.
 
@@ -58,30 +74,43 @@ class Kernels:
         examples: dict[str, int],
         is_parallel: bool,
     ) -> None:
+        self._fn, self._count, self._likes, self._is_parallel = fn, count, likes, is_parallel
         shapes: list[Any] = [like.shape for like in likes]
-        places = {n: (i, dim) for i, shape in enumerate(shapes) for dim, n in enumerate(shape)}
-        # Where each symbol can be read.
-        self.places = {name: places[name] for name in examples}
-        self._symbols = Symbols()
-        own = {name: self._symbols.new(max(n, LEAST)) for name, n in examples.items()}
-        with private.compilers_fake_mode(self._symbols.shapes) as mode:
-            metas = [map_geometry(lambda n: value_of(n, own), like) for like in likes]
-            fakes = [like.example().requires_grad_(like.requires_grad) for like in metas]
+        # Where each symbol can first be read.
+        self.places = {
+            name: next((i, shape.index(name)) for i, shape in enumerate(shapes) if name in shape)
+            for name in examples
+        }
+        self.codes = [self._compile([max(n, LEAST) for n in examples.values()])]
+        self._spare = MAX_CODES - 1
+
+    def code_for(self, inputs: Sequence[Tensor]) -> tuple[Code | None, list[int]]:
+        """Return code that is right for these inputs, if any is, and the symbols' values."""
+        sizes = [inputs[i].shape[dim] for i, dim in self.places.values()]
+        if min(sizes, default=LEAST) < LEAST:
+            return None, sizes
+        for code in self.codes:
+            if all_hold(code.conditions, dict(zip(code.names, sizes, strict=True))):
+                return code, sizes
+        if self._spare > 0:
+            self._spare -= 1
+            with contextlib.suppress(Exception):  # The caller replays the ops.
+                self.codes.append(code := in_plain_state(lambda: self._compile(sizes)))
+                return code, sizes
+        return None, sizes
+
+    def _compile(self, sizes: list[int]) -> Code:
+        symbols, fn = Symbols(), self._fn
+        own = dict(zip(self.places, map(symbols.new, sizes), strict=True))
+        with private.compilers_fake_mode(symbols.shapes) as mode:
+            likes = [map_geometry(lambda n: value_of(n, own), like) for like in self._likes]
+            fakes = [like.example().requires_grad_(like.requires_grad) for like in likes]
 
         def on_sizes(*inputs: Any) -> Any:
             """Inductor's cache keeps its assumptions only about sizes that are arguments."""
-            return fn(*inputs[len(own) :])
+            return fn(*inputs[len(sizes) :])
 
-        # Both take the `sizes`, and then the tensors.
-        self.call, self.wrapper = private.compile_with_inductor(
-            on_sizes, count, [*own.values(), *fakes], mode, is_parallel
-        )
-        self._conditions = self._symbols.conditions()
-
-    def sizes(self, inputs: Sequence[Tensor]) -> list[int] | None:
-        """Return the values of the symbols, if the code is right for them."""
-        sizes = [inputs[i].shape[dim] for i, dim in self.places.values()]
-        if min(sizes, default=LEAST) < LEAST:
-            return None
-        named = dict(zip(self._symbols.by_name, sizes, strict=True))
-        return sizes if all_hold(self._conditions, named) else None
+        job = on_sizes, self._count, [*own.values(), *fakes], mode, self._is_parallel
+        is_tracked = any(like.requires_grad for like in likes)
+        made = with_grad_modes(is_tracked, False, lambda: private.compile_with_inductor(*job))
+        return Code(*made, symbols.conditions(), list(symbols.by_name))

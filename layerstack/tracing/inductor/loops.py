@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import TensorMeta, meta_of, outputs_of
+from layerstack.graphs.graph import TensorMeta, copy_into, meta_of, outputs_of
 from layerstack.graphs.symbols import value_of
 from layerstack.passes.checks import NONZERO, Check, add_checks, is_allowed
 from layerstack.passes.sizes import comparable_sizes
-from layerstack.tracing.inductor.compiler import Kernels, examples_in, is_parallel, spelled
+from layerstack.tracing.inductor.compiler import Code, Kernels, examples_in, is_parallel, spelled
 from layerstack.tracing.inductor.runs import must_be_replayed
 from layerstack.tracing.replay import Program
 
@@ -58,10 +58,9 @@ def _opened(graph: Graph, passed: list[Tensor]) -> tuple[Callable[..., Any], lis
     for node in (*inputs, *constants):
         copies[node] = copy.placeholder(f"input_{len(copies)}")
         copies[node].meta = dict(node.meta)
-    copy.output(copy.graph_copy(graph, copies))
-    for node in copy.nodes:
-        if isinstance(node.target, Check):
-            node.target = check
+    for node in graph.nodes:
+        if node not in copies and isinstance(copy_into(copy, node, copies).target, Check):
+            copies[node].target = check
     run = Program(copy).run
     values = [node.meta["constant"] for node in constants]
     return lambda given, constants: run(*given[: len(inputs)], *constants), values
@@ -128,11 +127,12 @@ class CompiledLoop:
         given, places = [*first, *shared], kernels.places.items()
         named = {n: length if n == _LENGTH else given[i].shape[dim] for n, (i, dim) in places}
         ys = [_empty(like, named) for like in self._ys]
-        if (sizes := kernels.sizes([*given, *ys])) is None:
+        code, sizes = kernels.code_for([*given, *ys])
+        if code is None:
             return None
         try:
-            there = self._launches([*sizes, *first, *shared, *ys, *second])
-            back = self._launches([*sizes, *second, *shared, *ys, *first])
+            there = _launches(code, [*sizes, *first, *shared, *ys, *second])
+            back = _launches(code, [*sizes, *second, *shared, *ys, *first])
             if length is None:
                 last = _while_going(there, back, first, second)
             else:
@@ -143,12 +143,12 @@ class CompiledLoop:
             return None
         return [*last[3:], *ys] if not self._has_checks or last[1] else None
 
-    def _launches(self, inputs: list[Any]) -> list[Callable[[], Any]]:
-        wrapper = self._kernels.wrapper
-        if wrapper is None or not wrapper.only_launches:
-            return [functools.partial(self._kernels.call, *inputs)]
-        calls = [call for call in wrapper.dry_run(inputs)[0] if call.is_launch]
-        return [functools.partial(call.fn, *call.args, **call.kwargs) for call in calls]
+
+def _launches(code: Code, inputs: list[Any]) -> list[Callable[[], Any]]:
+    if code.wrapper is None or not code.wrapper.only_launches:
+        return [functools.partial(code.call, *inputs)]
+    calls = [call for call in code.wrapper.dry_run(inputs)[0] if call.is_launch]
+    return [functools.partial(call.fn, *call.args, **call.kwargs) for call in calls]
 
 
 def _while_going(there: Any, back: Any, first: list[Tensor], second: list[Tensor]) -> list[Tensor]:

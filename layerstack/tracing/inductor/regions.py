@@ -20,6 +20,7 @@ from layerstack.graphs.graph import (
     TensorMeta,
     add_call,
     alias_source,
+    copy_into,
     is_tensor,
     line_of,
     meta_of,
@@ -48,8 +49,7 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
         copies[node].meta = dict(node.meta)
         copies[node].meta.pop("aliases", None)
     for node in run:
-        copies[node] = part.node_copy(node, copies.__getitem__)
-        copies[node].meta.pop("whole", None)  # It would refer to another graph's nodes.
+        copy_into(part, node, copies)
     part.output(tuple(copies[node] for node in outputs))
     owed = {copy for node, copy in copies.items() if node in owed_gradients}
     remove_dead_code(part)
@@ -135,13 +135,12 @@ def _compiled(part: Graph, owed: set[Node]) -> Callable[..., Any]:
     outputs = outputs_of(part)
     tracked = list(map(is_differentiated, part.find_nodes(op="placeholder")))
     if not any(tracked):
-        return with_grad_modes(False, False, lambda: _by_inductor(part, tracked))
+        return _by_inductor(part, tracked)
     last = [i for i, y in enumerate(outputs) if y in owed and not is_differentiated(y)]
     build = Builder(part.output_node())
     build.anchor.args = (tuple(y if y in owed else build.detach(y) for y in outputs),)
     replay = Program(part).run
-    compiled = with_grad_modes(True, False, lambda: _by_inductor(part, tracked))
-    return Differentiable(compiled, replay, tracked, last).call
+    return Differentiable(_by_inductor(part, tracked), replay, tracked, last).call
 
 
 def _by_inductor(part: Graph, tracked: list[bool]) -> Callable[..., Any]:
@@ -151,14 +150,17 @@ def _by_inductor(part: Graph, tracked: list[bool]) -> Callable[..., Any]:
     replay, count = Program(part).run, len(outputs_of(part))
     kernels = Kernels(replay, count, likes, examples_in(part), is_parallel(part))
     # A wrapper leaves grad mode on.
-    wrapper = None if any(like.requires_grad for like in given) else kernels.wrapper
+    is_direct = not any(like.requires_grad for like in given)
     if not kernels.places:
-        return kernels.call if wrapper is None else with_kept_buffers(wrapper, likes)
+        call, wrapper = kernels.codes[0][:2]
+        return with_kept_buffers(wrapper, likes) if wrapper and is_direct else call
 
     def at_any_size(*inputs: Tensor) -> Any:
-        if (sizes := kernels.sizes(inputs)) is None:
+        code, sizes = kernels.code_for(inputs)
+        if code is None:
             return replay(*inputs)
-        return kernels.call(*sizes, *inputs) if wrapper is None else wrapper.call([*sizes, *inputs])
+        given = [*sizes, *inputs]
+        return code.wrapper.call(given) if code.wrapper and is_direct else code.call(*given)
 
     return at_any_size
 

@@ -22,7 +22,7 @@ from torch.fx import Node
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import NOTED
 from layerstack.graphs import guards
@@ -60,8 +60,6 @@ class Dropped(BaseException):
 
 class _HollowRecorder(SegmentRecorder):
     """Runs no kernel, but for an op whose operands' values decide what comes next."""
-
-    may_run_constructs = False
 
     def __init__(self, symbols: Symbols | None) -> None:
         super().__init__()
@@ -102,6 +100,21 @@ class _HollowRecorder(SegmentRecorder):
         private.push_mode(self._shapes)
         try:
             return super().run(floor, op, args, kwargs)
+        finally:
+            private.pop_mode(None)
+
+    def run_construct(self, construct: Any, operands: Args) -> Any:
+        for generator in construct.generators:
+            self._move(generator)
+        is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+
+        def result(like: Any) -> Tensor:
+            made = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+            return made.requires_grad_().clone() if is_tracked and is_differentiable(made) else made
+
+        private.push_mode(self._shapes)
+        try:
+            return list(map(result, construct.returns))
         finally:
             private.pop_mode(None)
 
