@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.core.ops import op_of
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
@@ -75,7 +76,7 @@ def batch_convolution_backward(
             0, fold(grad, size, 1), fold(x, size, 1), fold(weight, size), groups * size
         )
         grad_input = _laid_out(unfold(folded, size, 1), x, weight)
-    if wants_weight and isinstance(size, torch.SymInt):
+    if wants_weight and isinstance(size, torch.SymInt) and private.is_faking():
         sides = lanes_first(grad, size), lanes_first(x, size)
         grad_weight = Batched(_weight_gradients(*sides, weight.shape, geometry, groups))
     elif wants_weight:
@@ -109,7 +110,10 @@ def _with_plain_strides(x: Tensor) -> Tensor:
 def _weight_gradients(
     grads: Tensor, inputs: Tensor, shape: Sequence[int], geometry: list[Any], groups: int
 ) -> Tensor:
-    """Multiply by the input's windows, since compiled code needs a fixed number of groups."""
+    """Multiply by the input's windows, since compiled code needs a fixed number of groups.
+
+    `jit` does not come here: it rehearses on no fake tensors, and the grouped kernel is faster.
+    """
     rank = len(shape) - 2
     stride, padding, dilation = ((list(each) * rank)[:rank] for each in geometry[:3])
     if geometry[3]:  # A transposed convolution is the gradient of one from `grads` to `inputs`.
