@@ -21,6 +21,7 @@ from layerstack.passes.factored import factor_products, has_nothing_wider
 from layerstack.passes.fusion import box_numbers, fuse_sums
 from layerstack.passes.in_place import add_into_parts, remove_writes, reuse_buffers
 from layerstack.passes.kernels import avoid_slow_kernels
+from layerstack.passes.ordering import reduce_early
 from layerstack.passes.results import Results
 from layerstack.passes.sizes import comparable_sizes
 from layerstack.passes.untracked import forget_autograd
@@ -52,6 +53,7 @@ def simplify(graph: Graph, differentiable: bool) -> None:
             run_pass(graph)
             remove_dead_code(graph)
         results.restore()
+        reduce_early(graph)
         drop_needless_checks(graph)
 
 

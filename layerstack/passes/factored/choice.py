@@ -14,11 +14,12 @@ from torch.fx import Node
 
 from layerstack.graphs.graph import alias_chain, alias_source, meta_of
 from layerstack.passes.factored.contraction import compute
-from layerstack.passes.factored.costs import cost_of
+from layerstack.passes.factored.costs import cost_of, cost_of_keeping
 from layerstack.passes.factored.doubts import Evidence
 from layerstack.passes.factored.fallback import Fallbacks
 from layerstack.passes.factored.reading import Reading
 from layerstack.passes.factored.terms import Unfactorable
+from layerstack.passes.factored.values import factors_in
 from layerstack.passes.sizes import UnknownSize
 
 # The costs are rough, so another way must be clearly cheaper.
@@ -39,6 +40,16 @@ class Choice:
     ) -> None:
         self._recorded, self._readings, self._fallbacks = set(nodes), readings, fallbacks
         self._costs = {node: cost_of(node) for node in readings}
+        # The values that wait for a later operand. So must their factors, if they take their place.
+        self._waiting: set[Node] = set()
+        starts: dict[Node, Node] = {}
+        for node, reading in readings.items():
+            starts[node] = min((starts[n] for n in reading.opened), default=node)
+            if not self._waiting.isdisjoint(reading.opened):
+                self._waiting.add(node)
+            elif any(starts[node] < n for n in node.all_input_nodes if n not in readings):
+                self._waiting.add(node)
+                self._costs[node] += cost_of_keeping(reading.opened)
         self._alternatives: dict[Node, _Alternative | None] = {}
         self._used_whole = {
             source
@@ -102,7 +113,8 @@ class Choice:
         for each in (fallbacks, None) if fallbacks else (None,):
             with contextlib.suppress(Unfactorable, UnknownSize):
                 result = self._computed(reading, each)
-                return _Alternative(result, self._cost_of_new_calls(result))
+                kept = factors_in(reading.value) if reading.node in self._waiting else ()
+                return _Alternative(result, self._cost_of_new_calls(result) + cost_of_keeping(kept))
         return None
 
     def _computed(self, reading: Reading, fallbacks: Fallbacks | None) -> Node:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Node
@@ -16,6 +17,8 @@ _CALL = 8000
 _WRITE = 2
 # A result costs this much more for each element past those that the caches hold.
 _SPILL, _CACHED = 6, 1 << 20
+# An element that waits in memory for a later call costs this much, though it takes no time.
+_WAIT = 16
 # A matrix product does this many multiply-adds in that time.
 _ADDS_PER_READ = 12
 # What each matrix product calls its left factor.
@@ -42,6 +45,10 @@ def cost_of(node: Node) -> float:
         samples, _, *pixels = meta_of(operands(call)["grad_output"]).shape
         inner = samples * math.prod(pixels)
     return _CALL + kernel_cost(sum(map(_size, inputs)), _size(result), _size(result) * inner)
+
+
+def cost_of_keeping(nodes: Iterable[Node]) -> float:
+    return _WAIT * sum(_size(meta_of(node)) for node in nodes)
 
 
 def _size(tensor: TensorMeta) -> float:

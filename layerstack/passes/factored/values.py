@@ -79,8 +79,11 @@ def _sums_in(value: Lazy) -> Iterator[Sum]:
 
 def is_compact(value: Lazy) -> bool:
     """Whether the factors have fewer elements than the value."""
-    nodes = {f.node for part in _sums_in(value) for term in part.terms for f in term.factors}
-    return is_smaller(nodes, math.prod(value.shape))
+    return is_smaller(factors_in(value), math.prod(value.shape))
+
+
+def factors_in(value: Lazy) -> set[Node]:
+    return {f.node for part in _sums_in(value) for term in part.terms for f in term.factors}
 
 
 def is_smaller(tensors: Iterable[Node], count: int) -> bool:
