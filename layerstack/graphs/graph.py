@@ -203,23 +203,26 @@ class Memory:
         self._roots: dict[Node, Node] = {}
         self.written: set[Node] = set()
         for node in graph.nodes:
-            if "aliases" in node.meta:
-                self.root(node)  # Caching the roots in order keeps the recursion shallow.
             op = op_in(node)
-            if op is None or op.writes:
+            if op.writes if op else "writes" in node.meta:
                 self.written.update(map(self.root, written_by(node)))
+        for node in graph.nodes if self.written else ():
+            self.root(node)  # As they are now, since a pass may take a write away.
         # Any two inputs may overlap on a later call.
         if any(root.op == "placeholder" for root in self.written):
             self.written.update(graph.find_nodes(op="placeholder"))
 
     def root(self, node: Node) -> Node:
         """Return the node that brought this one's memory into the graph."""
-        if "aliases" not in node.meta:
-            return node
-        root = self._roots.get(node)
-        if root is None:
-            source = alias_source(node)
-            root = self._roots[node] = node if source is None else self.root(source)
+        views = []
+        while "aliases" in node.meta and node not in self._roots:
+            if (source := alias_source(node)) is None:
+                break
+            views.append(node)
+            node = source
+        root = self._roots.get(node, node) if "aliases" in node.meta else node
+        for view in views:
+            self._roots[view] = root
         return root
 
     def is_stable(self, node: Node) -> bool:

@@ -31,7 +31,7 @@ SHAPE_READERS = frozenset(
 def fold_constants(graph: Graph) -> None:
     sweep = Sweep(graph)
     for node in sweep:
-        if node.target not in SHAPE_READERS and not _has_constant_operands(node):
+        if not _has_constant_operands(node) and node.target not in SHAPE_READERS:
             continue
         reads_shape = node.target in SHAPE_READERS and sweep.memory.is_stable(node)
         if op_in(node) and (reads_shape or sweep.memory.is_pure(node)):

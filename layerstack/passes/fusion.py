@@ -24,7 +24,7 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 
 def fuse_sums(graph: Graph) -> None:
     """Compute `x + c * y`, `x + y * z` and `x + y @ z` in one call each."""
-    Sweep(graph).apply(_fused)
+    Sweep(graph).apply(_fused, aten.pow.Tensor_Scalar, aten.add.Tensor, aten.sub.Tensor)
 
 
 def _fused(sweep: Sweep, build: Builder, node: Node) -> Node | None:

@@ -78,12 +78,13 @@ def _is_own(root: Node) -> bool:
 
 def remove_writes(graph: Graph) -> None:
     """Make pointwise ops out of place, if only their own result reads what they wrote."""
+    if not (memory := Memory(graph)).written:
+        return
     places = {node: i for i, node in enumerate(graph.nodes)}
     roots: dict[Node, Node] = {}
     # For each root, the last place that uses any view that has been made of it so far.
     last_uses: dict[Node, int] = {}
     unshared: set[Node] = set()
-    memory = Memory(graph)
     last_writes = {memory.root(target): node for node in places for target in written_by(node)}
     for node, place in places.items():
         op = op_in(node)
@@ -135,6 +136,8 @@ def _is_plain_view(node: Node, source: Node) -> bool:
 
 def add_into_parts(graph: Graph) -> None:
     """Add the gradient of `x[i]` to that part of a sum, with no zeros around it. No autograd."""
+    if not any(graph.find_nodes(op="call_function", target=pad) for pad in _PARTS):
+        return
     lifetimes, memory = Lifetimes(graph), Memory(graph)
     # Each sum's padded term, and the memory that the sum is to overwrite.
     terms, overwritten = dict[Node, Node](), set[Node]()

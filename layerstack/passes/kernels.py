@@ -11,15 +11,16 @@ from layerstack.passes.layouts import LARGE, contiguous, is_contiguous, is_row_m
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
 
 aten = torch.ops.aten
+_SLOW = aten.sum.dim_IntList, aten.avg_pool2d_backward.default
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
 def avoid_slow_kernels(graph: Graph) -> None:
-    Sweep(graph).apply(_respelled)
+    Sweep(graph).apply(_respelled, *_SLOW)
 
 
 def _respelled(sweep: Sweep, build: Builder, node: Node) -> Node | None:
-    if not calls(node, aten.sum.dim_IntList, aten.avg_pool2d_backward.default):
+    if not calls(node, *_SLOW):
         return None
     result, x = meta_of(node), meta_of(node.all_input_nodes[0])
     if x.numel < LARGE or result.device.type != "cpu" or result.dtype not in _COMPLEX:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from layerstack.core.shape_dtype import extent
 from layerstack.graphs.graph import (
@@ -25,6 +25,7 @@ from layerstack.graphs.graph import (
     outputs_of,
 )
 from layerstack.passes.builder import Builder
+from layerstack.passes.rewriting import redirect
 from layerstack.passes.sizes import is_static
 
 aten = torch.ops.aten
@@ -42,8 +43,9 @@ class Results:
         self._graph, self._tracked, self._is_differentiable = graph, set(tracked), differentiable
         owners = _owners(graph, differentiable)
         pinned, pins = {*outputs_of(graph), *owners}, dict[Node, Node]()
-        for node in list(graph.nodes):
-            _redirect(node, pins)
+        takers = {user for node in pinned for user in node.users}
+        for node in [node for node in graph.nodes if node in pinned or node in takers]:
+            redirect(node, pins)
             if node in pinned and node.op != "placeholder":
                 with graph.inserting_after(node):
                     pin = pins[node] = add_call(graph, _pin, (node,), None, line_of(node))
@@ -75,8 +77,8 @@ class Results:
             restored[pin] = restored.get(node, node)
             if pin in outputs:
                 objects.update((pin, node))
-        for node in graph.nodes:
-            _redirect(node, restored)
+        for node in {user: None for pin in restored for user in pin.users}:
+            redirect(node, restored)
         for pin in reversed(restored):
             graph.erase_node(pin)
 
@@ -120,11 +122,6 @@ def _owners(graph: Graph, differentiable: bool) -> set[Node]:
 
 def _is_dense(tensor: TensorMeta) -> bool:
     return 0 not in tensor.steps and extent(tensor.shape, tensor.stride) == tensor.numel
-
-
-def _redirect(node: Node, replacements: dict[Node, Node]) -> None:
-    if not replacements.keys().isdisjoint(node.all_input_nodes):
-        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: replacements.get(n, n))
 
 
 def _copy(build: Builder, node: Node, wanted: TensorMeta) -> Node:

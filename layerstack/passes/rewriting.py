@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,8 @@ class Sweep:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.memory = graph, Memory(graph)
         self._replacements: dict[Node, Node] = {}
+        # The nodes that take one which has been replaced.
+        self._stale: set[Node] = set()
         # How far in its storage each node has moved, which its views must follow.
         self._shifts: dict[Node | None, int] = {}
 
@@ -41,24 +43,27 @@ class Sweep:
 
     @functools.cached_property
     def _addresses(self) -> bool:
-        return any(map(_addresses_memory, self.graph.nodes))
+        return any(map(_addresses_memory, {id(n.target): n for n in self.graph.nodes}.values()))
 
     def __iter__(self) -> Iterator[Node]:
-        replacements = self._replacements
         for node in self.graph.nodes:
             if self._shifts and (base := alias_source(node)) in self._shifts:
                 shift = self._shifts[base]
                 node.meta["tensor"] = meta_of(node)._replace(offset=meta_of(node).offset + shift)
                 self._shifts[node] = shift
-            if replacements and not replacements.keys().isdisjoint(node.all_input_nodes):
-                node.args, node.kwargs = map_arg(
-                    (node.args, node.kwargs), lambda n: replacements.get(n, n)
-                )
+            if node in self._stale:
+                redirect(node, self._replacements)
             yield node
 
-    def apply(self, rule: Rule) -> None:
-        """Replace each pure call by what `rule` gives for it, and for that in turn."""
+    def apply(self, rule: Rule, *overloads: Any) -> None:
+        """Replace each pure call by what `rule` gives for it, and for that in turn.
+
+        With `overloads`, only calls of those are begun with.
+        """
+        wanted = set(map(id, overloads))
         for node in self:
+            if "tensor" not in node.meta or (wanted and id(node.target) not in wanted):
+                continue
             latest, build = node, Builder(node)
             while op_in(latest) and is_tensor(latest) and self.memory.is_pure(latest):
                 made = node.prev
@@ -78,12 +83,14 @@ class Sweep:
             shift = self._shifts.get(old, 0) + now.offset - was.offset
             if shift:
                 self._shifts[old] = shift
-            old.meta["tensor"] = was._replace(offset=now.offset)
+            if now.offset != was.offset:
+                old.meta["tensor"] = was._replace(offset=now.offset)
         self._replacements[old] = new
+        self._stale.update(old.users)
         return True
 
     def _passes_for(self, now: TensorMeta, was: TensorMeta, old: Node) -> bool:
-        if now._replace(stride=was.stride, offset=was.offset) != was:
+        if now.shape != was.shape or now[3:] != was[3:]:
             return False
         if (now.stride, now.offset) == (was.stride, was.offset):
             return True
@@ -103,6 +110,15 @@ class Sweep:
         return op.is_pointwise and is_row_major(operand) and all_row_major(user)
 
 
+def redirect(node: Node, replacements: Mapping[Node, Node]) -> None:
+    """Give a node the replacements of its operands."""
+    found = [source for source in node.all_input_nodes if source in replacements]
+    if len(found) == 1:  # This is twice as quick.
+        node.replace_input_with(found[0], replacements[found[0]])
+    elif found:
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: replacements.get(n, n))
+
+
 def _addresses_memory(node: Node) -> bool:
     op = op_in(node)
     return op is not None and (op.name.startswith(_ADDRESSING) or op.overload is aten.view.dtype)
@@ -120,4 +136,4 @@ def is_uniform(node: Node) -> bool:
 
 
 def calls(value: Any, *overloads: Any) -> bool:
-    return isinstance(value, Node) and any(value.target is overload for overload in overloads)
+    return isinstance(value, Node) and id(value.target) in map(id, overloads)

@@ -27,7 +27,7 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import leaves_in, map_leaves
-from layerstack.graphs.graph import SYMBOLIC, TensorMeta
+from layerstack.graphs.graph import SYMBOLIC, TensorMeta, is_tensor, meta_of
 
 # What a size that only values decide is taken to be, for costs.
 _GUESS = 32
@@ -54,6 +54,7 @@ class Size:
 
     def __init__(self, table: _Table, number: float, powers: _Powers) -> None:
         self.table, self.number, self.powers = table, number, powers
+        self._products: dict[object, Any] = {}
         self.example = number * math.prod(atom.example**n for atom, n in powers)
 
     @functools.cached_property
@@ -71,10 +72,16 @@ class Size:
         return above / math.prod(below) if below else above
 
     def __repr__(self) -> str:
-        return str(self.value)
+        return self._spelling
+
+    @functools.cached_property
+    def _spelling(self) -> str:
+        return "*".join([repr(self.number), *sorted(f"n{a.place}^{n}" for a, n in self.powers)])
 
     def __mul__(self, other: Any) -> Any:
-        return self.table.apply(_product, self, other)
+        if (key := (other, type(other))) not in self._products:  # This is by far the most common.
+            self._products[key] = _product(self.table, self, other)
+        return self._products[key]
 
     def __truediv__(self, other: Any) -> Any:
         return self.table.apply(_quotient, self, other)
@@ -211,19 +218,27 @@ class _Table:
         return self.from_torch(fn(*_to_torch((x, y))))
 
     def from_torch(self, value: Any, is_stride: bool = False) -> Any:
-        if not isinstance(value, SYMBOLIC):
+        if type(value) is int or not isinstance(value, SYMBOLIC):
             return value
         key = private.expression_of(value), type(value), is_stride
-        if key not in self._known:
+        if (size := self._known.get(key)) is None:
             number, factors = private.as_product(value, is_stride)
             size = math.prod((self._atom(x) for x, n in factors for _ in range(n)), start=number)
             self._known[key] = size
-        return self._known[key]
+        return size
 
     def describe(self, tensor: TensorMeta) -> TensorMeta:
-        shape = tuple(map(self.from_torch, tensor.shape))
-        stride = tuple(self.from_torch(step, is_stride=True) for step in tensor.stride)
-        return TensorMeta(shape, stride, self.from_torch(tensor.offset), *tensor[3:])
+        # Most tensors share their sizes with many others, and hashing an expression is slow.
+        sizes = (*tensor.shape, *tensor.stride, tensor.offset)
+        key = *[n if type(n) is int else private.identity_of(n) for n in sizes], tensor[3:]
+        if key not in self._known:
+            shape = tuple(map(self.from_torch, tensor.shape))
+            stride = tuple(self.from_torch(step, is_stride=True) for step in tensor.stride)
+            self._known[key] = TensorMeta(
+                shape, stride, self.from_torch(tensor.offset), *tensor[3:]
+            )
+        found: TensorMeta = self._known[key]
+        return found
 
     def _atom(self, value: Any) -> Any:
         key = private.expression_of(value), type(value)
@@ -250,20 +265,24 @@ def comparable_sizes(graph: Graph) -> Iterator[None]:
 
     An argument that is the node of such a number comes back as that number.
     """
-    table, is_symbolic = _Table(), False
+    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+    if all(is_static(meta_of(x)[:3]) for x in inputs) and all(
+        "number" not in n.meta for n in graph.nodes
+    ):
+        yield
+        return
+    table = _Table()
     for node in graph.nodes:
         if "number" in node.meta:
-            is_symbolic = True
             for user in [user for user in node.users if user.op != "output"]:
                 user.args, user.kwargs = map_leaves(Node, _number, (user.args, user.kwargs))
-        if "tensor" in node.meta and not is_static(node.meta["tensor"][:3]):
-            node.meta["tensor"], is_symbolic = table.describe(node.meta["tensor"]), True
+        if "tensor" in node.meta:
+            node.meta["tensor"] = table.describe(meta_of(node))
         if not has_static_arguments(node):
-            is_symbolic = True
             _map_arguments(node, lambda values: map_leaves(SYMBOLIC, table.from_torch, values))
     yield
     restored = functools.cache(lambda tensor: TensorMeta(*_to_torch(tensor)))
-    for node in graph.nodes if is_symbolic else ():
+    for node in graph.nodes:
         if "tensor" in node.meta:
             node.meta["tensor"] = restored(node.meta["tensor"])
         if not has_static_arguments(node):

@@ -15,7 +15,7 @@ from layerstack.passes.rewriting import Sweep, calls, is_uniform
 
 aten = torch.ops.aten
 # Chains shrink as the pass goes, so looking further back would find little.
-_MAX_STEPS = 6
+_MAX_STEPS = 12
 _BROADCASTS = aten.expand.default, aten.unsqueeze.default, aten.view.default
 
 
@@ -33,6 +33,8 @@ def _merged(sweep: Sweep, build: Builder, node: Node) -> Node | None:
         if may_drop and is_uniform(node) and all_row_major(node):
             _drop_broadcasts(node)
         return None
+    if _is_passed_over(node):
+        return None
     target, sources = meta_of(node), list(_sources(node))
     for source in reversed(sources):
         if (meta_of(source).shape, meta_of(source).steps) == (target.shape, target.steps):
@@ -45,16 +47,27 @@ def _merged(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     return None
 
 
+def _is_passed_over(node: Node) -> bool:
+    """Whether a node's one user reshapes it again, and will do so from an earlier tensor."""
+    user = next(iter(node.users)) if len(node.users) == 1 else None
+    if user is None or "aliases" not in user.meta or op_in(user) is None or not is_tensor(user):
+        return False
+    before, after = meta_of(node), meta_of(user)
+    is_same = before[2:] == after[2:] and before.numel == after.numel
+    return is_same and is_contiguous(before) and is_contiguous(after)
+
+
 def _sources(node: Node) -> Iterator[Node]:
     """Yield, nearest first, the tensors up the chain of which `node` has all the elements."""
     target = meta_of(node)
+    kind, part = _kind(target), (target.numel, target.offset)
     for _ in range(_MAX_STEPS):
         source = alias_source(node)
-        if source is None or has_effect(node) or _kind(meta_of(source)) != _kind(target):
+        if source is None or _kind(like := meta_of(source)) != kind or has_effect(node):
             return
-        if target.requires_grad and 0 in meta_of(source).steps:
+        if target.requires_grad and 0 in like.steps:
             return  # Elements that share memory still have a gradient each.
-        if (meta_of(source).numel, meta_of(source).offset) == (target.numel, target.offset):
+        if (like.numel, like.offset) == part:
             yield source
         node = source
 

@@ -226,6 +226,11 @@ def data_dependent_symbols(size: Any) -> set[object]:
     return set(free_unbacked_symbols(size))
 
 
+def identity_of(size: Any) -> object:
+    """Return a key that is quick to hash, and that only equal symbolic numbers share."""
+    return size.node
+
+
 def as_product(value: Any, is_stride: bool) -> tuple[Any, list[tuple[Any, int]]]:
     """Spell a symbolic number as a plain one times powers of others, which are no products.
 
