@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
+from layerstack.core.wrapper import is_recorded
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, rank_of, wrap_dim
 from layerstack.rules.dims import padded
@@ -82,6 +83,11 @@ def batch_index_select(op: OpOverload, x: Operand, dim: int, index: Operand) -> 
     rows = _index_rows(op, index)
     if isinstance(x, Tensor) and x.ndim:
         return Batched(op(x, dim, rows.flatten()).unflatten(dim, rows.shape), dim)
+    if is_recorded(source):  # `gather` saves its source, which the user may go on to write.
+        rows = rows.masked_fill(rows < 0, source.shape[dim + 1])
+        lanes = torch.arange(rows.shape[0], device=rows.device).unsqueeze(1)
+        chosen = aten.index.Tensor(source.movedim(dim + 1, 1), [lanes, rows])
+        return _shaped_like(x, chosen.movedim(1, dim + 1).contiguous())
     return _shaped_like(x, source.gather(dim + 1, _spread(rows, dim + 1, source)))
 
 

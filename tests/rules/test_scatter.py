@@ -78,3 +78,18 @@ def test_an_index_out_of_range_never_reaches_another_lane(function, bad):
     failure = pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)")
     with torch.device("cpu"), failure:  # A failed assertion would end the GPU's context.
         vmap(function)(torch.randn(3, 3), torch.tensor([[0], [bad], [0]]))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_source_of_index_select_may_be_written_before_the_backward_pass(dim):
+    def f(x, index):
+        y = x * 2
+        chosen = y.index_select(dim, index)
+        y.zero_()
+        return chosen.square().sum()
+
+    xs, indices = torch.randn(2, 3, 4, requires_grad=True), torch.tensor([[0, 2], [1, 1]])
+    got = torch.autograd.grad(vmap(f)(xs, indices).sum(), xs)
+    torch.testing.assert_close(got, torch.autograd.grad(sum(map(f, xs, indices)), xs))
+    with pytest.raises(IndexError):
+        vmap(f)(xs, -indices)
