@@ -15,6 +15,7 @@ from layerstack.core.ops import Args, Kwargs, map_tensors, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.graphs import guards
 from layerstack.graphs.guarded import GuardedRecorder
+from layerstack.interpreters.vmap.queries import is_mapped
 
 Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
 
@@ -117,8 +118,10 @@ def _reads_sizes(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any
 def guard_sizes(recorder: GuardedRecorder, func: Any, args: Args, kwargs: Kwargs) -> None:
     """Some calls take sizes from a small integer tensor, by reading its memory in C++."""
     if _HANDLERS.get(func) is _reads_sizes:
-        skipped = 2 if "ctc_loss" in func.__name__ else 1
-        for tensor in tensors_in((args[skipped:], kwargs)):
+        is_ctc = "ctc_loss" in func.__name__
+        for tensor in tensors_in((args[2 if is_ctc else 1 :], kwargs)):
+            if is_ctc and is_mapped(tensor):  # It has no memory, so only ops can read it.
+                continue
             if not tensor.is_floating_point() and tensor.ndim <= 1:
                 recorder.attempt(recorder.guard_on, guards.values_of, innermost(tensor))
 
