@@ -34,6 +34,7 @@ from layerstack.ordinary import (
     scalars,
 )
 from layerstack.ordinary.autograd import backward, data, duals, flags, gradients, hooks
+from layerstack.ordinary.ragged import handler as ragged
 from layerstack.rules import load_rules
 
 TORCH = Handlers(
@@ -103,7 +104,7 @@ CUSTOM = Handlers(
 
 _REWRITERS: tuple[Any, ...] = (
     *(constructors, deep_copies, indexing, layers, moving_numbers, picks, raw_reads, recurrent),
-    *(scalars, backward, data, duals, flags, gradients, hooks, torch_ops),
+    *(scalars, backward, data, duals, flags, gradients, hooks, ragged, torch_ops),
 )
 
 

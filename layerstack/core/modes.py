@@ -20,6 +20,7 @@ from layerstack.core.keys import AUTOGRAD, LocalKeys
 from layerstack.core.mimics import UNMIMICKED, overrides_calls
 from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
 from layerstack.core.ops import KNOWN_OPS, Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.ragged import Ragged
 from layerstack.errors import DivergenceError, TransformError, UnsupportedError
 from layerstack.private import (
     OpOverload,
@@ -53,6 +54,8 @@ class _HandingMode(LayerMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if Ragged in types:  # See NOTE [Ragged tensors].
+            return REWRITES[Ragged](self, func, args, kwargs or _NO_KWARGS)
         if func is _DETACH and not is_key_excluded(_SNAPSHOT):
             # Autograd copies a saved tensor by calling the mode directly. Treated as a real
             # detach, it would cut the levels below out of every second derivative.

@@ -21,6 +21,7 @@ from layerstack.core.mimics import UNMIMICKED, Mimic, class_for
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.placeholder import Placeholder, real_tensor, with_real_tensors
+from layerstack.core.ragged import Ragged
 from layerstack.core.stack import run_on, top
 from layerstack.core.subclasses import as_class, look_of, with_look
 from layerstack.errors import (
@@ -300,7 +301,12 @@ def is_recorded(tensor: Tensor) -> bool:
 
 
 def without_dead_wrappers(tensor: Tensor) -> Tensor:
-    """Strip the wrappers of layers that have left, and give a placeholder of `jit` its value."""
+    """Strip the wrappers of layers that have left, and give a placeholder of `jit` its value.
+
+    No layer takes a ragged tensor, so its lanes diverge.
+    """
+    if type(tensor) is Ragged:
+        tensor = tensor.dense()
     if type(tensor) is Placeholder:
         tensor = real_tensor(tensor)
     if type(tensor) is Entries:

@@ -37,7 +37,31 @@ class Tie(NamedTuple):
 
     source: Tensor
     # None if the view is all of `source`, in any shape.
-    indices: Sequence[Tensor] | None
+    indices: Sequence[Tensor] | None = None
+    # Marks the indices that stand for nothing. See NOTE [Ragged tensors].
+    padding: Tensor | None = None
+
+    def read(self, like: Tensor | None = None) -> Tensor:
+        if self.indices is None:
+            return self.source if like is None else self.source.reshape(like.shape)
+        values: Tensor = aten.index.Tensor(self.source, self.indices)
+        if self.padding is None:
+            return values
+        return values.masked_fill(
+            self.padding[(..., *[None] * (values.ndim - self.indices[0].ndim))], 0
+        )
+
+    def write(self, copy: Tensor) -> None:
+        if self.indices is None:
+            self.source.copy_(copy.reshape(self.source.shape))
+        elif self.padding is None:
+            aten.index_put_.default(self.source, self.indices, copy)
+        else:  # The padding goes to a spare row.
+            first, *rest = self.indices
+            longer = torch.cat([self.source, self.source[:1]])
+            self.source.copy_(
+                longer.index_put((first.masked_fill(self.padding, -1), *rest), copy)[:-1]
+            )
 
 
 class Loan(NamedTuple):
@@ -64,8 +88,9 @@ class Ties:
         # The tensor from which Python took each storage, if that is not the tensor's own memory.
         self.storages = AliasTable[Tensor]()
 
-    def tie(self, copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None = None) -> None:
-        self._ties.note(copy, Tie(source, indices))
+    def tie(self, copy: Tensor, source: Tensor, *place: Any) -> None:
+        """`place` holds the rest of the `Tie`."""
+        self._ties.note(copy, Tie(source, *place))
 
     def lend(self, layer: Interpreter, source: Tensor, value: Tensor) -> Tensor:
         """From user code, make a copy of `value`, whose memory is to act as that of `source`."""
@@ -117,19 +142,15 @@ class Ties:
         """Repeat a write across the ties. Return all the memory that has changed."""
         changed = {memory_of(tensor) for tensor in written}
         others = []
-        for copy, (source, indices) in reversed(self._ties.pairs()):  # Copies before their sources.
-            if memory_of(copy) not in changed:
-                others.append((copy, source, indices))
-                continue
-            if indices is None:
-                source.copy_(copy.reshape(source.shape))
+        for copy, tie in reversed(self._ties.pairs()):  # Copies before their sources.
+            if memory_of(copy) in changed:
+                tie.write(copy)
+                changed.add(memory_of(tie.source))
             else:
-                aten.index_put_.default(source, indices, copy)
-            changed.add(memory_of(source))
-        for copy, source, indices in reversed(others):
-            if memory_of(source) in changed:
-                whole = indices is None
-                copy.copy_(source.reshape(copy.shape) if whole else aten.index(source, indices))
+                others.append((copy, tie))
+        for copy, tie in reversed(others):
+            if memory_of(tie.source) in changed:
+                copy.copy_(tie.read(copy))
                 changed.add(memory_of(copy))
         return changed
 

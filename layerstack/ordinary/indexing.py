@@ -5,22 +5,37 @@ Torch would read each position with `item()`. Here it stays a tensor, and the vi
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from layerstack.core.modes import Rewrites
 from layerstack.core.ops import tensors_in
+from layerstack.core.ragged import Dim, Ragged
 from layerstack.interpreters.vmap.queries import is_mapped, is_mapped_number
 from layerstack.ordinary.constructors import assemble
 from layerstack.ordinary.picks import pick, with_view_strides
+from layerstack.ordinary.ragged.indexing import MASKS, indexed, may_be_uneven, without_masks
+from layerstack.ordinary.ragged.padding import (
+    NoRule,
+    capacity,
+    dim_for,
+    dims_of,
+    drop_dead_wrappers,
+    is_one,
+    ragged,
+    require,
+)
+from layerstack.ordinary.ragged.shapes import at_position, bounds, window
 from layerstack.rules.batched import wrap_dim
 
 aten = torch.ops.aten
 _ALL = slice(None)
-_MASKS = (torch.bool, torch.uint8)
+# Stands for a place whose size may differ between lanes. See NOTE [Ragged tensors].
+_UNEVEN: Literal["uneven"] = "uneven"
 
 
 class Place(NamedTuple):
@@ -46,11 +61,15 @@ class Place(NamedTuple):
 
 
 def _get(func: Any, x: Tensor, index: Any) -> Any:
-    if type(index) is int or not _needs_rewriting(index):
+    if type(x) is not Ragged and (type(index) is int or not _needs_rewriting(index)):
         return func(x, index)
     items = _items_of(index)
-    place = _locate(x, items)
-    if place is None:
+    place = _UNEVEN if any(map(_is_mapped_mask, items)) else _locate(x, items)
+    if place is _UNEVEN:
+        with contextlib.suppress(NoRule):
+            view, indices = _ragged_view(x, items)
+            return indexed(view, indices) if indices else view
+    if not isinstance(place, Place):
         return func(x, items)
     if place.rest is None:
         return place.view()
@@ -58,21 +77,24 @@ def _get(func: Any, x: Tensor, index: Any) -> Any:
 
 
 def _set(func: Any, x: Tensor, index: Any, value: Any) -> Any:
-    if not _needs_rewriting(index):
+    if Ragged not in (type(x), type(value)) and not _needs_rewriting(index):
         return func(x, index, value)
     items = _items_of(index)
-    if _fills_a_range(items, value):
+    if type(x) is not Ragged and _fills_a_range(items, value):
         items = tuple(_as_mask(x, items, k) for k in range(len(items)))
     for k, item in enumerate(items):
-        if is_mapped_number(item) and item.dtype in _MASKS:
+        if is_mapped_number(item) and item.dtype in MASKS:
             # Torch would read it. It selects from a new dim of size 1, as a 1-d mask does.
             if any(other is ... for other in items[:k]):
                 x = x.unsqueeze(-1 - sum(map(_dims_taken, items[k:])))
             else:
                 x = x.unsqueeze(sum(map(_dims_taken, items[:k])))
             items = (*items[:k], item.unsqueeze(0), *items[k + 1 :])
-    place = _locate(x, items)
-    if place is None:
+    place = _UNEVEN if type(value) is Ragged else _locate(x, items)
+    if place is _UNEVEN:
+        with contextlib.suppress(NoRule):
+            return _set_ragged(*_ragged_view(x, items), value)
+    if not isinstance(place, Place):
         return func(x, items, value)
     gathered = aten.index.Tensor(place.source, place.indices)
     func(place.arrange(gathered), place.rest or ..., value)
@@ -88,9 +110,65 @@ def _needs_rewriting(index: Any) -> bool:
         elif type(item) is list or type(item) is tuple:
             if next(tensors_in(item), None) is not None:
                 return True
-        elif is_mapped_number(item):
+        elif isinstance(item, Tensor) and is_mapped(item) and not _is_list_of_positions(item):
             return True
     return False
+
+
+def _is_list_of_positions(item: Tensor) -> bool:
+    return type(item) is not Ragged and item.dtype not in MASKS and item.ndim > 0
+
+
+def _is_mapped_mask(item: Any) -> bool:
+    return may_be_uneven(item) and item.dtype in MASKS
+
+
+def _ragged_view(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, list[Tensor | None]]:
+    """Apply the basic indices one by one, and list the advanced ones for `aten.index`.
+
+    Torch's own indexing would ask for the sizes.
+    """
+    spare = x.ndim - sum(map(_dims_taken, items))
+    require(spare >= 0 and sum(item is ... for item in items) < 2)
+    drop_dead_wrappers((x, *items))
+    view, dim, covered = x, 0, 0
+    indices: list[Tensor | None] = []
+    for given in items:
+        item: Any = (
+            given if isinstance(given, Tensor) or _is_basic(given) else torch.as_tensor(given)
+        )
+        if item is None or item is ...:
+            view = view if item is ... else view.unsqueeze(dim)
+            dim += spare if item is ... else 1
+        elif _is_window(item):
+            view = window(view, dim, *_bounds(item, dims_of(view)[dim], x.device))
+            dim += 1
+        elif type(item) is slice:
+            if item != _ALL:
+                ends = [None if end is None else int(end) for end in (item.start, item.stop)]
+                view = aten.slice.Tensor(view, dim, *ends, 1 if item.step is None else item.step)
+            dim += 1
+        elif _is_position(item) and is_mapped(item):
+            view = at_position(view, dim, _as_index(item, x.device))
+        elif type(item) is int or _is_position(item):
+            view = view.select(dim, int(item))
+        else:
+            if not item.ndim:  # A truth selects from a new dim of size 1.
+                view, item = view.unsqueeze(dim), item[None]
+            indices += [*[None] * (dim - covered), item]
+            covered = dim = dim + _dims_taken(item)
+    return aten.alias.default(x) if view is x and not indices else view, indices
+
+
+def _set_ragged(view: Tensor, indices: list[Tensor | None], value: Any) -> None:
+    if not isinstance(value, Tensor):
+        value = torch.tensor(value, dtype=view.dtype, device=view.device)
+    if indices:
+        aten.index_put_.default(view, without_masks(view, indices), value)
+        return
+    while value.ndim > view.ndim and is_one(dims_of(value)[0]):
+        value = value.squeeze(0)
+    view.copy_(value)
 
 
 def _is_window(item: Any) -> bool:
@@ -101,7 +179,7 @@ def _is_window(item: Any) -> bool:
 
 
 def _is_position(item: Any) -> bool:
-    if not isinstance(item, Tensor) or item.ndim or item.dtype in _MASKS:
+    if not isinstance(item, Tensor) or item.ndim or item.dtype in MASKS:
         return False
     return not (item.is_floating_point() or item.is_complex())
 
@@ -120,8 +198,8 @@ def _dims_taken(item: Any) -> int:
         return 0
     if isinstance(item, int | slice | torch.SymInt):
         return 1
-    tensor = torch.as_tensor(item)
-    return tensor.ndim if tensor.dtype in _MASKS else 1
+    tensor = item if isinstance(item, Tensor) else torch.as_tensor(item)
+    return tensor.ndim if tensor.dtype in MASKS else 1
 
 
 def _dim_of(items: tuple[Any, ...], k: int) -> int:
@@ -131,8 +209,10 @@ def _dim_of(items: tuple[Any, ...], k: int) -> int:
     return sum(map(_dims_taken, items[:k]))
 
 
-def _locate(x: Tensor, items: tuple[Any, ...]) -> Place | None:
+def _locate(x: Tensor, items: tuple[Any, ...]) -> Place | Literal["uneven"] | None:
     """Apply the basic indices, and gather the mapped ones. Return None if there are none."""
+    if Ragged in map(type, (x, *items)):
+        return _UNEVEN
     spare = x.ndim - sum(map(_dims_taken, items))
     basic: list[Any] = []
     rest: list[Any] = []
@@ -160,6 +240,8 @@ def _locate(x: Tensor, items: tuple[Any, ...]) -> Place | None:
         return None
     view = x[tuple(basic)]
     positions = {d: _positions(item, view.shape[d], x.device) for d, item in mapped.items()}
+    if Ragged in map(type, positions.values()):
+        return _UNEVEN
     steps = {d: int(item.step or 1) for d, item in mapped.items() if type(item) is slice}
     return _place(view, positions, steps, tuple(rest) if is_advanced else None)
 
@@ -187,9 +269,10 @@ def _positions(item: Any, size: int, device: torch.device) -> Tensor:
     if type(item) is not slice:
         return _as_index(item, device)
     start, stop, step = _bounds(item, size, device)
-    # Only the length has to be the same in all lanes.
-    length = int(((stop - start + (step - 1)) // step).clamp(min=0))
-    return torch.arange(0, length * step, step, device=device).add(start)
+    length = dim_for(((stop - start + (step - 1)) // step).clamp(min=0), size)
+    return ragged(
+        torch.arange(0, capacity(length) * step, step, device=device).add(start), [length]
+    )
 
 
 def _as_index(position: Tensor, device: torch.device) -> Tensor:
@@ -197,17 +280,10 @@ def _as_index(position: Tensor, device: torch.device) -> Tensor:
     return position.to(device, torch.long, copy=True)
 
 
-def _bounds(window: slice, size: int, device: torch.device) -> tuple[Any, Any, int]:
-    def bound(given: Any, default: int) -> Any:
-        if isinstance(given, Tensor) and not _is_position(given):
-            raise TypeError("only integer tensors of a single element can be converted to an index")
-        given = torch.as_tensor(default if given is None else given, device=device).long()
-        return torch.where(given < 0, given + size, given).clamp(0, size)
-
-    step = 1 if window.step is None else int(window.step)
-    if step <= 0:
-        raise ValueError("step must be greater than zero")
-    return bound(window.start, 0), bound(window.stop, size), step
+def _bounds(given: slice, dim: Dim, device: torch.device) -> tuple[Tensor, Tensor, int]:
+    if any(isinstance(end, Tensor) and not _is_position(end) for end in (given.start, given.stop)):
+        raise TypeError("only integer tensors of a single element can be converted to an index")
+    return bounds(given, dim, device)
 
 
 def _fills_a_range(items: tuple[Any, ...], value: Any) -> bool:

@@ -17,19 +17,18 @@ from layerstack.core.aliases import annotate, notes_of
 from layerstack.core.modes import Rewrites
 from layerstack.core.stack import top
 from layerstack.core.wrapper import memory_of
-from layerstack.interpreters.ties import ties_of
-
-aten = torch.ops.aten
+from layerstack.interpreters.ties import Tie, ties_of
 
 
-def pick(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
+def pick(source: Tensor, indices: Sequence[Tensor], padding: Tensor | None = None) -> Tensor:
     """From user code, gather along the leading dims of `source`, with the meaning of a view."""
-    return _tied(aten.index.Tensor(source, indices), source, indices)
+    tie = Tie(source, indices, padding)
+    return _tied(tie.read(), tie)
 
 
-def _tied(copy: Tensor, source: Tensor, indices: Sequence[Tensor] | None) -> Tensor:
+def _tied(copy: Tensor, tie: Tie) -> Tensor:
     if (layer := top()) is not None:
-        ties_of(layer).tie(copy, source, indices)
+        ties_of(layer).tie(copy, *tie)
     return copy
 
 
@@ -54,7 +53,7 @@ def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
         is_view, strides = memory_of(made) == memory_of(view), made.stride()
     if memory_of(result) == memory_of(x):
         return with_view_strides(result, strides) if is_view else result.clone()
-    return with_view_strides(_tied(result, x, None), strides) if is_view else result
+    return with_view_strides(_tied(result, Tie(x)), strides) if is_view else result
 
 
 _RESHAPES = (Tensor.reshape, Tensor.reshape_as, torch.reshape, Tensor.flatten, torch.flatten)

@@ -98,7 +98,7 @@ def _promoted(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
     operands = [x for x in args if isinstance(x, Batched | Tensor)]
     if len({(x.dtype, x.device) for x in operands}) == 1:
         return args
-    dtype = _result_type(operands)
+    dtype = result_type(operands)
     device = next((x.device for x in operands if x.device.type != "cpu"), operands[0].device)
 
     def convert(x: Any) -> Any:
@@ -111,7 +111,7 @@ def _promoted(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
     return [*args[:targets], *map(convert, args[targets:])]
 
 
-def _result_type(operands: Sequence[Operand]) -> torch.dtype:
+def result_type(operands: Sequence[Operand]) -> torch.dtype:
     with_dims, without = (
         functools.reduce(
             torch.promote_types,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import layerstack
-from tests.benchmarks import workloads
+from tests.benchmarks import ragged, workloads
 from tests.benchmarks.compare import check, other_inputs
 from tests.tracing.counting import misses_of
 
@@ -22,3 +22,10 @@ def test_a_workload_agrees_with_the_peer_eagerly_and_replayed(name):
     got, misses = misses_of(lambda: jitted(*args))
     check(got, want)
     assert misses == 0
+
+
+@pytest.mark.parametrize("program", ragged.PROGRAMS)
+def test_a_ragged_workload_agrees_with_the_loop(program):
+    looped, mapped, batch = program()
+    xs = batch()[:8]
+    torch.testing.assert_close(mapped(xs), looped(xs), rtol=1e-3, atol=1e-3)

@@ -186,9 +186,11 @@ def test_an_empty_window_may_start_at_either_end_but_not_beyond():
             empty(xs, torch.tensor([0, position]).cpu())
 
 
-def test_slices_of_different_lengths_raise():
+def test_slices_of_different_lengths_can_be_reduced_but_not_returned():
+    xs, ns = rand(2, 4), torch.tensor([1, 3])
+    assert_close(ls.vmap(lambda x, n: x[:n].sum())(xs, ns), loop(lambda x, n: x[:n].sum(), xs, ns))
     with pytest.raises(ls.DivergenceError):
-        ls.vmap(lambda x, n: x[:n].sum())(rand(2, 4), torch.tensor([1, 3]))
+        ls.vmap(lambda x, n: x[:n])(xs, ns)
 
 
 def test_a_write_through_a_row_of_a_captured_table_raises():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, VmapInterpreterMeta
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_tensors
+from layerstack.core.ragged import Ragged
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.interpreters.vmap.fresh import FreshTensors
@@ -48,6 +49,7 @@ def meta_of(layer: Interpreter) -> VmapInterpreterMeta:
 
 def lanes_of(layer: Interpreter, tensor: Tensor) -> Batched | Tensor:
     """From user code with `layer` on top, unwrap a tensor if it differs between lanes."""
+    tensor = tensor.dense() if type(tensor) is Ragged else tensor
     fresh, current = vmap_state(layer).fresh, tensor
     if fresh.any_promoted and tensor in fresh:
         current = torch.ops.aten.alias.default(tensor)  # Any op finds the stand-in.

@@ -20,6 +20,7 @@ from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.modes import user_front
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, tensors_in
 from layerstack.core.placeholder import as_called, with_real_tensors
+from layerstack.core.ragged import Ragged
 from layerstack.core.requests import THREAD, Call, Closure
 from layerstack.core.stack import PYTHON_API, current_stack, seat
 from layerstack.core.wrapper import Wrapper, innermost, without_dead_wrappers
@@ -517,6 +518,7 @@ def plain_value(tensor: Tensor) -> Tensor | None:
 def _look_of(tensor: Tensor) -> Any:
     """Return what a placeholder shows of a tensor, and whether plain autograd follows it."""
     with private.no_torch_function():
+        tensor = tensor.padded if type(tensor) is Ragged else tensor
         plain = innermost(tensor)
         strides = tensor.stride() if tensor.layout is torch.strided else ()
         geometry = [*map(example_of, (*tensor.shape, *strides))]

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from layerstack import private
 from layerstack.core.placeholder import Placeholder, real_tensor
+from layerstack.core.ragged import Ragged
 from layerstack.core.requests import Closure
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.graphs.tensors import is_followed
@@ -80,7 +81,7 @@ class Names:
         if kind is slice:
             return kind, self.spell(x.start), self.spell(x.stop), self.spell(x.step)
         if isinstance(x, Tensor):
-            return self._meet(x)
+            return (kind, self.spell(x.parts)) if type(x) is Ragged else self._meet(x)
         code = spell_constant(x) or spell_container(x, self.spell)
         if code is None:
             raise Break(f"it passes a {kind.__name__} to torch or to a transform")
@@ -214,6 +215,8 @@ def spell_container(x: Any, spell: Speller) -> Code:
 
 def spell_reply(x: Any, name_of: Callable[[Any], str], positions: dict[int, int]) -> Code:
     """`name_of` names each tensor and closure, and `positions` has the ids of the passengers."""
+    if type(x) is Ragged:
+        return Ragged, spell_reply(x.parts, name_of, {})
     if isinstance(x, Tensor | Closure):
         return name_of(x)
     if id(x) in positions:
@@ -246,6 +249,8 @@ def build(code: Code, values: Any, resolve: Any) -> Any:
         return dict(zip(code[1], items, strict=True))
     if tag is INPUT:
         return values[code[1]]
+    if tag is Ragged:
+        return Ragged(*build(code[1], values, resolve))
     if tag is TREE:
         context, *children = (build(c, values, resolve) for c in code[2:])
         context = trees.Record(*context) if code[1] is trees.Record else context
@@ -256,7 +261,7 @@ def build(code: Code, values: Any, resolve: Any) -> Any:
 
 
 # Where the parts begin, in each kind of code that has any.
-FIRST_PART = {tuple: 1, list: 1, slice: 1, dict: 2, CONTAINER: 2, TREE: 2}
+FIRST_PART = {tuple: 1, list: 1, slice: 1, Ragged: 1, dict: 2, CONTAINER: 2, TREE: 2}
 
 
 def tensor_codes(code: Code) -> Iterator[Code]:
