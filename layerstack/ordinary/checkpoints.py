@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from layerstack import private
@@ -107,6 +108,15 @@ def save_inputs(original: Any, frame: Any, *args: Any) -> None:
     else:
         frame.recompute_fn, saved = prepare_region(frame.recompute_fn, args)
     original(frame, *saved)
+
+
+def save_inputs_by_function(original: Any, dummy: Tensor, kwargs: Any, *args: Any) -> Any:
+    """The same for torch 2.11."""
+    if not torch.is_grad_enabled():
+        return dummy  # It has no grad_fn, so torch only runs the region.
+    saved = private.SavedInputs(kwargs)
+    save_inputs(saved.save, saved.region, *args)
+    return saved
 
 
 def run_reentrant(original: Any, ctx: Any, function: Any, *args: Any) -> Any:

@@ -68,7 +68,9 @@ def torch_patches() -> list[Patch]:
     switches = torch.enable_grad, torch.set_grad_enabled
     scripts = torch.jit.ScriptFunction, torch.ScriptMethod
     return [
-        _on_values(frame, "save_inputs", checkpoints.save_inputs, is_substituting),
+        _on_values(frame, "save_inputs", checkpoints.save_inputs, is_substituting)
+        if (saver := private.old_input_saver()) is None
+        else _on_values(saver, "apply", checkpoints.save_inputs_by_function, is_substituting),
         _on_values(hooks, "__init__", checkpoints.make_region_hooks),
         Patch(reentrant, "forward", checkpoints.run_reentrant, is_substituting),
         *(Patch(mode, "__enter__", checkpoints.enter_beneath) for mode in selective_modes),
@@ -76,7 +78,9 @@ def torch_patches() -> list[Patch]:
         _on_values(
             torch.utils.hooks.BackwardHook, ATTACH_MODULE_HOOK, function_shell.attach_module_hook
         ),
-        Patch(*DYNAMO_ENTRY, _run_construct, _is_recorded),
+        Patch(*DYNAMO_ENTRY, _run_construct, _is_recorded)
+        if hasattr(*DYNAMO_ENTRY)
+        else Patch(torch, "compile", _compile_construct, _is_recorded),
         _on_values(type(torch.autograd.Variable), "__call__", _make_variable),
         _on_values(torch.utils, "swap_tensors", _refuse_swap),
         *(_on_values(owner, "to_dlpack", _lend) for owner in (torch, torch.utils.dlpack)),
@@ -216,6 +220,11 @@ def _is_recorded() -> bool:
 def _run_construct(original: Any, fn: Any, args: Args, *rest: Any) -> Any:
     rewrite = REWRITES.get(getattr(fn, "__name__", None))
     return original(fn, args, *rest) if rewrite is None else rewrite(fn, *args)
+
+
+def _compile_construct(original: Any, *args: Any, **options: Any) -> Any:
+    rewrite = REWRITES.get(getattr(args[0], "__name__", None)) if args else None
+    return original(*args, **options) if rewrite is None else functools.partial(rewrite, args[0])
 
 
 # Grad mode. A jvp under `no_grad` records no graph on parameters, unless its function asks for one.

@@ -6,13 +6,16 @@ import contextlib
 import functools
 import importlib
 import inspect
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from layerstack.private.dispatch import no_torch_function
 from layerstack.private.lookup import check_torch, find
+from layerstack.private.tensors import version_of
 
 # Autograd
 
@@ -135,9 +138,47 @@ def checkpoint_classes() -> tuple[Any, Any, tuple[Any, Any]]:
             "CachedTorchDispatchMode",
         )
     )
-    find("utils.checkpoint._CheckpointFrame.save_inputs")
+    if not hasattr(frame, "save_inputs"):
+        find("utils.checkpoint._NoopSaveInputs")
     check_torch()
     return frame, hooks, (caching, cached)
+
+
+def old_input_saver() -> Any:
+    """Return the Function by which torch 2.11 saves the inputs of a region, or else None."""
+    return getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
+
+class SavedInputs:
+    """Stands for the result of that Function, which no layer could run. It holds the inputs."""
+
+    saved_tensors = ()
+
+    def __init__(self, kwargs: dict[str, Any]) -> None:
+        # The Function is not given the region's record, so that is taken from its caller.
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        self.region = next(
+            f.f_locals["new_frame"] for f in frames if "new_frame" in f.f_code.co_varnames
+        )
+        self.region.recompute_fn = functools.partial(self.region.recompute_fn, kwargs)
+
+    @property
+    def grad_fn(self) -> Any:
+        return self
+
+    def save(self, region: Any, *args: Any) -> None:
+        self._args, self._versions = args, _versions(args)
+        del self.region  # It will refer to this object.
+
+    def get_args(self, _: Any) -> Any:
+        if self._versions != _versions(self._args):
+            raise RuntimeError("an input of a checkpoint has been modified by an inplace operation")
+        return self._args
+
+
+def _versions(args: Iterable[Any]) -> list[int]:
+    with no_torch_function():
+        return [version_of(x) for x in args if isinstance(x, Tensor)]
 
 
 # Unlike `saved_tensors_hooks`, it shows them while a compiler is tracing too.

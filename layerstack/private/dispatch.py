@@ -214,7 +214,7 @@ def _vmap_kernel(op: OpOverload) -> Callable[..., Any] | None:
         is_kernel = type(found) is FunctionType and found.__name__ == "wrapped_func"
         if is_kernel and found.__module__ == "torch.library":
             names = _closed_over(found)
-            if names.get("op_overload") is op:
+            if names.get("op_overload", names.get("op")) in (op, op.name()):
                 rule: Callable[..., Any] = names["func"]
                 return rule
     return None

@@ -9,7 +9,7 @@ import torch
 
 from layerstack.errors import UnsupportedError
 
-SUPPORTED_TORCH = "2.13 to 2.16"
+SUPPORTED_TORCH = "2.11 to 2.16"
 moved: list[str] = []
 
 

@@ -136,9 +136,9 @@ scan_op = find("ops.higher_order.scan")
 map_op = find("ops.higher_order.map_impl")
 flex_attention_op = find("ops.higher_order.flex_attention")
 HigherOrderOperator = find("_ops.HigherOrderOperator")
-# The function through which torch's constructs start Dynamo, and the module that has it.
+# The function through which torch's constructs start Dynamo, and the module that has it. Torch 2.11
+# has none, and calls `torch.compile` itself.
 DYNAMO_ENTRY = find("_higher_order_ops.utils"), "_hop_compile_and_call"
-find("_higher_order_ops.utils._hop_compile_and_call")
 # What each construct calls the function that it passes there.
 COND_ENTRY, WHILE_ENTRY, SCAN_ENTRY, MAP_ENTRY = (
     "_cond_op_wrapper",
