@@ -10,8 +10,8 @@ import torch
 from torch import SymInt, Tensor
 
 from layerstack.private.lookup import find
+from layerstack.private.tracing import fake_mode_class
 
-_FakeTensorMode = find("_subclasses.fake_tensor.FakeTensorMode")
 _FakeTensor = find("_subclasses.fake_tensor.FakeTensor")
 # Has ops use the kernels that torch has written in Python, which take symbolic sizes.
 python_kernels = find("_C._EnablePythonDispatcher")
@@ -67,7 +67,7 @@ def formula_scope() -> dict[str, Any]:
 
 def new_fake_mode(shapes: Any) -> Any:
     """Return a mode that never makes up real operands for an op which it does not know."""
-    return _FakeTensorMode(shape_env=shapes, allow_fallback_kernels=False)
+    return fake_mode_class()(shape_env=shapes, allow_fallback_kernels=False)
 
 
 def as_fake(mode: Any, on_meta: Tensor, device: torch.device) -> Tensor:

@@ -44,9 +44,19 @@ def fake_mode() -> object | None:
     return mode
 
 
+@functools.cache
+def fake_mode_class() -> Any:
+    """Return a class of modes for fakes of real tensors, whose devices therefore exist.
+
+    With a CUDA build and no GPU, torch's own registers a pretended device that belongs to one
+    thread. Once that thread has ended, the next such mode crashes the process.
+    """
+    return type("FakeTensorMode", (_FakeTensorMode,), {"avoid_device_init": False})
+
+
 def running_or_new_fake_mode() -> Any:
     """Return the running mode of fake tensors, which knows the symbolic sizes, or a new one."""
-    return _active_fake_mode() or _FakeTensorMode()
+    return _active_fake_mode() or fake_mode_class()()
 
 
 def share_sizes(mode: Any, sizes: Sequence[Any]) -> None:

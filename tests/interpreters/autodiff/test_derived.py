@@ -201,6 +201,7 @@ def test_cuda_attention_has_a_transpose(backend, causal):
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align", [False, True])
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its backward has no derivative yet")
 def test_the_tangent_of_grid_sample_is_the_transpose_of_its_gradient(mode, padding, align):
     sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=align)
     sizes = (3, 4) if mode == "bicubic" else (3, 1, 4)
