@@ -126,7 +126,7 @@ def test_private_torch_names_live_in_one_module():
 
 
 def test_no_work_is_left_to_torch_func():
-    pattern = re.compile(r"import functorch|torch\.func\.\w+\(|torch\.vmap\(|_C\._functorch")
+    pattern = re.compile(r"import functorch\b|torch\.func\.\w+\(|torch\.vmap\(|_C\._functorch")
     users = [path.name for path in SOURCES if pattern.search(path.read_text())]
     assert users == ["functorch.py"]  # It only asks, so that the layers can run inside.
 
