@@ -59,6 +59,11 @@ _CONTRACTED: dict[str, tuple[Dims, ...]] = {
 }
 
 
+def first_labels(x: Tensor, start: int) -> Tensor:
+    """Number the elements of an input, after the `start` elements of those before it."""
+    return torch.arange(start + 1, start + 1 + x.numel()).view(x.shape)
+
+
 def mixed_dims(op: Any, args: Any, kwargs: Any) -> list[Dims] | None:
     """For each `Paired` operand, list the dims along which the op mixes elements, from the end.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerstack.extend import Paired, Primals, replayable
 from layerstack.extras.jet import derivative
+from layerstack.extras.leaves import starts_of
 
 
 @replayable
@@ -21,21 +22,25 @@ def laplacian(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Cal
     """
     # Registering the rules is too slow for `import layerstack`.
     from layerstack.extras.laplacian_rules import FORWARD_LAPLACIAN, LAPLACIAN, Curvature
+    from layerstack.extras.slots import MIN_INPUTS, first_slots
 
     def laplacian_of(*args: Any, **kwargs: Any) -> Any:
         restricted, point = Primals.chosen("laplacian", fn, argnums, args, kwargs)
-        directions, start = sum(x.numel() for x in point.tensors), 0
+        *starts, count = starts_of(point.tensors)
 
-        def seeded(x: Tensor) -> Paired | Tensor:
-            nonlocal start
+        def seeded(x: Tensor, start: int) -> Paired | Tensor:
+            if type(count) is int and count >= MIN_INPUTS:
+                derivatives = Curvature((torch.ones_like(x)[None], None))
+                derivatives.slots = first_slots(x, start, count)
+                return Paired(x, derivatives)
             identity = torch.eye(x.numel(), dtype=x.dtype, device=x.device)
-            before, start = start, start + x.numel()
-            if x.numel() < directions:
-                identity = torch.nn.functional.pad(identity, (0, 0, before, directions - start))
-            jacobian = identity.view(directions, *x.shape)
-            return Paired(x, Curvature((jacobian, None))) if directions else x
+            if x.numel() < count:
+                identity = torch.nn.functional.pad(
+                    identity, (0, 0, start, count - start - x.numel())
+                )
+            return Paired(x, Curvature((identity.view(count, *x.shape), None))) if count else x
 
-        output = FORWARD_LAPLACIAN(restricted)(*point.rebuild(map(seeded, point.tensors)))
+        output = FORWARD_LAPLACIAN(restricted)(*point.rebuild(map(seeded, point.tensors, starts)))
         return derivative(output, LAPLACIAN)
 
     return laplacian_of

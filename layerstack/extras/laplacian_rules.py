@@ -27,6 +27,7 @@ from layerstack.extras.forward_rules import (
 )
 from layerstack.extras.leaves import has_derivatives, leaves_of, of_operands, replaced
 from layerstack.extras.series import SLOPES, add_product, through
+from layerstack.extras.slots import Slots, with_slots
 
 aten = torch.ops.aten
 JACOBIAN, LAPLACIAN = 0, 1
@@ -36,6 +37,8 @@ class Curvature(Derivatives):
     """A Jacobian, with a leading dim for the input's elements, and a Laplacian."""
 
     STACKED = (JACOBIAN,)
+    # If set, that dim has only a few slots.
+    slots: Slots | None = None
 
     def crossed(self, product: Rule, other: Derivatives) -> Parts:
         return None, 2 * layerstack.vmap(product)(self.parts[0], other.parts[0]).sum(0)
@@ -125,4 +128,6 @@ def slogdet(op: Any, x: Paired) -> Any:
 _OWN: dict[Any, Rule] = dict.fromkeys(
     (aten._softmax, aten._safe_softmax, aten._log_softmax), softmax
 )
-FORWARD_LAPLACIAN = forward_transform("laplacian", any_op, {**_OWN, aten._linalg_slogdet: slogdet})
+FORWARD_LAPLACIAN = forward_transform(
+    "laplacian", any_op, {**_OWN, aten._linalg_slogdet: slogdet}, with_slots
+)

@@ -24,6 +24,7 @@ from layerstack.extend import (
 )
 from layerstack.extras.colouring import Plan, count_of, plan, symmetric_plan
 from layerstack.extras.dependencies import Dependencies
+from layerstack.extras.elements import first_labels
 from layerstack.extras.leaves import joined, leaves_of, replaced, starts_of, values_of
 from layerstack.extras.pattern_rules import PATTERN, Sources
 
@@ -68,8 +69,7 @@ def _sparse(
     graph, found = Dependencies(starts[-1]), list[Any]()
 
     def seeded(x: Tensor, start: int) -> Paired:
-        nodes = unseen(lambda: torch.arange(start + 1, start + 1 + x.numel()).view(x.shape))
-        return Paired(x, Sources(graph, nodes))
+        return Paired(x, Sources(graph, unseen(lambda: first_labels(x, start))))
 
     def run(*tensors: Tensor) -> Any:
         result = PATTERN(fn)(*point.rebuild(map(seeded, tensors, starts)))

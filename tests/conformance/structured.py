@@ -81,3 +81,28 @@ def sparse(order):
         return lambda: assert_same([v @ transform(fn)(x).to_dense()], [expected], slack=10)
 
     return check
+
+
+def curvature(program, rng):
+    """The Laplacian is that of nested `jvp`. Idle inputs make it keep its slots."""
+    restricted, primals = smooth_part(program)
+    count = sum(p.numel() for p in primals)
+    require(0 < count < 130 and not any(p.is_complex() for p in primals), "unfit inputs")
+    mixed_difference(along_curve(restricted, primals, 2), 2)
+
+    def fn(idle, *xs):
+        return restricted(*(x + (x - p).square() for x, p in zip(xs, primals, strict=True)))
+
+    def second(*vs):
+        slope = lambda *xs: layerstack.jvp(partial(fn, None), xs, vs)[1]  # noqa: E731
+        return layerstack.jvp(slope, tuple(primals), vs)[1]
+
+    def run():
+        columns = torch.eye(count, dtype=torch.float64).split([p.numel() for p in primals], 1)
+        basis = [c.reshape(count, *p.shape) for c, p in zip(columns, primals, strict=True)]
+        expected = [y.sum(0) for y in layerstack.vmap(second, randomness="same")(*basis)]
+        laplacian = layerstack.laplacian(fn, tuple(range(len(primals) + 1)))
+        actual = laplacian(torch.zeros(count + 12, dtype=torch.float64), *primals)
+        assert_same(actual, expected, slack=10)
+
+    return run

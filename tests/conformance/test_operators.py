@@ -50,7 +50,7 @@ from tests.conformance.database import (
     tensors_in,
 )
 from tests.conformance.exceptions import LOOPED, NO_ORACLE, NOT_REPLAYED, NOT_RERUN, REFUSED
-from tests.conformance.structured import implicit, sparse, taylor
+from tests.conformance.structured import curvature, implicit, sparse, taylor
 
 SEED = int(os.environ.get("CONFORMANCE_SEED", "0"))
 SAMPLES = int(os.environ.get("CONFORMANCE_SAMPLES", "1"))
@@ -98,6 +98,7 @@ CHECKS = {
     **_orders("jvp", "jvp_jvp", "grad_jvp_grad", dtypes=COMPLEX),
     "jet, as jvp": ("smooth", DTYPES, taylor),
     "custom_root, as jvp_grad": ("smooth", DTYPES, implicit),
+    "laplacian, as jvp_jvp": ("smooth", DTYPES, curvature),
     "sparse_jacobian, as jvp": ("smooth", DTYPES, sparse(1)),
     "sparse_hessian, as jvp_grad": ("smooth", DTYPES, sparse(2)),
 }

@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 import layerstack as ls
 from layerstack.control.api import cond, scan
-from tests.oracles import central_difference, loop, plain_grad, rand
+from layerstack.extras import slots
+from tests.oracles import central_difference, loop, peak_bytes, plain_grad, rand
 
 
 def by_autograd(f, x):
@@ -277,3 +278,55 @@ def test_laplacian_of_a_scan():
     x = rand(2, 3)
     expected = by_autograd(lambda x: torch.stack([x[0], x[0] * x[0].sin()]).exp(), x)
     assert_close(ls.laplacian(f)(x), expected)
+
+
+# Jacobians with a few slots
+
+
+def beside_idle_inputs(f, x):
+    """With many more inputs, the Jacobians of `f` keep their slots for as long as they can."""
+    return ls.laplacian(lambda idle, x: f(x), (0, 1))(rand(3 * x.numel() + slots.MIN_INPUTS), x)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_with_slots(name):
+    f, x = PROGRAMS[name], rand(2, 3)
+    assert_close(beside_idle_inputs(f, x), ls.laplacian(f)(x))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_with_slots(name):
+    build, shape = MODULES[name]
+    model, x = nn.Sequential(nn.Tanh(), nn.Linear(2, 2), build()).double(), rand(*shape)
+    assert_close(beside_idle_inputs(model, x), by_autograd(model, x))
+
+
+def particles(flat, w):
+    x = flat.view(-1, 3)
+    gaps = x[:, None] - x
+    distances = (gaps.square().sum(-1, keepdim=True) + 1).sqrt()
+    pairs = (torch.cat([gaps, distances], -1) @ w[:4]).tanh().mean(1)
+    alone = ls.vmap(lambda one: F.layer_norm(F.silu(one @ w[:3]), (len(w),)))(x)
+    return ((alone @ w).softmax(-1).sum(0).sin() * (alone + pairs).mean(0)).sum()
+
+
+def test_particles_under_other_transforms():
+    xs, w = rand(2, 15), rand(4, 4)
+
+    def expected(w):
+        return sum(ls.hessian(particles)(x, w).trace() for x in xs)
+
+    def ours(w):
+        return ls.vmap(ls.laplacian(particles), (0, None))(xs, w).sum()
+
+    want = ls.grad_and_value(expected)(w)
+    for jit in (ls.jit, lambda f: ls.jit(f, pure=True)):
+        step = jit(ls.grad_and_value(ours))
+        step(2 * w), step(3 * w)
+        assert_close(step(w), want)
+
+
+def test_particles_that_are_treated_alone_need_no_dense_jacobian():
+    x, w = rand(500, 3), rand(3, 32)
+    f = ls.laplacian(lambda x: ((x @ w).tanh() @ w.t()).sin().mean(0).prod())
+    assert peak_bytes(lambda: f(x)) < x.nbytes * 500 * 32 / 20
