@@ -219,7 +219,20 @@ def _decompositions() -> dict[Any, Any]:
     for op, fn in ((aten.mm, product), (aten.bmm, product), (aten.addmm, with_term)):
         own = table.get(op.default, lambda *_, **__: NotImplemented)
         table[op.default] = functools.partial(fn, own)
+    table[aten.tanh.default] = _tanh
     return table
+
+
+def _tanh(x: Tensor) -> Any:
+    """In float64 the CPU's vector library takes several times as long for this as for `exp`."""
+    if x.dtype is not torch.float64 or not x.is_cpu:
+        return NotImplemented
+    # Near 0, where 1 - decay would lose digits, take eight steps of Lambert's continued fraction.
+    s, decay = x * x, (-2 * x.abs()).exp()
+    above = x * (2027025 + s * (270270 + s * (6930 + s * 36)))
+    below = 2027025 + s * (945945 + s * (51975 + s * (630 + s)))
+    is_near, rise = s < 0.3, torch.where(x < 0, decay - 1, 1 - decay)
+    return torch.where(is_near, above, rise) / torch.where(is_near, below, 1 + decay)
 
 
 def compile_ahead_of_time(
