@@ -127,6 +127,7 @@ class GuardedRecorder(Recorder):
 
     def guard_on(self, reader: Callable[[Tensor], Any], tensor: Tensor) -> None:
         node = add_call(self.graph, reader, (self.tensors.node_of(tensor),), None, user_line())
+        node.meta["has_effect"] = reader is not guards.values_of  # Equal reads are merged.
         self.guard(node, reader(tensor))
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[Node, list[Stream]]:

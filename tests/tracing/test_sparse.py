@@ -82,3 +82,15 @@ def test_a_write_to_a_part_reaches_the_sparse_tensor(pure):
     fast = ls.jit(f, pure=pure)
     for x in rand(4, 3):
         assert_close(fast(x), f(x))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_compiled_products_follow_a_changed_index():
+    def f(x, index):
+        return (x[index] - x).tanh().square().sum()
+
+    fast = ls.jit(ls.sparse_hessian(f), "inductor", pure=True)
+    x, first = rand(80), torch.randperm(80)
+    for index in (first, first, first.roll(1)):
+        assert_close(fast(x, index).to_dense(), ls.hessian(f)(x, index))

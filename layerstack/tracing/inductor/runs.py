@@ -107,6 +107,8 @@ def must_be_replayed(node: Node) -> bool:
         return True
     if (op := op_in(node)) and op.is_composite:  # Inductor would unroll a network of cuDNN's.
         return True
+    if op and op.name == "index_select" and any(map(_is_sparse, node.users)):
+        return True  # Inductor would compute the source anew for each entry, with no vector ops.
     if op and op.reads_strides and meta_of(node.all_input_nodes[0]).requires_grad:
         return True  # Inductor would choose other strides than its backward pass assumes.
     if _is_tracked(node) and not any(map(_is_tracked, node.all_input_nodes)):
@@ -118,7 +120,11 @@ def must_be_replayed(node: Node) -> bool:
         if op.name != "index" or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
             return True
     tensors = filter(is_tensor, (*node.all_input_nodes, *results_of(node)))
-    return any(meta_of(tensor).lazy or meta_of(tensor).is_sparse for tensor in tensors)
+    return any(meta_of(tensor).lazy or _is_sparse(tensor) for tensor in tensors)
+
+
+def _is_sparse(node: Node) -> bool:
+    return is_tensor(node) and meta_of(node).is_sparse
 
 
 def _is_resized(result: Node) -> bool:
@@ -175,7 +181,7 @@ def hoist_checks(graph: Graph) -> None:
     memory = Memory(graph)
     since: dict[Node, None] = {}
     for node in list(graph.nodes):
-        if isinstance(node.target, Check):
+        if isinstance(node.target, Check) or _guards_an_input(node):
             moved = [*sorted(_needed_by(node, since)), node]
             roots = {memory.root(source) for each in moved for source in each.all_input_nodes}
             # Any write to an input has come before `since`.
@@ -190,6 +196,15 @@ def hoist_checks(graph: Graph) -> None:
             since = {}
         else:
             since[node] = None
+
+
+def _guards_an_input(node: Node) -> bool:
+    read = node.all_input_nodes[0] if node.target is guards.guard else node
+    return (
+        read.target is guards.values_of
+        and read.all_input_nodes[0].op == "placeholder"
+        and read is not node
+    )
 
 
 def _needed_by(check: Node, among: dict[Node, None]) -> set[Node]:
