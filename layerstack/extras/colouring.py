@@ -1,16 +1,20 @@
 """Grouping the columns or rows of a sparse matrix, so that one product gives a whole group.
 
 A pattern is a pair of tensors, `rows` and `columns`. Sets of colours are the bits of an int, so
-each colouring takes one pass over the nonzeros.
+each colouring takes a few passes over the nonzeros.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# Colours greedily in the given order, or returns None if it needs more colours than the limit.
+Greedy = Callable[[list[int], int], list[int] | None]
 
 
 class Plan(NamedTuple):
@@ -38,22 +42,40 @@ def _first_free(taken: int) -> int:
     return (~taken & (taken + 1)).bit_length() - 1
 
 
-def _largest_first(lists: list[list[int]]) -> list[int]:
-    return sorted((i for i, each in enumerate(lists) if each), key=lambda i: -len(lists[i]))
+def _fewest(colour_in: Greedy, lists: list[list[int]], again: int = 0) -> Tensor:
+    """Colour those that have members in several orders, and keep the best outcome.
+
+    Taking the longest first suits most patterns, and their own order suits a grid. Going through
+    them `again`, colour by colour, can only merge the colours of columns.
+    """
+    given = [i for i, members in enumerate(lists) if members]
+    best = colour_in(sorted(given, key=lambda i: -len(lists[i])), len(lists))
+    assert best is not None
+    best = colour_in(given, max(best, default=0)) or best
+    for _ in range(again):
+        order = sorted(given, key=best.__getitem__, reverse=True)
+        best = colour_in(order, len(lists)) or best
+    return torch.tensor(best, dtype=torch.int64)
 
 
 def _colour_columns(rows: Tensor, columns: Tensor, height: int, width: int) -> Tensor:
     """Give columns that share a row different colours."""
     rows_of = _lists(columns, rows, width)
-    colours, in_row = [-1] * width, [0] * height
-    for column in _largest_first(rows_of):
-        taken = 0
-        for row in rows_of[column]:
-            taken |= in_row[row]
-        colours[column] = colour = _first_free(taken)
-        for row in rows_of[column]:
-            in_row[row] |= 1 << colour
-    return torch.tensor(colours, dtype=torch.int64)
+
+    def colour_in(order: list[int], limit: int) -> list[int] | None:
+        colours, in_row = [-1] * width, [0] * height
+        for column in order:
+            taken = 0
+            for row in rows_of[column]:
+                taken |= in_row[row]
+            colours[column] = colour = _first_free(taken)
+            if colour >= limit:
+                return None
+            for row in rows_of[column]:
+                in_row[row] |= 1 << colour
+        return colours
+
+    return _fewest(colour_in, rows_of, again=3)
 
 
 def plan(rows: Tensor, columns: Tensor, height: int, width: int) -> Plan:
@@ -89,17 +111,23 @@ def symmetric_plan(rows: Tensor, columns: Tensor, size: int) -> Plan:
     So among the neighbours of a row, only the colours below its own have to be different.
     """
     neighbours = _lists(rows, columns, size)
-    colours, around = [-1] * size, [0] * size
-    for row in _largest_first(neighbours):
-        taken = 0
-        for other in neighbours[row]:
-            if (colour := colours[other]) < 0:
-                taken |= around[other]
-            else:
-                taken |= (1 << colour) | (around[other] & ((1 << colour) - 1))
-        colours[row] = colour = _first_free(taken)
-        for other in neighbours[row]:
-            around[other] |= 1 << colour
-    found = torch.tensor(colours, dtype=torch.int64)
+
+    def colour_in(order: list[int], limit: int) -> list[int] | None:
+        colours, around = [-1] * size, [0] * size
+        for row in order:
+            taken = 0
+            for other in neighbours[row]:
+                if (colour := colours[other]) < 0:
+                    taken |= around[other]
+                else:
+                    taken |= (1 << colour) | (around[other] & ((1 << colour) - 1))
+            colours[row] = colour = _first_free(taken)
+            if colour >= limit:
+                return None
+            for other in neighbours[row]:
+                around[other] |= 1 << colour
+        return colours
+
+    found = _fewest(colour_in, neighbours)
     places = torch.minimum(found[rows] * size + columns, found[columns] * size + rows)
     return Plan(torch.full_like(found, -1), found, places)
