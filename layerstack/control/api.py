@@ -17,7 +17,7 @@ from layerstack.core.placeholder import real_tensor
 from layerstack.core.requests import request
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, ArgumentTypeError
-from layerstack.transforms import trees
+from layerstack.transforms import batches, trees
 from layerstack.transforms.arguments import Function
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ def scan(
     `dim` too, or along 0 if they have too few dims. With `length`, `xs` may be `None`.
     """
     check_call("scan", "", (), combine_fn=combine_fn)
-    sequences, structure = trees.flatten(xs)
+    sequences, structure = batches.of_one_step(xs, dim)
     dim, length = _scanned_dim(sequences, structure, dim, length)
     carry = Form("scan", "carry", "Have combine_fn return a carry that mirrors init.")
 
@@ -106,7 +106,7 @@ def scan(
         last, ys = engine.scan(functools.partial(step, output), leaves, sequences, length)
         ys = [y.flip(0) if reverse else y for y in ys]
         ys = [y.movedim(0, dim) if 0 < dim < y.ndim else y for y in ys]
-        return carry.unflatten(last), output.unflatten(ys)
+        return carry.unflatten(last), batches.of_all_steps(output.unflatten, ys, dim, length)
 
     sequences = [x.movedim(dim, 0) if dim else x for x in sequences]
     sequences = [x.flip(0) if reverse else x for x in sequences]

@@ -28,6 +28,8 @@ from layerstack.private import DISABLED_TORCH_FUNCTION
 
 _ABSENT: Any = object()
 _LAZY = nn.UninitializedParameter, nn.UninitializedBuffer
+# The wrapper subclasses that have been met. Until the first, no op need look for a nested operand.
+_met: set[str] = set()
 _set_class = vars(object)["__class__"].__set__
 # What a mimic keeps of its layer's class, whatever the user's has. Dunder data is left out too.
 _KEPT = {
@@ -68,17 +70,25 @@ def has_own_kernels(cls: type) -> bool:
     """Whether this is a wrapper subclass of the user's, or the mimic of one."""
     cls = users_class(cls)
     dispatch = _class_member(cls, "__torch_dispatch__")
-    return dispatch is not vars(Tensor)["__torch_dispatch__"] and is_users_subclass(cls)
+    is_so = dispatch is not vars(Tensor)["__torch_dispatch__"] and is_users_subclass(cls)
+    if is_so:
+        _met.add(cls.__name__)
+    return is_so
 
 
 def overrides_calls(cls: type) -> bool:
-    cls = users_class(cls)
+    has_own_kernels(cls := users_class(cls))  # It notes the class.
     is_hooked = _class_member(cls, "__torch_function__") is not DISABLED_TORCH_FUNCTION
     return is_hooked and issubclass(cls, Tensor) and is_users_subclass(cls)
 
 
 # Classes whose tensors a wrapper need not pass for. It grows as they are met.
 UNMIMICKED: set[type] = {Tensor, nn.Parameter}
+
+
+def has_nested(args: Any) -> bool:
+    """Whether an op has a nested operand. Its keys then pick the kernel, even of a composite op."""
+    return bool(_met) and any(isinstance(x, Tensor) and x.is_nested for x in args)
 
 
 def class_for(bare: type, value: Tensor) -> Any:

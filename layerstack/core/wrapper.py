@@ -36,6 +36,8 @@ from layerstack.private import DISABLED_TORCH_FUNCTION, OpOverload, forbid_point
 T = TypeVar("T")
 W = TypeVar("W", bound="Wrapper")
 _STRIDED = torch.strided
+# The ops by which torch asks a nested tensor for its shape.
+_SIZE_QUERIES = ("aten::sym_", "aten::dim", "aten::numel", "aten::is_contiguous")
 
 
 class Wrapper(Tensor):
@@ -105,6 +107,8 @@ class Wrapper(Tensor):
         """Reached only if no layer unwrapped the tensor: it is used outside its transform."""
         if func is torch.ops.prim.layout.default:
             return args[0].value.layout
+        if func.name().startswith(_SIZE_QUERIES) and args[0].is_nested:
+            return func(args[0].value, *args[1:])
         args, kwargs = map_leaves(Wrapper, lambda t: _last_value(func, t), (args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 

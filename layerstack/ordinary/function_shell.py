@@ -21,11 +21,12 @@ from torch.autograd import Function
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Front, user_front
-from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.core.ops import Args, Kwargs, Op, each_tensor, leaves_in
 from layerstack.core.requests import THREAD, interrupt
-from layerstack.core.stack import current_stack, grad_modes, with_grad_modes
-from layerstack.core.wrapper import is_recorded
+from layerstack.core.stack import current_stack, grad_modes, on_floor, with_grad_modes
+from layerstack.core.wrapper import Wrapper, is_recorded, read
 from layerstack.functions.nodes import Node
+from layerstack.functions.opaque import sealed
 from layerstack.functions.user_call import UserCall
 from layerstack.interpreters.watch import as_step
 from layerstack.ordinary.relayed_functions import as_request, results_of
@@ -165,3 +166,20 @@ def attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> An
     replaced = dict(zip(indices, hooked, strict=True))
     results = [replaced.get(i, arg) for i, arg in enumerate(args)]
     return tuple(results) if type(args) is tuple else type(args)(*results), indices
+
+
+def run_node(original: Any, node: Any, *given: Any) -> Any:
+    """The backward of a result of `torch.compile` takes only plain tensors, so it is sealed."""
+    if not private.is_compiled(node) or next(leaves_in(Wrapper, given), None) is None:
+        return original(node, *given)
+    is_boxed = len(given) == 1 and isinstance(given[0], list)
+
+    def rule(_: Args, grads: Args) -> list[Any]:
+        for grad in leaves_in(Wrapper, grads):
+            grad.data_ptr()  # A vmap then runs it for each lane. See NOTE [Opaque code].
+        plain = each_tensor(lambda grad: read(grad, "torch.compile", lambda x: x), grads)
+        results = on_floor(lambda: original(node, plain) if is_boxed else original(node, *plain))
+        return list(results) if isinstance(results, tuple | list) else [results]
+
+    reason = "It is native code, which torch.compile has made outside the transform."
+    return tuple(sealed("A compiled backward", reason, rule, (), given[0] if is_boxed else given))

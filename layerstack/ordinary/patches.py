@@ -84,6 +84,7 @@ def torch_patches() -> list[Patch]:
         _on_values(type(torch.autograd.Variable), "__call__", _make_variable),
         _on_values(torch.utils, "swap_tensors", _refuse_swap),
         *(_on_values(owner, "to_dlpack", _lend) for owner in (torch, torch.utils.dlpack)),
+        *(Patch(*entry, function_shell.run_node) for entry in private.NODE_ENTRIES),
         Patch(Tensor, "as_subclass", subclasses.as_subclass, is_hearing),
         Patch(Tensor, "__new__", subclasses.construct, is_hearing),
         Patch(Tensor, private.MAKE_SUBCLASS, subclasses.make_subclass, is_hearing),

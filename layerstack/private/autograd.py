@@ -117,6 +117,19 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+# The methods by which the engine calls the backward of a Function. One takes a list of gradients.
+NODE_ENTRIES = [
+    (torch.autograd.function.BackwardCFunction, name)
+    for name in ("apply", "apply_boxed")
+    if hasattr(torch.autograd.function.BackwardCFunction, name)
+]
+
+
+def is_compiled(node: Any) -> bool:
+    """Whether a node runs a backward that `torch.compile` has made."""
+    return str(getattr(function_of(node), "__module__", "")).startswith("torch._functorch._aot")
+
+
 # Saved-tensor hooks and checkpointing
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]

@@ -1,4 +1,4 @@
-"""Containers that know their batch dims, such as TensorDict, on their way through a vmap.
+"""Containers that know their batch dims, such as TensorDict, passing through a vmap or a scan.
 
 Such a container counts `in_dims` and `out_dims` among its batch dims, and has one fewer inside.
 Only it knows what else changes, so its own methods show the new structure: indexing that of an
@@ -91,6 +91,40 @@ def of_all_examples(flat: Flat, size: int) -> Flat:
         return Flat([x for x, _ in pairs], [place for _, place in pairs], structure)
 
     return _each_batch(stack, flat)
+
+
+def of_one_step(xs: Any, dim: int) -> tuple[list[Any], trees.Structure]:
+    """Flatten what a `scan` steps through, with the structure of one slice."""
+    leaves, structure = trees.flatten(xs)
+    if not _holds_batch(structure):
+        return leaves, structure
+    leaves, structure = trees.flatten(xs, plain=True)
+    flat = of_one_example(Flat(leaves, [dim] * len(leaves), structure), [])
+    if any(each != dim for each in flat.dims):
+        raise UnsupportedError(
+            "scan cannot step through this container.",
+            "Its tensors do not all have the steps in that dim.",
+            "Pass a dense container that holds only tensors, and count dim from the front.",
+        )
+    return list(flat.leaves), flat.structure
+
+
+def of_all_steps(rebuild: Callable[[Any], Any], ys: Sequence[Tensor], dim: int, count: int) -> Any:
+    """Rebuild the stacked results of a `scan`, given a function that rebuilds those of one step."""
+    stacked = rebuild(ys)
+    if not trees.BATCH_CLASSES or not _holds_batch(trees.flatten(stacked)[1]):
+        return stacked
+    lanes = [Batched(y, dim if dim < y.ndim else 0) for y in ys]
+    _, structure = trees.flatten(rebuild(list(map(_blank, lanes))), plain=True)
+    flat = of_all_examples(Flat(lanes, [dim] * len(lanes), structure), count)
+    return trees.unflatten(flat.structure, [getattr(x, "value", x) for x in flat.leaves])
+
+
+def _holds_batch(node: trees.Structure) -> bool:
+    if node is None or not trees.BATCH_CLASSES:
+        return False
+    cls = node.context.cls if node.kind is trees.Record else node.kind
+    return cls in trees.BATCH_CLASSES or any(map(_holds_batch, node.children))
 
 
 def unshared(argument: Any) -> Any:

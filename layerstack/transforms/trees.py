@@ -74,17 +74,17 @@ def _flatten(tree: Any, leaves: list[Any], depth: int, plain: bool) -> Structure
         look = look_of(tensor) if plain else None
         leaves.append(tensor if look is None else without_look(tensor))
         return None if look is None else Node(Look, look, (None,))
-    has_batch_dims = plain and type(tree) not in _BUILTIN and is_batch(tree)
+    has_batch_dims = type(tree) not in _BUILTIN and is_batch(tree)
+    if has_batch_dims:
+        BATCH_CLASSES.add(type(tree))
+    has_batch_dims &= plain
     opened = open_container(_openable(tree) if has_batch_dims else tree, depth)
     if opened is None:
         leaves.append(tree)
         return None
     kind, context, children = opened
     node = Node(kind, context, tuple([_flatten(x, leaves, depth + 1, plain) for x in children]))
-    if has_batch_dims:
-        BATCH_CLASSES.add(type(tree))
-        return Node(BATCH, len(tree.batch_size), (node,))
-    return node
+    return Node(BATCH, len(tree.batch_size), (node,)) if has_batch_dims else node
 
 
 def is_batch(tree: Any) -> bool:

@@ -12,7 +12,7 @@ from torch.autograd.function import FunctionMeta
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerstack import grad, vmap
+from layerstack import grad, private, vmap
 from layerstack.ordinary import patches
 from tests.oracles import rand
 
@@ -77,7 +77,9 @@ def test_native_apply_touches_a_constant_output_with_one_known_op():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (torch.utils.checkpoint._CheckpointFrame, "save_inputs"),
+        (torch.utils.checkpoint._CheckpointFrame, "save_inputs")
+        if private.old_input_saver() is None
+        else (private.old_input_saver(), "apply"),
         (torch.utils.checkpoint._checkpoint_hook, "__init__"),
         (torch.utils.checkpoint._CachingTorchDispatchMode, "__enter__"),
         (torch.utils.hooks.BackwardHook, "_apply_on_tensors"),
@@ -149,6 +151,8 @@ def test_a_function_compiled_as_one_graph_runs_inside_a_transform():
 
 def test_every_patch_finds_what_it_wraps_and_wraps_it_once():
     late = [p._replace(owner=pkgutil.resolve_name(p.owner)) for p in patches.LATE_PATCHES]
+    if torch.__version__ < "2.12":  # It keeps no such count.
+        late = [p for p in late if p.name != private.START_FRAME_COUNT]
     for _ in range(2):
         patches.install()
         patches.install_late()

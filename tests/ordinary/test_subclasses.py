@@ -311,3 +311,11 @@ def test_vmap_over_a_jagged_batch():
     assert_close(ls.grad(total)(w), want.sum(0))
     with pytest.raises(ValueError, match="only its dim 0"):
         ls.vmap(torch.sin, 2)(batch)
+
+
+def test_a_jagged_batch_that_all_examples_share():
+    batch, w, xs = jagged(2, 3), rand(4, 4), rand(3, 5, 4)
+    f = lambda x: nnf.linear(batch, w).values() * x  # noqa: E731
+    assert_close(ls.vmap(f)(xs), loop(f, xs))
+    with pytest.raises(ls.UnsupportedError, match="nested tensor for each example"):
+        ls.vmap(lambda w: nnf.linear(batch, w).values())(xs)

@@ -233,3 +233,16 @@ def test_per_sample_gradients_of_a_ddp_module(one_rank):
         assert_close(per_sample(params, xs)["module.weight"], xs[:, None])
     parallel(xs).sum().backward()
     assert_close(net.weight.grad, xs.sum(0, keepdim=True))
+
+
+@pytest.mark.slow
+def test_vmap_maps_the_backward_of_compiled_code():
+    def g(x):
+        return x.sin() * x.sum()
+
+    x = rand(3).requires_grad_()
+    y = torch.compile(g, backend="aot_eager")(x)
+    rows = vmap(lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0])
+    with pytest.warns(layerstack.LoopWarning):
+        got = rows(torch.eye(3, dtype=x.dtype))
+    assert_close(got, torch.autograd.functional.jacobian(g, x))

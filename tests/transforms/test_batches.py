@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from layerstack import DivergenceError, UnsupportedError, grad, jit, jvp, vmap
+from layerstack import DivergenceError, UnsupportedError, grad, jit, jvp, scan, vmap
 from tests.oracles import loop, plain_grad, rand
 
 
@@ -39,6 +39,18 @@ def test_a_container_of_the_users(wrap, chunk_size):
         got = mapped(Rays(origins, origins.shape[:2]))
         assert got.batch_size == (5, 3)
         assert_close(got.origins, origins.transpose(0, 1) / 3)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_scan_steps_through_a_batch_dim(dim):
+    def step(total, rays):
+        assert rays.batch_size == (3,)
+        return total + rays.origins.sum(), rays
+
+    origins = rand(3, 3, 3)
+    total, rays = scan(step, origins.new_zeros(()), Rays(origins, origins.shape[:2]), dim=dim)
+    assert rays.batch_size == (3, 3)
+    assert_close((total, rays.origins), (origins.sum(), origins))
 
 
 def test_only_a_batch_dim_is_mapped():

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 
 from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
-from layerstack.core.mimics import UNMIMICKED
+from layerstack.core.mimics import has_nested
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.wrapper import is_recorded
@@ -50,7 +50,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Take a composite op, a view, a write, or an op whose formulas may fall short."""
-    if op.has_composite_kernel and _has_nested(args):  # Torch picks their kernels by their keys.
+    if op.has_composite_kernel and has_nested(args):
         if layer.records:
             return record(layer, op, args, kwargs, _requires_grad)
         return send_to_next(layer, op, args, kwargs)
@@ -69,10 +69,6 @@ def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any
     if op is _MAKE_DUAL:
         autograd_state(layer.token).has_duals = True
     return record(layer, op, args, kwargs, _requires_grad)
-
-
-def _has_nested(args: Args) -> bool:
-    return any(type(x) not in UNMIMICKED and isinstance(x, Tensor) and x.is_nested for x in args)
 
 
 def _check_sparse_constructor(gradient: Tensor) -> None:

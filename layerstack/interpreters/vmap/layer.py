@@ -10,11 +10,12 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
+from layerstack.core.mimics import has_nested
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, op_of
 from layerstack.core.stack import run_on
 from layerstack.core.wrapper import wrap_views
-from layerstack.errors import DivergenceError
+from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.ties import ties_of
 from layerstack.interpreters.vmap import torch_collectives
 from layerstack.interpreters.vmap.batched_tensor import (
@@ -101,6 +102,15 @@ def _process_any(layer: Interpreter, plan: Plan, op: Op, args: Args, kwargs: Kwa
             return op.hand_back(args, kwargs, result) if op.writes else result
     operands, options, batched = operands_of(layer, op, args, kwargs)
     draws = op.is_random or plan[0].kind == "random rule"
+    if has_nested(args) or op.name == "_nested_view_from_jagged":
+        if batched:
+            raise UnsupportedError(
+                f"vmap cannot run {op}.",
+                "Its result would be a nested tensor for each example, which cannot be stacked.",
+                "Compute on the nested tensor's values(), or map over the nested tensor itself.",
+            )
+        if not draws:
+            return _run_shared(layer, op, args, kwargs)
     if batched or (draws and not _draws_nothing(op, args)):
         result = _follow(layer, plan, op, args, kwargs, (operands, options, batched))
     elif op.is_composite:
