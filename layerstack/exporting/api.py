@@ -17,6 +17,7 @@ from layerstack.errors import TransformError, UnsupportedError, warn
 from layerstack.exporting import destination, manifest
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.compiling import compile_into
+from layerstack.exporting.counts import Counts
 from layerstack.exporting.eager import (
     EagerRun,
     UndoMode,
@@ -60,14 +61,27 @@ def export(
     shapes = call.dynamic_shapes(dynamic_shapes)
     # The draft comes first, so that a path that cannot be written is told before the long part.
     with destination.drafted(path) as draft:
-        with own_constructs():
-            eager, saved, program, least = _program(call, shapes)
-        _write(draft, call, program, native)
-        manifest.annotate(draft, saved, least)
-        _compare(call, eager, load(draft))
+        counts = Counts()
+        try:
+            _save(draft, call, shapes, counts, native)
+        except Exception as error:
+            # Python, or torch in its second trace, may not have taken a symbol for a number.
+            if isinstance(error, OSError) or not counts.pin_all():
+                raise
+            _save(draft, call, shapes, counts, native)
 
 
-def _program(call: ExportedCall, shapes: Any) -> tuple[EagerRun, Metadata, Any, dict[str, int]]:
+def _save(draft: str, call: ExportedCall, shapes: Any, counts: Counts, native: bool) -> None:
+    with own_constructs():
+        eager, saved, program, least = _program(call, shapes, counts)
+    _write(draft, call, program, native)
+    manifest.annotate(draft, saved, least)
+    _compare(call, eager, load(draft))
+
+
+def _program(
+    call: ExportedCall, shapes: Any, counts: Counts
+) -> tuple[EagerRun, Metadata, Any, dict[str, int]]:
     # Eager goes first, so that what the function caches on its first call is real.
     eager, op_count = run_until_steady(call)
     saved = Metadata(call.forms, eager.form, [call.paths[i] for i in eager.written])
@@ -82,7 +96,7 @@ def _program(call: ExportedCall, shapes: Any) -> tuple[EagerRun, Metadata, Any, 
         return next(iter(changed), None)
 
     try:
-        recording = record(call, eager, shapes)
+        recording = record(call, eager, shapes, counts)
     finally:
         stored = store_real_tensors()
     if stored is not None:

@@ -23,6 +23,7 @@ from layerstack.errors import (
     user_line,
 )
 from layerstack.exporting.call import ExportedCall
+from layerstack.exporting.counts import Counts
 from layerstack.exporting.dtypes import with_explicit_dtype
 from layerstack.exporting.eager import EagerRun, UndoMode
 from layerstack.exporting.names import attach, names_around
@@ -64,17 +65,17 @@ def _export(call: ExportedCall, module: nn.Module, shapes: Any, defers: bool) ->
     )
 
 
-def record(call: ExportedCall, eager: EagerRun, shapes: Any) -> Recording:
+def record(call: ExportedCall, eager: EagerRun, shapes: Any, counts: Counts) -> Recording:
     try:
-        try:
-            return _record(call, eager, shapes, pins=False)
-        except Exception as error:
-            if not _is_caused_by(error, private.size_errors()[0]):
-                raise
-        return _record(call, eager, shapes, pins=True)
+        while True:
+            try:
+                return _record(call, eager, shapes, counts)
+            except Exception as error:
+                if not counts.learn_from(error):
+                    raise
     except LayerstackError:
         raise
-    except private.size_errors()[1] as error:
+    except private.dynamic_shapes_error() as error:
         raise ArgumentError(
             "export cannot use dynamic_shapes.", str(error), "Give it as to torch.export.export."
         ) from error
@@ -82,14 +83,14 @@ def record(call: ExportedCall, eager: EagerRun, shapes: Any) -> Recording:
         raise _refusal(call, error) from error
 
 
-def _record(call: ExportedCall, eager: EagerRun, shapes: Any, pins: bool) -> Recording:
+def _record(call: ExportedCall, eager: EagerRun, shapes: Any, counts: Counts) -> Recording:
     names, example, undo = names_around(call.fn), call.copies(), UndoMode()
     grad_mode = torch.is_grad_enabled()
 
     def run(fakes: list[Tensor]) -> Recording:
         fixing: list[SourceLine | None] = []
         private.on_fixing_size(lambda: fixing.append(user_line()))
-        mode = RecordingMode(fakes, example, names, undo, pins)
+        mode = RecordingMode(fakes, example, names, undo, counts)
         graph = mode.record(
             lambda: _outputs(eager.form, call([aten.detach.default(x) for x in fakes]))
         )
@@ -98,17 +99,23 @@ def _record(call: ExportedCall, eager: EagerRun, shapes: Any, pins: bool) -> Rec
         return Recording(graph, mode.captured, names, list(mode.checks), assume_sizes, fixing)
 
     def body(module: nn.Module, fakes: list[Tensor]) -> None:
-        with torch.set_grad_enabled(grad_mode):
-            raise _Recorded(private.hidden_from_export(lambda: run(fakes)))
+        try:
+            with torch.set_grad_enabled(grad_mode):
+                outcome: Recording | Exception = private.hidden_from_export(lambda: run(fakes))
+        except Exception as error:  # Torch would print its own, empty graph for some errors.
+            outcome = error
+        raise _Recorded(outcome)
 
     try:
         _export(call, call.module(body), shapes, defers=False)
     except _Recorded as done:
-        recording: Recording = done.args[0]
+        outcome: Recording | Exception = done.args[0]
     finally:
         undo.restore()
         undo.draws.take_back()
-    return recording
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def _outputs(form: tree_specs.Form, result: Any) -> list[Tensor]:
@@ -120,12 +127,6 @@ def _outputs(form: tree_specs.Form, result: Any) -> list[Tensor]:
             f"A part of it that is no tensor can change from call to call. {error.what}",
             "Return a tensor in its place.",
         ) from error
-
-
-def _is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
-    while error is not None and not isinstance(error, kind):
-        error = error.__cause__ or error.__context__
-    return error is not None
 
 
 def _refusal(call: ExportedCall, error: Exception) -> UnsupportedError:

@@ -8,7 +8,7 @@ evaluated under `torch.export` like any module, with its weights named, and with
 trace assumed about sizes assumed again.
 
 Fake tensors have no values. When Python asks for one, the graph so far is run on the example to
-find it, and a check is added that fails for any other.
+find it, and a check is added that fails for any other. An integer may stay a symbol: see `counts`.
 """
 
 from __future__ import annotations
@@ -24,14 +24,24 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
-from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, op_of, tensors_in
+from layerstack.core.ops import (
+    Args,
+    Kwargs,
+    is_differentiable,
+    leaves_in,
+    map_leaves,
+    map_tensors,
+    op_of,
+    tensors_in,
+)
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import SourceLine, UnsupportedError, user_line
+from layerstack.exporting.counts import Counts
 from layerstack.exporting.eager import UndoMode
 from layerstack.exporting.own_draws import OwnDraws
 from layerstack.exporting.subgraphs import Subgraph, record_subgraphs
 from layerstack.graphs.evaluate import Evaluation
-from layerstack.graphs.graph import SYMBOLIC, add_constant, has_effect, set_line
+from layerstack.graphs.graph import SYMBOLIC, add_call, add_constant, has_effect, line_of, set_line
 from layerstack.graphs.recorder import Recorder
 from layerstack.inspecting.metadata import FAILED_CHECK
 from layerstack.inspecting.quantized import unpacked
@@ -80,13 +90,25 @@ class _Example(Evaluation):
         return target(*args, **kwargs)
 
 
+def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
+    if isinstance(num_classes, int):
+        if num_classes != -1:
+            return nn.functional.one_hot(tensor, num_classes)
+        num_classes = tensor.max().item() + 1
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor.unsqueeze(-1), 1)
+
+
 class _SizesAsData(TorchFunctionMode):
-    """Keeps a size symbolic in `torch.tensor(size)`, which would read it as a number."""
+    """Keeps a size symbolic in `torch.tensor(size)`, and other calls that would read it."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs, place = kwargs or {}, _DATA_PLACES.get(func)
+        if func is nn.functional.one_hot:
+            return _one_hot(*args, **kwargs)
+        if func is Tensor.__int__ and args[0].is_floating_point():
+            return func(args[0].detach().long())  # Only an integer can be a count.
         if place is None or not any(True for _ in leaves_in(_SYMBOLS, args[place : place + 1])):
             return func(*args, **kwargs)
 
@@ -114,20 +136,18 @@ class RecordingMode(private.GraphMode):
         example: Sequence[Tensor],
         names: dict[int, str],
         undo: UndoMode,
-        pins: bool,
+        counts: Counts,
     ) -> None:
-        """With `pins`, a size that depends on values is held to the example's."""
         private.TorchDispatchMode.__init__(self)
         self.recorder = self._outermost = Recorder()
         self.checks: dict[Check, None] = {}
         # The real tensors that the function uses, by their placeholders.
         self.captured: dict[Node, Tensor] = {}
         self._fakes: dict[tuple[Recorder, int], tuple[Tensor, Tensor]] = {}
-        self._inputs, self._names, self._undo, self._pins = list(example), names, undo, pins
+        self._inputs, self._names, self._undo, self._counts = list(example), names, undo, counts
         self._example = _Example(self._inputs, undo.draws)
         self._example.varying.update(self.recorder.tensors.add_input(x, "input") for x in fakes)
         self._argument_count = len(fakes)
-        self._data_dependent: set[object] = set()
         self._modules: list[tuple[str, str]] = []
         self._forward_places: dict[int, Place] = {}
         self._unpacked: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
@@ -150,9 +170,12 @@ class RecordingMode(private.GraphMode):
             hooks.register_module_forward_hook(leave, always_call=True),
             self,
             _SizesAsData(),
+            self._counts.recording(),
         ):
             results = fn()
-        return self.recorder.finish([self._fake_of(y) for y in results])
+        graph = self.recorder.finish([self._fake_of(y) for y in results])
+        _check_counts(graph, self._counts)
+        return graph
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -202,6 +225,8 @@ class RecordingMode(private.GraphMode):
         if func in _READS[1:] and self.recorder is not self._outermost:
             # Torch's backward of a loop indexes by its counter, which has no single value.
             return self._record(Tensor.item, args, kwargs, line)
+        if func in _READS[1:] and (count := self._count_in(args[0], line)) is not None:
+            return count
         if func in _READS or func in _DECOMPOSED or op_of(func).is_composite:
             with self:
                 return self._decompose(func, args, kwargs, line)
@@ -231,10 +256,10 @@ class RecordingMode(private.GraphMode):
         for result in tensors_in(results):
             for dim, size in enumerate(result.shape):
                 symbols = private.data_dependent_symbols(size)
-                if symbols - self._data_dependent:
-                    self._data_dependent |= symbols
+                if new := symbols - self._counts.lines.keys():
+                    self._counts.lines.update(dict.fromkeys(new, line))
                     self.recorder.record(Tensor.size, (result, dim), {}, size)
-                if symbols and self._pins and self.recorder is self._outermost:
+                if symbols and self._counts.is_pinned(line) and self.recorder is self._outermost:
                     self._pin(result, dim, line)
         return results
 
@@ -282,6 +307,18 @@ class RecordingMode(private.GraphMode):
         node = self.recorder.tensors.node_of(fake)
         return self._example.values[node], node in self._example.varying
 
+    def _count_in(self, tensor: Tensor, line: SourceLine | None) -> Any:
+        """Return a symbol for an integer that Python reads, if it may be one."""
+        if is_differentiable(tensor) or tensor.dtype is torch.bool or self._counts.is_pinned(line):
+            return None
+        tensor = self._record(aten.alias.default, (tensor,), {}, line)
+        if not self._real(tensor)[1]:
+            return None
+        count = self._record(Tensor.item, (tensor,), {}, line)
+        if isinstance(count, SymInt):
+            self._counts.lines[private.own_symbol(count)] = line
+        return count
+
     def _read(self, tensor: Tensor, line: SourceLine | None) -> Any:
         tensor = aten.alias.default(tensor)
         real, varies = self._real(tensor)
@@ -308,6 +345,40 @@ class RecordingMode(private.GraphMode):
             integers, scale, zero_point = parts
             self._unpacked[id(weight)] = weight, lambda: (integers.float() - zero_point) * scale
         return self._unpacked[id(weight)][1]()
+
+
+def _check_counts(graph: Graph, counts: Counts) -> None:
+    """Have the program check what the trace has assumed of its counts, once it knows them all."""
+    # Only torch sees the number of a loop's turns, and a check would keep an unused loop.
+    nodes = [node for node in graph.nodes if "number" in node.meta and not _counts_turns(node)]
+    makers = {private.own_symbol(node.meta["number"]): node for node in nodes}
+
+    def add_after(node: Node, target: Any, *args: Any) -> None:
+        with graph.inserting_after(node):
+            add_call(graph, target, args, None, line_of(node))
+
+    for symbol, node in makers.items():
+        # Torch writes what a count was assumed to equal in its place, so the node is asked again.
+        count = node.meta["number"]
+        if private.expression_of(count) != symbol and not counts.is_pinned(line_of(node)):
+            add_after(node, _assume_result, node.target, node.args, count)
+    for condition in private.assumptions_about_data():
+        symbols = private.data_dependent_symbols(condition)
+        if symbols and symbols <= makers.keys():
+            add_after(max(makers[symbol] for symbol in symbols), _assume, condition)
+
+
+def _counts_turns(node: Node) -> bool:
+    calls = (call for result in node.all_input_nodes for call in result.all_input_nodes)
+    return node.target is Tensor.size and any(call.name.startswith("while_loop") for call in calls)
+
+
+def _assume(condition: Any) -> None:
+    private.assume(condition)
+
+
+def _assume_result(read: Callable[..., Any], args: Args, count: Any) -> None:
+    private.assume(read(*args) == count)
 
 
 def _assert(holds: Tensor, message: str) -> None:

@@ -284,12 +284,32 @@ def is_always_positive(value: Any) -> bool:
     return isinstance(value, SymInt) and bool(node.shape_env.bound_sympy(node.expr).lower > 0)
 
 
-def size_errors() -> tuple[type[Exception], type[Exception]]:
-    """Return the errors for a size that only values decide, and for unmet `dynamic_shapes`."""
+def dynamic_shapes_error() -> type[Exception]:
+    """Return the class of the error for unmet `dynamic_shapes`."""
     from torch._dynamo.exc import UserError
+
+    return UserError
+
+
+def needed_values(error: BaseException | None) -> tuple[BaseException | None, set[object]]:
+    """Find among an error's causes one that needed the values of some symbols, and name those."""
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-    return GuardOnDataDependentSymNode, UserError
+    while error is not None and not isinstance(error, GuardOnDataDependentSymNode):
+        error = error.__cause__ or error.__context__
+    return error, set() if error is None else set(error.cond.free_symbols)
+
+
+def own_symbol(count: Any) -> object:
+    """Return the symbol that a number from data began as, whatever it was later found to equal."""
+    return count.node._expr
+
+
+def assumptions_about_data() -> list[Any]:
+    """List as conditions what the running trace has assumed of the numbers that come from data."""
+    shapes = _active_fake_mode().shape_env
+    asserted = [each.expr for some in shapes.deferred_runtime_asserts.values() for each in some]
+    return [shapes.create_symboolnode(expression) for expression in asserted]
 
 
 def assumptions_about(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
