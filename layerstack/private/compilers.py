@@ -180,6 +180,7 @@ def compile_with_inductor(
         outputs: Any = lowered.graph.output_node().args[0]
         given = lowered.graph.find_nodes(op="placeholder")
         has_all = (len(given), len(outputs)) == (len(fakes), count)
+        kwargs.pop("get_decomp_fn", None)  # It has done its work, and would disable the cache.
         code: Any = compile_fx_inner(lowered, *args, **kwargs)
         if has_all and kwargs.get("is_inference") and hasattr(code, "current_callable"):
             wrappers.append(Wrapper(code.current_callable))

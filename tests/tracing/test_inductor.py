@@ -340,6 +340,16 @@ def test_kept_buffers_serve_one_call_at_a_time():
     assert_close(results, [f(x, w) for x in xs])
 
 
+@pytest.mark.slow
+def test_a_second_compilation_comes_from_inductors_cache():
+    from torch._dynamo.utils import counters
+
+    for _ in range(2):
+        hits = counters["inductor"]["fxgraph_cache_hit"]
+        jit(vmap(grad(energy)), "inductor", pure=True)(rand(4, 3))
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+
+
 @pytest.mark.parametrize("pure", [False, True])
 def test_one_compilation_serves_every_size_and_its_backward(runs, pure):
     def f(xs):
