@@ -29,7 +29,7 @@ from layerstack.private import DISABLED_TORCH_FUNCTION
 _ABSENT: Any = object()
 _LAZY = nn.UninitializedParameter, nn.UninitializedBuffer
 # The wrapper subclasses that have been met. Until the first, no op need look for a nested operand.
-_met: set[str] = set()
+MET_SUBCLASSES: set[str] = set()
 _set_class = vars(object)["__class__"].__set__
 # What a mimic keeps of its layer's class, whatever the user's has. Dunder data is left out too.
 _KEPT = {
@@ -72,7 +72,7 @@ def has_own_kernels(cls: type) -> bool:
     dispatch = _class_member(cls, "__torch_dispatch__")
     is_so = dispatch is not vars(Tensor)["__torch_dispatch__"] and is_users_subclass(cls)
     if is_so:
-        _met.add(cls.__name__)
+        MET_SUBCLASSES.add(cls.__name__)
     return is_so
 
 
@@ -88,7 +88,7 @@ UNMIMICKED: set[type] = {Tensor, nn.Parameter}
 
 def has_nested(args: Any) -> bool:
     """Whether an op has a nested operand. Its keys then pick the kernel, even of a composite op."""
-    return bool(_met) and any(isinstance(x, Tensor) and x.is_nested for x in args)
+    return any(isinstance(x, Tensor) and x.is_nested for x in args)
 
 
 def class_for(bare: type, value: Tensor) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 
 from layerstack import private
 from layerstack.core.interpreter import GradInterpreterMeta, Interpreter
-from layerstack.core.mimics import has_nested
+from layerstack.core.mimics import MET_SUBCLASSES, has_nested
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.wrapper import is_recorded
@@ -50,7 +50,7 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Take a composite op, a view, a write, or an op whose formulas may fall short."""
-    if op.has_composite_kernel and has_nested(args):
+    if MET_SUBCLASSES and op.has_composite_kernel and has_nested(args):
         if layer.records:
             return record(layer, op, args, kwargs, _requires_grad)
         return send_to_next(layer, op, args, kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
-from layerstack.core.mimics import has_nested
+from layerstack.core.mimics import MET_SUBCLASSES, has_nested
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, op_of
 from layerstack.core.stack import run_on
@@ -96,21 +96,12 @@ def _process_any(layer: Interpreter, plan: Plan, op: Op, args: Args, kwargs: Kwa
     """Run any op: by its plan if the lanes differ, or else once for all of them."""
     if op.is_inplace_view:
         return reshape(layer, op, args, kwargs, process)
-    if op.namespace in torch_collectives.NAMESPACES:
-        result = torch_collectives.run(layer, op, args, kwargs)
+    if MET_SUBCLASSES or not op.is_builtin:
+        result = _process_unusual(layer, op, args, kwargs)
         if result is not NotImplemented:
             return op.hand_back(args, kwargs, result) if op.writes else result
     operands, options, batched = operands_of(layer, op, args, kwargs)
     draws = op.is_random or plan[0].kind == "random rule"
-    if has_nested(args) or op.name == "_nested_view_from_jagged":
-        if batched:
-            raise UnsupportedError(
-                f"vmap cannot run {op}.",
-                "Its result would be a nested tensor for each example, which cannot be stacked.",
-                "Compute on the nested tensor's values(), or map over the nested tensor itself.",
-            )
-        if not draws:
-            return _run_shared(layer, op, args, kwargs)
     if batched or (draws and not _draws_nothing(op, args)):
         result = _follow(layer, plan, op, args, kwargs, (operands, options, batched))
     elif op.is_composite:
@@ -120,6 +111,21 @@ def _process_any(layer: Interpreter, plan: Plan, op: Op, args: Args, kwargs: Kwa
     if op in CHECKS and under(layer.below, bool, result) is CHECKS[op]:
         note_error(layer, None, op, args, kwargs)
     return op.hand_back(args, kwargs, result) if op.writes else result
+
+
+def _process_unusual(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Take a collective of torch's or an op on a nested tensor, for which no rule is written."""
+    if op.namespace in torch_collectives.NAMESPACES:
+        return torch_collectives.run(layer, op, args, kwargs)
+    if not has_nested(args):
+        return NotImplemented
+    if operands_of(layer, op, args, kwargs)[2]:
+        raise UnsupportedError(
+            f"vmap cannot run {op}.",
+            "Its result would be a nested tensor for each example, which cannot be stacked.",
+            "Compute on the nested tensor's values(), or map over the nested tensor itself.",
+        )
+    return NotImplemented if op.draws(args, kwargs) else _run_shared(layer, op, args, kwargs)
 
 
 def _run_shared(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
