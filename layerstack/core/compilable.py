@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
@@ -28,9 +28,12 @@ def compilable(fn: F, traced: Callable[..., Any], program: Hashable = None, like
     def frame(*args: Any, **kwargs: Any) -> Any:
         return either(*args, **kwargs)
 
-    made = either
+    made: Any = either
     if program is not None:
-        made, frame.__code__ = frame, _copy_of(frame.__code__, program)
+        # Dynamo imports the module of each function that has other globals than the first, and that
+        # fails for code that was run with `exec`.
+        scope = getattr(like, "__globals__", globals())
+        made = FunctionType(_copy_of(frame.__code__, program), scope, closure=frame.__closure__)
     return cast(F, functools.update_wrapper(made, fn if like is None else like, updated=()))
 
 
