@@ -12,6 +12,7 @@ from layerstack.core.interpreter import (
     TransformType,
     VmapInterpreterMeta,
 )
+from layerstack.core.replay_switch import set_replay
 from layerstack.core.stack import current_stack
 from layerstack.debugging.unwrapping import debug_unwrap
 from layerstack.errors import (
@@ -145,6 +146,7 @@ __all__ = [
     "replace_all_batch_norm_modules_",
     "replay_stats",
     "scan",
+    "set_replay",
     "sparse_hessian",
     "sparse_jacobian",
     "stack_module_state",

@@ -12,6 +12,7 @@ from layerstack.core import keys
 from layerstack.core.interpreter import HANDLERS, Handlers, Interpreter, Traits, TransformType
 from layerstack.core.modes import REWRITES, run_kernel
 from layerstack.core.ops import Args, Kwargs, Op
+from layerstack.core.requests import Outermost
 from layerstack.core.wrapper import unwrap
 from layerstack.functions import custom_ops, nodes, wrapped
 from layerstack.functions import vmap_rule as vmap_calls
@@ -36,6 +37,7 @@ from layerstack.ordinary import (
 from layerstack.ordinary.autograd import backward, data, duals, flags, gradients, hooks
 from layerstack.ordinary.ragged import handler as ragged
 from layerstack.rules import load_rules
+from layerstack.tracing.plain_calls import call_plainly
 
 TORCH = Handlers(
     process=run_kernel,
@@ -115,6 +117,7 @@ def install() -> None:
         for module in _REWRITERS:
             REWRITES.update(module.REWRITES)
         patches.install()
+        Outermost.call = call_plainly
         # Last and in one step, so that no other thread starts before all is ready.
         rows = TORCH, VMAP, GRAD, JVP, FUNCTIONALIZE, CUSTOM
         HANDLERS.update(dict(zip(TransformType, rows, strict=True)))

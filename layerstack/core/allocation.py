@@ -19,6 +19,7 @@ from torch import Tensor
 from layerstack import private
 
 _HUGE_PAGE = 2 << 20
+MIN_BYTES = 2 * _HUGE_PAGE
 
 
 @functools.cache
@@ -36,14 +37,20 @@ def large_result(shape_of: Callable[[], Sequence[int]], *operands: Tensor) -> Te
     if private.mode_count() or any(type(x) is not Tensor or not x.is_cpu for x in operands):
         return None
     shape = shape_of()  # Read last: under a tracer that could add an op or a guard.
-    size = math.prod(shape) * like.itemsize
-    if size < 2 * _HUGE_PAGE or _madvise() is None or _is_observed(operands):
+    if math.prod(shape) * like.itemsize < MIN_BYTES or _madvise() is None or _is_observed(operands):
         return None
-    result = like.new_empty(shape)
-    start = result.data_ptr()
-    skipped = -start % _HUGE_PAGE
-    _madvise()(start + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
-    return result
+    return in_huge_pages(like.new_empty(shape))
+
+
+def in_huge_pages(blank: Tensor) -> Tensor:
+    """Ask for huge pages for a new tensor of at least `MIN_BYTES`."""
+    if (advise := _madvise()) is not None:
+        start = blank.data_ptr()
+        skipped = -start % _HUGE_PAGE
+        advise(
+            start + skipped, (blank.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE
+        )
+    return blank
 
 
 def _is_observed(operands: Sequence[Tensor]) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from layerstack import private
 from layerstack.core.compilable import compilable, compilable_maker, compilable_transformed
 from layerstack.core.compiled_calls import in_graph
+from layerstack.core.replay_switch import SWITCH
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,6 +48,8 @@ class Listener(Protocol):
 class _Thread(threading.local):
     # None outside `jit`, and while the library works on a request.
     listener: Listener | None = None
+    # Whether a jitted function or a transform is running, so that no call is an outermost one.
+    is_busy = False
     # While the library works on a request, it is told why the reply may not be reused.
     on_unrepeatable: Callable[[str], None] | None = None
     # The warnings that the request has shown. If it is repeated unseen, they are not shown again.
@@ -59,6 +62,26 @@ class _Thread(threading.local):
 THREAD = _Thread()
 # Grows whenever the library comes to reply differently, as it does to a newly registered rule.
 REVISION = [0]
+
+
+class Outermost:
+    """Makes a call with no `jit`, or has the layers make it. See NOTE [Plain calls]."""
+
+    # `install` replaces it.
+    call: Callable[[Call, Callable[[], Any]], Any] = staticmethod(lambda _, run: run())
+
+
+def _may_replay() -> bool:
+    return not THREAD.is_busy and SWITCH.is_on and not private.mode_count()
+
+
+def hint_of(function: Any) -> int:
+    """Tell most functions apart, so that their steps part at once. No reply depends on it."""
+    for _ in range(8):
+        if (inner := getattr(function, "__dict__", {}).get("__wrapped__")) is None:
+            break
+        function = inner
+    return id(getattr(function, "__code__", type(function)))
 
 
 def is_hearing() -> bool:
@@ -102,9 +125,14 @@ def replayable(make: F) -> F:
         func, options = given[0] if given else named.pop(first), given[1:]
 
         def transformed(*args: Any, **kwargs: Any) -> Any:
-            if (listener := THREAD.listener) is None:
+            if (listener := THREAD.listener) is None and not _may_replay():
                 return made(*args, **kwargs)
-            return listener.exchange(Call(entry, (func,), (options, named), (args, kwargs)))
+            call = Call(entry, (func,), (options, named), (args, kwargs))
+            return (
+                listener.exchange(call)
+                if listener
+                else Outermost.call(call, lambda: made(*args, **kwargs))
+            )
 
         return compilable_transformed(transformed, entry, func, (options, named))
 
@@ -112,8 +140,11 @@ def replayable(make: F) -> F:
     return cast(F, compilable_maker(transform, entry, first))
 
 
-def request(*callbacks: str) -> Callable[[F], F]:
-    """Mark a function that takes the user's functions in the parameters named `callbacks`."""
+def request(*callbacks: str, replays_alone: bool = False) -> Callable[[F], F]:
+    """Mark a function that takes the user's functions in the parameters named `callbacks`.
+
+    With `replays_alone` it may be replayed with no `jit`, as a `replayable` transform may.
+    """
 
     def decorate(fn: F) -> F:
         signature = inspect.signature(fn)
@@ -132,9 +163,13 @@ def request(*callbacks: str) -> Callable[[F], F]:
 
         @functools.wraps(fn)
         def requested(*args: Any, **kwargs: Any) -> Any:
-            if (listener := THREAD.listener) is None:
-                return fn(*args, **kwargs)
-            return listener.exchange(Call(entry, *parts(args, kwargs)))
+            if (listener := THREAD.listener) is not None:
+                return listener.exchange(Call(entry, *parts(args, kwargs)))
+            if replays_alone and len(args) > end and _may_replay():
+                return Outermost.call(
+                    Call(entry, *parts(args, kwargs)), lambda: fn(*args, **kwargs)
+                )
+            return fn(*args, **kwargs)
 
         entry.__name__ = fn.__name__
         return cast(F, compilable(requested, lambda *a, **k: in_graph(entry, *parts(a, k))))

@@ -23,7 +23,7 @@ from layerstack.rules.op_algebra import linear_groups
 
 aten = torch.ops.aten
 _NUMBERS = (bool, int, float, complex)
-_WITH_TENSOR = {
+WITH_TENSOR = {
     aten.add.Scalar: aten.add.Tensor,
     aten.sub.Scalar: aten.sub.Tensor,
     aten.mul.Scalar: aten.mul.Tensor,
@@ -35,7 +35,7 @@ _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1
 def simplify_algebra(graph: Graph) -> None:
     for node in graph.nodes:
         if op_in(node):
-            node.target = _WITH_TENSOR.get(node.target, node.target)
+            node.target = WITH_TENSOR.get(node.target, node.target)
     Sweep(graph).apply(_simplified)
 
 

@@ -22,12 +22,16 @@ def merge_common_calls(graph: Graph) -> None:
         if node.op == "get_attr" and meta_of(node).numel <= _MAX_COMPARED:
             key: Hashable = meta_of(node), _contents(node)
         elif sweep.memory.is_pure(node):
-            key = node.target, _operands(node), _key(sorted(node.kwargs.items()))
+            key = key_of(node)
         else:
             continue
         earlier = first.setdefault(key, node)
         if earlier is not node:
             sweep.replace(node, earlier)
+
+
+def key_of(call: Node) -> Hashable:
+    return call.target, _operands(call), _key(sorted(call.kwargs.items()))
 
 
 def _contents(constant: Node) -> Hashable:

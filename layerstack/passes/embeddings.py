@@ -9,9 +9,9 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
+from layerstack.core.allocation import MIN_BYTES
 from layerstack.graphs.graph import meta_of, operands
 from layerstack.passes.builder import Builder
-from layerstack.passes.recycling import MIN_BYTES
 from layerstack.passes.rewriting import Sweep, calls
 
 aten = torch.ops.aten

@@ -185,8 +185,11 @@ def _pads(term: Any, node: Node, memory: Memory) -> bool:
     return is_whole and memory.is_pure(term) and memory.is_stable(node)
 
 
-def reuse_buffers(graph: Graph) -> None:
-    """Have each op that can overwrite an operand that dies there. Autograd must not be on."""
+def reuse_buffers(graph: Graph, exactly: bool = False) -> None:
+    """Have each op that can overwrite an operand that dies there. Autograd must not be on.
+
+    `exactly` asks for the same strides in dims of size 1 too.
+    """
     lifetimes = Lifetimes(graph)
     for node in graph.nodes:
         op = op_in(node)
@@ -195,6 +198,7 @@ def reuse_buffers(graph: Graph) -> None:
         accumulates = op.overload in _ACCUMULATING and node.args[0] not in node.args[1:]
         candidates = node.args if op.is_pointwise else node.args[:1] if accumulates else ()
         dying = [i for i, arg in enumerate(candidates) if lifetimes.ends_at(arg, node)]
+        dying = [i for i in dying if not exactly or meta_of(candidates[i]) == meta_of(node)]
         if not dying or has_effect(node) or not is_uniform(node):
             continue
         if dying == [1] and op.overload in _COMMUTATIVE and not node.kwargs:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
+from layerstack.core.allocation import MIN_BYTES
 from layerstack.core.ops import Op
 from layerstack.graphs.graph import (
     Memory,
@@ -27,8 +28,6 @@ from layerstack.graphs.graph import (
 from layerstack.passes.checks import open_demands
 from layerstack.passes.in_place import writing_twin
 from layerstack.passes.sizes import is_static
-
-MIN_BYTES = 1 << 22
 
 
 class Pool:
@@ -70,7 +69,7 @@ def recycle_results(graph: Graph) -> list[Pool]:
         chain = alias_chain(result)
         root, like = chain[-1], meta_of(chain[-1])
         is_large = is_static(like) and like.numel * like.dtype.itemsize >= MIN_BYTES
-        if not is_large or like.device.type != "cpu" or (twin := _out_twin(root)) is None:
+        if not is_large or like.device.type != "cpu" or (twin := out_twin(root)) is None:
             continue
         if writes_inputs and open_demands(root):  # Its error must come before those writes.
             continue
@@ -78,15 +77,20 @@ def recycle_results(graph: Graph) -> list[Pool]:
             pools.append(Pool(like))
             with graph.inserting_before(output):
                 block = add_call(graph, pools[-1].take, (), None, line_of(root))
-            block.meta["tensor"] = like
-            root.meta["aliases"] = sum(isinstance(arg, Node) for arg in root.args)
-            root.target, root.kwargs = twin.overload, {**root.kwargs, twin.out_parameters[0]: block}
+            write_into(root, twin, block)
             for node in reversed(chain):
                 output.prepend(node)
     return pools
 
 
-def _out_twin(node: Node) -> Op | None:
+def write_into(call: Node, twin: Op, block: Node) -> None:
+    """Have a call put its result into a block of memory, by its `out_twin`."""
+    block.meta["tensor"] = meta_of(call)
+    call.meta["aliases"] = sum(isinstance(arg, Node) for arg in call.args)
+    call.target, call.kwargs = twin.overload, {**call.kwargs, twin.out_parameters[0]: block}
+
+
+def out_twin(node: Node) -> Op | None:
     """Return the `out=` overload, if it is a kernel and does not just copy a new result."""
     op = op_in(node)
     twin = writing_twin(op, op.name) if op and op.is_builtin and op.is_pure and op.flat else None

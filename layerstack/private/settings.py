@@ -63,3 +63,6 @@ KERNEL_SETTINGS: dict[str, dict[str, Accessors]] = {
 tracing_state = find("_C._get_tracing_state")
 # The function of Python's `warnings` through which each warning that passes the filters is shown.
 SHOW_WARNING = "_showwarnmsg"
+
+
+is_profiling: Callable[[], bool] = find("_C._autograd._profiler_enabled")

@@ -13,6 +13,7 @@ from layerstack import passes, private
 from layerstack.core import keys
 from layerstack.core.stack import with_grad_modes
 from layerstack.graphs.graph import Memory, is_foreign, meta_of, op_in, outputs_of
+from layerstack.passes.exact import simplify_exactly, tune_exactly
 from layerstack.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
 
@@ -35,7 +36,9 @@ class Executable:
     def __init__(
         self, graph: Graph, differentiable: bool, lower: Lowering, is_predicted: bool = False
     ) -> None:
-        in_plain_state(lambda: passes.simplify(graph, differentiable))
+        is_exact = lower is tune_exactly
+        simplify = simplify_exactly if is_exact else passes.simplify
+        in_plain_state(lambda: simplify(graph, differentiable))
         memory, inputs = Memory(graph), graph.find_nodes(op="placeholder")
         # The inputs whose storage offset an op reads. Any other may begin anywhere.
         roots = {memory.root(n.all_input_nodes[0]) for n in graph.nodes if _reads_offset(n)}
@@ -49,7 +52,7 @@ class Executable:
             touched = *memory.written, *map(memory.root, outputs_of(graph))
             if any(root.op == "placeholder" for root in touched):
                 self._excluded -= _VIEW_TRACKING
-        self._pools = [] if differentiable else recycle_results(graph)
+        self._pools = [] if differentiable or is_exact else recycle_results(graph)
         in_plain_state(lambda: lower(graph, differentiable))
         self.program: Program = in_plain_state(lambda: Program(graph, is_predicted))
         self.nbytes = size_of(graph)

@@ -14,7 +14,7 @@ from typing_extensions import ParamSpec
 from layerstack import passes, private
 from layerstack.core.interpreter import install
 from layerstack.core.mode_stack import find_mode
-from layerstack.core.requests import THREAD
+from layerstack.core.requests import THREAD, hint_of
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentTypeError, UnsupportedError
 from layerstack.graphs import cache_keys
@@ -24,7 +24,6 @@ from layerstack.tracing.executable import Lowering, in_plain_state
 from layerstack.tracing.graph_module import module_of
 from layerstack.tracing.owner import Owner
 from layerstack.tracing.pure import Traces
-from layerstack.tracing.segments.keys import hint_of
 from layerstack.tracing.segments.session import Session
 from layerstack.tracing.trace import trace
 from layerstack.transforms import trees

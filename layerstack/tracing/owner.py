@@ -28,6 +28,9 @@ class _Record:
 class Owner:
     """A *site* is a number that stands for one kind of call, such as those of one transform."""
 
+    # See NOTE [Plain calls].
+    is_exact = False
+
     def __init__(self, name: str, hint: int, lower: Lowering, compiles_plain_code: bool) -> None:
         self.name, self.hint = name, hint
         self.lower, self.compiles_plain_code = lower, compiles_plain_code

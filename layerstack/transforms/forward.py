@@ -77,7 +77,7 @@ def _fit_for_a_tangent(primal: Tensor) -> Tensor:
     return primal if primal.is_contiguous() and not primal.storage_offset() else primal[...]
 
 
-@request("func")
+@request("func", replays_alone=True)
 def jvp(
     func: Function, primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False
 ) -> tuple[Any, ...]:

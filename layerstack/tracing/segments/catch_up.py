@@ -59,7 +59,7 @@ class CatchUp:
         self._is_live = False
 
     def __call__(self, helper: Helper) -> Outcome:
-        self._helper = helper
+        self._helper, THREAD.is_busy = helper, True
         # Only a spoiled segment has the user's code in its backward passes.
         THREAD.relay = lambda fn: helper.ask(fn) if self._live.spoiled else fn()
         try:

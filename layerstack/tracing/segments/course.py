@@ -15,6 +15,7 @@ from layerstack.core.ops import tensors_in
 from layerstack.core.placeholder import REAL, SETTLERS, Placeholder, fill, own_object
 from layerstack.core.requests import REVISION, Closure
 from layerstack.core.stack import grad_modes, with_grad_modes
+from layerstack.core.wrapper import Wrapper
 from layerstack.errors import RetraceWarning, user_line, warn
 from layerstack.graphs.guarded import Cause
 from layerstack.graphs.tensors import is_plain
@@ -70,7 +71,7 @@ class Course:
         self.cause = Cause("", None)
         self._owner, self._heard, self._arguments = owner, heard, arguments
         self._trees = _idle.setdefault(owner.lower, [])
-        self._tree = _take_tree(self._trees)
+        self._tree = _take_tree(self._trees, owner.is_exact)
         # The outermost transforms of the segment, each with its first step if that was known.
         self._sites: list[tuple[int, Step | None]] = []
         # The outline of the request that a rehearsal has found to be a break.
@@ -181,6 +182,8 @@ class Course:
 
     def _rehearsals(self, replay: Replay, request: Step | None) -> Iterator[Rehearsal]:
         """Yield the one that is running, or else a general one, and then one for these sizes."""
+        if self._owner.is_exact:  # Only the kernels know each stride and each error.
+            return
         kinds = [False]
         if self._rehearsal is not None:
             history, kinds = self._rehearsal.history, kinds * self._rehearsal.is_general
@@ -343,7 +346,7 @@ class Course:
         # If the error is the function's own, the layers raise it here, at the user's line.
         self._take_over(f"its graph raises {summary}")
         message = f"jit ran {self._owner.name} under the layers, as its graph raised {summary}"
-        return warn(message, RetraceWarning)
+        return None if self._owner.is_exact else warn(message, RetraceWarning)
 
     def _finish(self, replay: Replay) -> Executable | None:
         """Run the replay's graph. One that has just been rehearsed is not worth compiling yet."""
@@ -373,13 +376,15 @@ class Course:
     def _fill_forwarders(self) -> None:
         while self._forwarders:
             if type(placeholder := self._forwarders[-1]()) is Placeholder:
-                _fill_with_real(placeholder)
+                _fill_with_real(placeholder, self._owner.is_exact)
             self._forwarders.pop()
 
 
-def _fill_with_real(placeholder: Placeholder) -> None:
+def _fill_with_real(placeholder: Placeholder, is_exact: bool) -> None:
     """One that has escaped from a vmap stays, and raises what its real tensor does."""
     own = vars(placeholder)
+    if is_exact and isinstance(own[REAL], Wrapper):
+        return
     if (value := plain_value(own[REAL])) is not None:
         is_only_ours = value is own[REAL] and private.python_references(value) <= _OURS
         fill(placeholder, value if is_only_ours else own_object(value))
@@ -399,9 +404,9 @@ def _why_unknown(replay: Replay, key: Key) -> str:
     return str(replay.objection) if is_refused else keys.why_unknown(replay.at, key)
 
 
-def _take_tree(idle: list[Tree]) -> Tree:
+def _take_tree(idle: list[Tree], is_exact: bool) -> Tree:
     try:
         tree = idle.pop()
     except IndexError:
-        return Tree(REVISION[0])
-    return tree if tree.revision == REVISION[0] else Tree(REVISION[0])
+        return Tree(REVISION[0], is_exact)
+    return tree if tree.revision == REVISION[0] else Tree(REVISION[0], is_exact)

@@ -47,10 +47,10 @@ class History:
         length, mine = len(self._path), _given_in(self._path)
         if any(sample[0].pattern for sample in self._ahead):
             return True
-        is_new = any(sample[length - 1].measured for sample in self._ahead) or all(
-            _given_in(sample[:length]) != mine for sample in self._ahead
-        )
-        return is_new and len(self._ahead) >= 2
+        if any(sample[length - 1].measured for sample in self._ahead):  # It comes from data.
+            return True
+        others = [_given_in(sample[:length]) for sample in self._ahead]
+        return len(others) >= 2 and mine not in others
 
     def restart(self) -> None:
         self._samples, self._position, self._symbols = dict(enumerate(self._all)), -1, []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from layerstack.core.ops import Args, Kwargs
-from layerstack.core.requests import Call
+from layerstack.core.requests import Call, hint_of
 from layerstack.tracing.segments.calls import KINDS, Kind, name_of
 from layerstack.tracing.segments.spelling import (
     INPUT,
@@ -53,15 +53,6 @@ def key_of_return(names: Names, passengers: Passengers | None, result: Any) -> K
         return RETURN, glance(), None, spell(result)
     except RecursionError:
         raise Break(_TOO_DEEP) from None
-
-
-def hint_of(function: Any) -> int:
-    """Tell most functions apart, so that their steps part at once. No reply depends on it."""
-    for _ in range(8):
-        if (inner := getattr(function, "__dict__", {}).get("__wrapped__")) is None:
-            break
-        function = inner
-    return id(getattr(function, "__code__", type(function)))
 
 
 def why_unknown(at: Step, key: Key) -> str:

@@ -45,7 +45,7 @@ class Loans:
         return lambda: _write(present)
 
     def _is_intact(self, name: str) -> bool:
-        return torch.equal(*map(_bits, self._copies[name]))
+        return torch.equal(*map(bits_of, self._copies[name]))
 
 
 def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:
@@ -53,7 +53,7 @@ def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:
         overwrite(*pairs.pop())
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def bits_of(tensor: Tensor) -> Tensor:
     """As integers, so that a NaN equals itself."""
     kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32}
     return (

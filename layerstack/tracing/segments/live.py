@@ -34,7 +34,7 @@ from layerstack.graphs.symbols import example_of
 from layerstack.graphs.tensors import Untraceable, check_relations, is_followed, is_plain
 from layerstack.interpreters.vmap.queries import is_mapped
 from layerstack.tracing.layer import recording_layer
-from layerstack.tracing.segments import keys, recording, settings
+from layerstack.tracing.segments import exact, keys, recording, settings
 from layerstack.tracing.segments.calls import KINDS, Kind, changes_state, name_of
 from layerstack.tracing.segments.general import split
 from layerstack.tracing.segments.numbers import LIFTERS, Varying, as_input, may_lift
@@ -99,8 +99,10 @@ class Live:
         self.repeating: tuple[Step, list[Any]] | None = None
         with private.no_dispatch():
             self.recorder = recorder or SegmentRecorder()
-        self.recording = Recording(self.recorder.graph)
-        self._layer = recording_layer(self.recorder, recording.process)
+        self.recording = Recording(self.recorder.graph, tree.is_exact)
+        self._layer = recording_layer(
+            self.recorder, (exact if tree.is_exact else recording).process
+        )
         # The step of the tree that has had the same keys, and so shows which numbers change.
         self.known: Step | None = tree.root
         # The inputs whose memory NumPy may write.
@@ -208,7 +210,9 @@ class Live:
             self._close(Callback(*place, code, switches, is_dual))
 
         def run() -> Any:
-            before, result = Switches.here(), function(*args, **kwargs)
+            before, call = Switches.here(), functools.partial(function, *args, **kwargs)
+            is_watched = self._tree.is_exact and len(self.callbacks) == 1
+            result = exact.noting_extensions(self.spoil, call) if is_watched else call()
             if Switches.here() != before:
                 self.spoil("a transformed function leaves grad mode or autocast changed")
             self._open(
@@ -312,7 +316,10 @@ class Live:
             if recorder.tensors.is_in_made_memory(tensor):
                 raise Break("it gets at a tensor's memory with no call")
             self.recording.sources[recorder.tensors.add_input(tensor, "input")] = f"i{i}"
-            self.lent.update([f"i{i}"] if private.is_foreign(tensor) else [])
+            if private.is_foreign(tensor):
+                self.lent.add(f"i{i}")
+                if self._tree.is_exact and tensor.nbytes > exact.MAX_KEPT_BYTES:
+                    raise Break("it would have to copy memory that NumPy may write")
         self._input_count, self._start, self._urgent = step.input_count, self.recording.mark(), []
         self._last_node = self._last_taken = recorder.last_node()
         recorder.begin_step()
@@ -321,6 +328,8 @@ class Live:
         """Make the call with a tensor for each number that has had another value here."""
         step, known = self._step, self.known
         if self.spoiled or known is None or not step.numbers:
+            return NotImplemented
+        if self._tree.is_exact and not exact.lifts_exactly(func, args, kwargs):
             return NotImplemented
         pairs = zip(known.numbers, step.numbers, strict=True)
         varying = {id(new) for old, new in pairs if old != new and may_lift(func, new)}
@@ -387,7 +396,9 @@ class Live:
         self._take_in()
         start, nodes, urgent = self._start, self._new_nodes(), self._urgent
         layer = self.callbacks[-1].modes.dispatch[-1].layer if self.callbacks else None
-        if any(map(draws, nodes)) and not _is_under_grad(layer):  # Autograd keeps masks anyway.
+        if graph.is_exact:
+            graph.check_draws(exact.MAX_KEPT_BYTES)
+        elif any(map(draws, nodes)) and not _is_under_grad(layer):  # Autograd keeps masks anyway.
             graph.check_draws()
         if self.steps and settings.changed(
             self.steps[0].settings, step.settings, settings.AT_RUN_TIME
@@ -442,7 +453,7 @@ class Live:
                 raise Break("it makes a nested tensor, or a sparse one that is not COO")
             name, self._count = f"t{self._count}", self._count + 1
             self._step.made[name] = TensorMeta.of(made) if is_tensor else None
-            self._step.mapped.update([name] if is_mapped(made) else [])
+            self._step.mapped.update([name] if is_mapped(made) and not self._tree.is_exact else [])
             self.made[name] = made
             self.introduce(made, name)
         return name
@@ -483,7 +494,8 @@ class Live:
         table, self._last_node = self.recorder.tensors, self.recorder.last_node()
         nodes: dict[str, Node | None] = {}
         for name, made in list(self.made.items()):
-            if isinstance(made, Tensor):
+            # A stored tensor of a layer's would look different, so an exact graph gives none.
+            if isinstance(made, Tensor) and not (self._tree.is_exact and isinstance(made, Wrapper)):
                 value = plain_value(made)
                 nodes[name] = None if value is None else table.node_of(value)
         self.recording.add_step(self._new_nodes(), self.steps[-1].line)

@@ -63,7 +63,7 @@ class SegmentRecorder(GuardedRecorder):
         # The generators that the step has drawn from.
         self.used: list[Generator] = []
         self._states: dict[int, tuple[Generator, Tensor]] = {}
-        self._has_drawn = False
+        self._has_drawn = self.is_in_composite = False
 
     def begin_step(self) -> None:
         self.used, self._states = [], {}
@@ -133,8 +133,8 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 class Recording:
     """A segment's graph as it was recorded. It grows by one step at a time."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, is_exact: bool) -> None:
+        self.graph, self.is_exact = graph, is_exact
         # The name under which a replay holds each input, changing number and draw.
         self.sources: dict[Node, str] = {}
         # Whether its strides and dtypes come from hollow tensors, and not from the kernels.
@@ -179,11 +179,12 @@ class Recording:
     def carry_symbols(self) -> None:
         self.carriers = dict(self.symbols.by_name) if self.symbols else {}
 
-    def check_draws(self) -> None:
-        if self._drawn_bytes > MAX_DRAWN_BYTES:
+    def check_draws(self, limit: int | None = None) -> None:
+        if limit is None and self._drawn_bytes > MAX_DRAWN_BYTES:
             inputs = sum(_bytes_of(node) for node in self.sources if node.op == "placeholder")
-            if self._drawn_bytes > MAX_DRAWN_BYTES + 2 * inputs:
-                raise Untraceable("it draws more random numbers than a replay should keep")
+            limit = MAX_DRAWN_BYTES + 2 * inputs
+        if limit is not None and self._drawn_bytes > limit:
+            raise Untraceable("it draws more random numbers than a replay should keep")
 
     def run_under(self, settings: Expected, nodes: Iterable[Node]) -> None:
         """Have a step's ops run under its own settings."""
@@ -243,6 +244,7 @@ class Cut:
     ) -> None:
         self.nodes, self._done, self._outputs = nodes, done, outputs
         self.symbols, self.is_predicted = recording.symbols, recording.is_predicted
+        self.is_exact = recording.is_exact
         sources, self._carriers = recording.sources, recording.carriers
         self._draws = {node for node in nodes if node in sources and node not in done}
         self._given = {node: sources[node] for node in nodes if node in done and node in sources}

@@ -21,7 +21,7 @@ from layerstack.core.placeholder import (
     call_on_real_tensors,
     with_real_tensors,
 )
-from layerstack.core.requests import THREAD, Call
+from layerstack.core.requests import THREAD, Call, hint_of
 from layerstack.core.stack import PYTHON_API
 from layerstack.errors import NOTED, UnsupportedError, user_line
 from layerstack.graphs.guarded import Cause
@@ -32,6 +32,7 @@ from layerstack.tracing.owner import Owner
 from layerstack.tracing.segments import keys
 from layerstack.tracing.segments.calls import KINDS, OUTER_BREAKS, Kind, kind_of, name_of
 from layerstack.tracing.segments.course import Course
+from layerstack.tracing.segments.exact import STAGING
 from layerstack.tracing.segments.helper import Outcome
 from layerstack.tracing.segments.live import Live
 from layerstack.tracing.segments.replaying import Replay
@@ -85,8 +86,9 @@ class Session(TorchFunctionMode):
         self.owner = owner
 
     def run(self, fn: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
+        was_busy = THREAD.is_busy
         try:
-            THREAD.listener, self._arguments = self, (args, kwargs)
+            THREAD.listener, THREAD.is_busy, self._arguments = self, True, (args, kwargs)
             if self.owner.compiles_plain_code and not why_unusual(Modes(), 0):
                 self._hear()
             return fn(*args, **kwargs)
@@ -104,7 +106,7 @@ class Session(TorchFunctionMode):
                 ) from error
             raise
         finally:
-            THREAD.listener = None
+            THREAD.listener, THREAD.is_busy = None, was_busy
             if self.is_hearing:
                 try:
                     self._leave()
@@ -233,13 +235,15 @@ class Session(TorchFunctionMode):
             self._hear()
             is_checked = True
         course, passengers = self.course, Passengers()
+        if self.owner.is_exact and call.entry.__name__ in STAGING:
+            course.interrupt(f"it uses {call.entry.__name__}")
 
         def spell(names: Names) -> Key:
             passengers.names, course.passengers = names, passengers
             return keys.key_of_call(passengers, call, self.owner.hint)
 
         depth, refusals = course.depth, NOTED.refusals
-        site = keys.hint_of(call.functions[0]) if call.functions and not depth else None
+        site = hint_of(call.functions[0]) if call.functions and not depth else None
         try:
             with course.lock:
                 found = course.look_up(spell, site, is_checked)

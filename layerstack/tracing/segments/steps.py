@@ -15,6 +15,7 @@ from layerstack.core.requests import Closure
 from layerstack.errors import SourceLine
 from layerstack.graphs.graph import TensorMeta, meta_of
 from layerstack.graphs.symbols import Formula
+from layerstack.passes.exact import tune_exactly
 from layerstack.tracing import stats
 from layerstack.tracing.executable import MAX_BYTES, Executable, Lowering, size_of
 from layerstack.tracing.segments.recording import Cut, Recording
@@ -66,6 +67,7 @@ class Compiled(NamedTuple):
 
     @staticmethod
     def of(cut: Cut, differentiable: bool, lower: Lowering) -> Compiled:
+        lower = tune_exactly if cut.is_exact else lower
         executable = Executable(cut.graph(), differentiable, lower, cut.is_predicted)
         return Compiled(executable, cut.sources(), cut.symbols.conditions() if cut.symbols else [])
 
@@ -229,8 +231,8 @@ def _with_latest(table: dict[Any, Any], key: Any, value: Any) -> dict[Any, Any]:
 class Tree:
     """All the steps that are known. One call of a jitted function uses it at a time."""
 
-    def __init__(self, revision: int) -> None:
-        self.root, self.revision = Step(None, ()), revision
+    def __init__(self, revision: int, is_exact: bool) -> None:
+        self.root, self.revision, self.is_exact = Step(None, ()), revision, is_exact
         self.general_root = Step(None, ())
         # The least recently used come first.
         self.endings: OrderedDict[Ending, None] = OrderedDict()

@@ -1,0 +1,131 @@
+"""The passes that keep every bit, stride and alias, for calls that replay with no `jit`.
+
+Which kernel runs can depend on the stride of a dim of size 1, and on where a tensor begins. So a
+node is replaced only by one of the very same geometry. No call moves, and no large tensor lives
+longer than it did.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from layerstack.core.allocation import MIN_BYTES, in_huge_pages
+from layerstack.graphs.graph import (
+    TensorMeta,
+    add_call,
+    alias_source,
+    is_tensor,
+    line_of,
+    meta_of,
+    op_in,
+    results_of,
+)
+from layerstack.passes.algebra import WITH_TENSOR, fill_of
+from layerstack.passes.builder import Builder
+from layerstack.passes.checks import add_checks, drop_needless_checks
+from layerstack.passes.common import key_of
+from layerstack.passes.constants import fold
+from layerstack.passes.dead_code import remove_dead_code
+from layerstack.passes.fusion import box_numbers
+from layerstack.passes.in_place import reuse_buffers
+from layerstack.passes.recycling import out_twin, write_into
+from layerstack.passes.results import Results
+from layerstack.passes.rewriting import Sweep, calls, is_uniform
+from layerstack.passes.untracked import forget_autograd
+
+aten = torch.ops.aten
+# A tensor of up to this many elements may become a constant, or be kept for a second use.
+_SMALL = 1 << 12
+
+
+def simplify_exactly(graph: Graph, differentiable: bool) -> None:
+    """A differentiable graph only loses its dead code: any more would reorder a gradient's sums."""
+    add_checks(graph)
+    tracked = [x for x in graph.find_nodes(op="placeholder") if meta_of(x).requires_grad]
+    if not differentiable:
+        forget_autograd(graph)
+    remove_dead_code(graph)
+    if not differentiable:
+        results = Results(graph, tracked, False)
+        _drop_repeated_work(graph)
+        remove_dead_code(graph)
+        results.restore()
+    drop_needless_checks(graph)
+
+
+def tune_exactly(graph: Graph, differentiable: bool) -> None:
+    if differentiable:
+        return
+    for node in filter(op_in, graph.nodes):
+        node.target = WITH_TENSOR.get(node.target, node.target)
+    box_numbers(graph)
+    reuse_buffers(graph, exactly=True)
+    for node in list(filter(is_tensor, graph.nodes)):
+        like = meta_of(node)
+        is_large = like.device.type == "cpu" and like.numel * like.dtype.itemsize >= MIN_BYTES
+        if is_large and (twin := out_twin(node)) is not None:
+            with graph.inserting_before(node):
+                block = add_call(graph, functools.partial(_block, like), (), None, line_of(node))
+            write_into(node, twin, block)
+
+
+def _block(like: TensorMeta) -> Tensor:
+    return in_huge_pages(
+        torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device="cpu")
+    )
+
+
+def _drop_repeated_work(graph: Graph) -> None:
+    sweep, first = Sweep(graph), dict[Hashable, Node]()
+
+    def replace(old: Node, new: Node | None) -> bool:
+        return new is not None and meta_of(new) == meta_of(old) and sweep.replace(old, new)
+
+    for node in sweep:
+        if (op := op_in(node)) is None or not sweep.memory.is_pure(node):
+            continue
+        results = list(results_of(node))
+        is_small = all(meta_of(x).numel <= _SMALL for x in results)
+        if is_small and (constants := fold(Builder(node), node)):
+            for result, constant in constants.items():
+                replace(result, constant)
+        elif is_tensor(node):
+            if replace(node, _same_view(node) if op.is_view else _same_values(sweep, node)):
+                continue
+            if is_small and (earlier := first.setdefault(key_of(node), node)) is not node:
+                replace(node, earlier)
+
+
+def _same_view(node: Node) -> Node | None:
+    """Return a tensor that a view is just like. Otherwise make a chain of views one call."""
+    like, chain = meta_of(node), [node]
+    while op_in(chain[-1]) and (source := alias_source(chain[-1])) is not None:
+        if not is_tensor(source) or meta_of(source).dtype is not like.dtype:
+            break
+        if meta_of(source).lazy or like.lazy or meta_of(source).offset != like.offset:
+            break
+        if meta_of(source) == like:
+            return source
+        chain.append(source)
+    if len(chain) > 2 and like.numel:
+        node.target, node.kwargs = aten.as_strided.default, {}
+        node.args = chain[-1], like.shape, like.stride
+    return None
+
+
+def _same_values(sweep: Sweep, node: Node) -> Node | None:
+    """Return the operand of a copy, or of a product with one."""
+    if not is_uniform(node) or meta_of(node).dtype.is_complex:
+        return None
+    same = node.args[0] if calls(node, aten.clone.default) else None
+    if calls(node, aten.mul.Tensor, aten.mul.Scalar) and meta_of(node).dtype.is_floating_point:
+        x, y = node.args
+        same = x if fill_of(y) == 1 else y if fill_of(x) == 1 else None
+    if not isinstance(same, Node) or meta_of(root := sweep.memory.root(same)).numel > _SMALL:
+        return None
+    return None if root.op == "placeholder" else same  # An input may begin anywhere.

@@ -1,0 +1,97 @@
+"""What an exact recording must see to, beyond what `jit` does. See NOTE [Plain calls]."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerstack.core.frames import is_known_module
+from layerstack.core.interpreter import Interpreter
+from layerstack.core.ops import Args, Kwargs, Op, tensors_in
+from layerstack.core.requests import THREAD
+from layerstack.core.wrapper import watch_writes
+from layerstack.graphs import guarded
+from layerstack.graphs.graph import draws, op_in
+from layerstack.tracing.segments.lent import bits_of
+from layerstack.tracing.segments.recording import SegmentRecorder
+
+T = TypeVar("T")
+# Under `jit` their functions are staged, and so must be pure.
+STAGING = frozenset(("cond", "while_loop", "scan"))
+# A replay keeps its draws, and a copy of what NumPy may write, until it ends.
+MAX_KEPT_BYTES = 1 << 20
+_EXACT_LIFTS = frozenset(
+    ("add", "sub", "rsub", "mul", "div", "truediv", "radd", "rmul", "rtruediv")
+)
+
+
+def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Hold the parts of a composite op to its result: under a mode, some take another way."""
+    recorder: SegmentRecorder = layer.token.state
+    if op.is_composite and recorder.refusal:
+        return recorder.run(layer.below, op, args, kwargs)
+    if not op.is_composite or op.is_view or op.writes or recorder.is_in_composite:
+        return guarded.process(layer, op, args, kwargs)
+    start, written = recorder.last_node(), watch_writes(args)
+    try:
+        recorder.is_in_composite = True
+        parts = guarded.process(layer, op, args, kwargs)
+    finally:
+        recorder.is_in_composite = False
+    nodes = list(recorder.nodes_after(start))
+    updates = any((part := op_in(n)) and part.updates_statistics for n in nodes)
+    if recorder.refusal or updates or written() or any(map(draws, nodes)):
+        return parts
+    whole = _unseen(lambda: recorder.run(layer.below, op, args, kwargs))
+    if recorder.attempt(lambda: all(map(_is_same, tensors_in(parts), tensors_in(whole)))):
+        return parts
+    recorder.refuse(f"{op} gives other bits while it is recorded")
+    return whole
+
+
+def _unseen(fn: Callable[[], T]) -> T:
+    """Run `fn` a second time, and so without its warnings."""
+    before = THREAD.warnings, THREAD.repeats_unseen
+    try:
+        THREAD.warnings, THREAD.repeats_unseen = None, True
+        return fn()
+    finally:
+        THREAD.warnings, THREAD.repeats_unseen = before
+
+
+def _is_same(x: Tensor, y: Tensor) -> bool:
+    looks = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in (x, y)]
+    return looks[0] == looks[1] and (
+        x.is_meta or torch.equal(bits_of(x.detach()), bits_of(y.detach()))
+    )
+
+
+def lifts_exactly(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a tensor in place of a number leaves the kernel as it is, unlike in a power."""
+    is_wide = all(x.dtype in (torch.float32, torch.float64) for x in tensors_in(args))
+    return is_wide and not kwargs and func.__name__.strip("_") in _EXACT_LIFTS
+
+
+def noting_extensions(note: Callable[[str], None], fn: Callable[[], T]) -> T:
+    """Run `fn`, and report native code that could read a tensor's memory with no call."""
+
+    def on_event(frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            module = function.__module__ or type(function.__self__).__module__
+            if not is_known_module(module) and not module.startswith(("numpy", "scipy")):
+                note(f"it calls the native code of {module}")
+
+    before = sys.getprofile()
+    if before is not None:
+        note("a profiler is watching")
+        return fn()
+    try:
+        sys.setprofile(on_event)
+        return fn()
+    finally:
+        sys.setprofile(None)
