@@ -33,7 +33,7 @@ from layerstack.tracing.segments.rehearsal import Dropped, Rehearsal
 from layerstack.tracing.segments.replaying import NoEnding, Replay, Unfit
 from layerstack.tracing.segments.spelling import Break, Names, Passengers
 from layerstack.tracing.segments.state import Modes, why_unusual
-from layerstack.tracing.segments.steps import RETURN, Key, Step, Tree
+from layerstack.tracing.segments.steps import Key, Step, Tree
 
 # Between transforms, a request that has had this many forms is a break.
 MAX_FORMS = 4
@@ -58,8 +58,6 @@ class Course:
         self.helper: Helper | None = None
         # What answers the replay's requests, once it has missed.
         self._rehearsal: Rehearsal | None = None
-        # The user's objects in the latest call of a transform.
-        self.passengers: Passengers | None = None
         # How many transforms are running.
         self.depth = 0
         # Another thread that is handed a placeholder interrupts the segment, under this lock.
@@ -90,7 +88,13 @@ class Course:
 
     # Finding a request's step
 
-    def look_up(self, spell: Spell, site: int | None, is_usual: bool = False) -> Step | Key | None:
+    def look_up(
+        self,
+        spell: Spell,
+        site: int | None,
+        is_usual: bool = False,
+        passengers: Passengers | None = None,
+    ) -> Step | Key | None:
         """Return a replay's step, the key for a live run, or None if the call is to be a plain one.
 
         A request with a `site`, which stands for its function, may begin a segment. `is_usual`
@@ -98,24 +102,26 @@ class Course:
         """
         if self.replay is not None or self.live is not None:
             try:
-                return self._go_on(spell, site)
+                return self._go_on(spell, site, passengers)
             except Break as reason:
                 self.interrupt(str(reason))
         try:
             if site is not None and not is_usual and (unusual := why_unusual(self._heard, 0)):
                 raise Break(unusual)
-            return None if site is None else self._begin(spell, site)
+            return None if site is None else self._begin(spell, site, passengers)
         except Break as reason:
             self.cause = Cause(str(reason), user_line())
             return None
 
-    def _go_on(self, spell: Spell, site: int | None) -> Step | Key | None:
+    def _go_on(
+        self, spell: Spell, site: int | None, passengers: Passengers | None
+    ) -> Step | Key | None:
         if (replay := self.replay) is not None:
             key = spell(replay.names)
             known = replay.at.after.get(key)
             if site and (known is None or known.has_missed) and not self._owner.may_try(site):
                 raise Break(self._owner.cause.reason)
-            if (step := replay.take(key) or self.miss(key)) is not None:
+            if (step := replay.take(key) or self.miss(key, passengers)) is not None:
                 self._sites += [(site, step)] if site else []
                 return step
         live = self.live
@@ -132,7 +138,7 @@ class Course:
         self._sites += [(site, None)] if site else []
         return key
 
-    def _begin(self, spell: Spell, site: int) -> Step | Key | None:
+    def _begin(self, spell: Spell, site: int, passengers: Passengers | None) -> Step | Key | None:
         replay, root = Replay(self._tree, self._owner.lower), self._tree.root
         key = spell(replay.names)
         if root.breaks and split(key)[0] in root.breaks:
@@ -147,24 +153,24 @@ class Course:
             self.cause = self._owner.cause
             return None
         self.cause, self._sites = Cause(_why_unknown(replay, key), user_line()), [(site, None)]
-        if (step := self._rehearse(replay, key)) is not None:
+        if (step := self._rehearse(replay, key, passengers)) is not None:
             self.replay = replay
             return step
         self.live = Live(self._tree, replay.names, self._heard)
         return self.live.spell(lambda _: key)
 
-    def miss(self, key: Key) -> Step | None:
+    def miss(self, key: Key, passengers: Passengers | None = None) -> Step | None:
         """Make a step for a replay's new request, or hand over to the layers. Or raise `Break`."""
         replay = self.replay
         assert replay is not None and replay.first is not None
         self._check_for_break(replay.first, replay.at, replay.at, key)
         if self._rehearsal is None:
             self.cause = Cause(_why_unknown(replay, key), user_line())
-        if (step := self._rehearse(replay, key)) is None:
+        if (step := self._rehearse(replay, key, passengers)) is None:
             self._take_over(self.cause.reason)
         return step
 
-    def _rehearse(self, replay: Replay, key: Key) -> Step | None:
+    def _rehearse(self, replay: Replay, key: Key, passengers: Passengers | None) -> Step | None:
         """Have a rehearsal answer a request, if one pays and can. Or raise `Break`."""
         request = replay.request(key)
         for rehearsal in self._rehearsals(replay, request):
@@ -172,7 +178,7 @@ class Course:
                 self._break = split(key)[0]
                 raise Break("it is known to be a break")
             try:
-                return rehearsal.answer(request, None if key[0] is RETURN else self.passengers)
+                return rehearsal.answer(request, passengers)
             except Dropped as dropped:
                 self._drop_rehearsal()
                 if dropped.is_break and replay.first and not self.depth:

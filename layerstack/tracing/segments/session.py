@@ -239,14 +239,14 @@ class Session(TorchFunctionMode):
             course.interrupt(f"it uses {call.entry.__name__}")
 
         def spell(names: Names) -> Key:
-            passengers.names, course.passengers = names, passengers
+            passengers.names = names
             return keys.key_of_call(passengers, call, self.owner.hint)
 
         depth, refusals = course.depth, NOTED.refusals
         site = hint_of(call.functions[0]) if call.functions and not depth else None
         try:
             with course.lock:
-                found = course.look_up(spell, site, is_checked)
+                found = course.look_up(spell, site, is_checked, passengers)
                 course.depth += found is not None
                 if (replay := course.replay) is not None and type(found) is Step:
                     replay.open(call, passengers)
