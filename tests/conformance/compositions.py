@@ -19,7 +19,14 @@ from tests.conformance.differences import (
     zeros,
 )
 from tests.oracles import OpLog
-from tests.tracing.counting import forget_steps, misses_of, rehearsing, segment_jit
+from tests.tracing.counting import (
+    fingerprint,
+    forget_steps,
+    misses_of,
+    rehearsing,
+    replaying_at_once,
+    segment_jit,
+)
 
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4}
 
@@ -283,6 +290,31 @@ def resized(program, rng):
         return tuple(y[-1] for y in results)
 
     return replace(program, fn=fn)
+
+
+def unnoticed(*steps):
+    """Make the check that a plain call gives the same bits, whether or not it is replayed."""
+
+    def check(program, rng):
+        for step in steps:
+            program = step(program, rng)
+        program(Oracle())
+
+        def fn(*args):  # One transform around the whole, so that it is a single segment.
+            inner = partial(program.fn, layerstack, *args)
+            return layerstack.vmap(lambda _: inner(), out_dims=None)(torch.ones(1))
+
+        def run():
+            with layerstack.set_replay(False):
+                wanted, again = fn(*program.arguments), fn(*program.arguments)
+            if fingerprint(wanted) == fingerprint(again):  # Some kernels vary from call to call.
+                with replaying_at_once():
+                    for _ in range(3):
+                        assert fingerprint(fn(*program.arguments)) == fingerprint(wanted)
+
+        return run
+
+    return check
 
 
 def composed(*steps, slack=1.0):

@@ -6,7 +6,8 @@ from unittest import mock
 
 import torch
 
-from layerstack import jit, replay_stats, vmap
+from layerstack import jit, replay_stats, set_replay, vmap
+from layerstack.core.replay_switch import SWITCH
 from layerstack.tracing.segments import course
 
 pure_jit = functools.partial(jit, pure=True)
@@ -37,6 +38,30 @@ def rehearsing():
     forget_steps()
     with mock.patch.object(course, "HEAVY_BYTES", 0):
         yield
+
+
+@contextlib.contextmanager
+def replaying_at_once():
+    """Have plain calls replay from the second on, as LAYERSTACK_REPLAY=always does."""
+    forget_steps()
+    with set_replay(True), mock.patch.object(SWITCH, "is_eager", True):
+        yield
+
+
+def fingerprint(results):
+    """Describe all that can be told of some tensors: bits, layout, shared memory and history."""
+
+    def describe(x):
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided:
+            return repr(x)
+        plain = x.detach().resolve_conj().resolve_neg()
+        bits = torch.empty(x.shape, dtype=x.dtype).copy_(plain).view(-1).view(torch.uint8).tolist()
+        owner = storages.setdefault(x.untyped_storage(), len(storages))
+        kind = type(x), x.dtype, x.is_conj(), x.requires_grad, type(x.grad_fn).__name__
+        return bits, x.shape, x.stride(), owner, objects.setdefault(id(x), len(objects)), kind
+
+    storages, objects = {}, {}
+    return [describe(x) for x in torch.utils._pytree.tree_leaves(results)]
 
 
 def misses_of(run):
