@@ -97,7 +97,11 @@ def _drop_repeated_work(graph: Graph) -> None:
         elif is_tensor(node):
             if replace(node, _same_view(node) if op.is_view else _same_values(sweep, node)):
                 continue
-            if is_small and (earlier := first.setdefault(key_of(node), node)) is not node:
+            if (
+                is_small
+                and (earlier := first.setdefault((key_of(node), *node.all_input_nodes), node))
+                is not node
+            ):
                 replace(node, earlier)
 
 

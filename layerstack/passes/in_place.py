@@ -188,7 +188,7 @@ def _pads(term: Any, node: Node, memory: Memory) -> bool:
 def reuse_buffers(graph: Graph, exactly: bool = False) -> None:
     """Have each op that can overwrite an operand that dies there. Autograd must not be on.
 
-    `exactly` asks for the same strides in dims of size 1 too.
+    `exactly` keeps the strides of dims of size 1 too, and the order that picks one of two NaNs.
     """
     lifetimes = Lifetimes(graph)
     for node in graph.nodes:
@@ -201,7 +201,7 @@ def reuse_buffers(graph: Graph, exactly: bool = False) -> None:
         dying = [i for i in dying if not exactly or meta_of(candidates[i]) == meta_of(node)]
         if not dying or has_effect(node) or not is_uniform(node):
             continue
-        if dying == [1] and op.overload in _COMMUTATIVE and not node.kwargs:
+        if dying == [1] and op.overload in _COMMUTATIVE and not (node.kwargs or exactly):
             node.args, dying = node.args[::-1], [0]
         if dying[0] == 0 and (twin := writing_twin(op, op.name + "_")) is not None:
             node.target, node.meta["aliases"] = twin.overload, 0

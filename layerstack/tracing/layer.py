@@ -8,7 +8,10 @@ from layerstack.graphs.functions import record_call
 from layerstack.graphs.guarded import GuardedRecorder
 
 
-def recording_layer(recorder: GuardedRecorder, process: OpHandler = guarded.process) -> Interpreter:
+def recording_layer(
+    recorder: GuardedRecorder, process: OpHandler = guarded.process, is_exact: bool = False
+) -> Interpreter:
+    """An exact graph keeps each layout, so the layers above need take no care for the passes."""
     return Interpreter.custom(
         CustomInterpreterMeta("jit"),
         process=process,
@@ -18,6 +21,6 @@ def recording_layer(recorder: GuardedRecorder, process: OpHandler = guarded.proc
         process_construct=guarded.process_construct,
         is_recording=lambda _: not recorder.refusal,
         stop_recording=lambda _, reason: recorder.refuse(reason),
-        traits=Traits(follows_ops=True, needs_calls=True, traces=True),
+        traits=Traits(follows_ops=True, needs_calls=True, traces=True, repeatable=is_exact),
         new_state=lambda: recorder,
     )

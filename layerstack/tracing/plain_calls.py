@@ -77,8 +77,12 @@ def call_plainly(call: Call, run: Callable[[], Any]) -> Any:
 
 
 def _is_watched() -> bool:
-    """Whether a debugger or the profiler would show the difference. A session looks for modes."""
+    """Whether a debugger or a profiler would show the difference. A session looks for modes."""
     monitoring = getattr(sys, "monitoring", None)
-    if sys.gettrace() or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)):
+    if (
+        sys.gettrace()
+        or sys.getprofile()
+        or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID))
+    ):
         return True
     return private.is_profiling() or torch.is_inference_mode_enabled()

@@ -298,7 +298,7 @@ def unnoticed(*steps):
     def check(program, rng):
         for step in steps:
             program = step(program, rng)
-        program(Oracle())
+        _answer(program)
 
         def fn(*args):  # One transform around the whole, so that it is a single segment.
             inner = partial(program.fn, layerstack, *args)

@@ -86,12 +86,9 @@ def noting_extensions(note: Callable[[str], None], fn: Callable[[], T]) -> T:
             if not is_known_module(module) and not module.startswith(("numpy", "scipy")):
                 note(f"it calls the native code of {module}")
 
-    before = sys.getprofile()
-    if before is not None:
-        note("a profiler is watching")
-        return fn()
     try:
-        sys.setprofile(on_event)
+        sys.setprofile(sys.getprofile() or on_event)
         return fn()
     finally:
-        sys.setprofile(None)
+        if sys.getprofile() is on_event:  # The function may have started a profiler.
+            sys.setprofile(None)

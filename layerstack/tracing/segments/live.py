@@ -101,7 +101,7 @@ class Live:
             self.recorder = recorder or SegmentRecorder()
         self.recording = Recording(self.recorder.graph, tree.is_exact)
         self._layer = recording_layer(
-            self.recorder, (exact if tree.is_exact else recording).process
+            self.recorder, (exact if tree.is_exact else recording).process, tree.is_exact
         )
         # The step of the tree that has had the same keys, and so shows which numbers change.
         self.known: Step | None = tree.root
