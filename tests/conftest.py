@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from layerstack.tracing import plain_calls
 from tests.oracles import thread_state
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -30,6 +31,7 @@ def seeded_and_clean(request):
     if device != "cpu":
         torch.set_default_device(device)
     torch.manual_seed(0)
+    plain_calls._sites.clear()  # Or an earlier test could decide which calls replay.
     before = thread_state()
     yield
     assert thread_state() == before

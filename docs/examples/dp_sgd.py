@@ -66,7 +66,10 @@ def train(xs, ys, steps, mesh):
     with torch.no_grad():
         accuracy = over_batch(lambda x, y: pmean((model(x).argmax() == y).float(), "batch"))(xs, ys)
     checksum = sum(p.abs().sum() for p in params.values())
-    print(f"accuracy {accuracy:.3f}, weights {checksum:.6f}, {replay_stats().replays} replays\n", end="")
+    print(
+        f"accuracy {accuracy:.3f}, weights {checksum:.6f}, {replay_stats().replays} replays\n",
+        end="",
+    )
 
 
 def main():

@@ -20,14 +20,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import layerstack as ls
 from layerstack import grad, hessian, jacfwd, jacrev, jvp, replay_stats, set_replay, vmap
 from layerstack.core.replay_switch import SWITCH
-from layerstack.tracing import plain_calls
 from tests.tracing.counting import fingerprint, forget_steps, replaying_at_once
 
 
 @pytest.fixture(autouse=True)
 def default_settings(monkeypatch):
     forget_steps()
-    monkeypatch.setattr(plain_calls, "_sites", {})
     monkeypatch.setattr(SWITCH, "is_eager", False)
     vmap(torch.neg)(torch.ones(1))  # The very first transform only installs the rest.
     with set_replay(True):

@@ -326,6 +326,7 @@ def test_the_dp_sgd_example_learns_and_keeps_the_ranks_equal():
     assert done.returncode == 0, done.stderr
     first, second = re.findall(r"accuracy (\S+), weights (\S+)", done.stdout)
     assert first == second and float(first[0]) > 0.85
+    assert min(map(int, re.findall(r"(\d+) replays", done.stdout))) >= 24
 
 
 if __name__ == "__main__":

@@ -92,15 +92,16 @@ def _all_gather(axis: Axis, size: int, x: Batched | Tensor, what: str) -> Tensor
     lanes, shard = lanes_first(x, size), axis.shard
     if shard is None:
         return lanes.clone(memory_format=torch.contiguous_format)
-    joined: Tensor = collectives().join_ranks(lanes, shard.start, size, what, shard.key)
+    joined: Tensor = collectives().join_ranks(lanes, int(shard.start), size, what, shard.key)
     return joined
 
 
 def _axis_index(axis: Axis, size: int) -> Batched:
-    start = axis.start + (axis.shard.start if axis.shard else 0)
     if axis.group is None:
-        return Batched(torch.arange(start, start + size, device=axis.device))
-    return Batched(torch.tensor(axis.group, device=axis.device) + start)
+        places = torch.arange(axis.start, axis.start + size, device=axis.device)
+    else:
+        places = torch.tensor(axis.group, device=axis.device) + axis.start
+    return Batched(places + axis.shard.start if axis.shard else places)
 
 
 _ANSWERS: dict[str, Callable[..., Batched | Tensor]] = {

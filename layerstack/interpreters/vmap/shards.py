@@ -27,11 +27,11 @@ T = TypeVar("T")
 
 
 class Shard(NamedTuple):
-    """What the layer knows of its part. It holds only constants, so that `jit` can replay it."""
+    """What the layer knows of its part. It holds nothing that `jit` could not replay."""
 
     key: str
-    # How many examples the ranks before this one have.
-    start: int
+    # How many examples the ranks before this one have. As a number, each would be a new graph.
+    start: torch.Tensor
     randomness: RandomnessType
 
     @property
@@ -53,7 +53,8 @@ class Visit:
         seed = 0 if randomness is RandomnessType.ERROR else _draw_seed(torch.default_generator)
         table = ranks.exchange(f'a vmap with randomness="{randomness.value}"', (size, seed))
         sizes = [size for size, _ in table]
-        self.shard = Shard(ranks.key, sum(sizes[: ranks.rank]), randomness)
+        start = unseen(lambda: torch.tensor(sum(sizes[: ranks.rank]), device="cpu"))
+        self.shard = Shard(ranks.key, start, randomness)
         self.total, self._seed = sum(sizes), table[0][1]
 
     def seeded(self, devices: Iterable[torch.device], fn: Callable[[], T]) -> T:

@@ -1,9 +1,11 @@
 """Misses that compute nothing, and one graph for every size."""
 
 import gc
+import runpy
 import threading
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -265,3 +267,9 @@ def test_a_rehearsal_leaves_no_thread_and_keeps_no_tensor(ending):
     finally:
         gc.enable()
     assert threading.active_count() == threads
+
+
+def test_the_example_of_private_training_replays_after_its_first_steps(capsys):
+    example = runpy.run_path(str(Path(ls.__file__).parents[1] / "docs/examples/dp_sgd.py"))
+    _, misses = misses_of(lambda: example["train"](*example["make_data"](0, 1), 40, mesh=None))
+    assert misses <= 4 and float(capsys.readouterr().out.split()[1][:-1]) > 0.85
