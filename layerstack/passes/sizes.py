@@ -28,6 +28,7 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.core.ops import leaves_in, map_leaves
 from layerstack.graphs.graph import SYMBOLIC, TensorMeta, is_tensor, meta_of
+from layerstack.graphs.guards import shape_of
 
 # What a size that only values decide is taken to be, for costs.
 _GUESS = 32
@@ -266,9 +267,9 @@ def comparable_sizes(graph: Graph) -> Iterator[None]:
     An argument that is the node of such a number comes back as that number.
     """
     inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
-    if all(is_static(meta_of(x)[:3]) for x in inputs) and all(
-        "number" not in n.meta for n in graph.nodes
-    ):
+    # A size that comes from data is a number of the graph, or is measured by a guard.
+    has_data_sizes = any("number" in n.meta or n.target is shape_of for n in graph.nodes)
+    if not has_data_sizes and all(is_static(meta_of(x)[:3]) for x in inputs):
         yield
         return
     table = _Table()
