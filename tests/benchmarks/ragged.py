@@ -13,22 +13,38 @@ from torch import nn
 
 import layerstack as ls
 
-EXAMPLES = 64
+EXAMPLES, ATOMS, CUTOFF = 64, 16, 1.5
 
 
-def neighbour_list(atoms=16, cutoff=1.5):
-    """The forces of a Lennard-Jones energy over the pairs within a cutoff."""
-    first, second = torch.triu_indices(atoms, atoms, 1)
+def _energy(r, i, j):
+    """A softened Lennard-Jones energy, which goes to zero at the cutoff."""
+    d = (r[i] - r[j]).norm(dim=-1)
+    inverse = (d + 0.5) ** -6
+    return (4 * (inverse.square() - inverse) * torch.cos(d / CUTOFF * torch.pi / 2)).sum()
+
+
+def _atoms():
+    return torch.rand(EXAMPLES, ATOMS, 3) * 3
+
+
+def neighbour_list():
+    """The forces, with the pairs within the cutoff found in the matrix of distances."""
+
+    def energy(r):
+        return _energy(r, *torch.where((torch.cdist(r.detach(), r.detach()) < CUTOFF).triu(1)))
+
+    return *_in_the_input(energy), _atoms
+
+
+def neighbour_list_from_a_table():
+    first, second = torch.triu_indices(ATOMS, ATOMS, 1)
 
     def energy(r):
         with torch.no_grad():
-            near = (r[first] - r[second]).norm(dim=-1) < cutoff
-        i, j = first[near], second[near]
-        d = (r[i] - r[j]).norm(dim=-1)
-        inverse = (d + 0.5) ** -6
-        return (4 * (inverse.square() - inverse) * torch.cos(d / cutoff * torch.pi / 2)).sum()
+            near = (r[first] - r[second]).norm(dim=-1) < CUTOFF
+        return _energy(r, first[near], second[near])
 
-    return *_in_the_input(energy), lambda: torch.rand(EXAMPLES, atoms, 3) * 3
+    return *_in_the_input(energy), _atoms
 
 
 class RoutedLayer(nn.Module):
@@ -80,7 +96,7 @@ def _in_the_input(f):
     return looped, ls.vmap(ls.grad(f))
 
 
-PROGRAMS = neighbour_list, routed_layer, routed_layer_in_its_input
+PROGRAMS = neighbour_list, neighbour_list_from_a_table, routed_layer, routed_layer_in_its_input
 
 
 def main(rounds=40):
