@@ -26,6 +26,15 @@ def pick(source: Tensor, indices: Sequence[Tensor], padding: Tensor | None = Non
     return _tied(tie.read(), tie)
 
 
+def pick_laid_out(tie: Tie, strides: Sequence[int]) -> Tensor:
+    """Like `pick`, with the strides of the real view, on which `reshape` and its kin decide."""
+    copy = tie.read()
+    pairs = zip(copy.shape, copy.stride(), strides, strict=True)
+    if 0 not in strides and any(n > 1 and own != wanted for n, own, wanted in pairs):
+        copy = copy.new_empty_strided(copy.shape, strides).copy_(copy)
+    return _tied(copy, tie)
+
+
 def _tied(copy: Tensor, tie: Tie) -> Tensor:
     if (layer := top()) is not None:
         ties_of(layer).tie(copy, *tie)

@@ -54,19 +54,20 @@ def may_be_uneven(x: Any) -> bool:
 def positions(x: Tensor) -> list[Tensor]:
     """From user code, give for each dim the positions of the elements that are not zero."""
     mask = filled(x, x.dims, 0) if type(x) is Ragged else x
-    shape = mask.shape
+    shape, total = mask.shape, math.prod(mask.shape)
 
     def search(lanes: Tensor) -> tuple[Dim, list[Tensor]]:
-        """The k-th true element is where the running count first exceeds k."""
+        """Send each position to the slot of its turn. Those of false elements go to slot 0."""
         flat = lanes.bool().flatten(-len(shape))
-        dim = dim_of_counts(flat.sum(-1), math.prod(shape))
+        dim = dim_of_counts(flat.sum(-1), total)
         size = dim.shape[-1] if isinstance(dim, Tensor) else dim
-        turns = torch.arange(size, device=flat.device).expand(*flat.shape[:-1], size)
-        rest = torch.searchsorted(flat.cumsum(-1), turns.contiguous(), right=True)
-        rest, columns = rest.masked_fill(dim, 0) if isinstance(dim, Tensor) else rest, []
+        places = torch.arange(total, device=flat.device).expand(flat.shape)
+        slots = places.new_zeros(*flat.shape[:-1], 1 + size)
+        rest, columns = slots.scatter(-1, flat.cumsum(-1) * flat, places)[..., 1:], []
         for n in reversed(shape[1:]):
-            columns.append(rest % max(n, 1))
-            rest = rest // max(n, 1)
+            before = rest.div(max(n, 1), rounding_mode="trunc")
+            columns.append(rest - before * n)
+            rest = before
         return dim, [rest, *reversed(columns)]
 
     dim, columns = on_all_lanes(mask, search)
@@ -137,8 +138,8 @@ def indexed(x: Tensor, indices: Indices) -> Tensor:
     """From user code, give `x[indices]`."""
     chosen = _Selection(x, indices)
     safe, (place, *others) = chosen.to_read(), chosen.given
-    if not others and is_zeroed(chosen.given[place]):
-        # Only `positions` makes such an index. It is never negative, so a quicker op will do.
+    is_found = any(i.dtype in MASKS or is_zeroed(i) for i in tensors_in(indices))
+    if is_found and not others:  # `positions` gives none that is negative, so a quicker op will do.
         return guarded(padded_of(x).index_select(place, *tensors_in(safe)), chosen.dims)
     return guarded(aten.index.Tensor(padded_of(x), safe), chosen.dims)
 

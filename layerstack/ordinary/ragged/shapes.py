@@ -15,7 +15,8 @@ from torch import Tensor
 
 from layerstack.core.ops import Op, is_differentiable
 from layerstack.core.ragged import Dim, Ragged, count_of
-from layerstack.ordinary.picks import pick
+from layerstack.interpreters.ties import Tie
+from layerstack.ordinary.picks import pick, pick_laid_out
 from layerstack.ordinary.ragged.padding import (
     anywhere,
     broadcast,
@@ -41,8 +42,7 @@ aten = torch.ops.aten
 def _picked(padded: Tensor, place: int, positions: Tensor, dim: Dim | None = None) -> Tensor:
     """View the elements at `positions` along one dim. The padding of `dim` shows none of them."""
     source = padded.movedim(place, 0)
-    result = pick(source, [positions], dim if isinstance(dim, Tensor) else None)
-    return result.movedim(0, place) if positions.ndim else result
+    return pick(source, [positions], dim if isinstance(dim, Tensor) else None).movedim(0, place)
 
 
 def checked(index: Tensor, dim: Dim, beyond: int, wraps: bool = True) -> Tensor:
@@ -57,7 +57,9 @@ def at_position(x: Tensor, place: int, position: Tensor) -> Tensor:
     """`select`, at a position that may differ between lanes."""
     dims = dims_of(x)
     dim = dims.pop(place)
-    return ragged(_picked(padded_of(x), place, checked(position, dim, capacity(dim))), dims)
+    source = padded_of(x).movedim(place, 0)
+    tie = Tie(source, [checked(position, dim, capacity(dim))])
+    return ragged(pick_laid_out(tie, source.stride()[1:]), dims)
 
 
 def window(x: Tensor, place: int, start: Tensor, stop: Tensor, step: int) -> Tensor:
@@ -69,7 +71,12 @@ def window(x: Tensor, place: int, start: Tensor, stop: Tensor, step: int) -> Ten
     )
     steps = torch.arange(0, capacity(dim) * step, step, device=x.device)
     positions = (start + steps).clamp(max=size - 1)
-    return ragged(_picked(padded_of(x), place, positions, dim), dims)
+    source = padded_of(x).movedim(place, 0)
+    own, *others = source.stride()
+    # The slice leaves gaps between the rows that it cuts, even if the padded one does not.
+    strides = [own * step, *(s * 2 if s > own else s for s in others)]
+    tie = Tie(source, [positions], dim if isinstance(dim, Tensor) else None)
+    return ragged(pick_laid_out(tie, strides).movedim(0, place), dims)
 
 
 def bounds(given: slice, dim: Dim, device: torch.device) -> tuple[Tensor, Tensor, int]:

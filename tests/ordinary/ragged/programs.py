@@ -84,6 +84,15 @@ def through_a_prefix(x):
     return y + prefix.square().sum()
 
 
+def to_copies(x):
+    y, n = torch.cat([rows(x), rows(x)]), (x > 0).sum() + 3
+    for copy in y[:n:2].contiguous(), y[:, :2][:n].reshape(-1), y.T[:, :n][1:].contiguous():
+        copy *= 2
+    y[:n].reshape(-1).add_(x[0])
+    y.T.contiguous()[:, :n].T[-1].contiguous().zero_()
+    return y
+
+
 def through_a_diagonal(x):
     pairs = x[x > 0][:, None] - x[x > 0]
     pairs.diagonal().fill_(1)
@@ -212,6 +221,7 @@ SHAPES = {
     "cat of columns": lambda x: torch.cat([kept(x), x[x > 0, None].log()], -1).sum(0),
     "expand_as": lambda x: (x[:3].expand_as(kept(x)) / x[x > 0, None].log()).tanh().sum(0),
     "even sizes": lambda x: kept(x).sum() * kept(x).shape[-1] * kept(x).size(1) * kept(x).dim(),
+    "writes to copies": to_copies,
     "writes through views": through_views,
     "writes through a flat view": through_a_flat_view,
     "writes through a prefix": through_a_prefix,
