@@ -26,13 +26,14 @@ from layerstack.graphs.graph import (
     is_tensor,
     meta_of,
     op_in,
+    operands,
     outputs_of,
     results_of,
     written_by,
 )
 from layerstack.passes.checks import Check
 from layerstack.passes.layouts import LARGE
-from layerstack.passes.sizes import in_example
+from layerstack.passes.sizes import in_example, is_static
 
 # A run's own autograd node costs about as much as 24 small ops, so lesser runs beside the
 # largest are replayed.
@@ -109,6 +110,8 @@ def must_be_replayed(node: Node) -> bool:
         return True
     if op and op.name == "index_select" and any(map(_is_sparse, node.users)):
         return True  # Inductor would compute the source anew for each entry, with no vector ops.
+    if op and op.name.startswith("convolution") and not is_static(operands(node).get("groups")):
+        return True  # Inductor would fix the number of groups, which is the size of a batch.
     if op and op.reads_strides and meta_of(node.all_input_nodes[0]).requires_grad:
         return True  # Inductor would choose other strides than its backward pass assumes.
     if _is_tracked(node) and not any(map(_is_tracked, node.all_input_nodes)):
