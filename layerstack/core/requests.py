@@ -101,6 +101,16 @@ def note_unrepeatable(reason: str) -> None:
         THREAD.on_unrepeatable(reason)
 
 
+def without_warnings(fn: Callable[[], T]) -> T:
+    """From inside a request, run an op that is no part of the user's program."""
+    before = THREAD.warnings, THREAD.repeats_unseen
+    try:
+        THREAD.warnings, THREAD.repeats_unseen = None, True
+        return fn()
+    finally:
+        THREAD.warnings, THREAD.repeats_unseen = before
+
+
 def in_users_thread(fn: Callable[[], T]) -> T:
     """Run library code that may call the user's, such as a backward pass with its hooks."""
     return fn() if THREAD.relay is None else cast(T, THREAD.relay(fn))

@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, map_tensors, op_of, tensors_in
 from layerstack.core.structural import IS_STRUCTURAL
-from layerstack.errors import user_line
+from layerstack.errors import SourceLine, user_line
 from layerstack.graphs.graph import SYMBOLIC, add_call, line_of, set_line
 from layerstack.graphs.tensors import TensorTable
 
@@ -43,11 +43,14 @@ class Recorder:
             # A node keeps its shape, so `x.t_()` is written down as `x = x.t()`.
             target = op.functional.overload if op.functional and op.functional.is_view else target
         values, options = map_tensors(self.tensors.operand, (args, kwargs))
-        node = add_call(self.graph, target, values, options, user_line())
+        node = add_call(self.graph, target, values, options, self.line())
         node.meta["derivative"] = private.in_backward() or private.dual_level() >= 0
         node.meta["stands_in"] = target is not given
         node.meta["structural"] = IS_STRUCTURAL.get()
         return node
+
+    def line(self) -> SourceLine | None:
+        return user_line()
 
     def bind(self, node: Node, result: Any, operands: list[Tensor]) -> None:
         """Note what a call returned, and which of its operands share memory with that."""

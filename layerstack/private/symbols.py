@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ from layerstack.private.lookup import find
 from layerstack.private.tracing import fake_mode_class
 
 _FakeTensor = find("_subclasses.fake_tensor.FakeTensor")
+HELPER_THREAD = "jit"
 # Has ops use the kernels that torch has written in Python, which take symbolic sizes.
 python_kernels = find("_C._EnablePythonDispatcher")
 # Gives its first argument the storage of its second, and changes nothing else.
@@ -67,7 +69,13 @@ def formula_scope() -> dict[str, Any]:
 
 def new_fake_mode(shapes: Any) -> Any:
     """Return a mode that never makes up real operands for an op which it does not know."""
+    logging.getLogger(_FakeTensorMode.__module__).addFilter(_is_not_ours)
     return fake_mode_class()(shape_env=shapes, allow_fallback_kernels=False)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    """The mode logs each error of an op, which the real layers will raise at the user's line."""
+    return record.threadName != HELPER_THREAD
 
 
 def as_fake(mode: Any, on_meta: Tensor, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from layerstack.core.frames import is_known_module
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
-from layerstack.core.requests import THREAD
+from layerstack.core.requests import without_warnings
 from layerstack.core.wrapper import watch_writes
 from layerstack.graphs import guarded
 from layerstack.graphs.graph import draws, op_in
@@ -47,21 +47,11 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     updates = any((part := op_in(n)) and part.updates_statistics for n in nodes)
     if recorder.refusal or updates or written() or any(map(draws, nodes)):
         return parts
-    whole = _unseen(lambda: recorder.run(layer.below, op, args, kwargs))
+    whole = without_warnings(lambda: recorder.run(layer.below, op, args, kwargs))
     if recorder.attempt(lambda: all(map(_is_same, tensors_in(parts), tensors_in(whole)))):
         return parts
     recorder.refuse(f"{op} gives other bits while it is recorded")
     return whole
-
-
-def _unseen(fn: Callable[[], T]) -> T:
-    """Run `fn` a second time, and so without its warnings."""
-    before = THREAD.warnings, THREAD.repeats_unseen
-    try:
-        THREAD.warnings, THREAD.repeats_unseen = None, True
-        return fn()
-    finally:
-        THREAD.warnings, THREAD.repeats_unseen = before
 
 
 def _is_same(x: Tensor, y: Tensor) -> bool:

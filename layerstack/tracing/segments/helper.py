@@ -67,7 +67,9 @@ class Helper:
         self.is_abandoned = False
         self._process, self._has_ended = os.getpid(), False
         run = contextvars.copy_context().run
-        self._thread = threading.Thread(target=run, args=(self._run, job), name="jit", daemon=True)
+        self._thread = threading.Thread(
+            target=run, args=(self._run, job), name=private.HELPER_THREAD, daemon=True
+        )
 
     def _run(self, job: Callable[[Helper], Outcome]) -> None:
         outcome = Outcome.of(lambda: job(self))

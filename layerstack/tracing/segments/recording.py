@@ -108,6 +108,9 @@ class SegmentRecorder(GuardedRecorder):
         if op.draws(args, kwargs):
             self._note_state(self.used[-1])
 
+    def line(self) -> None:
+        """A step gives its line to all its nodes."""
+
     def streams_of(self, op: Op, args: Args, kwargs: Kwargs) -> list[Any]:
         return []
 

@@ -42,6 +42,7 @@ from layerstack.tracing.segments.general import map_sizes, parts_of
 from layerstack.tracing.segments.helper import Helper, Outcome
 from layerstack.tracing.segments.history import History
 from layerstack.tracing.segments.live import Live
+from layerstack.tracing.segments.probes import refuses_dtypes
 from layerstack.tracing.segments.recording import SegmentRecorder
 from layerstack.tracing.segments.replaying import Replay
 from layerstack.tracing.segments.spelling import Names, Passengers, inputs_in
@@ -89,6 +90,8 @@ class _HollowRecorder(SegmentRecorder):
             values = iter(self.values_of(nodes))
             given, options = map_tensors(lambda _: next(values), (args, kwargs))
             self._answer = op.overload(*map(example_of, given), **options)
+        elif op.is_builtin and refuses_dtypes(op, args, kwargs):
+            raise Untraceable(f"{op} does not take these dtypes")
         return super().before_op(op, args, kwargs)
 
     def run(self, floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

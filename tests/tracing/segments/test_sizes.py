@@ -273,3 +273,25 @@ def test_the_example_of_private_training_replays_after_its_first_steps(capsys):
     example = runpy.run_path(str(Path(ls.__file__).parents[1] / "docs/examples/dp_sgd.py"))
     _, misses = misses_of(lambda: example["train"](*example["make_data"](0, 1), 40, mesh=None))
     assert misses <= 4 and float(capsys.readouterr().out.split()[1][:-1]) > 0.85
+
+
+UNSUPPORTED = {
+    "a product of bools": lambda x: (x > 0) @ (x > 0).T,
+    "a special function in half precision": lambda x: torch.special.erfcx(x.bfloat16()),
+    "softmax of ints": lambda x: x.long().softmax(0),
+    "shapes that do not fit": lambda x: x + x[1:],
+}
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_a_first_call_on_large_tensors_catches_what_the_function_catches(name, capfd):
+    def f(x):
+        try:
+            return UNSUPPORTED[name](x)
+        except RuntimeError:
+            return x + 1
+
+    x = torch.randn(2, 300, 300)
+    with rehearsing():
+        assert_close(jit(vmap(f))(x), x + 1)
+    assert not capfd.readouterr().err

@@ -1,0 +1,53 @@
+"""Asking a kernel whether it takes some dtypes, which fake tensors often do not know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
+from layerstack.core.requests import without_warnings
+from layerstack.graphs.graph import SYMBOLIC
+from layerstack.graphs.symbols import example_of
+
+_USUAL = (torch.float32, torch.float64)
+# An op whose ints are among these takes operands of any size.
+_NO_SIZES = frozenset(("dim", "dims", "reduction", "ignore_index", "correction", "alpha", "beta"))
+_SMALL = 1 << 16
+_known: dict[Any, bool] = {}
+
+
+def refuses_dtypes(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Try the kernel on made-up operands, once for each mix of dtypes. No mode may be on."""
+    tensors = list(tensors_in((args, kwargs)))
+    if not tensors or op.is_view or op.is_inplace_view or op.is_random or op.takes_only_shape:
+        return False
+    if not op.is_pointwise and (tensors[0].dtype in _USUAL or "backward" in op.name):
+        return False
+    key = op, *((x.dtype, x.device, not x.ndim) for x in tensors), *map(type, args)
+    if key not in _known:
+        named = map_leaves(SYMBOLIC, example_of, op.bind(args, kwargs))
+        ints = (n for name, x in named.items() if name not in _NO_SIZES for n in leaves_in(int, x))
+        may_shrink = op.is_pointwise or all(isinstance(n, bool) for n in ints)
+        if not may_shrink and sum(example_of(x.numel()) for x in tensors) > _SMALL:
+            return False
+
+        def fails(dtype: torch.dtype) -> bool:
+            def made_up(x: Tensor) -> Tensor:
+                shape = [min(n, 2) if may_shrink else n for n in map(example_of, x.shape)]
+                is_data = x.dtype is tensors[0].dtype  # The others may be indices.
+                fill = int(op.is_pointwise or x.is_floating_point())
+                return torch.full(shape, fill, dtype=dtype if is_data else x.dtype, device=x.device)
+
+            values, options = op.unbind(map_tensors(made_up, named))
+            try:
+                without_warnings(lambda: op.overload(*values, **options))
+            except Exception:
+                return True
+            return False
+
+        # If it fails in float32 too, then the made-up values are to blame.
+        _known[key] = fails(tensors[0].dtype) and (op.is_pointwise or not fails(torch.float32))
+    return _known[key]
