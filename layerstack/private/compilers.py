@@ -225,15 +225,17 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def _tanh(x: Tensor) -> Any:
-    """In float64 the CPU's vector library takes several times as long for this as for `exp`."""
+    """In float64 the CPU's vector library takes several times as long as this arithmetic."""
     if x.dtype is not torch.float64 or not x.is_cpu:
         return NotImplemented
-    # Near 0, where 1 - decay would lose digits, take eight steps of Lambert's continued fraction.
-    s, decay = x * x, (-2 * x.abs()).exp()
-    above = x * (2027025 + s * (270270 + s * (6930 + s * 36)))
+    # Eight steps of Lambert's continued fraction give tanh(x / 8). Doubling the angle three times
+    # shrinks its error where that is large. From 19.1 on the result rounds to 1.
+    is_flat, s = x.abs() > 19.1, x * x / 64
+    above = x / 8 * (2027025 + s * (270270 + s * (6930 + s * 36)))
     below = 2027025 + s * (945945 + s * (51975 + s * (630 + s)))
-    is_near, rise = s < 0.3, torch.where(x < 0, decay - 1, 1 - decay)
-    return torch.where(is_near, above, rise) / torch.where(is_near, below, 1 + decay)
+    for _ in range(3):
+        above, below = 2 * above * below, above * above + below * below
+    return torch.where(is_flat, x, above / below).clamp(-1, 1)
 
 
 def compile_ahead_of_time(
