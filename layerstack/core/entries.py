@@ -43,6 +43,9 @@ class Entries(Tensor):
             self._built = built(*self.parts)
         return self._built
 
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"a sparse tensor with the indices {self.parts[0]!r} and values {self.parts[1]!r}"
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None

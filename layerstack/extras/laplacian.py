@@ -30,7 +30,9 @@ def laplacian(fn: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Cal
 
         def seeded(x: Tensor, start: int) -> Paired | Tensor:
             if type(count) is int and count >= MIN_INPUTS:
-                derivatives = Curvature((torch.ones_like(x)[None], None))
+                derivatives = Curvature(
+                    (torch.ones(1, *x.shape, dtype=x.dtype, device=x.device), None)
+                )
                 derivatives.slots = first_slots(x, start, count)
                 return Paired(x, derivatives)
             identity = torch.eye(x.numel(), dtype=x.dtype, device=x.device)

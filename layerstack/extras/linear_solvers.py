@@ -22,9 +22,8 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def dense(matvec: Matvec, b: Tensor) -> tuple[Tensor, Tensor]:
+def dense(matrix: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Return x, and whether A is singular."""
-    matrix = layerstack.vmap(matvec)(torch.eye(len(b), dtype=b.dtype, device=b.device)).mT
     x, info = torch.linalg.solve_ex(_widened(matrix), _widened(b))
     return x.to(b.dtype), info != 0
 

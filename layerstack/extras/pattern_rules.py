@@ -30,6 +30,8 @@ _SCATTERS = Family(
     "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward",
 )
 _STEPS = Family("floor ceil round trunc sign")
+# Their second operand only picks a slope.
+_GATES = Family("threshold_backward leaky_relu_backward hardtanh_backward")
 _POOLS = Family("avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices")
 
 
@@ -78,10 +80,13 @@ def _rule(call: _Call) -> Callable[[], Sequence[Tensor]]:
     op, args, kwargs, _, _, results = call
     tensors = values_of(leaves_of(Paired | Tensor, (args, kwargs)))
     varies = any(has_derivatives(x.value) for x in leaves_of(Paired, (args, kwargs)))
-    if _STEPS.has(op) or not varies or not any(map(has_derivatives, results)):
+    is_step = _STEPS.has(op) or (op is aten.sgn.default and not tensors[0].is_complex())
+    if is_step or not varies or not any(map(has_derivatives, results)):
         return lambda: [_nothing()] * len(results)
     if not all(x.layout is torch.strided for x in (*tensors, *results)):
         return _with_sparse_factor(call)
+    if _GATES.has(op):
+        return lambda: [call.nodes[0] if isinstance(args[0], Paired) else _nothing()]
     dims = mixed_dims(op, args, kwargs)
     # A mask that is computed from the inputs may change with each call, so both sides count.
     if is_copy(op) and not (dims and leaves_of(Paired, selectors(op, args))):

@@ -148,14 +148,27 @@ class _System:
     linear_solve: LinearSolve | None
     tolerance: float
 
-    def solve(self, matvec: Matvec, b: Tensor) -> Tensor:
-        """Return x with `matvec(x) == b`, so that it can be differentiated."""
+    def solve(
+        self, z: Tensor, captured: Sequence[Tensor], b: Tensor, is_transposed: bool
+    ) -> Tensor:
+        """Solve with the Jacobian at `z`, so that the result can be differentiated."""
+
+        def residual(z: Tensor) -> Tensor:
+            return self.tape(z, captured)
+
         if self.linear_solve is None and len(b) <= MAX_DENSE:
-            x, is_singular = dense(matvec, b)
+            matrix = layerstack.jacfwd(residual)(z)
+            x, is_singular = dense(matrix.mT if is_transposed else matrix, b)
             if (lane := find_lane(is_singular)) is not None:
                 raise _singular(lane)
             return x
-        # x is a root too, so the solver itself needs no derivative.
+        if is_transposed:
+            pull = layerstack.vjp(residual, z)[1]
+            return self._solve_by(lambda v: pull(v)[0], b)
+        return self._solve_by(lambda v: layerstack.jvp(residual, (z,), (v,))[1], b)
+
+    def _solve_by(self, matvec: Matvec, b: Tensor) -> Tensor:
+        """The solution is a root too, so the solver itself needs no derivative."""
         x = _searched(functools.partial(self.linear_solve or matrix_free, matvec))(b)
         error, tape, captured = record(lambda x: matvec(x) - b, x)
         if tape is None:
@@ -197,9 +210,8 @@ class ImplicitRoot(torch.autograd.Function):
         moving = [i for i, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed]
         gradients = {}
         if moving and cotangent is not None:
-            _, by_root = layerstack.vjp(lambda z: system.tape(z, captured), z)
             _, pull = layerstack.vjp(system.at(z, captured, moving), *(captured[i] for i in moving))
-            weights = system.solve(lambda v: by_root(v)[0], -cotangent)
+            weights = system.solve(z, captured, -cotangent, is_transposed=True)
             gradients = dict(zip(moving, pull(weights), strict=True))
         return None, None, *map(gradients.get, range(len(captured)))
 
@@ -211,9 +223,7 @@ class ImplicitRoot(torch.autograd.Function):
             return torch.zeros_like(z)
         point, steps = (tuple(each[i] for i in moving) for each in (captured, tangents))
         _, drift = layerstack.jvp(system.at(z, captured, moving), point, steps)
-        return system.solve(
-            lambda v: layerstack.jvp(lambda z: system.tape(z, captured), (z,), (v,))[1], -drift
-        )
+        return system.solve(z, captured, -drift, is_transposed=False)
 
 
 _search: Callable[..., tuple[Tensor, ...]] = RootSearch.apply

@@ -77,7 +77,7 @@ def _copying(op: Any, args: Any, kwargs: Any, call: Rule, count: int) -> Any:
     def widened(x: Paired) -> Paired:
         jacobian = x.payload.parts[0]
         if len(jacobian) < width:
-            blank = jacobian.new_zeros(width - len(jacobian), *x.value.shape)
+            blank = _zeros(jacobian, width - len(jacobian), *x.value.shape)
             jacobian = torch.cat([jacobian, blank])
         return _with_jacobian(x, x.value, jacobian)
 
@@ -145,6 +145,11 @@ def _places(owners: Tensor, target: Tensor | None) -> Tensor | None:
     return torch.searchsorted(table, wanted).movedim(-1, 0)
 
 
+def _zeros(like: Tensor, *shape: int) -> Tensor:
+    """Unlike `new_zeros`, this is the same for all the examples of a vmap."""
+    return torch.zeros(shape, dtype=like.dtype, device=like.device)
+
+
 def _with_jacobian(x: Paired, value: Tensor, jacobian: Tensor) -> Paired:
     paired: Paired = x.payload.paired(value, (jacobian, x.payload.parts[1]))
     return paired
@@ -159,7 +164,7 @@ def _moved(x: Paired, target: Tensor | None, count: int) -> Paired:
     value = x.value if shape == x.value.shape else x.value.expand(shape)
     parts = x.payload.parts[0], constant(places, value.device)
     jacobian, index = (aligned(part, value).expand(-1, *shape) for part in parts)
-    blank = jacobian.new_zeros(count if target is None else target.shape[-1], *shape)
+    blank = _zeros(jacobian, count if target is None else target.shape[-1], *shape)
     return _with_jacobian(x, value, blank.scatter_add(0, index, jacobian))
 
 
@@ -176,6 +181,6 @@ def _summed(op: Any, call: Rule, x: Paired, target: Tensor | None, dims: list[in
         part.movedim(dims, front).flatten(0, len(dims)) for part in (index, jacobian)
     )
     width = count if target is None else target.shape[-1]
-    total = jacobian.new_zeros(width, *jacobian.shape[1:]).scatter_add(0, index, jacobian)
+    total = _zeros(jacobian, width, *jacobian.shape[1:]).scatter_add(0, index, jacobian)
     total = total * (y.value.numel() / x.value.numel()) if name_of(op) == "mean" else total
     return _with_jacobian(y, y.value, total.view(width, *y.value.shape))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from layerstack.extend import Paired, Transform
+from layerstack.extras.families import name_of
 from layerstack.extras.leaves import has_derivatives, leaves_of, replaced, values_of
 
 _TAPING = Transform("custom_root", payloads=True, differentiates=True)
@@ -42,7 +44,9 @@ class Tape(NamedTuple):
     def __call__(self, x: Tensor, captured: Sequence[Tensor]) -> Tensor:
         values = dict(zip(self.inputs, (x, *captured), strict=True))
         for op, arguments, results in self.calls:
-            operands = map(values.__getitem__, leaves_of(_Slot, arguments))
+            operands: Iterable[Tensor] = map(values.__getitem__, leaves_of(_Slot, arguments))
+            if "batch_norm" in name_of(op):  # The running statistics have had their update.
+                operands = map(torch.clone, operands)
             args, kwargs = replaced(_Slot, arguments, operands)
             values.update(zip(results, leaves_of(Tensor, op(*args, **kwargs)), strict=True))
         return values[self.output]

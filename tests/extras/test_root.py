@@ -176,6 +176,19 @@ def test_a_module_a_container_and_a_function_inside():
     assert_close(ours, theirs)
 
 
+def test_derivatives_leave_running_statistics_alone():
+    norm, x = nn.BatchNorm1d(2).double(), rand(4, 2).requires_grad_()
+
+    def fn(z):
+        return 0.01 * norm(z + x) + x - z
+
+    root = ls.custom_root(fn, x, iterate)
+    before = norm.running_mean.clone()
+    ours = torch.autograd.grad(root.sin().sum(), x)
+    assert torch.equal(norm.running_mean, before)
+    assert_close(ours, torch.autograd.grad(iterate(fn, x.detach()).sin().sum(), x))
+
+
 def test_a_root_inside_a_root():
     def outer(inner, find):
         return lambda x: find(lambda z: 0.2 * inner(z + x) - z, torch.zeros_like(x))
@@ -202,6 +215,7 @@ def test_low_precision(dtype):
     assert_close(ls.grad(root)(torch.tensor(4.0, dtype=dtype)), torch.tensor(0.25, dtype=dtype))
 
 
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
 @pytest.mark.parametrize("jit", [lambda f: f, ls.jit, lambda f: ls.jit(f, pure=True)])
 def test_a_result_that_is_no_root_raises(scale, jit):

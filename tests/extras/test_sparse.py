@@ -267,3 +267,16 @@ def test_other_uses_of_a_result_under_grad():
     assert_close(ls.grad(loss(ls.sparse_jacobian))(x), ls.grad(loss(ls.jacrev))(x))
     with pytest.raises(ls.UnsupportedError, match="sparse"):
         ls.jvp(ls.sparse_jacobian(torch.sin), (x,), (x,))
+
+
+def test_kinks_add_nothing_to_a_hessian():
+    def f(x):
+        return x.sum().relu() + x.sum().abs() + x.amax() + x.square().mean()
+
+    assert_close(ls.sparse_hessian(f)(rand(4)).values(), torch.full((4,), 0.5).double())
+
+
+def test_a_result_can_be_printed_inside_a_transform():
+    texts = []
+    ls.grad(lambda x: texts.append(str(ls.sparse_jacobian(torch.sin)(x))) or x.sum())(rand(2))
+    assert "sparse" in texts[0]
