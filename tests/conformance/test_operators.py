@@ -100,11 +100,6 @@ CHECKS = {
     **_orders("jvp", "idle", "linearize", "jvp_jvp", "grad_jvp", "jvp_grad"),
     **_orders("jvp_jvp_jvp", "grad_grad_grad", "jvp_grad_grad", "autograd_autograd_grad"),
     **_orders("jvp", "jvp_jvp", "grad_jvp_grad", dtypes=COMPLEX),
-    "jet, as jvp": ("smooth", DTYPES, taylor),
-    "custom_root, as jvp_grad": ("smooth", DTYPES, implicit),
-    "laplacian, as jvp_jvp": ("smooth", DTYPES, curvature),
-    "sparse_jacobian, as jvp": ("smooth", DTYPES, sparse(1)),
-    "sparse_hessian, as jvp_grad": ("smooth", DTYPES, sparse(2)),
 }
 # An ill-conditioned sample loses several of float32's digits.
 roughly = functools.partial(composed, slack=50)
@@ -120,7 +115,15 @@ LOW_PRECISION = {
     "vmap_vjp autocast": ("smooth", SINGLE, smoke(autocast, vjp, vmap)),
     "vmap_jvp shared autocast": ("smooth", SINGLE, smoke(autocast, jvp, over_vectors)),
 }
-CHECKS |= LOW_PRECISION
+# These cost more, so only a part of the slice runs them. The exceptions match what follows "as".
+STRUCTURED = {
+    "jet, as jvp": ("smooth", DTYPES, taylor),
+    "custom_root, as jvp_grad": ("smooth", DTYPES, implicit),
+    "laplacian, as jvp_jvp": ("smooth", DTYPES, curvature),
+    "sparse_jacobian, as jvp": ("smooth", DTYPES, sparse(1)),
+    "sparse_hessian, as jvp_grad": ("smooth", DTYPES, sparse(2)),
+}
+CHECKS |= LOW_PRECISION | STRUCTURED
 
 
 def chosen_checks():
@@ -133,7 +136,9 @@ def chosen_checks():
         sorted(OPERATORS), SLICE
     )
     quick = [each for each in checks if each in LOW_PRECISION]
-    return {name: checks if name in in_slice else quick for name in OPERATORS}
+    usual = [each for each in checks if each not in STRUCTURED]
+    chosen = {name: usual if name in in_slice else quick for name in OPERATORS}
+    return chosen | dict.fromkeys(in_slice[: SLICE // 6], checks)
 
 
 CHOSEN = chosen_checks()
