@@ -43,7 +43,7 @@ class Entries(Tensor):
             self._built = built(*self.parts)
         return self._built
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"a sparse tensor with the indices {self.parts[0]!r} and values {self.parts[1]!r}"
 
     @classmethod
