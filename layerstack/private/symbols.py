@@ -69,7 +69,7 @@ def formula_scope() -> dict[str, Any]:
 
 def new_fake_mode(shapes: Any) -> Any:
     """Return a mode that never makes up real operands for an op which it does not know."""
-    logging.getLogger(_FakeTensorMode.__module__).addFilter(_is_not_ours)
+    logging.getLogger(_FakeTensor.__module__).addFilter(_is_not_ours)
     return fake_mode_class()(shape_env=shapes, allow_fallback_kernels=False)
 
 
