@@ -247,6 +247,8 @@ def distributed_tensors(mesh, rank):
     rows, shared = (distribute_tensor(xs, mesh, [each]) for each in (Shard(0), Replicate()))
     loss = lambda w, x: (x @ w).sin().sum()  # noqa: E731
     assert_close(whole(grad(loss)(columns, shared)), grad(loss)(w, xs))
+    if torch.__version__ < "2.12":  # Its DTensor has no rule for squeezing several dims.
+        return
     for batch in (rows, shared):
         got = vmap(grad(loss), (None, 0))(columns, batch)
         assert_close(whole(got), vmap(grad(loss), (None, 0))(w, xs))
