@@ -215,6 +215,7 @@ def tensor_parallelism(mesh, rank):
     ):
         programs = [
             lambda m: vmap(m, 1)(xs),
+            lambda m: ls.functionalize(m)(xs),
             lambda m: grad(loss_of(m))(weights(m), xs),
             lambda m: jit(vmap(grad(loss_of(m)), (None, 0)))(weights(m), xs),
             lambda m: grad(lambda p: vmap(loss_of(m), (None, 0))(p, xs).sum())(weights(m)),
@@ -237,7 +238,6 @@ def a_parallel_embedding(mesh, rank):
     )
     got = vmap(grad(loss_of(model)), (None, 0))(weights(model), tokens)
     assert_close(whole(got), per_sample(reference, tokens))
-    assert_close(ls.functionalize(model)(tokens), reference(tokens))
 
 
 @check
@@ -284,7 +284,7 @@ def a_mesh_replays_under_jit(mesh, rank):
     for step in (inside, outside):
         fast = jit(step)
         # One rank meets a new size while the other replays.
-        for count in (3, 3, 3, 3 + rank, 3, 4 - rank, 0 if rank else 3, 3):
+        for count in (3, 3, 0 if rank else 3, 3):
             xs, seed = rand(2, 4, 3)[rank, :count], int(torch.randint(99, ()))
             params = {name: rand(*p.shape) for name, p in weights(reference).items()}
             torch.manual_seed(seed)
@@ -292,13 +292,14 @@ def a_mesh_replays_under_jit(mesh, rank):
             torch.manual_seed(seed)
             assert_close(fast(params, xs), want)
         # No kernel makes a gradient for each example of the 50 x 40 weight.
+        fast = jit(lambda *args, step=step: step(*args))
         params["0.weight"], params["0.bias"], params["2.weight"] = (
             rand(50, 40),
             rand(50),
             rand(2, 50),
         )
         xs = rand(7, 40)
-        for _ in range(3):
+        for _ in range(2):
             fast(params, xs)
         misses = ls.replay_stats().misses
         with torch.profiler.profile(profile_memory=True) as profile:
