@@ -6,13 +6,14 @@ knows makes each element of its results depend on all of its operands.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from layerstack.extend import Paired, Transform, read_all_lanes, unseen
+from layerstack.extend import Paired, Transform, constant, map_leaves, read_all_lanes, unseen
 from layerstack.extras.dependencies import Dependencies
 from layerstack.extras.elements import as_in_result, copied, is_copy, mixed_dims, selectors
 from layerstack.extras.families import SAFE_TO_OPEN, Family, name_of
@@ -59,10 +60,21 @@ def any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     operands = leaves_of(Paired, (args, kwargs))
     graph = operands[0].payload.graph
     graph.has_function |= not hasattr(op, "overloadpacket")
-    given, options = values_of((args, kwargs))
+    deciding = _deciding(op, args, kwargs)
+    read = [read_all_lanes(x) for x in values_of(deciding or [])]
+    # What has been read is fixed, and as a constant it lets `jit` index the seeds while tracing.
+    fixed = {
+        id(x): constant(unseen(functools.partial(lanes.squeeze, 0)), x.device)
+        for x, lanes in zip(deciding or [], read, strict=True)
+        if isinstance(x, Tensor) and len(lanes) == 1
+    }
+    given, options = values_of(map_leaves(lambda x: fixed.get(id(x), x), (args, kwargs)))
     results = op(*given, **options)
     tensors = leaves_of(Tensor, results)
-    find = _rule(_Call(op, args, kwargs, graph, [x.payload.nodes for x in operands], tensors))
+    find = _rule(
+        _Call(op, args, kwargs, graph, [x.payload.nodes for x in operands], tensors),
+        None if deciding is None else read,
+    )
 
     def paired(y: Tensor, nodes: Tensor) -> Paired:
         nodes = nodes if has_derivatives(y) and y.numel() else _nothing()
@@ -75,8 +87,23 @@ def _nothing() -> Tensor:
     return torch.zeros((), dtype=torch.int64)
 
 
-def _rule(call: _Call) -> Callable[[], Sequence[Tensor]]:
-    """Read the indices that the op needs, and return the function that finds its results' nodes."""
+def _deciding(op: Any, args: Any, kwargs: Any) -> list[Any] | None:
+    """List the indices and masks that decide where a copy or a scatter puts its elements."""
+    operands = leaves_of(Paired | Tensor, (args, kwargs))
+    varies = any(has_derivatives(x.value) for x in leaves_of(Paired, operands))
+    if not varies or any(x.layout is not torch.strided for x in values_of(operands)):
+        return None
+    if _SCATTERS.has(op) and has_derivatives(values_of(operands[0])):
+        return [x for x in operands if not has_derivatives(values_of(x))]
+    if not is_copy(op):
+        return None
+    # A mask that is computed from the inputs may change with each call, so both sides count.
+    found = selectors(op, args)
+    return None if mixed_dims(op, args, kwargs) and leaves_of(Paired, found) else found
+
+
+def _rule(call: _Call, read: list[Tensor] | None) -> Callable[[], Sequence[Tensor]]:
+    """Return the function that finds the results' nodes, given the values of what is deciding."""
     op, args, kwargs, _, _, results = call
     tensors = values_of(leaves_of(Paired | Tensor, (args, kwargs)))
     varies = any(has_derivatives(x.value) for x in leaves_of(Paired, (args, kwargs)))
@@ -87,24 +114,16 @@ def _rule(call: _Call) -> Callable[[], Sequence[Tensor]]:
         return _with_sparse_factor(call)
     if _GATES.has(op):
         return lambda: [call.nodes[0] if isinstance(args[0], Paired) else _nothing()]
-    dims = mixed_dims(op, args, kwargs)
-    # A mask that is computed from the inputs may change with each call, so both sides count.
-    if is_copy(op) and not (dims and leaves_of(Paired, selectors(op, args))):
-        lanes = _lanes_of(selectors(op, args))
-        return lambda: _through_copy(call, lanes)
-    if _SCATTERS.has(op) and has_derivatives(tensors[0]):
-        lanes = _lanes_of([x for x in tensors if not has_derivatives(x)])
-        return lambda: _through_scatter(call, lanes)
-    if dims is not None:
+    if read is not None:
+        return lambda: (_through_copy if is_copy(op) else _through_scatter)(call, _each_lane(read))
+    if (dims := mixed_dims(op, args, kwargs)) is not None:
         return lambda: _along_dims(call, dims)
     return lambda: _through_windows(call) or _dense(call)
 
 
-def _lanes_of(tensors: list[Any]) -> Iterator[list[Tensor]]:
-    """Read some tensors now, and give their values in each lane later."""
-    values = [read_all_lanes(x) for x in values_of(tensors)]
-    count = max((len(x) for x in values if len(x) != 1), default=1)
-    return ([x[i % len(x)] for x in values] for i in range(count))
+def _each_lane(read: list[Tensor]) -> Iterator[list[Tensor]]:
+    count = max((len(x) for x in read if len(x) != 1), default=1)
+    return ([x[i % len(x)] for x in read] for i in range(count))
 
 
 def _dense(call: _Call) -> list[Tensor]:

@@ -27,12 +27,12 @@ def takes_parts(op: Op) -> bool:
 
 
 def opaque(op: Op) -> Callable[..., Any]:
-    def copied(tree: Any) -> Any:
-        return map_tensors(lambda x: x.clone() if x.layout is torch.strided else x, tree)
+    def copied(x: Any) -> Any:
+        return x.clone() if isinstance(x, Tensor) and x.layout is torch.strided else x
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = op.overload(*(copied(args) if copies_operands else args), **kwargs)
-        return copied(result) if op.is_view else result
+        result = op.call(*(map(copied, args) if copies_operands else args), **kwargs)
+        return map_tensors(copied, result) if op.is_view else result
 
     copies_operands = takes_parts(op)
     call.__name__ = call.__qualname__ = op.name
