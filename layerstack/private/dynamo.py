@@ -82,9 +82,11 @@ class Dynamo:
 
     def flatten(self, tree: Variable) -> tuple[list[Variable], Any]:
         """Return the variables of a tree's leaves, and its structure."""
-        from torch._dynamo.utils import _make_inlined
+        from torch._dynamo import utils
+        from torch._dynamo.variables import higher_order_ops
 
-        leaves, structure = _make_inlined(self._tx, pytree.tree_flatten)(tree).items  # type: ignore[attr-defined]
+        home: Any = utils if hasattr(utils, "_make_inlined") else higher_order_ops  # In torch 2.11.
+        leaves, structure = home._make_inlined(self._tx, pytree.tree_flatten)(tree).items
         return [leaf.realize() for leaf in leaves.items], structure.as_python_constant()
 
     def variable(self, value: Any) -> Variable:
@@ -155,6 +157,8 @@ class Dynamo:
         names = inspect.signature(speculate_subgraph).parameters
         options: dict[str, Any] = {name: True for name in names if name.startswith("supports_")}
         options.update(set_subgraph_inputs="manual", enable_grad=grad_mode)
+        if torch.__version__ < "2.13":  # It names the subgraph after an operator, so needs one.
+            options["source_target"] = torch.ops.higher_order.wrap
         _, graph, captured = speculate_subgraph(self._tx, body, inputs, {}, "transform", **options)
         module = GraphModule(dict(self._output.nn_modules), graph)
         name = self._output.install_subgraph("function", module)
