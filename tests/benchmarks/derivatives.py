@@ -1,9 +1,8 @@
-"""Derivatives that use structure: `python -m tests.benchmarks.derivatives [--backend inductor]`.
+"""Derivatives that use structure: `python -m tests.benchmarks.derivatives`.
 
-Each is timed beside its plain spelling, both under `jit(pure=True)`, after the two are compared.
+Each is timed on both back ends of `jit(pure=True)`, beside its plain spelling on `replay`.
 """
 
-import argparse
 import itertools
 import time
 
@@ -102,18 +101,17 @@ def report_patterns():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--backend", default="replay", choices=["replay", "inductor"])
-    backend = parser.parse_args().backend
     torch.set_num_threads(1)
     for build in WORKLOADS:
         torch.manual_seed(0)
-        *spellings, x = build(32)
-        ours, plain = (ls.jit(f, backend, pure=True) for f in spellings)
-        for _ in range(2):
-            torch.testing.assert_close(ours(x).to_dense(), plain(x))
-        fast, slow = best_times({"ours": (ours, (x,)), "plain": (plain, (x,))}, x.device).values()
-        print(f"{build.__name__:<24}{fast * 1e3:8.2f} ms, plain {slow * 1e3:8.2f} ms", flush=True)
+        ours, plain, x = build(32)
+        cases = {name: (ls.jit(ours, name, pure=True), (x,)) for name in ("replay", "inductor")}
+        cases["plain"] = ls.jit(plain, pure=True), (x,)
+        expected = cases["plain"][0](x)
+        for fn, _ in [*cases.values()] * 2:
+            torch.testing.assert_close(fn(x).to_dense(), expected)
+        times = (f"{name} {t * 1e3:.2f} ms" for name, t in best_times(cases, x.device).items())
+        print(f"{build.__name__}: {', '.join(times)}", flush=True)
     report_patterns()
 
 
