@@ -15,13 +15,14 @@ from layerstack import private
 from layerstack.core.aliases import is_promoted
 from layerstack.core.mimics import is_users_subclass, users_class
 from layerstack.core.placeholder import Placeholder, real_tensor, with_real_tensors
+from layerstack.core.ragged import Ragged
 from layerstack.core.requests import interrupt
 from layerstack.core.subclasses import as_class, with_class
 from layerstack.core.wrapper import Wrapper
 
 
 def as_subclass(original: Any, tensor: Tensor, cls: type) -> Tensor:
-    return as_class(tensor, cls)
+    return tensor.as_subclass(cls) if type(tensor) is Ragged else as_class(tensor, cls)
 
 
 def construct(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +31,7 @@ def construct(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
         return original(cls, *args, **kwargs)
     interrupt(f"it uses a {cls.__name__}")
     if len(args) == 1 and isinstance(args[0], Tensor):
-        return as_class(args[0], cls)
+        return as_subclass(original, args[0], cls)
     return as_class(original(Tensor, *with_real_tensors(args), **kwargs), cls)
 
 
@@ -40,6 +41,8 @@ def make_subclass(
     """Make a leaf that shares the memory of `data`."""
     if type(data) is Placeholder:
         data = real_tensor(data)
+    if type(data) is Ragged:
+        data = data.dense()
     if not (isinstance(data, Wrapper) or is_promoted(data)):
         return original(users_class(cls), data, require_grad, **options)
     with private.no_subclass_function():

@@ -319,3 +319,12 @@ def test_a_jagged_batch_that_all_examples_share():
     assert_close(ls.vmap(f)(xs), loop(f, xs))
     with pytest.raises(ls.UnsupportedError, match="nested tensor for each example"):
         ls.vmap(lambda w: nnf.linear(batch, w).values())(xs)
+
+
+def test_a_selection_takes_a_subclass_only_if_its_size_is_shared():
+    f = lambda x: Scaled(x[x > 0], 2.0).sum()  # noqa: E731
+    xs = torch.tensor([[1.0, -1.0], [-1.0, 3.0], [2.0, 2.0]])
+    assert_close(ls.vmap(f)(xs[:2]), loop(f, xs[:2]))
+    assert_close(ls.vmap(lambda x: plain(x[x > 0]).sum())(xs), xs.relu().sum(1))
+    with pytest.raises(ls.DivergenceError):
+        ls.vmap(f)(xs)
