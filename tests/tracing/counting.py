@@ -36,7 +36,7 @@ def forget_steps():
 def rehearsing():
     """Have every miss rehearsed, however small its tensors."""
     forget_steps()
-    with mock.patch.object(course, "HEAVY_BYTES", 0):
+    with mock.patch("layerstack.tracing.segments.rehearsing.HEAVY_BYTES", 0):
         yield
 
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerstack import passes, private
-from layerstack.core.ops import tensors_in
 from layerstack.core.placeholder import REAL, SETTLERS, Placeholder, fill, own_object
 from layerstack.core.requests import REVISION, Closure
 from layerstack.core.stack import grad_modes, with_grad_modes
 from layerstack.core.wrapper import Wrapper
 from layerstack.errors import RetraceWarning, user_line, warn
 from layerstack.graphs.guarded import Cause
-from layerstack.graphs.tensors import is_plain
 from layerstack.tracing import stats
 from layerstack.tracing.executable import Executable
 from layerstack.tracing.owner import Owner
@@ -27,9 +25,8 @@ from layerstack.tracing.segments import keys, settings
 from layerstack.tracing.segments.catch_up import CatchUp
 from layerstack.tracing.segments.general import split
 from layerstack.tracing.segments.helper import Helper
-from layerstack.tracing.segments.history import History
 from layerstack.tracing.segments.live import INTERRUPTED, Live, plain_value
-from layerstack.tracing.segments.rehearsal import Dropped, Rehearsal
+from layerstack.tracing.segments.rehearsing import Rehearsals
 from layerstack.tracing.segments.replaying import NoEnding, Replay, Unfit
 from layerstack.tracing.segments.spelling import Break, Names, Passengers
 from layerstack.tracing.segments.state import Modes, why_unusual
@@ -40,8 +37,6 @@ MAX_FORMS = 4
 # So is one after this many, so that a long loop does not keep all its inputs.
 MAX_LENGTH = 4096
 MAX_IDLE_TREES = 8
-# A miss is rehearsed if a copy of its inputs for each row of one of them would take this much.
-HEAVY_BYTES = 32 << 20
 # The trees that no call is using, by back end. Calls that overlap get one each.
 _idle: dict[Any, list[Tree]] = {}
 
@@ -57,7 +52,7 @@ class Course:
         self.live: Live | None = None
         self.helper: Helper | None = None
         # What answers the replay's requests, once it has missed.
-        self._rehearsal: Rehearsal | None = None
+        self._rehearsals = Rehearsals(owner, arguments)
         # How many transforms are running.
         self.depth = 0
         # Another thread that is handed a placeholder interrupts the segment, under this lock.
@@ -67,19 +62,17 @@ class Course:
         self.begins_at_ops = owner.compiles_plain_code
         # Why the segment is live, or why none could begin.
         self.cause = Cause("", None)
-        self._owner, self._heard, self._arguments = owner, heard, arguments
+        self._owner, self._heard = owner, heard
         self._trees = _idle.setdefault(owner.lower, [])
         self._tree = _take_tree(self._trees, owner.is_exact)
         # The outermost transforms of the segment, each with its first step if that was known.
         self._sites: list[tuple[int, Step | None]] = []
-        # The outline of the request that a rehearsal has found to be a break.
-        self._break: Key | None = None
         self._forwarders: list[weakref.ref[Tensor]] = []
 
     def close(self, is_sound: bool) -> None:
         """Leave nothing behind. After an error the tree may be half changed, and is dropped."""
         SETTLERS.discard(self.settle_for)
-        self._drop_rehearsal()
+        self._rehearsals.drop()
         if self.helper is not None:
             self.helper.abandon()
         trees, self._trees = self._trees, []
@@ -153,7 +146,9 @@ class Course:
             self.cause = self._owner.cause
             return None
         self.cause, self._sites = Cause(_why_unknown(replay, key), user_line()), [(site, None)]
-        if (step := self._rehearse(replay, key, passengers)) is not None:
+        if (
+            step := self._rehearsals.answer(replay, self._sites[0][0], key, passengers)
+        ) is not None:
             self.replay = replay
             return step
         self.live = Live(self._tree, replay.names, self._heard)
@@ -164,65 +159,11 @@ class Course:
         replay = self.replay
         assert replay is not None and replay.first is not None
         self._check_for_break(replay.first, replay.at, replay.at, key)
-        if self._rehearsal is None:
+        if self._rehearsals.running is None:
             self.cause = Cause(_why_unknown(replay, key), user_line())
-        if (step := self._rehearse(replay, key, passengers)) is None:
+        if (step := self._rehearsals.answer(replay, self._sites[0][0], key, passengers)) is None:
             self._take_over(self.cause.reason)
         return step
-
-    def _rehearse(self, replay: Replay, key: Key, passengers: Passengers | None) -> Step | None:
-        """Have a rehearsal answer a request, if one pays and can. Or raise `Break`."""
-        request = replay.request(key)
-        for rehearsal in self._rehearsals(replay, request):
-            if replay.first and not self.depth and rehearsal.history.breaks_at(request):
-                self._break = split(key)[0]
-                raise Break("it is known to be a break")
-            try:
-                return rehearsal.answer(request, passengers)
-            except Dropped as dropped:
-                self._drop_rehearsal()
-                if dropped.is_break and replay.first and not self.depth:
-                    self._break = split(key)[0]
-                    raise Break(str(dropped)) from None
-        return None
-
-    def _rehearsals(self, replay: Replay, request: Step | None) -> Iterator[Rehearsal]:
-        """Yield the one that is running, or else a general one, and then one for these sizes."""
-        if self._owner.is_exact:  # Only the kernels know each stride and each error.
-            return
-        kinds = [False]
-        if self._rehearsal is not None:
-            history, kinds = self._rehearsal.history, kinds * self._rehearsal.is_general
-            yield self._rehearsal
-            history = History(self._tree, replay.at.path(), request) if kinds else history
-        else:
-            history = History(self._tree, replay.at.path(), request)
-            was_general = any(cursor.step.pattern for cursor in replay.cursors)
-            kinds = [True, False] if was_general or history.keeps_changing() else kinds
-        for is_general in kinds:
-            pays = is_general or self._is_heavy(replay.names)
-            if pays and self._owner.may_rehearse(self._sites[0][0], is_general):
-                self._rehearsal = Rehearsal(replay, history, is_general)
-                try:
-                    self._rehearsal.begin()
-                except Dropped:
-                    self._drop_rehearsal()
-                else:
-                    yield self._rehearsal
-
-    def _is_heavy(self, names: Names) -> bool:
-        if not self._owner.is_heavy:
-            leaves = [*names.inputs.values(), *tensors_in(self._arguments)]
-            with private.no_torch_function():
-                tensors = {id(x): x for x in leaves if is_plain(x) and x.ndim}.values()
-                rows = max((len(x) for x in tensors), default=0)
-                self._owner.is_heavy = rows * sum(x.nbytes for x in tensors) >= HEAVY_BYTES
-        return self._owner.is_heavy
-
-    def _drop_rehearsal(self) -> None:
-        if self._rehearsal is not None:
-            self._rehearsal.drop()
-            self._rehearsal = None
 
     def _check_for_break(self, first: Step, last: Step, known: Step | None, key: Key) -> None:
         if reason := why_unusual(self._heard, self.depth):
@@ -279,7 +220,7 @@ class Course:
     def _take_over(self, reason: str) -> None:
         replay = self.replay
         assert replay is not None
-        self._drop_rehearsal()
+        self._rehearsals.drop()
         replay.check_inputs()
         held, line = replay.held(), user_line()
         live = Live(self._tree, replay.names.copy(replay.at.input_count), self._heard)
@@ -317,7 +258,7 @@ class Course:
                 raise
         if (live := self.live) is not None:
             live.finish()
-            self._is_heavy(live.names)
+            self._rehearsals.weigh(live.names)
             live.forget()
             Modes().run(self._fill_forwarders)
             self.live, cause = None, live.spoiled or self.cause
@@ -356,28 +297,18 @@ class Course:
 
     def _finish(self, replay: Replay) -> Executable | None:
         """Run the replay's graph. One that has just been rehearsed is not worth compiling yet."""
-        reason = self.cause.reason
         if not replay.is_rehearsed:
             try:
                 return replay.finish(self._owner.lower)
             except NoEnding as lack:
-                reason, self.cause = str(lack), Cause(str(lack), user_line())
-        for rehearsal in self._rehearsals(replay, None):
-            try:
-                ending = rehearsal.end(replay.held())
-            except Dropped:
-                continue
-            finally:
-                self._drop_rehearsal()
-            if self._break is not None:
-                ending.step.add_break(self._break)
-                self._break = None
-            try:
-                return replay.finish(passes.tune_for_replay, ending)
-            except Exception:
-                self._tree.remove(ending)
-                raise
-        raise Unfit(reason)
+                self.cause = Cause(str(lack), user_line())
+        if (ending := self._rehearsals.end(replay, self._sites[0][0])) is None:
+            raise Unfit(self.cause.reason)
+        try:
+            return replay.finish(passes.tune_for_replay, ending)
+        except Exception:
+            self._tree.remove(ending)
+            raise
 
     def _fill_forwarders(self) -> None:
         while self._forwarders:

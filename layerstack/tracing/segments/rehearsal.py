@@ -24,7 +24,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors, tensors_in
 from layerstack.core.stack import with_grad_modes
-from layerstack.errors import NOTED
+from layerstack.errors import NOTED, TransformError
 from layerstack.graphs import guards
 from layerstack.graphs.evaluate import evaluate
 from layerstack.graphs.hollow import Layout, Result, Shapes
@@ -175,7 +175,6 @@ class _Player(CatchUp):
         except Exception as error:
             return Outcome(Dropped(f"{type(error).__name__}: {error}", is_break=False), None)
         finally:
-            self._put_back_generators()
             # Torch keeps this thread's frames, which must then not lead to the user's objects.
             for _, passengers in self._open_calls.values():
                 passengers.objects = []
@@ -184,7 +183,6 @@ class _Player(CatchUp):
     def _has_next(self) -> bool:
         if self._position < len(self._steps):
             return True
-        self._put_back_generators()
         self._restore()
         request = self._helper.reply(Outcome(self._live.steps, None))
         if isinstance(request[0], Step):
@@ -193,6 +191,10 @@ class _Player(CatchUp):
             return True
         self.values = {name: self.values[name] for name in request[0]}
         return False
+
+    def _restore(self) -> None:
+        self._put_back_generators()
+        super()._restore()
 
     def _put_back_generators(self) -> None:
         while self._recorder.moved:
@@ -312,6 +314,7 @@ class Rehearsal:
     def answer(self, request: Step, passengers: Passengers | None) -> Step:
         """Make a step for a request, and have the replay take it."""
         replay, step = self._replay, self._resume((request, _own(passengers)))[-1]
+        self._check_in_step(step, request)
         cursor = replay.cursors[0].enter(step, parts_of(request)[1], request.numbers)
         if cursor is None or (taken := replay.take_copy(cursor, request.key)) is None:
             raise Dropped(str(replay.objection), is_break=False)
@@ -320,7 +323,12 @@ class Rehearsal:
     def end(self, held: tuple[str, ...]) -> Ending:
         """Add the steps to the tree, with an ending that gives the tensors of these names."""
         ending: Ending = self._resume((held,))
+        self._check_in_step(ending.step, self._replay.at)
         return ending
+
+    def _check_in_step(self, made: Step, asked: Step) -> None:
+        if made.length != asked.length:
+            raise Dropped("an interrupt has kept the replay from taking a step", is_break=False)
 
     def drop(self) -> None:
         self._helper.abandon()
@@ -330,6 +338,8 @@ class Rehearsal:
         try:
             with private.no_torch_function():
                 reply = self._helper.resume(message and Outcome(message, None))
+        except TransformError as error:  # It was interrupted, or the process has forked.
+            reply = Dropped(str(error), is_break=False)
         finally:
             NOTED.refusals = refusals
         if isinstance(reply, Dropped):

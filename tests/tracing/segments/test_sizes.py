@@ -295,3 +295,16 @@ def test_a_first_call_on_large_tensors_catches_what_the_function_catches(name, c
     with rehearsing():
         assert_close(jit(vmap(f))(x), x + 1)
     assert not capfd.readouterr().err
+
+
+def test_a_rehearsal_that_fails_while_it_repeats_draws_leaves_the_generator_as_it_was():
+    def f(x):
+        noise = torch.rand(3), torch.rand(2), torch.geqrf(x[None])[1]  # It has no fake kernel.
+        return x.sum() * noise[0].sum() * noise[1].sum() * noise[2] + x.new_ones(sizes[0]).sum()
+
+    def program(x, size):
+        sizes[:] = [size]
+        return vmap(f, randomness="different")(x)
+
+    sizes = []
+    misses_over(program, [(torch.randn(2, 3), size) for size in (2, 3, 4, 5)])
