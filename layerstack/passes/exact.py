@@ -18,11 +18,13 @@ from layerstack.core.allocation import MIN_BYTES, in_huge_pages
 from layerstack.graphs.graph import (
     TensorMeta,
     add_call,
+    alias_chain,
     alias_source,
     is_tensor,
     line_of,
     meta_of,
     op_in,
+    outputs_of,
     results_of,
 )
 from layerstack.passes.algebra import WITH_TENSOR, fill_of
@@ -34,7 +36,6 @@ from layerstack.passes.dead_code import remove_dead_code
 from layerstack.passes.fusion import box_numbers
 from layerstack.passes.in_place import reuse_buffers
 from layerstack.passes.recycling import out_twin, write_into
-from layerstack.passes.results import Results
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
 from layerstack.passes.untracked import forget_autograd
 
@@ -46,16 +47,17 @@ _SMALL = 1 << 12
 def simplify_exactly(graph: Graph, differentiable: bool) -> None:
     """A differentiable graph only loses its dead code: any more would reorder a gradient's sums."""
     add_checks(graph)
-    tracked = [x for x in graph.find_nodes(op="placeholder") if meta_of(x).requires_grad]
     if not differentiable:
         forget_autograd(graph)
-    remove_dead_code(graph)
-    if not differentiable:
-        results = Results(graph, tracked, False)
-        _drop_repeated_work(graph)
         remove_dead_code(graph)
-        results.restore()
+        _drop_repeated_work(graph)
+    remove_dead_code(graph)
     drop_needless_checks(graph)
+
+
+def _results(graph: Graph) -> set[Node]:
+    """Return the results and all that they are views of, which stay just as they were made."""
+    return {node for result in outputs_of(graph) for node in alias_chain(result)}
 
 
 def tune_exactly(graph: Graph, differentiable: bool) -> None:
@@ -64,7 +66,7 @@ def tune_exactly(graph: Graph, differentiable: bool) -> None:
     for node in filter(op_in, graph.nodes):
         node.target = WITH_TENSOR.get(node.target, node.target)
     box_numbers(graph)
-    reuse_buffers(graph, exactly=True)
+    reuse_buffers(graph, keep=_results(graph))
     for node in list(filter(is_tensor, graph.nodes)):
         like = meta_of(node)
         is_large = like.device.type == "cpu" and like.numel * like.dtype.itemsize >= MIN_BYTES
@@ -81,7 +83,7 @@ def _block(like: TensorMeta) -> Tensor:
 
 
 def _drop_repeated_work(graph: Graph) -> None:
-    sweep, first = Sweep(graph), dict[Hashable, Node]()
+    sweep, first, kept = Sweep(graph), dict[Hashable, Node](), _results(graph)
 
     def replace(old: Node, new: Node | None) -> bool:
         return new is not None and meta_of(new) == meta_of(old) and sweep.replace(old, new)
@@ -90,6 +92,8 @@ def _drop_repeated_work(graph: Graph) -> None:
         if (op := op_in(node)) is None or not sweep.memory.is_pure(node):
             continue
         results = list(results_of(node))
+        if not kept.isdisjoint(results):
+            continue
         is_small = all(meta_of(x).numel <= _SMALL for x in results)
         if is_small and (constants := fold(Builder(node), node)):
             for result, constant in constants.items():

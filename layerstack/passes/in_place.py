@@ -185,15 +185,17 @@ def _pads(term: Any, node: Node, memory: Memory) -> bool:
     return is_whole and memory.is_pure(term) and memory.is_stable(node)
 
 
-def reuse_buffers(graph: Graph, exactly: bool = False) -> None:
+def reuse_buffers(graph: Graph, keep: set[Node] | None = None) -> None:
     """Have each op that can overwrite an operand that dies there. Autograd must not be on.
 
-    `exactly` keeps the strides of dims of size 1 too, and the order that picks one of two NaNs.
+    With `keep`, those nodes get memory of their own, and the others keep even the strides of their
+    dims of size 1, and the order of operands that picks one of two NaNs.
     """
+    exactly = keep is not None
     lifetimes = Lifetimes(graph)
     for node in graph.nodes:
         op = op_in(node)
-        if op is None or not (op.is_pure and op.flat and is_tensor(node)):
+        if op is None or not (op.is_pure and op.flat and is_tensor(node)) or node in (keep or ()):
             continue
         accumulates = op.overload in _ACCUMULATING and node.args[0] not in node.args[1:]
         candidates = node.args if op.is_pointwise else node.args[:1] if accumulates else ()

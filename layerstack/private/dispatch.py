@@ -223,3 +223,15 @@ def _vmap_kernel(op: OpOverload) -> Callable[..., Any] | None:
 def _closed_over(function: Any) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells}
+
+
+def with_python_warnings(fn: Callable[[], T]) -> T:
+    """Have the kernels that `fn` calls through `torch.ops` warn in Python, and not on stderr.
+
+    Only torch's own bindings see to that, so `fn` is run from inside one.
+    """
+    results: list[T] = []
+    with no_torch_function():
+        carrier = torch.zeros((), device="cpu")
+    carrier.apply_(lambda _: results.append(fn()) or 0)  # type: ignore[func-returns-value]
+    return results.pop()

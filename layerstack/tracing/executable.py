@@ -49,13 +49,16 @@ class Executable:
         self._grad_mode = differentiable if needs_autograd else None
         if not needs_autograd:
             self._excluded |= keys.AUTOGRAD
-            touched = *memory.written, *map(memory.root, outputs_of(graph))
-            if any(root.op == "placeholder" for root in touched):
+            results = set(outputs_of(graph))
+            bases = set(map(memory.root, results))
+            # A view must know its base if the caller can reach that, or could have without a graph.
+            shows_views = len(bases) < len(results) or (is_exact and bases != results)
+            if shows_views or any(root.op == "placeholder" for root in (*memory.written, *bases)):
                 self._excluded -= _VIEW_TRACKING
         self._pools = [] if differentiable or is_exact else recycle_results(graph)
         in_plain_state(lambda: lower(graph, differentiable))
         self.program: Program = in_plain_state(lambda: Program(graph, is_predicted))
-        self.nbytes = size_of(graph)
+        self.nbytes, self.is_predicted = size_of(graph), is_predicted
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:
         return all(inputs[i].storage_offset() == offset for i, offset in self.offsets)

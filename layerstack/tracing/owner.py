@@ -60,6 +60,10 @@ class Owner:
         self.rehearsals[site, is_general] += 1
         return self.rehearsals[site, is_general] <= MAX_REHEARSALS
 
+    def stop_rehearsing(self, site: int) -> None:
+        """A kernel has not done as it was foretold."""
+        self.rehearsals.update({(site, False): MAX_REHEARSALS, (site, True): MAX_REHEARSALS})
+
     def note_miss(self, site: int, cause: Cause, is_hopeless: bool) -> None:
         if len(self._records) >= MAX_SITES:
             self._records, self.rehearsals = {}, Counter()

@@ -58,6 +58,7 @@ def fingerprint(results):
         bits = torch.empty(x.shape, dtype=x.dtype).copy_(plain).view(-1).view(torch.uint8).tolist()
         owner = storages.setdefault(x.untyped_storage(), len(storages))
         kind = type(x), x.dtype, x.is_conj(), x.requires_grad, type(x.grad_fn).__name__
+        kind += (x.is_inference(), None if x._base is None else x._base.shape)
         return bits, x.shape, x.stride(), owner, objects.setdefault(id(x), len(objects)), kind
 
     storages, objects = {}, {}

@@ -204,6 +204,45 @@ def test_what_a_replay_cannot_do_is_done_as_by_the_layers(name):
     assert indistinguishable(late(FEATURES[name]), calls=6) >= 2
 
 
+def with_views(x):
+    y = x * 2
+    return y.sum(), (y, y[1:])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ls.jit], ids=["plain", "jit"])
+def test_results_that_share_memory_are_views_to_autograd(wrap):
+    def step(i):
+        w, (y, view) = torch.ones(3, requires_grad=True), f(torch.tensor([1.0, 2.0, 3.0]))[1]
+        y.mul_(w)
+        (gradient,) = torch.autograd.grad(y.sum() + view.sum(), w)
+        assert gradient.tolist() == [2, 8, 12]
+
+    f = wrap(grad(with_views, has_aux=True))
+    with replaying_at_once():
+        assert counts(lambda: [step(i) for i in range(3)])[0] == 2
+
+
+def flushed(x):
+    try:
+        torch.set_flush_denormal(True)
+        return x * 1e-39
+    finally:
+        torch.set_flush_denormal(False)
+
+
+UNHEARD = {
+    "the type of a constant": lambda x: x * (2 if type(torch.ones(3) * 2) is torch.Tensor else 1),
+    "inference mode": torch.inference_mode()(lambda x: x * 2),
+    "flushing denormals": flushed,
+}
+
+
+@pytest.mark.parametrize("name", UNHEARD)
+def test_what_makes_no_call_to_torch_is_heeded_too(name):
+    replays = indistinguishable(lambda i: vmap(UNHEARD[name])(torch.randn(2, 3)))
+    assert replays == (4 if name == "flushing denormals" else 0)
+
+
 def test_a_second_derivative_and_a_module_are_replayed():
     model = nn.Sequential(nn.Linear(4, 5), nn.GELU(), nn.Linear(5, 1))
     f = vmap(hessian(lambda x: model(x).sum()))

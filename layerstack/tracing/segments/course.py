@@ -308,6 +308,7 @@ class Course:
             return replay.finish(passes.tune_for_replay, ending)
         except Exception:
             self._tree.remove(ending)
+            self._owner.stop_rehearsing(self._sites[0][0])
             raise
 
     def _fill_forwarders(self) -> None:

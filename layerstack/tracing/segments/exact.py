@@ -25,6 +25,7 @@ T = TypeVar("T")
 STAGING = frozenset(("cond", "while_loop", "scan"))
 # A replay keeps its draws, and a copy of what NumPy may write, until it ends.
 MAX_KEPT_BYTES = 1 << 20
+_ASK_TYPES = frozenset(("type", "__class__"))
 _EXACT_LIFTS = frozenset(
     ("add", "sub", "rsub", "mul", "div", "truediv", "radd", "rmul", "rtruediv")
 )
@@ -67,18 +68,35 @@ def lifts_exactly(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return is_wide and not kwargs and func.__name__.strip("_") in _EXACT_LIFTS
 
 
-def noting_extensions(note: Callable[[str], None], fn: Callable[[], T]) -> T:
-    """Run `fn`, and report native code that could read a tensor's memory with no call."""
+class Lookout:
+    """Watches the recorded call for code that could tell a placeholder with no call to torch."""
 
-    def on_event(frame: FrameType, event: str, function: Any) -> None:
+    def __init__(self) -> None:
+        # Whether a callback has got a tensor that is no layer's, and so no subclass.
+        self.has_plain_tensors = self._asks_types = False
+        self._extension: str | None = None
+
+    def run(self, fn: Callable[[], T]) -> T:
+        if sys.getprofile() is not None:
+            return fn()
+        on_event = self._on_event
+        try:
+            sys.setprofile(on_event)
+            return fn()
+        finally:
+            if sys.getprofile() is on_event:  # The function may have started a profiler.
+                sys.setprofile(None)
+
+    def objection(self) -> str | None:
+        if self._extension is not None:
+            return f"it calls the native code of {self._extension}, which may use a tensor's memory"
+        is_told = self.has_plain_tensors and self._asks_types
+        return "it may ask for the type of a plain tensor" if is_told else None
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             module = function.__module__ or type(function.__self__).__module__
             if not is_known_module(module) and not module.startswith(("numpy", "scipy")):
-                note(f"it calls the native code of {module}")
-
-    try:
-        sys.setprofile(sys.getprofile() or on_event)
-        return fn()
-    finally:
-        if sys.getprofile() is on_event:  # The function may have started a profiler.
-            sys.setprofile(None)
+                self._extension = module
+        elif event == "call" and not _ASK_TYPES.isdisjoint(frame.f_code.co_names):
+            self._asks_types |= not is_known_module(frame.f_globals.get("__name__", "layerstack"))

@@ -89,6 +89,8 @@ class History:
             known = self._symbols[: None if count == 1 else _MAX_RELATED]
             for factors in itertools.combinations_with_replacement(known, count):
                 if (size := _related(values, factors)) is not None:
+                    if count == 1 and values[-1] % factors[0][1][-1]:  # Such as `n + 1`.
+                        self._symbols.append((size, values))
                     return size
         self._symbols.append((symbols.new(values[-1]), values))
         return self._symbols[-1][0]

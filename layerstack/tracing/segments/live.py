@@ -110,6 +110,7 @@ class Live:
         # The name and the tensor of each changing number, by whether it is an int and its value.
         self.lifted: dict[tuple[bool, Any], tuple[str, Tensor]] = {}
         self._watches: list[Any] = []
+        self._lookout = exact.Lookout() if tree.is_exact else None
         self._count = self._input_count = 0
         self._step: Step
         # Whether a request has had no reply yet. Otherwise, only Ctrl-C leaves one so.
@@ -211,8 +212,7 @@ class Live:
 
         def run() -> Any:
             before, call = Switches.here(), functools.partial(function, *args, **kwargs)
-            is_watched = self._tree.is_exact and len(self.callbacks) == 1
-            result = exact.noting_extensions(self.spoil, call) if is_watched else call()
+            result = self._lookout.run(call) if self._lookout else call()
             if Switches.here() != before:
                 self.spoil("a transformed function leaves grad mode or autocast changed")
             self._open(
@@ -309,6 +309,8 @@ class Live:
             name := settings.changed(self.steps[0].settings, step.settings, settings.FIXED)
         ):
             raise Break(f"{name} changes inside a transform")
+        if self._tree.is_exact and step.switches.is_inference:
+            raise Break("it makes inference tensors")
         if step.length > MAX_STEPS:
             raise Break(f"one transform makes more than {MAX_STEPS} calls")
         for i in range(self._input_count, step.input_count):
@@ -455,6 +457,8 @@ class Live:
             self._step.made[name] = TensorMeta.of(made) if is_tensor else None
             self._step.mapped.update([name] if is_mapped(made) and not self._tree.is_exact else [])
             self.made[name] = made
+            if self._lookout and self.callbacks and type(made) is Tensor:
+                self._lookout.has_plain_tensors = True
             self.introduce(made, name)
         return name
 
@@ -472,6 +476,8 @@ class Live:
             self.spoil(INTERRUPTED)
         if self.names.is_any_input_written():
             self.spoil("a tensor that it has used is written with no call")
+        if self._lookout and (reason := self._lookout.objection()):
+            self.spoil(reason)
         self._attempt(self._add_ending)
         self.is_hopeless = self.spoiled is not None and not self._has_found_break
         return None if self.spoiled else next(reversed(self._tree.endings))

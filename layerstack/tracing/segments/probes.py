@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
+from layerstack.core.ops import (
+    Args,
+    Kwargs,
+    Op,
+    is_differentiable,
+    leaves_in,
+    map_leaves,
+    map_tensors,
+    tensors_in,
+)
 from layerstack.core.requests import without_warnings
 from layerstack.graphs.graph import SYMBOLIC
 from layerstack.graphs.symbols import example_of
@@ -15,7 +24,8 @@ from layerstack.graphs.symbols import example_of
 _USUAL = (torch.float32, torch.float64)
 # An op whose ints are among these takes operands of any size.
 _NO_SIZES = frozenset(("dim", "dims", "reduction", "ignore_index", "correction", "alpha", "beta"))
-_SMALL = 1 << 16
+# Any other is tried at its real size, up to this many elements.
+_MAX_ELEMENTS = 1 << 24
 _known: dict[Any, bool] = {}
 
 
@@ -24,22 +34,28 @@ def refuses_dtypes(op: Op, args: Args, kwargs: Kwargs) -> bool:
     tensors = list(tensors_in((args, kwargs)))
     if not tensors or op.is_view or op.is_inplace_view or op.is_random or op.takes_only_shape:
         return False
-    if not op.is_pointwise and (tensors[0].dtype in _USUAL or "backward" in op.name):
+    kinds = {tensors[0].dtype, *(x.dtype for x in tensors if is_differentiable(x))}
+    is_usual = len(kinds) == 1 and tensors[0].dtype in _USUAL
+    if "backward" in op.name or (is_usual and not op.is_pointwise):
         return False
+    # A number may not fit a narrow dtype, and an int has no negative powers.
+    numbers = [] if is_usual else leaves_in(int | float, (args, kwargs))
+    ranges = [(n < 0, int(min(abs(n), 2**64)).bit_length() if n == n else -1) for n in numbers]
     key = op, *((x.dtype, x.device, not x.ndim) for x in tensors), *map(type, args)
+    key += tuple(ranges) if op.is_pointwise or "fill" in op.name else ()
     if key not in _known:
         named = map_leaves(SYMBOLIC, example_of, op.bind(args, kwargs))
         ints = (n for name, x in named.items() if name not in _NO_SIZES for n in leaves_in(int, x))
         may_shrink = op.is_pointwise or all(isinstance(n, bool) for n in ints)
-        if not may_shrink and sum(example_of(x.numel()) for x in tensors) > _SMALL:
+        if not may_shrink and sum(example_of(x.numel()) for x in tensors) > _MAX_ELEMENTS:
             return False
 
-        def fails(dtype: torch.dtype) -> bool:
+        def fails(in_float32: bool) -> bool:
             def made_up(x: Tensor) -> Tensor:
                 shape = [min(n, 2) if may_shrink else n for n in map(example_of, x.shape)]
-                is_data = x.dtype is tensors[0].dtype  # The others may be indices.
+                dtype = torch.float32 if in_float32 and x.dtype in kinds else x.dtype
                 fill = int(op.is_pointwise or x.is_floating_point())
-                return torch.full(shape, fill, dtype=dtype if is_data else x.dtype, device=x.device)
+                return torch.full(shape, fill, dtype=dtype, device=x.device)
 
             values, options = op.unbind(map_tensors(made_up, named))
             try:
@@ -49,5 +65,5 @@ def refuses_dtypes(op: Op, args: Args, kwargs: Kwargs) -> bool:
             return False
 
         # If it fails in float32 too, then the made-up values are to blame.
-        _known[key] = fails(tensors[0].dtype) and (op.is_pointwise or not fails(torch.float32))
+        _known[key] = fails(False) and (op.is_pointwise or not fails(True))
     return _known[key]

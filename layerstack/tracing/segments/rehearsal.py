@@ -92,6 +92,8 @@ class _HollowRecorder(SegmentRecorder):
             self._answer = op.overload(*map(example_of, given), **options)
         elif op.is_builtin and refuses_dtypes(op, args, kwargs):
             raise Untraceable(f"{op} does not take these dtypes")
+        if any(map(_overlaps_itself, op.written(args, kwargs) if op.writes else ())):
+            raise Untraceable(f"{op} may refuse to write an expanded tensor")
         return super().before_op(op, args, kwargs)
 
     def run(self, floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -134,6 +136,11 @@ class _HollowRecorder(SegmentRecorder):
         for dim in sorted(range(len(shape)), key=lambda dim: (layout.stride[dim], -dim)):
             stride[dim], step = step, step * (shape[dim] if layout.shape[dim] else 1)
         return Result(layout._replace(shape=shape, stride=stride, offset=0))
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(example_of(size) > 1 and not example_of(step) for size, step in pairs)
 
 
 def _needs_values(op: Op, args: Args) -> bool:

@@ -79,7 +79,7 @@ class Replay:
         # Once it answers with copies of steps: where it is among their originals. The first
         # has given the latest step.
         self.cursors: list[Cursor] = []
-        self.is_rehearsed = False
+        self.is_rehearsed = self._has_warned = False
         # What the latest duty has measured, and the values of the cursor that is being tried.
         self._measured: list[int] = []
         self._values: dict[str, Any] = {}
@@ -183,6 +183,7 @@ class Replay:
         if lifted is not None:
             self._lifted, self.numbers[step] = lifted, numbers
         for each in () if self.is_rehearsed else step.warnings:  # A rehearsal has given them.
+            self._has_warned = True
             warnings.warn_explicit(*each)
         return True
 
@@ -238,7 +239,7 @@ class Replay:
         result: T = _NO_MODES.run(first.switches.run, fn)
         return result
 
-    def _run(self, compiled: Compiled) -> tuple[Any, ...]:
+    def _run(self, compiled: Compiled, is_last: bool = False) -> tuple[Any, ...]:
         assert self.first is not None
         executable, known, extras = compiled.executable, self.names.inputs, self.extras
         if self._values:
@@ -251,7 +252,11 @@ class Replay:
         if self.loans is not None and not self.loans.are_intact():
             raise Unfit(_NUMPY_WROTE)
         try:
-            THREAD.repeats_unseen = True
+            # The steps have given the kernels' warnings, unless they were made with no kernel.
+            THREAD.repeats_unseen = not (is_last and executable.is_predicted)
+            if executable.is_predicted or self._has_warned:
+                run = self.first.for_graphs.run
+                return private.with_python_warnings(lambda: run(executable, inputs))
             return self.first.for_graphs.run(executable, inputs)
         finally:
             THREAD.repeats_unseen = False
@@ -326,7 +331,7 @@ class Replay:
 
     def _compute(self, ending: Ending, names: tuple[str, ...], lower: Lowering) -> Any:
         compiled = ending.compiled(names, lower, self.tree)
-        values, known, taken = list(self._run(compiled)), self.names.ids, set()
+        values, known, taken = list(self._run(compiled, is_last=True)), self.names.ids, set()
         for i, value in enumerate(values):
             if id(value) in taken or id(value) in known:
                 values[i] = own_object(value)

@@ -17,7 +17,7 @@ from layerstack.private import (
     function_mode_count,
     is_any_autocast_enabled,
 )
-from layerstack.tracing.segments.state import function_modes
+from layerstack.tracing.segments.state import DENORMAL, function_modes
 
 T = TypeVar("T")
 Table = dict[str, Accessors]
@@ -84,6 +84,7 @@ OF_KERNELS: Table = {
 AT_RUN_TIME: Table = {
     **OF_KERNELS,
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "flushing denormals": (lambda: not DENORMAL, torch.set_flush_denormal),
 }
 # A change to one of these is a break.
 FIXED: Table = {

@@ -35,9 +35,11 @@ _AUTOGRAD = private.DispatchKey.AutogradFunctionality
 _is_inference, _caches_casts = torch.is_inference_mode_enabled, torch.is_autocast_cache_enabled
 
 
+# It counts as zero after `torch.set_flush_denormal(True)`, which has no getter.
+DENORMAL = 5e-324
 GLANCE = (
     *("grad mode", "inference mode", "the default dtype", "autocast"),
-    *("a function mode", "a dispatch mode", "a hook on saved tensors"),
+    *("a function mode", "a dispatch mode", "a hook on saved tensors", "flushing denormals"),
 )
 
 
@@ -51,6 +53,7 @@ def glance() -> tuple[Any, ...]:
         function_mode_count(),
         mode_count(),
         any_saved_tensors_hooks() is None,
+        not DENORMAL,
     )
 
 

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 import layerstack as ls
 from layerstack import functional_call, grad, jit, jvp, vmap
 from layerstack.graphs.hollow import Shapes
-from tests.tracing.counting import forget_steps, misses_of, rehearsing
+from tests.tracing.counting import forget_steps, misses_of, rehearsing, segment_jit
 from tests.tracing.segments.programs import PLACES, from_call, same_with_jit
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
@@ -279,6 +279,11 @@ UNSUPPORTED = {
     "a product of bools": lambda x: (x > 0) @ (x > 0).T,
     "a special function in half precision": lambda x: torch.special.erfcx(x.bfloat16()),
     "softmax of ints": lambda x: x.long().softmax(0),
+    "mixed dtypes": lambda x: x @ x.double(),
+    "mixed dtypes in a norm": lambda x: nnf.layer_norm(x, (300,), torch.ones(300).double()),
+    "a number that does not fit": lambda x: x.half().masked_fill(x > 0, -1e9),
+    "a negative power of ints": lambda x: x.long() ** -1,
+    "a write to an expanded tensor": lambda x: (x[0] * 1).expand(300, 300).add_(x),
     "shapes that do not fit": lambda x: x + x[1:],
 }
 
@@ -291,9 +296,9 @@ def test_a_first_call_on_large_tensors_catches_what_the_function_catches(name, c
         except RuntimeError:
             return x + 1
 
-    x = torch.randn(2, 300, 300)
+    x = torch.randn(300, 300)
     with rehearsing():
-        assert_close(jit(vmap(f))(x), x + 1)
+        assert_close(segment_jit(f)(x), x + 1)
     assert not capfd.readouterr().err
 
 
@@ -308,3 +313,12 @@ def test_a_rehearsal_that_fails_while_it_repeats_draws_leaves_the_generator_as_i
 
     sizes = []
     misses_over(program, [(torch.randn(2, 3), size) for size in (2, 3, 4, 5)])
+
+
+def test_a_kernel_warns_in_a_rehearsed_graph(capfd):
+    fast = jit(vmap(lambda x: x[:1].var()))
+    with rehearsing():
+        for _ in range(3):
+            with pytest.warns(UserWarning, match="degrees of freedom"):
+                assert fast(torch.randn(2, 3)).isnan().all()
+    assert not capfd.readouterr().err
