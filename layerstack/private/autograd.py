@@ -69,7 +69,11 @@ def run_backward(
         task = tuple(outputs), tuple(seeds), retain_graph, create_graph, tuple(inputs)
         return tuple(_run_backward(*task, allow_unreachable=True, accumulate_grad=accumulate) or ())
     finally:
-        set_multithreading_enabled(threaded)
+        try:
+            set_multithreading_enabled(threaded)
+        except BaseException:  # A function mode hears that call, so an interrupt can land in it.
+            set_multithreading_enabled(threaded)
+            raise
 
 
 def in_backward() -> bool:

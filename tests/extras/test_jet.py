@@ -81,7 +81,7 @@ def test_the_work_is_quadratic_in_the_order(activation):
     assert count(16) < 4 * count(8)
 
 
-@pytest.mark.parametrize("name", SAFE_TO_OPEN)
+@pytest.mark.parametrize("name", sorted(SAFE_TO_OPEN))
 def test_the_ops_that_are_opened_have_a_decomposition(name):
     assert "decomposition" in [
         kind for kind, _ in plan_for(op_of(getattr(torch.ops.aten, name).default))

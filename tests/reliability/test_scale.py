@@ -41,6 +41,7 @@ def failing(x):
         vmap(grad(lambda x: f(x) if x[0] > 0 else x.sum()))(torch.stack([x, -x]))
 
 
+@layerstack.set_replay(False)  # A recording is garbage that only the collector frees.
 def test_5000_calls_with_the_collector_off_leave_nothing():
     x, xs, jitted = rand(2), rand(3, 2), layerstack.jit(vmap(grad(f)))
     programs = [

@@ -340,3 +340,24 @@ def test_the_environment_chooses_how_it_starts(setting, replays):
     subprocess.run(
         [sys.executable, "-c", code], env={**os.environ, "LAYERSTACK_REPLAY": setting}, check=True
     )
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("wrap", [lambda f: f, ls.jit], ids=["plain", "jit"])
+def test_a_read_of_a_captured_tensor_sees_what_functionalize_has_written(wrap):
+    f, x = wrap(ls.functionalize(lambda a: (a.add_(1), x.tolist())[1])), torch.zeros(1)
+    with replaying_at_once():
+        assert [f(x) for _ in range(3)] == [[1.0], [2.0], [3.0]]
+
+
+def test_a_sparse_result_comes_on_every_call():
+    f, x = ls.sparse_hessian(energy), torch.randn(5)
+    for _ in range(20):
+        torch.testing.assert_close(f(x).to_dense(), hessian(energy)(x))
+
+
+def test_as_many_layers_may_be_nested_in_a_recorded_call():
+    f = torch.sin
+    for _ in range(32):
+        f = vmap(f)
+    assert indistinguishable(lambda i: f(torch.ones([1] * 32)), calls=2) == 0

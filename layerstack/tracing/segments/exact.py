@@ -34,6 +34,8 @@ _EXACT_LIFTS = frozenset(
 def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Hold the parts of a composite op to its result: under a mode, some take another way."""
     recorder: SegmentRecorder = layer.token.state
+    if any(x.layout is not torch.strided for x in tensors_in(args)) or "sparse" in op.name:
+        recorder.refuse("it uses a sparse tensor, whose parts a graph would not share")
     if op.is_composite and recorder.refusal:
         return recorder.run(layer.below, op, args, kwargs)
     if not op.is_composite or op.is_view or op.writes or recorder.is_in_composite:

@@ -46,6 +46,8 @@ from layerstack.tracing.unwritten import check_all_written
 
 T = TypeVar("T")
 MAX_STEPS = 50_000
+# A recorded transform takes several times as many of Python's frames as a plain one.
+MAX_NESTED = 6
 _TRANSFORM_LENGTH = 256
 INTERRUPTED = "it is interrupted"
 _ATTENDS = re.compile("attention|transformer")
@@ -208,6 +210,7 @@ class Live:
                 (args, kwargs), self._name, passengers.positions if passengers else {}
             )
             is_dual = any(layer.traits.uses_forward_ad for layer in current_stack())
+            self._step.defers_writes |= any(layer.traits.defers_writes for layer in current_stack())
             self._close(Callback(*place, code, switches, is_dual))
 
         def run() -> Any:
@@ -311,6 +314,8 @@ class Live:
             raise Break(f"{name} changes inside a transform")
         if self._tree.is_exact and step.switches.is_inference:
             raise Break("it makes inference tensors")
+        if len(self.callbacks) > MAX_NESTED:
+            raise Break(f"it nests more than {MAX_NESTED} transforms")
         if step.length > MAX_STEPS:
             raise Break(f"one transform makes more than {MAX_STEPS} calls")
         for i in range(self._input_count, step.input_count):

@@ -199,7 +199,10 @@ class Session(TorchFunctionMode):
         if segment is None and not (course.begins_at_ops and kind in (Kind.OP, Kind.ARITHMETIC)):
             return None
         if kind is _READ and segment is not None and _is_from_outside(args[0], segment.names):
-            return None  # No write to it is ever put off.
+            steps = [segment.at] if isinstance(segment, Replay) else segment.steps[-1:]
+            if course.depth and any(step.defers_writes for step in steps):
+                course.interrupt("it reads a tensor that functionalize may have written")
+            return None  # No other write to it is ever put off.
         if kind is _BREAK or (not course.depth and name_of(func) in OUTER_BREAKS):
             return course.interrupt(f"it uses {name_of(func)}")
         site = _OPS if segment is None else None

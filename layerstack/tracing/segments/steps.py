@@ -100,6 +100,8 @@ class Step:
         self.length: int = parent.length + 1 if parent else 0
         # Counts only the requests between transforms, and each transform as many.
         self.outer_length: int = parent.outer_length if parent else 0
+        # Whether a layer has held writes back so far, as functionalize does.
+        self.defers_writes: bool = parent is not None and parent.defers_writes
         self.reply: Code | Callback = None
         # What the reply names for the first time. None stands for a closure.
         self.made: dict[str, TensorMeta | None] = {}
