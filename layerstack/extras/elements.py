@@ -120,6 +120,8 @@ def copied(
         return label.double().expand(values_of(x).shape)  # Some kernels take no integers.
 
     def other(x: Any) -> Any:
+        if isinstance(x, Paired):  # A selector that is computed from the inputs has labels too.
+            next(labels)
         return next(selected) if isinstance(x, Paired | Tensor) else x
 
     positions = data_positions(op)

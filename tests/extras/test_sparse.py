@@ -83,6 +83,29 @@ def test_no_more_is_stored_than_can_be_nonzero(name):
     assert jacobian.values().all()
 
 
+SELECTING = {
+    "masked_scatter": lambda x: torch.zeros_like(x).masked_scatter(x > 0, x),
+    "masked_scatter into": lambda x: x.masked_scatter(x > 0, x.flip(0) ** 2),
+    "masked_fill": lambda x: x.masked_fill(x > 0, x[0]),
+    "masked_select": lambda x: x.masked_select(x > 0),
+    "where": lambda x: torch.where(x > 0, x[0], x.roll(1)),
+    "index": lambda x: x[x > 0].sum() * x[x.argsort()],
+    "gathers": lambda x: x.gather(0, i := x.argsort()) * x.take(i.flip(0)) * x.index_select(0, i),
+    "embedding": lambda x: F.embedding(x.argsort(), x[:, None]),
+    "index_fill": lambda x: x.index_fill(0, x.argsort()[:2], x[3]),
+    "index_put": lambda x: x.index_put((x > 0,), x[0]).index_put((x.argsort(),), x, True),
+    "index_add": lambda x: x.index_add(0, x.argsort(), x).index_copy(0, x.argsort()[:2], x[:2]),
+    "scatter": lambda x: x.scatter(0, x.argsort()[:2], x[:2]).scatter_add(0, x.argsort(), x),
+    "scatter_reduce": lambda x: x.scatter_reduce(0, (x > 0).long(), x.flip(0), "amax"),
+    "put": lambda x: x.put(x.argsort()[:2], x[:2]),
+}
+
+
+@pytest.mark.parametrize("name", SELECTING)
+def test_a_mask_or_index_that_is_computed_from_the_input(name):
+    checked(SELECTING[name], torch.tensor([2.0, -1.0, 3.0, -4.0, 0.5], dtype=torch.float64))
+
+
 def test_a_value_that_is_zero_proves_nothing():
     jacobian = ls.sparse_jacobian(lambda x: (x * x.roll(1)).relu() * torch.zeros(4))(torch.zeros(4))
     assert len(jacobian.values()) == 8
