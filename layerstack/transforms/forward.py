@@ -19,6 +19,7 @@ from layerstack.interpreters.autodiff.dual_level import with_dual_level
 from layerstack.interpreters.autodiff.jvp import make_duals, tangent_of
 from layerstack.interpreters.autodiff.recording import differentiate
 from layerstack.interpreters.autodiff.tracked import as_lifted, autograd_state
+from layerstack.interpreters.vmap.batched_tensor import may_overlap
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Function, flatten_primals, flatten_vectors
 from layerstack.transforms.reverse import RecordedForward, own_copies, split_result
@@ -71,7 +72,7 @@ def _fit_for_a_tangent(primal: Tensor) -> Tensor:
     """A tangent is laid out like its primal, and so must each of their views be."""
     if primal.layout is not torch.strided:
         return primal
-    if 0 in primal.stride():  # It overlaps itself.
+    if may_overlap(primal):  # Elements that share memory could not have tangents of their own.
         return primal.contiguous()
     # A traced branch lays captured tensors out densely, which only a view of them shows.
     return primal if primal.is_contiguous() and not primal.storage_offset() else primal[...]

@@ -330,3 +330,20 @@ def test_particles_that_are_treated_alone_need_no_dense_jacobian():
     x, w = rand(500, 3), rand(3, 32)
     f = ls.laplacian(lambda x: ((x @ w).tanh() @ w.t()).sin().mean(0).prod())
     assert peak_bytes(lambda: f(x)) < x.nbytes * 500 * 32 / 20
+
+
+@pytest.mark.parametrize("reduce", [torch.prod, torch.var, torch.logsumexp, torch.amax])
+@pytest.mark.parametrize(
+    "windows",
+    [
+        lambda x: x.unfold(0, 3, 2),
+        lambda x: x.as_strided((3, 3), (1, 1)),
+        lambda x: x[:, None].expand(-1, 2),
+    ],
+)
+def test_a_view_whose_elements_repeat(windows, reduce):
+    def f(x):
+        return reduce(windows(x), 1).exp().sum()
+
+    x = rand(slots.MIN_INPUTS + 1)
+    assert_close(ls.laplacian(f)(x), by_autograd(f, x))

@@ -275,3 +275,9 @@ def test_a_backward_pass_that_would_miss_an_earlier_use_is_refused():
 
     with pytest.raises(ls.UnsupportedError, match="requires_grad_"):
         ls.jacfwd(f)(rand(3))
+
+
+def test_elements_that_share_memory_have_their_own_tangents():
+    windows, tangent = rand(7).unfold(0, 3, 2), rand(3, 3)
+    assert_close(ls.jvp(torch.sin, (windows,), (tangent,))[1], windows.cos() * tangent)
+    assert_close(ls.jacfwd(torch.sum)(windows), torch.ones_like(tangent))

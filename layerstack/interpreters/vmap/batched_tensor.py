@@ -104,10 +104,10 @@ def as_stacked(value: Tensor) -> Tensor:
     """Copy a result whose elements share memory, so that a write to one row reaches no other."""
     if value.layout is not torch.strided:
         return value
-    return value.clone(memory_format=torch.contiguous_format) if _may_overlap(value) else value
+    return value.clone(memory_format=torch.contiguous_format) if may_overlap(value) else value
 
 
-def _may_overlap(value: Tensor) -> bool:
+def may_overlap(value: Tensor) -> bool:
     """Whether one dim steps into the stretch of another, as after `expand` or `unfold`."""
     strides, shape = value.stride(), value.shape
     dims = zip(strides, shape, strict=True)
