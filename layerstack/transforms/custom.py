@@ -12,6 +12,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Op
 from layerstack.core.requests import REVISION
 from layerstack.core.spelling import describe
+from layerstack.core.stack import run_on
 from layerstack.core.subclasses import look_of, with_look
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.errors import ArgumentError, ArgumentTypeError
@@ -84,7 +85,7 @@ class Transform:
                     options = {name: _with_wrappers(layer, arg) for name, arg in kwargs.items()}
                 # See NOTE [What a handler never sees]. The arguments count as captured.
                 result = functionalize(lambda: func(*inputs, **options))()
-                return trees.map_tensors(lambda t: paired(layer.token, t), result)
+                return trees.map_tensors(lambda t: _as_result(layer, t), result)
 
             return definition.run(body)
 
@@ -118,6 +119,14 @@ class Transform:
         elif op.is_view or op.is_inplace_view:
             return "It makes a view, and a transform with no payloads sends those straight on."
         return None
+
+
+def _as_result(layer: Interpreter, tensor: Tensor) -> Paired | Tensor:
+    """Only the wrapper is of the user's subclass, so the value takes that over."""
+    pair = paired(layer.token, tensor)
+    if isinstance(pair, Paired) and (look := look_of(tensor)):
+        pair.value = run_on(layer.below, lambda: with_look(look, pair.value))
+    return pair
 
 
 def _with_wrappers(layer: Interpreter, argument: Any) -> Any:

@@ -22,6 +22,7 @@ from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Toke
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in, map_leaves, map_tensors, tensors_in
 from layerstack.core.stack import run_on, seat, with_grad_modes
+from layerstack.core.subclasses import look_of, without_look
 from layerstack.core.wrapper import Wrapper, memory_of, mirror, unwrap, value_in, wrap_views
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.functions.protocol import (
@@ -77,6 +78,19 @@ def paired(token: Token, tensor: Tensor) -> Paired | Tensor:
     return tensor
 
 
+def _plain(x: Any) -> Any:
+    """From user code, take a Python subclass off a tensor or the value of a `Paired`."""
+    if isinstance(x, Paired):
+        return Paired(_plain(x.value), x.payload) if look_of(x.value) else x
+    return without_look(x) if look_of(x) else x
+
+
+def _on_plain(handler: Handler, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A subclass has had its say above this layer, and its methods must not run again."""
+    args, kwargs = map_leaves((Paired, Tensor), _plain, (args, kwargs))
+    return handler(op, *args, **kwargs)
+
+
 def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     values, options = map_tensors(lambda t: unwrap(layer, t), (args, kwargs))
     below = layer.below
@@ -130,7 +144,7 @@ class Definition:
                 if is_decomposition:
                     result = self._decompose(layer, handler, (op.overload, *args), kwargs)
                 else:
-                    call = functools.partial(handler, op.overload, *operands, **options)
+                    call = functools.partial(_on_plain, handler, op.overload, operands, options)
                     # Not `under`: calls that make no op, such as `tolist`, must reach the layers.
                     result = with_outer_grad_mode(layer, run_on, layer.below, call)
                     result = self._wrap(layer, op, args, kwargs, result)

@@ -252,3 +252,29 @@ def test_lanes_are_found_through_every_layer():
     x[1, 2, 3] = 1
     ls.vmap(ls.functionalize(ls.vmap(ls.grad(f))), 2)(x)
     assert found == [(2, 0), (3, 1, 2), None]
+
+
+class DoublesSums(torch.Tensor):
+    def __add__(self, other):
+        return self.add(other) * 2
+
+
+def test_a_handler_gets_plain_tensors():
+    transform, c, x = Transform("sums"), rand(2).as_subclass(DoublesSums), rand(2)
+    transform.handler(aten.add)(lambda op, a, b: a + b)
+    result = transform(lambda x: c + x)(x)
+    assert type(result) is DoublesSums
+    assert_close(result, c + x)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_subclass_does_not_reach_the_payloads(is_captured):
+    c = torch.ones(1).as_subclass(DoublesSums)
+
+    def f(x):
+        u = c * x if is_captured else x
+        return (u + u) ** 2
+
+    x = torch.ones(1) if is_captured else c
+    assert ls.laplacian(f)(x).item() == 32
+    assert type(ls.jet(f, (x,), ([x],))[0]) is DoublesSums
