@@ -23,6 +23,8 @@ from layerstack.extras.tape import Tape, record
 LinearSolve = Callable[[Matvec, Tensor], Tensor]
 # Up to this many unknowns, the Jacobian is formed.
 MAX_DENSE = 256
+# The scale of an equation is measured along so many.
+_DIRECTIONS = 4
 
 
 def custom_root(
@@ -128,16 +130,23 @@ def _equations(output: Any, z: Tensor) -> Tensor:
     return joined(tensors).to(z.dtype)
 
 
+def _is_within_a_step(error: Tensor, slope: Matvec, step: Tensor) -> Tensor:
+    """Whether a step of these sizes moves each equation by its error, whatever its units are."""
+    # In any one direction, an equation's terms may happen to cancel.
+    directions = patternless(step.expand(_DIRECTIONS, -1)).view(_DIRECTIONS, -1)
+    moves = torch.stack([slope(direction * step) for direction in directions])
+    return (error.abs() <= moves.abs().amax(0).nan_to_num(nan=0, posinf=0)).all()
+
+
 def _check_root(fn: Matvec, z: Tensor, error: Tensor, tolerance: float) -> None:
-    """Compare the error with what a small step in `z` does, so that `fn`'s units do not matter."""
     with torch.no_grad():
-        step = patternless(z) * (tolerance * z.abs().max().clamp(min=1))
-        size, allowed = error.abs().max(), layerstack.jvp(fn, (z,), (step,))[1].abs().max()
-        is_root = (size <= allowed.nan_to_num(nan=0, posinf=0)) & z.isfinite().all()
+        step = tolerance * z.abs().clamp(min=1)
+        is_near = _is_within_a_step(error, lambda v: layerstack.jvp(fn, (z,), (v,))[1], step)
+        is_root = is_near & z.isfinite().all()
     if (lane := find_lane(~is_root)) is not None:
         raise layerstack.TransformError(
             f"custom_root got no root from solve{_in_example(lane)}.",
-            f"fn is further from zero there than a relative step of {tolerance:.1e} moves it.",
+            f"An equation is further from zero than a relative step of {tolerance:.1e} moves it.",
             "Let solve run for longer or start nearer, or pass a larger tolerance.",
         )
 
@@ -173,7 +182,10 @@ class _System:
         error, tape, captured = record(lambda x: matvec(x) - b, x)
         if tape is None:
             raise _singular()
-        is_solved = (error.abs().max() <= self.tolerance * b.abs().max()) | ~b.isfinite().all()
+        with torch.no_grad():
+            is_near = _is_within_a_step(error, matvec, self.tolerance * x.abs().max().expand_as(x))
+            is_small = error.abs().max() <= self.tolerance * b.abs().max()
+            is_solved = (is_near & is_small) | ~b.isfinite().all()
         if (lane := find_lane(~is_solved)) is not None:
             raise layerstack.TransformError(
                 f"custom_root cannot differentiate the root{_in_example(lane)}.",

@@ -259,3 +259,28 @@ X = torch.ones(2)
 def test_bad_arguments(change):
     with pytest.raises(ls.LayerstackError, match="custom_root"):
         ls.custom_root(**{"fn": lambda z: z - 1, "guess": X, "solve": lambda f, z: z, **change})
+
+
+@pytest.mark.parametrize(
+    ("root", "scales"), [([1.0, 5.0], [1e3, 1.0]), ([1.0, 5.0], [1.0, 1e-9]), ([1e6, 5.0], [1, 1])]
+)
+def test_each_equation_and_unknown_has_its_own_scale(root, scales):
+    root, scales = torch.tensor(root), torch.tensor(scales)
+
+    def checked(z):
+        return ls.custom_root(lambda z: (z - root) * scales, z, lambda f, z: z)
+
+    assert_close(checked(root * 1.0001), root * 1.0001)
+    with pytest.raises(ls.TransformError, match="no root"):
+        checked(root - torch.tensor([0, 4]))
+
+
+def test_a_linear_solve_that_neglects_a_small_equation_raises():
+    def root(a):
+        scales = torch.tensor([1e3, 1.0])
+        return ls.custom_root(
+            lambda z: (z - a) * scales, a, lambda f, z: z, linear_solve=lambda matvec, b: b / 1e3
+        )
+
+    with pytest.raises(ls.TransformError, match="did not converge"):
+        ls.jvp(root, (X,), (X,))
