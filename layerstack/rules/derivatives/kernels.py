@@ -104,13 +104,19 @@ def frexp(self: Tensor) -> Tensor:
     return self * (-half).exp2() * (half - exponent).exp2()
 
 
-def _is_half(x: Tensor, *rest: Any) -> bool:
-    return x.dtype in (torch.float16, torch.bfloat16)
+def _is_euclidean(x: Tensor, p: Any = 2, *rest: Any, **options: Any) -> bool:
+    return p is None or bool(p == 2)
 
 
-# Its forward formula gives a float32 tangent.
-register_derivation(None, aten.renorm, reverse=ANY, when=_is_half)
-register_derivation(out_of_place, aten.renorm_, reverse=ANY, when=_is_half)
+# The forward formula of the 2-norm overwrites a tensor that its own second derivative needs.
+register_derivation(
+    None, aten.linalg_vector_norm.default, reverse=ANY, forward=2, when=_is_euclidean
+)
+register_derivation(None, aten.dist.default, reverse=ANY, forward=2)
+# These have that fault too, and some give a tangent of the wrong shape or, for half, dtype.
+_NORMS = "Scalar", "ScalarOpt_dtype", "ScalarOpt_dim", "ScalarOpt_dim_dtype"
+register_derivation(None, aten.renorm, *(getattr(aten.norm, name) for name in _NORMS), reverse=ANY)
+register_derivation(out_of_place, aten.renorm_, reverse=ANY)
 
 
 @formula(aten.glu, reverse=1)
