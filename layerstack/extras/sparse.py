@@ -6,6 +6,7 @@ The function runs once. That run finds the pattern, and is recorded for the prod
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ from layerstack.extend import (
 from layerstack.extras.colouring import Plan, count_of, plan, symmetric_plan
 from layerstack.extras.dependencies import Dependencies
 from layerstack.extras.elements import first_labels
-from layerstack.extras.leaves import joined, leaves_of, replaced, starts_of, values_of
+from layerstack.extras.leaves import joined, leaves_of, starts_of, values_of
 from layerstack.extras.pattern_rules import PATTERN, Sources
 
 Function = Callable[..., Any]
@@ -54,11 +55,30 @@ def sparse_hessian(fn: Function, argnums: Argnums = 0, *, has_aux: bool = False)
 
     def hessian_of(*args: Any, **kwargs: Any) -> Any:
         restricted, point = Primals.chosen("sparse_hessian", fn, argnums, args, kwargs)
-        chosen = 0 if isinstance(argnums, int) else tuple(range(len(argnums)))
-        gradient = layerstack.grad(restricted, chosen, has_aux)
+        gradient = functools.partial(_gradient, restricted, argnums, has_aux)
         return _sparse("sparse_hessian", gradient, point, argnums, has_aux, True)
 
     return hessian_of
+
+
+def _gradient(fn: Function, argnums: Argnums, has_aux: bool, *arguments: Any) -> Any:
+    """This is `grad`, with errors that name the transform that the user called."""
+    point = Primals("sparse_hessian", arguments)
+    linear = Linearization(
+        "sparse_hessian", lambda *tensors: fn(*point.rebuild(tensors)), point.tensors, has_aux
+    )
+    y = linear.output
+    if not isinstance(y, Tensor) or y.ndim:
+        kind = f"has shape {list(y.shape)}" if isinstance(y, Tensor) else f"is a {type(y).__name__}"
+        raise layerstack.TransformError(
+            "sparse_hessian cannot differentiate the function's output.",
+            f"It {kind}, and must be a real tensor with no dims.",
+            "Reduce it with .sum(), return other values as aux with has_aux=True, or use "
+            "sparse_jacobian of jacrev.",
+        )
+    tree = point.derivative(linear.pull([torch.ones((), dtype=y.dtype, device=y.device)]))
+    gradient = tree[0] if isinstance(argnums, int) else tree
+    return (gradient, linear.aux) if has_aux else gradient
 
 
 def _sparse(
@@ -80,12 +100,14 @@ def _sparse(
     outputs = leaves_of(Tensor, linear.output)
 
     def find() -> tuple[Tensor, Tensor, Plan]:
+        shape = starts_of(outputs)[-1], starts[-1]
+        if linear.has_hooks:
+            return _row_by_row(*shape)
         nodes = [
             y.payload.nodes.flatten() if isinstance(y, Paired) else torch.zeros(y.numel()).long()
             for y in found[: len(outputs)]
         ]
         pattern = graph.pattern(torch.cat(nodes))
-        shape = starts_of(outputs)[-1], starts[-1]
         return _planned(*pattern, shape, is_symmetric and not graph.has_function)
 
     rows, columns, chosen = unseen(find)
@@ -107,14 +129,20 @@ def _sparse(
         return sparse_result(indices, values, (*y.shape, *x.shape))
 
     def by_input(y: Tensor, top: int) -> Any:
-        tree = point.rebuild(
+        tree = point.derivative(
             block(y, top, x, left) for x, left in zip(inputs, starts, strict=False)
         )
         return tree[0] if isinstance(argnums, int) else tree
 
-    blocks = map(by_input, outputs, starts_of(outputs))
-    jacobian = replaced(Tensor, linear.output, blocks)
+    jacobian = linear.derivative(map(by_input, outputs, starts_of(outputs)))
     return (jacobian, linear.aux) if has_aux else jacobian
+
+
+def _row_by_row(height: int, width: int) -> tuple[Tensor, Tensor, Plan]:
+    """A hook may move or clip a gradient, so every entry counts, and no rows share a product."""
+    places = torch.arange(height * width)
+    rows, columns = torch.cartesian_prod(torch.arange(height), torch.arange(width)).t()
+    return rows, columns, Plan(torch.full((width,), -1), torch.arange(height), places)
 
 
 def _planned(

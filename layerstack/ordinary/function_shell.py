@@ -29,6 +29,7 @@ from layerstack.functions.nodes import Node
 from layerstack.functions.opaque import sealed
 from layerstack.functions.user_call import UserCall
 from layerstack.interpreters.watch import as_step
+from layerstack.ordinary.autograd.hooks import note_hook
 from layerstack.ordinary.relayed_functions import as_request, results_of
 from layerstack.private import (
     CONTEXT_CLASS,
@@ -159,6 +160,7 @@ def attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> An
         return args, None
     for layer in current_stack():  # The hook is an object of this one call.
         layer.handlers.stop_recording(layer, "a module has a backward hook")
+    note_hook()
     hooks: list[Any] = []
     register(SimpleNamespace(register_hook=hooks.append))
     function: Any = BackwardHookFunction

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerstack.core.subclasses import looks_of, with_look
 from layerstack.errors import TransformError
+from layerstack.interpreters.autodiff.tracked import autograd_state
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import Argnums, Function, flatten_primals, of_chosen
 from layerstack.transforms.custom_layer import Paired
@@ -46,6 +47,10 @@ class Primals:
                 leaves[i] = Paired(with_look(look, leaf.value), leaf.payload)
         return trees.unflatten(self._structure, leaves)
 
+    def derivative(self, leaves: Iterable[Any]) -> Any:
+        """Like `rebuild`, for derivatives, which do not take an argument's Python subclass."""
+        return trees.unflatten(trees.without_looks(self._structure), leaves)
+
     def flatten_like(self, name: str, vectors: Any) -> list[Tensor]:
         """List copies of the tensors in `vectors`, which must mirror the arguments."""
         return flatten_tangents(self._who, vectors, self._structure, self.tensors, False, name)
@@ -65,6 +70,14 @@ class Linearization:
         check_real(who, "output", [y for y in recorded.outputs if isinstance(y, Tensor)])
         recorded.watch_for_writes()
         self.output, self.aux = recorded.output, recorded.aux
+        # If so, `pull` need not be linear, and `push` does not follow from it.
+        self.has_hooks = autograd_state(recorded.token).has_hooks
+
+    def derivative(self, leaves: Iterable[Any]) -> Any:
+        """Return `output` with one of `leaves` for each tensor, without its Python subclass."""
+        given = iter(leaves)
+        leaves = [next(given) if isinstance(y, Tensor) else y for y in self._recorded.outputs]
+        return trees.unflatten(trees.without_looks(self._recorded.output_structure), leaves)
 
     def pull(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
         given = iter(cotangents)

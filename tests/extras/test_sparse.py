@@ -124,6 +124,62 @@ def test_a_function_counts_as_dense_and_need_not_be_symmetric():
     checked(lambda x: Skewed.apply(x * x) + x.flip(0), rand(4))
 
 
+def with_module_hook(y, hook):
+    module = nn.Identity()
+    module.register_full_backward_hook(lambda _, grads, __: (hook(grads[0]),))
+    return module(y)
+
+
+HOOKS = {
+    "tensor": lambda y, hook: (y.register_hook(hook), y)[1],
+    "node": lambda y, hook: (y.grad_fn.register_prehook(lambda grads: (hook(grads[0]),)), y)[1],
+    "module": with_module_hook,
+}
+
+
+@pytest.mark.parametrize("hook", [lambda g: g.roll(1), lambda g: g.clamp(-0.1, 0.1)])
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_backward_hook(kind, hook):
+    def f(x):
+        return HOOKS[kind](x * x, hook).exp()
+
+    def energy(x):
+        return f(x).sum()
+
+    x = rand(4)
+    assert_close(ls.sparse_jacobian(f)(x).to_dense(), torch.autograd.functional.jacobian(f, x))
+    assert_close(ls.sparse_hessian(energy)(x).to_dense(), ls.jacrev(ls.grad(energy))(x))
+
+
+def test_printing_and_checkpoints_are_not_taken_for_hooks():
+    def f(x):
+        str(y := torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False))
+        return y
+
+    assert len(ls.sparse_jacobian(f)(rand(4)).values()) == 4
+
+
+def test_derivatives_of_a_subclass_are_plain():
+    class Doubles(torch.Tensor):
+        def __add__(self, other):
+            return super().__add__(other) * 2
+
+    x = rand(3).as_subclass(Doubles)
+    jacobian = ls.sparse_jacobian(lambda x: x + x)(x)
+    hessian = ls.sparse_hessian(lambda x: (x * x + 1).sum())(x)
+    for y in (jacobian, hessian):
+        assert type(y) is torch.Tensor
+        assert_close(y.to_dense(), 4 * torch.eye(3).double())
+
+
+@pytest.mark.parametrize(
+    ("f", "has_aux"), [(torch.sin, False), (lambda x: [x.sum()], False), (torch.sum, True)]
+)
+def test_a_hessian_names_itself_in_errors(f, has_aux):
+    with pytest.raises(ls.LayerstackError, match=r"^sparse_hessian"):
+        ls.sparse_hessian(f, has_aux=has_aux)(rand(3))
+
+
 def test_the_function_runs_once_and_draws_once():
     outputs = []
 

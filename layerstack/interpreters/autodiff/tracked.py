@@ -56,7 +56,15 @@ class AutogradState:
     Each is lifted once, so that it has one version counter and a write to it is noticed.
     """
 
-    __slots__ = ("arguments", "has_duals", "marks_outside", "overwritten", "variables", "wrappers")
+    __slots__ = (
+        "arguments",
+        "has_duals",
+        "has_hooks",
+        "marks_outside",
+        "overwritten",
+        "variables",
+        "wrappers",
+    )
 
     def __init__(self) -> None:
         self.wrappers: dict[int, TrackedTensor] = {}
@@ -68,6 +76,8 @@ class AutogradState:
         self.overwritten: set[int] = set()
         # Whether plain forward AD has put tangents on the wrappers.
         self.has_duals = False
+        # Whether a backward hook may be on the graph, and change gradients where no op shows it.
+        self.has_hooks = False
         # Whether the wrapper of a tensor that requires grad does too, so that plain autograd inside
         # the function can differentiate with respect to parameters. Its graph costs memory.
         self.marks_outside = True

@@ -21,7 +21,7 @@ from layerstack.core.wrapper import Wrapper, innermost, is_recorded, owns, stora
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.jvp import carries_tangent
 from layerstack.interpreters.autodiff.late_leaves import give_node
-from layerstack.interpreters.autodiff.tracked import lift
+from layerstack.interpreters.autodiff.tracked import autograd_state, lift
 from layerstack.interpreters.vmap.lane_hooks import Hook, LaneHook, chosen_lane, only_lane, vmaps_of
 from layerstack.ordinary.autograd.flags import holds_state, state_holder
 from layerstack.ordinary.autograd.levels import (
@@ -40,6 +40,12 @@ class Handles(ExitStack):
     remove = ExitStack.close
 
 
+def note_hook() -> None:
+    for layer in current_stack():
+        if layer.traits.has_graph:
+            autograd_state(layer.token).has_hooks = True
+
+
 def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
     if handling_layer() is None:
         return func(tensor, hook)
@@ -49,6 +55,7 @@ def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
             "No backward pass would ever call it.",
             "Check tensor.requires_grad first.",
         )
+    note_hook()
     handles = Handles()
     for handle in _register(tensor, hook):
         handles.push(handle)
@@ -211,6 +218,7 @@ def _grad_fn(func: Any, tensor: Tensor) -> Any:
     layer = handling_layer()
     if layer is None:
         return func(tensor)
+    note_hook()  # Nothing reports a hook that is put on the node.
     if layer.traits.uses_forward_ad and owns(layer, tensor) and carries_tangent(layer, tensor):
         give_node(layer, lift(layer.token, tensor))
     if layer.traits.has_graph and (holder := state_holder(layer, tensor)) is not None:
