@@ -13,7 +13,8 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import is_differentiable
 from layerstack.core.requests import Closure, request
 from layerstack.core.spelling import describe
-from layerstack.core.wrapper import owns, value_in
+from layerstack.core.stack import current_stack
+from layerstack.core.wrapper import Wrapper, owns, value_in
 from layerstack.errors import ArgumentError, TransformError
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
 from layerstack.interpreters.autodiff.jvp import make_duals, tangent_of
@@ -74,8 +75,14 @@ def _fit_for_a_tangent(primal: Tensor) -> Tensor:
         return primal
     if may_overlap(primal):  # Elements that share memory could not have tangents of their own.
         return primal.contiguous()
-    # A traced branch lays captured tensors out densely, which only a view of them shows.
-    return primal if primal.is_contiguous() and not primal.storage_offset() else primal[...]
+    # A traced branch lays captured tensors out densely, and a vmap that loops puts one lane in the
+    # place of each of its own. Only a view of them shows that.
+    is_dense = primal.is_contiguous() and not primal.storage_offset()
+    return primal if is_dense and not _is_stood_in_for(primal) else primal[...]
+
+
+def _is_stood_in_for(primal: Tensor) -> bool:
+    return isinstance(primal, Wrapper) and not any(owns(each, primal) for each in current_stack())
 
 
 @request("func", replays_alone=True)

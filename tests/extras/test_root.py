@@ -284,3 +284,18 @@ def test_a_linear_solve_that_neglects_a_small_equation_raises():
 
     with pytest.raises(ls.TransformError, match="did not converge"):
         ls.jvp(root, (X,), (X,))
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
+def test_numpy_as_the_linear_solver_in_two_forward_modes():
+    def by_numpy(matvec, b):
+        columns = [matvec(e).numpy() for e in torch.eye(len(b)).to(b)]
+        return np.linalg.solve(np.stack(columns, 1), b.numpy())
+
+    def cube_root(a):
+        return ls.custom_root(
+            lambda z: z**3 - a, a, lambda f, z: z ** (1 / 3), linear_solve=by_numpy
+        )
+
+    a = torch.tensor([1.0, 8.0]).double()
+    assert_close(ls.jacfwd(ls.jacfwd(cube_root))(a), ls.hessian(lambda a: a ** (1 / 3))(a))
