@@ -23,7 +23,9 @@ from layerstack.transforms.arguments import (
     as_randomness,
     check_chunk_size,
     flatten_primals,
+    named_after,
     of_chosen,
+    split_aux,
 )
 from layerstack.transforms.forward import push
 from layerstack.transforms.lanes import Results, SharedByRun, VmapCall
@@ -116,7 +118,14 @@ def hessian(
     func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Function:
     """Return a function that gives the second derivatives of `func`, by forward over reverse."""
-    return jacfwd(jacrev(func, argnums, has_aux=has_aux), argnums, has_aux, chunk_size=chunk_size)
+
+    @named_after(func)
+    def with_aux(*args: Any) -> Any:
+        """Check the pair here, so that the error names the transform that the user called."""
+        return split_aux("hessian", func(*args), has_aux)
+
+    slopes = jacrev(with_aux if has_aux else func, argnums, has_aux=has_aux)
+    return jacfwd(slopes, argnums, has_aux, chunk_size=chunk_size)
 
 
 def _of_any_lane(leaf: Any) -> Any:

@@ -281,3 +281,8 @@ def test_elements_that_share_memory_have_their_own_tangents():
     windows, tangent = rand(7).unfold(0, 3, 2), rand(3, 3)
     assert_close(ls.jvp(torch.sin, (windows,), (tangent,))[1], windows.cos() * tangent)
     assert_close(ls.jacfwd(torch.sum)(windows), torch.ones_like(tangent))
+
+
+def test_hessian_names_itself_when_there_is_no_aux():
+    with pytest.raises(ls.TransformError, match="hessian got has_aux"):
+        ls.hessian(torch.sum, has_aux=True)(rand(2))
