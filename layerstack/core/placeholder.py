@@ -156,6 +156,8 @@ def fill(placeholder: Tensor, value: Tensor) -> None:
 
 def own_object(value: Tensor) -> Tensor:
     """Return an alias that `fill` may take, for a value whose object something else needs."""
+    if value.layout is not torch.strided:  # It has no alias, but a detached one shares its parts.
+        return value.clone() if value.requires_grad else value.detach()
     with private.inference_mode(False):
         alias: Tensor = with_grad_modes(True, True, lambda: torch.ops.aten.alias.default(value))
     return alias

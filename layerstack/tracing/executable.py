@@ -52,7 +52,7 @@ class Executable:
             results = set(outputs_of(graph))
             bases = set(map(memory.root, results))
             # A view must know its base if the caller can reach that, or could have without a graph.
-            shows_views = len(bases) < len(results) or (is_exact and bases != results)
+            shows_views = len(bases) < len(results) or is_exact
             if shows_views or any(root.op == "placeholder" for root in (*memory.written, *bases)):
                 self._excluded -= _VIEW_TRACKING
         self._pools = [] if differentiable or is_exact else recycle_results(graph)

@@ -239,12 +239,11 @@ def test_make_fx_works_around_a_transform_and_is_refused_inside_one():
         grad(lambda x: make_fx(lambda t: t.sin())(x)(x).sum())(rand(3))
 
 
-def test_torch_func_works_inside_a_transform_and_is_refused_around_one():
+def test_torch_func_works_inside_a_transform_and_around_one():
     xs = rand(4, 3)
     assert_close(grad(lambda xs: torch.vmap(torch.sin)(xs).sum())(xs), xs.cos())
     assert_close(vmap(torch.func.grad(lambda x: x.sin().sum()))(xs), xs.cos())
-    with pytest.raises(layerstack.UnsupportedError, match=r"torch\.vmap"):
-        torch.vmap(grad(torch.sum))(xs)
+    assert_close(torch.vmap(grad(lambda x: x.sin().sum()))(xs), xs.cos())
 
 
 def test_two_threads_share_the_forward_level():

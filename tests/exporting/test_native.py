@@ -157,7 +157,7 @@ def cpp_lists_and_reads_weights(package, binary):
 
 
 def the_manual_leads_to_the_same_numbers(binary):
-    page, names = (DOCS / "export.md").read_text().partition("## Reference")[0], {}
+    page, names = (DOCS / "export.md").read_text().partition("## Converting to ONNX")[0], {}
     with torch.device("cpu"):
         for block in re.findall(r"^```py(?:thon)?\n(.*?)^```", page, re.S | re.M):
             exec(block, names)

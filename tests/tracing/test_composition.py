@@ -1,5 +1,7 @@
 """A jitted function under ordinary autograd, and inside other transforms."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from layerstack import functionalize, grad, hessian, jit, jvp, vmap
 from tests.oracles import plain_grad, rand
-from tests.tracing.counting import Counted, pure_jit, replayed, segment_jit
+from tests.tracing.counting import Counted, forget_steps, pure_jit, replayed, segment_jit
 
 
 def energy(x):
@@ -148,3 +150,22 @@ def test_a_view_keeps_its_gradient_by_a_base_whose_history_changed(f, pure):
         base, view = fast(x)
         (by_base,) = torch.autograd.grad(view.sum(), base)
         assert by_base.view(3, 4).sum(1).tolist() == [4, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_a_view_keeps_its_base_while_another_thread_runs_compiled_code():
+    def wait(x):
+        torch.compiler.disable(begun.set, recursive=False)()
+        done.wait()
+        return x
+
+    begun, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=torch.compile(wait, backend="eager"), args=(rand(1),))
+    thread.start()
+    try:
+        assert begun.wait(60)
+        forget_steps()
+        test_a_view_keeps_its_gradient_by_a_base_whose_history_changed(reshaped_after_a_view, False)
+    finally:
+        done.set()
+        thread.join()

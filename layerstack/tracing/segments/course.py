@@ -324,17 +324,17 @@ def _fill_with_real(placeholder: Placeholder, is_exact: bool) -> None:
     if is_exact and isinstance(own[REAL], Wrapper):
         return
     if (value := plain_value(own[REAL])) is not None:
-        is_only_ours = value is own[REAL] and private.python_references(value) <= _OURS
+        is_only_ours = value is own[REAL] and private.python_references(value) <= _count_ours()
         fill(placeholder, value if is_only_ours else own_object(value))
 
 
 def _count_ours() -> int:
-    """Count references as `_fill_with_real` does, to a tensor that only its placeholder has."""
+    """Count references as `_fill_with_real` does, to a tensor that only its placeholder has.
+
+    It is counted each time, since a call takes one more while any thread is under `torch.compile`.
+    """
     value = torch.empty(0, device="meta")
     return private.python_references(value) + 1
-
-
-_OURS = _count_ours()
 
 
 def _why_unknown(replay: Replay, key: Key) -> str:
