@@ -19,8 +19,10 @@ from layerstack import private
 from layerstack.core.replay_switch import SWITCH
 from layerstack.core.requests import THREAD, Call, hint_of
 
-# Times, each as a number of calls under the layers. A miss, with the graph that is built after it:
-_MISS = 16
+# Times, each as a number of calls under the layers. Recording a call and building its graph:
+_BUILD = 8
+# A miss, which may first have to repeat the steps so far:
+_MISS = 2 * _BUILD
 # What a replay saves, and what a call under the layers may lose to misses:
 _SAVED, _ALLOWED = 0.5, 0.03
 # A site may spend this on its first misses, since a number or a branch each take one more.
@@ -65,7 +67,7 @@ def call_plainly(call: Call, run: Callable[[], Any]) -> Any:
             _sites.clear()
         site = _sites[key] = Site()
     site.calls += 1
-    is_due = SWITCH.is_eager or (site.calls > _MISS and site.credit > 0)
+    is_due = SWITCH.is_eager or (site.calls > _BUILD and site.credit > 0)
     if is_due and not _is_watched():
         return site.replay(call)
     site.credit += _ALLOWED * (site.credit <= 0)

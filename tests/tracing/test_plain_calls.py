@@ -130,7 +130,7 @@ def test_the_first_calls_run_under_the_layers_and_the_later_ones_replay():
         return counts(lambda: [vmap(grad(lambda x: energy(x)))(xs) for _ in range(count)])
 
     xs = torch.randn(3, 4)
-    assert [calls(16), calls(1), calls(10)] == [(0, 0), (0, 1), (10, 0)]
+    assert [calls(8), calls(1), calls(10)] == [(0, 0), (0, 1), (10, 0)]
 
 
 def test_sizes_that_never_come_again_are_never_recorded():
@@ -332,7 +332,7 @@ def test_set_replay_is_a_function_a_context_manager_and_a_decorator():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("setting", "replays"), [("0", 0), ("always", 28), ("", 12)])
+@pytest.mark.parametrize(("setting", "replays"), [("0", 0), ("always", 28), ("", 20)])
 def test_the_environment_chooses_how_it_starts(setting, replays):
     code = "import torch, layerstack as ls\n"
     code += "for _ in range(30): ls.grad(torch.sin)(torch.ones(()))\n"
