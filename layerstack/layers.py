@@ -38,6 +38,7 @@ from layerstack.ordinary.autograd import backward, data, duals, flags, gradients
 from layerstack.ordinary.ragged import handler as ragged
 from layerstack.rules import load_rules
 from layerstack.tracing.plain_calls import call_plainly
+from layerstack.tracing.segments import shortcuts
 
 TORCH = Handlers(
     process=run_kernel,
@@ -117,6 +118,7 @@ def install() -> None:
         for module in _REWRITERS:
             REWRITES.update(module.REWRITES)
         patches.install()
+        shortcuts.install()
         Outermost.call = call_plainly
         # Last and in one step, so that no other thread starts before all is ready.
         rows = TORCH, VMAP, GRAD, JVP, FUNCTIONALIZE, CUSTOM

@@ -161,6 +161,8 @@ def install() -> None:
 
 
 def install_late() -> None:
+    if sys.modules.keys().isdisjoint(list(_waiting.values())):
+        return
     for patch, module in list(_waiting.items()):
         if module in sys.modules:
             inner = patch.owner.partition(":")[2]

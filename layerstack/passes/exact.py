@@ -8,6 +8,8 @@ longer than it did.
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Hashable
 
 import torch
@@ -19,7 +21,6 @@ from layerstack.graphs.graph import (
     TensorMeta,
     add_call,
     alias_chain,
-    alias_source,
     is_tensor,
     line_of,
     meta_of,
@@ -74,6 +75,10 @@ def tune_exactly(graph: Graph, differentiable: bool) -> None:
             with graph.inserting_before(node):
                 block = add_call(graph, functools.partial(_block, like), (), None, line_of(node))
             write_into(node, twin, block)
+    for node in _results(graph):
+        call = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if (op := op_in(call)) is not None and op.is_view:
+            call.meta["knows_base"] = True
 
 
 def _block(like: TensorMeta) -> Tensor:
@@ -93,6 +98,8 @@ def _drop_repeated_work(graph: Graph) -> None:
             continue
         results = list(results_of(node))
         if not kept.isdisjoint(results):
+            if is_tensor(node) and op.is_view:
+                _shorten(node, _sources(node))
             continue
         is_small = all(meta_of(x).numel <= _SMALL for x in results)
         if is_small and (constants := fold(Builder(node), node)):
@@ -109,21 +116,41 @@ def _drop_repeated_work(graph: Graph) -> None:
                 replace(node, earlier)
 
 
+def _sources(view: Node) -> list[Node]:
+    """List, nearest first, the tensors that could give a view by `as_strided`."""
+    like, sources = meta_of(view), list[Node]()
+    chain = alias_chain(view)
+    # An input may begin anywhere, so the distance to its views' beginnings must be none.
+    is_anchored = chain[-1].op != "placeholder"
+    for node, source in itertools.pairwise(chain):
+        if not (op := op_in(node)) or not op.is_view or not is_tensor(source):
+            break
+        if meta_of(source).dtype is not like.dtype or meta_of(source).lazy or like.lazy:
+            break
+        if op.overload is aten.detach.default or op.name.startswith("_"):
+            break  # Its result has no base.
+        if meta_of(source).offset != like.offset and not is_anchored:
+            break
+        sources.append(source)
+    return sources
+
+
+def _shorten(view: Node, sources: list[Node]) -> None:
+    """Make a chain of views one call."""
+    like = meta_of(view)
+    if len(sources) > 1 and like.numel:
+        offset = () if meta_of(sources[-1]).offset == like.offset else (like.offset,)
+        view.target, view.kwargs = aten.as_strided.default, {}
+        view.args = sources[-1], like.shape, like.stride, *offset
+
+
 def _same_view(node: Node) -> Node | None:
-    """Return a tensor that a view is just like. Otherwise make a chain of views one call."""
-    like, chain = meta_of(node), [node]
-    while op_in(chain[-1]) and (source := alias_source(chain[-1])) is not None:
-        if not is_tensor(source) or meta_of(source).dtype is not like.dtype:
-            break
-        if meta_of(source).lazy or like.lazy or meta_of(source).offset != like.offset:
-            break
-        if meta_of(source) == like:
-            return source
-        chain.append(source)
-    if len(chain) > 2 and like.numel:
-        node.target, node.kwargs = aten.as_strided.default, {}
-        node.args = chain[-1], like.shape, like.stride
-    return None
+    """Return a tensor that a view is just like, or else shorten it."""
+    sources = _sources(node)
+    same = next((source for source in sources if meta_of(source) == meta_of(node)), None)
+    if same is None:
+        _shorten(node, sources)
+    return same
 
 
 def _same_values(sweep: Sweep, node: Node) -> Node | None:

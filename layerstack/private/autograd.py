@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -26,6 +25,8 @@ is_multithreading_enabled: Callable[[], bool] = find("_C._is_multithreading_enab
 set_multithreading_enabled = find("_C._set_multithreading_enabled")
 inference_mode = find("_C._InferenceMode")
 _run_backward = find("autograd.graph._engine_run_backward")
+_enter_dual_level = find("_C._enter_dual_level")
+_exit_dual_level = find("_C._exit_dual_level")
 make_dual = find("_make_dual")
 unpack_dual = find("_unpack_dual")
 _forward_ad: Any = torch.autograd.forward_ad
@@ -46,11 +47,17 @@ def dual_level() -> int:
     return level
 
 
+def open_dual_level() -> None:
+    """The public function spends most of its time looking for an export to tell."""
+    _forward_ad._current_level = _enter_dual_level()
+
+
 def close_dual_level() -> None:
     """Close the only level, even if an interrupt came between torch changing and noting it."""
-    _forward_ad._current_level = 0
-    with contextlib.suppress(RuntimeError):  # It was not open.
-        _forward_ad.exit_dual_level()
+    try:  # noqa: SIM105
+        _exit_dual_level(level=0)
+    except RuntimeError:  # It was not open.
+        pass
     _forward_ad._current_level = -1
 
 

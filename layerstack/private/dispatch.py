@@ -35,6 +35,10 @@ excluded_keys: Callable[[], DispatchKeySet] = find("_C._dispatch_tls_local_exclu
 is_key_excluded = find("_C._dispatch_tls_is_dispatch_key_excluded")
 no_dispatch = find("_C._DisableTorchDispatch")
 exclude_keys = find("_C._ExcludeDispatchKeyGuard")
+# In this context views know their bases, even if autograd's keys are excluded around it.
+tracking_views = functools.partial(
+    find("_C._SetExcludeDispatchKeyGuard"), DispatchKey.ADInplaceOrView, False
+)
 below_autograd = find("_C._AutoDispatchBelowAutograd")
 _PRE_DISPATCH = DispatchKeySet(DispatchKey.PreDispatch)
 
@@ -56,6 +60,7 @@ function_mode_at = find("_C._get_function_stack_at")
 no_torch_function = find("_C.DisableTorchFunction")
 no_subclass_function = find("_C.DisableTorchFunctionSubclass")
 is_subclass_function_enabled: Callable[[], bool] = find("_C._is_torch_function_enabled")
+is_function_mode_enabled: Callable[[], bool] = find("_C._is_torch_function_mode_enabled")
 with_torch_function = find("_C._EnableTorchFunction")
 DISABLED_TORCH_FUNCTION = find("_C._disabled_torch_function_impl")
 is_any_autocast_enabled: Callable[[], bool] = find("_C._is_any_autocast_enabled")

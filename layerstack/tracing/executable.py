@@ -49,11 +49,8 @@ class Executable:
         self._grad_mode = differentiable if needs_autograd else None
         if not needs_autograd:
             self._excluded |= keys.AUTOGRAD
-            results = set(outputs_of(graph))
-            bases = set(map(memory.root, results))
-            # A view must know its base if the caller can reach that, or could have without a graph.
-            shows_views = len(bases) < len(results) or is_exact
-            if shows_views or any(root.op == "placeholder" for root in (*memory.written, *bases)):
+            # An exact graph names the calls that need it, since kernels make views of their own.
+            if not is_exact and _shows_views(graph, memory):
                 self._excluded -= _VIEW_TRACKING
         self._pools = [] if differentiable or is_exact else recycle_results(graph)
         in_plain_state(lambda: lower(graph, differentiable))
@@ -78,6 +75,13 @@ def size_of(graph: Graph) -> int:
     """Estimate the bytes that a graph holds: its constants, and 2 KiB for each node."""
     constants = (node.meta["constant"] for node in graph.nodes if node.op == "get_attr")
     return 2048 * len(graph.nodes) + sum(int(x.nbytes) for x in constants)
+
+
+def _shows_views(graph: Graph, memory: Memory) -> bool:
+    """A view must know its base if the caller can reach that."""
+    results = set(outputs_of(graph))
+    bases = set(map(memory.root, results))
+    return len(bases) < len(results) or any(n.op == "placeholder" for n in bases | memory.written)
 
 
 def _reads_offset(node: Any) -> bool:

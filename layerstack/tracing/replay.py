@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from layerstack.tracing.bindings import binding_for
 
 _FILE = "<layerstack.jit>"
 _VARYING = (Node, *SYMBOLIC)
+# These parse `x.view(2, 3)` twice as fast as `x.view([2, 3])`.
+_TAKE_LOOSE_SIZES = Tensor.view, Tensor.expand, Tensor.permute
 
 
 class Program:
@@ -73,6 +75,8 @@ class Program:
                         )
                 statement += f"; del {', '.join(dead)}" if dead else ""
                 free += dead
+                if node.meta.get("knows_base"):
+                    statement = f"with {self._global(private.tracking_views)}(): {statement}"
             else:
                 continue
             statements.append(statement)
@@ -104,6 +108,8 @@ class Program:
             return f"{arguments[0]}[{arguments[1]}]"
         op = op_in(node)
         fn = binding_for(op, node.args, node.kwargs) if op else node.target
+        if fn in _TAKE_LOOSE_SIZES and len(arguments) == 2 and _is_filled_list(node.args[1]):
+            arguments[1:] = map(self._spell, cast(list[Any], node.args[1]))
         arguments += [f"{name}={self._spell(value)}" for name, value in node.kwargs.items()]
         return f"{self._global(fn)}({', '.join(arguments)})"
 
@@ -123,6 +129,10 @@ class Program:
         name = self._globals.setdefault(id(value), f"k{len(self._globals)}")
         self._namespace[name] = value
         return name
+
+
+def _is_filled_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value)
 
 
 def _varies(value: Any) -> bool:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
 
 from layerstack import private
-from layerstack.core.interpreter import install
+from layerstack.core.interpreter import HANDLERS, install
 from layerstack.core.keys import AUTOGRAD
 from layerstack.core.ops import tensors_in
 from layerstack.core.wrapper import innermost
@@ -27,13 +26,14 @@ def with_dual_level(fn: Callable[[], T]) -> T:
     """Call `fn` while a level is open."""
     global _is_ours
     user = object()
-    install()  # From here on, a thread that leaves the level goes through `exit_when_unused`.
+    if not HANDLERS:
+        install()  # From here on, a thread that leaves the level goes through `exit_when_unused`.
     try:
         with _lock:
             _users.add(user)
             if private.dual_level() < 0:
                 _is_ours = True
-                forward_ad.enter_dual_level()
+                private.open_dual_level()
         result = fn()
         if private.dual_level() < 0:
             raise TransformError(

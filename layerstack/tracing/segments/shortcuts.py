@@ -1,0 +1,71 @@
+"""A shorter way from a placeholder's methods to the session.
+
+Torch parses a call's arguments and searches them for subclasses before it asks a mode, which takes
+as long as the session does to answer. These methods hand over the same request without that.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import MethodDescriptorType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerstack import private
+from layerstack.core.placeholder import Placeholder
+from layerstack.core.requests import THREAD
+from layerstack.private import (
+    function_mode_at,
+    function_mode_count,
+    is_function_mode_enabled,
+    pop_function_mode,
+    push_function_mode,
+)
+
+# Each operator, with the method by which torch tells a mode of it.
+OPERATORS = {
+    **dict.fromkeys(("__add__", "__radd__"), "add"),
+    **dict.fromkeys(("__mul__", "__rmul__"), "mul"),
+    "__sub__": "sub", "__truediv__": "div", "__matmul__": "matmul", "__neg__": "neg",
+    **{name: name for name in ("__rsub__", "__rtruediv__", "__pow__", "__rpow__")},
+}
+# The methods that are also functions of torch's, and some common ones that are not.
+METHODS = [
+    name
+    for name in (*dir(torch), "contiguous", "dim", "expand", "size", "to", "view")
+    if type(getattr(Tensor, name, None)) is MethodDescriptorType
+    and not name.startswith(("_", "is_"))
+] + ["__getitem__"]
+# For any other operand, an operator may have to return NotImplemented.
+_OPERANDS = frozenset((Placeholder, Tensor, int, float))
+
+
+def _shortcut(name: str, heard_as: str, is_operator: bool) -> Callable[..., Any]:
+    own, func = getattr(Tensor, name), getattr(Tensor, heard_as)
+
+    @private.only_inlined
+    def method(*args: Any, **kwargs: Any) -> Any:
+        present, session = getattr(Tensor, name), THREAD.listener
+        # A program may have patched the method.
+        if present is own and (not is_operator or type(args[-1]) in _OPERANDS):
+            top = function_mode_count() - 1
+            if top >= 0 and function_mode_at(top) is session and is_function_mode_enabled():
+                try:
+                    pop_function_mode()
+                    return session.__torch_function__(func, (), args, kwargs)
+                finally:
+                    if function_mode_count() == top:
+                        push_function_mode(session)
+        return present(*args, **kwargs)
+
+    return functools.update_wrapper(method, own, updated=())
+
+
+def install() -> None:
+    for name in METHODS:
+        setattr(Placeholder, name, _shortcut(name, name, False))
+    for name, heard_as in OPERATORS.items():
+        setattr(Placeholder, name, _shortcut(name, heard_as, True))
