@@ -10,15 +10,18 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from layerstack import private
 from layerstack.core.compilable import compilable, compilable_maker, compilable_transformed
-from layerstack.core.compiled_calls import in_graph
+from layerstack.core.compiled_calls import Entry, in_graph
 from layerstack.core.replay_switch import SWITCH
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+# On a transformed function: its id, and the first three fields of its `Call`.
+_PARTS = "layerstack_parts"
 
 
 class Call(NamedTuple):
@@ -68,7 +71,7 @@ class Outermost:
     """Makes a call with no `jit`, or has the layers make it. See NOTE [Plain calls]."""
 
     # `install` replaces it.
-    call: Callable[[Call, Callable[[], Any]], Any] = staticmethod(lambda _, run: run())
+    call: Callable[[Call, Any, Callable[[], Any]], Any] = staticmethod(lambda _, __, run: run())
 
 
 def _may_replay() -> bool:
@@ -122,32 +125,67 @@ def replayable(make: F) -> F:
     This promises that the transform's own Python, its handlers included, has no effects, and
     depends only on its options and on the tensors of the call. `func` still runs on every call.
     """
-    first = next(iter(inspect.signature(make).parameters))
+    first, *others = inspect.signature(make).parameters.values()
+    needs_options = any(each.default is each.empty for each in others)
 
     def entry(functions: Any, options: Any, arguments: Any) -> Any:
         return make(*functions, *options[0], **options[1])(*arguments[0], **arguments[1])
 
     @functools.wraps(make)
     def transform(*given: Any, **named: Any) -> Any:
-        made = make(*given, **named)
-        if hasattr(made, "makes_requests"):  # Its own Python has effects, and calls what replays.
-            return made
-        func, options = given[0] if given else named.pop(first), given[1:]
+        made = None
+        # With no options there is nothing to check, and a replay has no use for the function.
+        if needs_options or named or len(given) != 1 or not callable(given[0]):
+            made = make(*given, **named)
+            if hasattr(made, "makes_requests"):  # Its Python has effects, and calls what replays.
+                return made
+        func, options = given[0] if given else named.pop(first.name), (given[1:], named)
+        whole = _as_one_call(entry, (func,), options)
+
+        def on_layers(args: Any, kwargs: Any) -> Any:
+            nonlocal made
+            if made is None:
+                made = make(func)
+            return made(*args, **kwargs)
 
         def transformed(*args: Any, **kwargs: Any) -> Any:
-            if (listener := THREAD.listener) is None and not _may_replay():
-                return made(*args, **kwargs)
-            call = Call(entry, (func,), (options, named), (args, kwargs))
-            return (
-                listener.exchange(call)
-                if listener
-                else Outermost.call(call, lambda: made(*args, **kwargs))
-            )
+            if (listener := THREAD.listener) is not None:
+                return listener.exchange(Call(*whole, (args, kwargs)))
+            if not _may_replay():
+                return on_layers(args, kwargs)
+            call = Call(*whole, (args, kwargs))
+            return Outermost.call(call, args, lambda: on_layers(args, kwargs))
 
-        return compilable_transformed(transformed, entry, func, (options, named))
+        result = compilable_transformed(transformed, entry, func, options)
+        vars(result)[_PARTS] = id(result), whole
+        return result
 
     entry.__name__ = make.__name__
-    return cast(F, compilable_maker(transform, entry, first))
+    return cast(F, compilable_maker(transform, entry, first.name))
+
+
+def _as_one_call(entry: Entry, functions: Any, options: Any) -> tuple[Entry, Any, Any]:
+    """Make one request of `vmap(grad(f))`, since no code of the user's runs between the two."""
+    func = functions[0]
+    # `functools.wraps` copies the attribute to a wrapper, which is the user's.
+    parts = vars(func).get(_PARTS) if type(func) is FunctionType else None
+    if parts is None or parts[0] != id(func):
+        return entry, functions, options
+    inner, functions, inner_options = parts[1]
+    return _around(entry, inner), functions, (options, inner_options)
+
+
+@functools.lru_cache(maxsize=1024)
+def _around(outer: Entry, inner: Entry) -> Entry:
+    def entry(functions: Any, options: Any, arguments: Any) -> Any:
+        @functools.wraps(functions[0], updated=())
+        def transformed(*args: Any, **kwargs: Any) -> Any:
+            return inner(functions, options[1], (args, kwargs))
+
+        return outer((transformed,), options[0], arguments)
+
+    entry.__name__ = outer.__name__
+    return entry
 
 
 def request(*callbacks: str, replays_alone: bool = False) -> Callable[[F], F]:
@@ -173,13 +211,15 @@ def request(*callbacks: str, replays_alone: bool = False) -> Callable[[F], F]:
 
         @functools.wraps(fn)
         def requested(*args: Any, **kwargs: Any) -> Any:
-            if (listener := THREAD.listener) is not None:
-                return listener.exchange(Call(entry, *parts(args, kwargs)))
-            if replays_alone and len(args) > end and _may_replay():
-                return Outermost.call(
-                    Call(entry, *parts(args, kwargs)), lambda: fn(*args, **kwargs)
-                )
-            return fn(*args, **kwargs)
+            listener = THREAD.listener
+            if listener is None and not (replays_alone and len(args) > end and _may_replay()):
+                return fn(*args, **kwargs)
+            functions, options, _ = parts(args, kwargs)
+            whole = entry, functions, options
+            call = Call(*(_as_one_call(*whole) if replays_alone else whole), None)
+            if listener is not None:
+                return listener.exchange(call)
+            return Outermost.call(call, args[end], lambda: fn(*args, **kwargs))
 
         entry.__name__ = fn.__name__
         return cast(F, compilable(requested, lambda *a, **k: in_graph(entry, *parts(a, k))))

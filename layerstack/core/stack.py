@@ -176,7 +176,8 @@ def _new_floor() -> Interpreter:
 def _check_room(below: Interpreter) -> None:
     if below.level and private.are_functorch_transforms_active():
         raise sandwich_error()
-    if below.level >= MAX_DEPTH:
+    # The layer of a recording is not the user's, and so does not count.
+    if below.level >= MAX_DEPTH and sum(not x.traits.traces for x in current_stack()) >= MAX_DEPTH:
         raise UnsupportedError(
             "This transform cannot start.",
             f"{MAX_DEPTH} layers are already nested, which is the limit.",

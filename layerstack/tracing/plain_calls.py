@@ -57,9 +57,8 @@ class Site:
                 ) - _MISS
 
 
-def call_plainly(call: Call, run: Callable[[], Any]) -> Any:
-    """Make an outermost call of a transform. `run` makes it under the layers."""
-    args = call.arguments[0] if call.arguments else call.options[1][0]
+def call_plainly(call: Call, args: Any, run: Callable[[], Any]) -> Any:
+    """Make an outermost call of a transform on `args`. `run` makes it under the layers."""
     shapes = [x.shape for x in args if type(x) is Tensor] if type(args) is tuple else ()
     key = call.entry, hint_of(call.functions[0]), *shapes
     if (site := _sites.get(key)) is None:

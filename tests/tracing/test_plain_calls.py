@@ -1,6 +1,7 @@
 """A transform that replays with no `jit` can be told from the layers only by the clock."""
 
 import contextlib
+import functools
 import gc
 import os
 import subprocess
@@ -360,4 +361,33 @@ def test_as_many_layers_may_be_nested_in_a_recorded_call():
     f = torch.sin
     for _ in range(32):
         f = vmap(f)
-    assert indistinguishable(lambda i: f(torch.ones([1] * 32)), calls=2) == 0
+    assert indistinguishable(lambda i: f(torch.ones([1] * 32)), calls=3) > 0
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.repeat(2, 3),  # Its kernel makes a view inside.
+        lambda x: x.sin().view(2, 2).t()[1],
+        lambda x: x[1:].view(3, 1).expand(3, 2),
+        lambda x: x.cos().unbind()[2][None],
+        lambda x: x.cos()[1:].detach()[1:],
+    ],
+)
+def test_a_result_has_the_base_that_the_layers_give_it(f):
+    xs = torch.randn(8, 4)
+    assert indistinguishable(lambda i: vmap(f)(xs[i : i + 3])) > 0
+
+
+def test_a_wrapper_between_two_transforms_runs_on_every_call():
+    inner, calls = grad(energy), []
+
+    @functools.wraps(inner)
+    def scaled(x):
+        calls.append(None)
+        return inner(x) * len(calls)
+
+    xs = torch.randn(3, 4)
+    with replaying_at_once():
+        for count in range(1, 6):
+            torch.testing.assert_close(vmap(scaled)(xs), count * vmap(inner)(xs))

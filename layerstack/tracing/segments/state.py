@@ -80,16 +80,16 @@ class Switches(NamedTuple):
             excluded_keys(),
         ) == self.keys and is_fwd_grad_enabled() == self.fwd_grad_mode
 
-    def run(self, fn: Callable[[], T]) -> T:
-        keys, is_inference, *wanted = self
-        if is_inference != _is_inference():
-            with private.inference_mode(is_inference):
-                return self.run(fn)
-        before = [_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()]
-        with private.force_keys(*keys):
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
+        if self.is_inference != _is_inference():
+            with private.inference_mode(self.is_inference):
+                return self.run(fn, *args)
+        before, wanted = (_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()), self[2:]
+        with private.force_keys(*self.keys):
             try:
-                _switch(wanted)
-                return fn()
+                if wanted != before:
+                    _switch(wanted)
+                return fn(*args)
             finally:
                 try:
                     _switch(before)
@@ -98,8 +98,8 @@ class Switches(NamedTuple):
                     raise
 
 
-def _switch(wanted: list[Any]) -> None:
-    if wanted != [_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()]:
+def _switch(wanted: tuple[Any, ...]) -> None:
+    if wanted != (_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()):
         with private.no_torch_function():
             private.set_grad_enabled(wanted[0])
             private.set_fwd_grad_enabled(wanted[1])

@@ -231,7 +231,9 @@ def test_weights_in_a_mapped_file_replay_and_are_not_copied(tmp_path):
     assert misses == 0 and peak_bytes(lambda: fast(xs)) < weight.nbytes / 4
 
 
-def test_a_write_that_jit_cannot_hear_is_never_missed():
+def test_a_write_that_jit_cannot_hear_is_never_missed(monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: 1)  # Other tests leave idle threads.
+
     def f(x, writes):
         y = vmap(lambda row: row * weight)(x)
         if writes:
