@@ -30,6 +30,8 @@ class Hollow(Tensor):
         cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         """Autograd takes copies of the tensors that it saves where no mode sees it."""
+        if func is aten.is_same_size.default:
+            return args[0].shape == args[1].shape
         if func is not aten.detach.default:
             raise RuntimeError(f"{func} needs the values of a hollow tensor.")
         return Layout.of(args[0]).hollow(args[0])

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
@@ -15,7 +14,6 @@ from layerstack.core.ops import Args, Kwargs, map_tensors, tensors_in
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.graphs import guards
 from layerstack.graphs.guarded import GuardedRecorder
-from layerstack.interpreters.vmap.queries import is_mapped
 
 Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
 
@@ -118,10 +116,7 @@ def _reads_sizes(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) -> Any
 def guard_sizes(recorder: GuardedRecorder, func: Any, args: Args, kwargs: Kwargs) -> None:
     """Some calls take sizes from a small integer tensor, by reading its memory in C++."""
     if _HANDLERS.get(func) is _reads_sizes:
-        is_ctc = "ctc_loss" in func.__name__
-        for tensor in tensors_in((args[2 if is_ctc else 1 :], kwargs)):
-            if is_ctc and is_mapped(tensor):  # It has no memory, so only ops can read it.
-                continue
+        for tensor in tensors_in((args[1:], kwargs)):
             if not tensor.is_floating_point() and tensor.ndim <= 1:
                 recorder.attempt(recorder.guard_on, guards.values_of, innermost(tensor))
 
@@ -144,7 +139,6 @@ _HANDLERS: dict[Any, Handler] = {
         (_refusing("it uses the .grad of a tensor from outside", False), _accessors("grad")),
         (_refusing("it assigns a tensor's .data"), _accessors("data")[1:]),
         (_refusing("it hangs a hook on a tensor"), _HOOKS),
-        (_reads_sizes, (torch.ctc_loss, functional.ctc_loss)),
         (_reads_sizes, (*_PACKED, private.python_binding("_pad_packed_sequence"))),
     )
     for func in funcs

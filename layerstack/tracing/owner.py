@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from layerstack.errors import RetraceWarning, warn
@@ -16,6 +16,8 @@ MAX_REST = 256
 MAX_SITES = 256
 # Rehearsals of one kind stop after this many in a row have come to nothing.
 MAX_REHEARSALS = 4
+# One with symbols is slow, and it takes this many replays to pay for it.
+_REPAYING = 32
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Owner:
         # Whether its inputs have been so large that a miss should compute nothing.
         self.is_heavy = False
         # By site, and by whether they are general: the rehearsals that have not paid off.
-        self.rehearsals: Counter[tuple[int, bool]] = Counter()
+        self.rehearsals = defaultdict[tuple[int, bool], float](float)
         self._running: Executable | None = None
         self._has_warned = False
 
@@ -57,16 +59,21 @@ class Owner:
 
     def may_rehearse(self, site: int, is_general: bool) -> bool:
         """Count a rehearsal, unless too many have been of no use."""
-        self.rehearsals[site, is_general] += 1
-        return self.rehearsals[site, is_general] <= MAX_REHEARSALS
+        is_allowed = self.rehearsals[site, is_general] + 1 <= MAX_REHEARSALS
+        self.rehearsals[site, is_general] += is_allowed
+        return is_allowed
+
+    def note_general_replay(self, site: int) -> None:
+        self.rehearsals[site, True] = max(0, self.rehearsals[site, True] - 1 / _REPAYING)
 
     def stop_rehearsing(self, site: int) -> None:
         """A kernel has not done as it was foretold."""
-        self.rehearsals.update({(site, False): MAX_REHEARSALS, (site, True): MAX_REHEARSALS})
+        self.rehearsals[site, False] = self.rehearsals[site, True] = MAX_REHEARSALS
 
     def note_miss(self, site: int, cause: Cause, is_hopeless: bool) -> None:
         if len(self._records) >= MAX_SITES:
-            self._records, self.rehearsals = {}, Counter()
+            self._records.clear()
+            self.rehearsals.clear()
         self.cause, record = cause, self._records.setdefault(site, _Record())
         record.misses += 3 if is_hopeless else 1
         if record.misses >= MAX_MISSES:

@@ -40,6 +40,8 @@ def _read_data(func: Any, tensor: Tensor) -> Any:
 
 def assign_data(tensor: Tensor, data: Tensor) -> None:
     """From user code, do `tensor.data = data`."""
+    if tensor is data:  # As `module.to` does for each parameter that it leaves as it is.
+        return
     layer, tensor = handling_layer(), without_dead_wrappers(tensor)
     before_assignment(tensor, data)
     if layer is None:

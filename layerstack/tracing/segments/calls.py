@@ -6,8 +6,10 @@ import enum
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from layerstack import private
+from layerstack.core.ops import Args
 from layerstack.core.stack import read_value
 from layerstack.tracing.segments.numbers import LIFTERS
 
@@ -30,7 +32,7 @@ class Kind(enum.Enum):
 _ATTRIBUTES = {
     Kind.DIRECT: "shape dtype device ndim layout itemsize nbytes is_cuda is_cpu is_meta is_mps "
     "is_xpu is_xla is_nested is_sparse is_sparse_csr is_quantized is_mkldnn",
-    Kind.QUERY: "requires_grad is_leaf",
+    Kind.QUERY: "requires_grad is_leaf grad",
     Kind.OP: "T mT H mH real imag data",
 }
 _FUNCTIONS = {
@@ -38,7 +40,8 @@ _FUNCTIONS = {
     "is_floating_point is_complex is_signed get_device __hash__ __dir__ device "
     "_set_grad_enabled _set_fwd_grad_enabled _set_multithreading_enabled "
     "_parse_to sym_float sym_int sym_max sym_min",
-    Kind.QUERY: "is_conj is_neg result_type is_same_size can_cast promote_types type",
+    Kind.QUERY: "is_conj is_neg result_type is_same_size can_cast promote_types type "
+    "_has_compatible_shallow_copy_type",
     Kind.READ: "item tolist __bool__ __float__ __int__ __index__ __complex__ __repr__ __format__",
     Kind.BREAK: "backward numpy __array__ __dlpack__ data_ptr untyped_storage storage "
     "register_hook register_post_accumulate_grad_hook retain_grad detach_ apply_ map_ map2_ "
@@ -68,6 +71,11 @@ def name_of(func: Any) -> str:
     if name in ("__get__", "__set__", "__delete__"):
         return str(getattr(getattr(owner, "fget", owner), "__name__", name))
     return str(name)
+
+
+def assigns_own_data(func: Any, args: Args) -> bool:
+    """Whether a call is `x.data = x`, which changes nothing."""
+    return len(args) == 2 and args[0] is args[1] and func == Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def changes_state(name: str, result: Any) -> bool:

@@ -288,7 +288,7 @@ class Course:
                 step.has_missed = False
                 self._owner.note_replay(site, executable)
             if replay.cursors and self._sites:
-                self._owner.rehearsals[self._sites[0][0], True] = 0
+                self._owner.note_general_replay(self._sites[0][0])
             return stats.count("replays")
         # If the error is the function's own, the layers raise it here, at the user's line.
         self._take_over(f"its graph raises {summary}")

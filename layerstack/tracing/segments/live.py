@@ -370,7 +370,11 @@ class Live:
         is_python = next(leaves_in(_SCALARS, result), None) is not None
         if (kind is Kind.READ or (is_python and kind is not Kind.QUERY)) and not is_guarded:
             raise Break(f"it calls {name}, whose result no graph can check")
-        if name in ("grad", "requires_grad_"):
+        if name == "grad" and kind is Kind.QUERY:
+            if result is not None or self.names.has_any_input_grad():
+                raise Break("it uses .grad")
+            self._step.needs_no_grads = True
+        elif name in ("grad", "requires_grad_"):
             if any(x.requires_grad for x in self.names.inputs.values()):
                 raise Break(f"it calls {name} while a tensor from outside requires grad")
         elif not nodes and changes_state(name, result):
@@ -430,7 +434,9 @@ class Live:
             step.expected = settings.Expected(step.settings, *tables)
         if not self.steps:
             step.for_graphs = settings.Expected(step.settings, settings.AT_RUN_TIME, settings.FIXED)
-        step.has_conditions = bool(step.expected or step.duty or step.lent or step.warnings)
+        step.has_conditions = any(
+            (step.expected, step.duty, step.lent, step.warnings, step.needs_no_grads)
+        )
         self.steps.append(step)
         self._is_unanswered = False
 

@@ -172,6 +172,8 @@ class Replay:
         try:
             if step.expected is not None and (name := step.expected.difference()):
                 raise Unfit(f"{name} changed")
+            if step.needs_no_grads and self.names.has_any_input_grad():
+                raise Unfit("it uses .grad")
             if self.at.parent is None:
                 self.first = step
             lifted = self._lift(step, numbers) if step.numbers != numbers else None

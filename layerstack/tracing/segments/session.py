@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from layerstack import private
 from layerstack.core.frames import line_in
 from layerstack.core.interpreter import Interpreter, install
-from layerstack.core.mode_stack import drop_function_mode
+from layerstack.core.mode_stack import drop_function_mode, with_function_mode
 from layerstack.core.modes import Front
 from layerstack.core.ops import Args, Kwargs, op_of
 from layerstack.core.placeholder import (
@@ -23,6 +23,7 @@ from layerstack.core.placeholder import (
 )
 from layerstack.core.requests import THREAD, Call, hint_of
 from layerstack.core.stack import PYTHON_API
+from layerstack.core.wrapper import formatted
 from layerstack.errors import NOTED, UnsupportedError, user_line
 from layerstack.graphs.guarded import Cause
 from layerstack.interpreters.autodiff.dual_level import with_dual_level
@@ -30,7 +31,14 @@ from layerstack.ordinary.function_shell import Sparing
 from layerstack.tracing import stats
 from layerstack.tracing.owner import Owner
 from layerstack.tracing.segments import keys
-from layerstack.tracing.segments.calls import KINDS, OUTER_BREAKS, Kind, kind_of, name_of
+from layerstack.tracing.segments.calls import (
+    KINDS,
+    OUTER_BREAKS,
+    Kind,
+    assigns_own_data,
+    kind_of,
+    name_of,
+)
 from layerstack.tracing.segments.course import Course
 from layerstack.tracing.segments.exact import STAGING
 from layerstack.tracing.segments.helper import Outcome
@@ -46,6 +54,7 @@ _PLAIN = (Tensor, nn.Parameter)
 # The first arguments with which a direct call needs no mode and no subclass.
 _PLAIN_KINDS = frozenset((*_PLAIN, bool, str))
 _REPLAYED_KINDS = _PLAIN_KINDS | {Placeholder}
+_FORMAT = Tensor.__format__
 # The site of a segment that begins at an op.
 _OPS = 0
 
@@ -166,6 +175,11 @@ class Session(TorchFunctionMode):
                 with private.no_torch_function():
                     return func(*args, **kwargs) if kwargs else func(*args)
             return call_on_real_tensors(func, args, kwargs or {})
+        if kind is _BREAK and course.depth and assigns_own_data(func, args):
+            return None
+        if func is _FORMAT and course.depth and _is_number(args[0]):
+            # A layer's tensor formats itself by other calls, and a replay must make the same.
+            return with_function_mode(self, lambda: formatted(*args))
         if not (course.replay or course.live or course.depth or course.begins_at_ops):
             return _muted(lambda: func(*args, **kwargs) if kwargs else func(*args))
         with course.lock:
@@ -324,3 +338,9 @@ def _muted(fn: Callable[[], T]) -> T:
 
 def _is_from_outside(tensor: Tensor, names: Names) -> bool:
     return type(tensor) in _PLAIN and names.ids.get(id(tensor), "i").startswith("i")
+
+
+def _is_number(tensor: Tensor) -> bool:
+    """Whether torch formats a tensor as the number in it."""
+    with private.no_torch_function():
+        return type(tensor) in (Tensor, Placeholder) and not tensor.ndim

@@ -25,16 +25,10 @@ from layerstack.private import (
     push_function_mode,
 )
 
-# Each operator, with the method by which torch tells a mode of it.
-OPERATORS = {
-    **dict.fromkeys(("__add__", "__radd__"), "add"),
-    **dict.fromkeys(("__mul__", "__rmul__"), "mul"),
-    "__sub__": "sub",
-    "__truediv__": "div",
-    "__matmul__": "matmul",
-    "__neg__": "neg",
-    **{name: name for name in ("__rsub__", "__rtruediv__", "__pow__", "__rpow__")},
-}
+# Each operator, with the method by which torch tells a mode of it. The reflected ones must stay
+# torch's: for `plain / placeholder`, Python would try a subclass's own `__rtruediv__` first.
+OPERATORS = {f"__{name}__": name for name in ("add", "sub", "mul", "matmul", "neg")}
+OPERATORS |= {"__truediv__": "div", "__pow__": "__pow__"}
 # The methods that are also functions of torch's, and some common ones that are not.
 METHODS = [
     name

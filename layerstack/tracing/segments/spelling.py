@@ -132,6 +132,11 @@ class Names:
         names._may_have_tangents = self._may_have_tangents
         return names
 
+    def has_any_input_grad(self) -> bool:
+        with private.no_torch_function():
+            holders = (x for x in self.inputs.values() if x.is_leaf or x.retains_grad)
+            return any(x.grad is not None for x in holders)
+
     def is_any_input_written(self) -> bool:
         with private.no_torch_function():
             now = map(private.count_writes, map(self.inputs.__getitem__, self._versions))

@@ -120,6 +120,8 @@ class Step:
         self.numbers: list[Any] = []
         # The inputs that it reads, and whose memory NumPy may write.
         self.lent: list[str] = []
+        # Whether it reads `.grad`, which is None for as long as no input has one.
+        self.needs_no_grads = False
         self.duty: Duty | None = None
         # What the guards of its duty saw: values, and the sizes that came from data.
         self.outcomes: list[str] = []

@@ -21,6 +21,7 @@ import layerstack as ls
 from layerstack.extend import Transform
 from layerstack.tracing.segments import recording
 from tests.oracles import DoubledSlope, OpLog
+from tests.tracing.counting import misses_of
 from tests.tracing.segments.programs import LATE, PLACES, from_call, same_with_jit
 
 doubling = Transform("doubling")
@@ -444,3 +445,54 @@ def test_a_backward_runs_on_every_call_and_may_take_a_new_way(monkeypatch, late,
         return step
 
     same_with_jit(make, replays=True)
+
+
+def test_a_number_may_be_formatted_many_times_inside_a_transform():
+    def make(wrap):
+        log = []
+
+        def f(x):
+            log.extend(f"{y:.3f}" for y in x.sin().flatten())
+            return x.cos().sum()
+
+        fast = wrap(ls.grad(f))
+        return lambda i, x: (fast(x), [*map(float, log)])
+
+    same_with_jit(make, replays=True)
+
+
+@pytest.mark.parametrize("gets_grad", [False, True])
+def test_a_module_may_cast_itself_to_its_own_dtype(gets_grad):
+    def make(wrap):
+        net, seen = nn.Linear(4, 2).double().requires_grad_(False), []
+        params = dict(net.named_parameters())
+
+        def before(module, args):
+            seen.append(module.to(torch.float64).weight.grad is None)
+
+        net.register_forward_pre_hook(before)
+        fast = wrap(lambda x: ls.jvp(lambda p: ls.functional_call(net, p, x), (params,), (params,)))
+
+        def step(i, x):
+            if gets_grad and i == LATE:
+                net.weight.grad = torch.ones_like(net.weight)
+            return fast(x), seen[-1]
+
+        return step
+
+    same_with_jit(make, replays=not gets_grad)
+
+
+@pytest.mark.parametrize("pure", [False, True])
+@pytest.mark.parametrize("transform", [ls.grad, ls.jacfwd, lambda f: ls.jacrev(ls.grad(f))])
+def test_a_ctc_loss_replays_with_other_lengths(transform, pure):
+    def loss(x, steps, lengths):
+        labels = torch.tensor([1, 2, 1, 2, 2, 1])
+        return F.ctc_loss(x.log_softmax(2), labels, steps, lengths)
+
+    fast, x = ls.jit(transform(loss), pure=pure), torch.randn(6, 3, 3, dtype=torch.float64)
+    for lengths in [[3, 2, 1], [3, 2, 1], [1, 3, 2], [2, 1, 3]]:
+        args = x, torch.tensor(lengths) + 3, torch.tensor(lengths)
+        result, misses = misses_of(lambda args=args: fast(*args))
+        torch.testing.assert_close(result, transform(loss)(*args))
+    assert misses == 0

@@ -1,5 +1,6 @@
 """A placeholder's methods reach the session as they would by way of torch."""
 
+import operator
 from unittest import mock
 
 import pytest
@@ -27,6 +28,17 @@ def test_an_operator_is_passed_on_as_torch_names_it(name):
     with Listener() as listener:
         getattr(torch.Tensor, name)(*args)
     assert listener.heard == [(getattr(torch.Tensor, OPERATORS[name]), *map(id, args))]
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "matmul", "mod", "lt"])
+def test_a_plain_tensor_on_the_left_keeps_its_own_operator(name):
+    tiny = torch.full((4,), 1e-39)  # Its reciprocal is infinite.
+
+    def make(wrap):
+        fast = wrap(vmap(lambda x: getattr(operator, name)(tiny, x.abs() * 0 + 1e-39)))
+        return lambda i, x: fast(x)
+
+    same_with_jit(make, replays=True, dtype=torch.float32)
 
 
 def test_an_operand_may_take_an_operator_over():
