@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.rules.derivatives.registry import widened
+from layerstack.core.shape_dtype import widened
 from layerstack.transforms.vmap import vmap
 
 

@@ -27,3 +27,12 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     if any(n == 0 for n in shape):
         return 0
     return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=False))
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Take half precision to single, in which torch's kernels compute and add up."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x.dtype))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.ops import Op, is_differentiable, map_tensors, op_of, tensors_in
+from layerstack.core.shape_dtype import widened
 from layerstack.core.spelling import describe
 from layerstack.core.stack import on_floor
 from layerstack.debugging.check_derivatives import check_derivatives
@@ -148,8 +149,7 @@ def _differs(a: Tensor, b: Tensor, given: list[Tensor]) -> Tensor:
 
 
 def _finite_sizes(x: Tensor) -> Tensor:
-    sizes = x.abs()
-    return sizes.to(torch.promote_types(sizes.dtype, torch.float32)).nan_to_num(0.0, 0.0)
+    return widened(x.abs()).nan_to_num(0.0, 0.0)
 
 
 def _mismatch(step: Step, cause: str, lane: tuple[int, ...]) -> RuleMismatchError:

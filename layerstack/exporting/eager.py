@@ -15,6 +15,7 @@ from layerstack import private
 from layerstack.core.generators import default_generators
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, is_differentiable, op_of, tensors_in
+from layerstack.core.shape_dtype import widened
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import UnsupportedError
 from layerstack.exporting.call import ExportedCall
@@ -22,7 +23,6 @@ from layerstack.exporting.own_draws import OwnDraws
 from layerstack.graphs.guards import Undo
 from layerstack.graphs.tensors import is_plain
 from layerstack.inspecting import tree_specs
-from layerstack.rules.derivatives.registry import widened
 
 _SET_DATA = private.native_tensor.data.__set__
 

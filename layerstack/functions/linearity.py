@@ -16,12 +16,12 @@ from layerstack.core.frames import is_known_module, with_tracer
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
 from layerstack.core.requests import note_unrepeatable
+from layerstack.core.shape_dtype import widened
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.core.wrapper import innermost, owns
 from layerstack.functions.opaque import holds_everywhere
 from layerstack.interpreters.autodiff.forward_ops import NUMBERS
 from layerstack.interpreters.vmap.divergence import Unwind
-from layerstack.rules.derivatives.registry import widened
 from layerstack.rules.op_algebra import linear_groups
 
 Backward = Callable[[Args], list[Any]]

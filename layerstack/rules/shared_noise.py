@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Generator, Tensor
 
+from layerstack.core.shape_dtype import widened
 from layerstack.errors import TransformError
 
 aten = torch.ops.aten
@@ -21,19 +22,19 @@ def _require(holds: Tensor, message: str) -> None:
     aten._assert_async.msg(holds.all(), message)
 
 
-def _widened(x: Tensor, name: str) -> Tensor:
+def _probabilities(x: Tensor, name: str) -> Tensor:
     if not x.is_floating_point():
         raise TransformError(
             f"{name} cannot draw from a tensor of {x.dtype}.",
             "It takes only floating-point probabilities.",
             "Convert them with .float().",
         )
-    return x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    return widened(x.detach())
 
 
 def coins(p: Tensor, shape: Sequence[int], generator: Generator | None = None) -> Tensor:
     """Return booleans of `shape` in each lane."""
-    p = _widened(p, "bernoulli")
+    p = _probabilities(p, "bernoulli")
     _require((p >= 0) & (p <= 1), "bernoulli expects probabilities between 0 and 1")
     return torch.rand(shape, generator=generator, dtype=p.dtype, device=p.device) < p
 
@@ -52,7 +53,7 @@ def categories(
     weights: Tensor, count: int, replacement: bool, generator: Generator | None = None
 ) -> Tensor:
     """Return `count` indices into the last dim of `weights`."""
-    weights = _widened(weights, "multinomial")
+    weights = _probabilities(weights, "multinomial")
     if count < 1 or (count > weights.shape[-1] and not replacement):
         raise TransformError(
             f"multinomial cannot draw {count} samples from {weights.shape[-1]} categories.",

@@ -37,11 +37,12 @@ from layerstack.ordinary.ragged.padding import (
     same,
     spread_places,
 )
+from layerstack.rules.nn.ctc import label_rows
+from layerstack.rules.nn.losses import NONE, reduced
 from layerstack.rules.op_algebra import is_elementwise
 from layerstack.rules.pointwise import result_type
 
 aten = torch.ops.aten
-_NONE, _MEAN = 0, 1
 _DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
 # These make zero of zeros, and have finite derivatives there.
 _KEEP_ZERO = ("add", "sub", "mul", "neg", "relu", "gelu", "silu", "tanh")
@@ -169,11 +170,10 @@ def elementwise_loss(op: Op, *args: Any, **kwargs: Any) -> Tensor:
     named = op.bind(args, kwargs)
     values, dims = _lined_up(op, list(named.values()))
     named = dict(zip(named, values, strict=True))
-    reduction, named["reduction"] = named["reduction"], _NONE
+    reduction, named["reduction"] = named["reduction"], NONE
     if op.name == "binary_cross_entropy":  # It checks that these are probabilities.
         named |= {name: fill(named[name], dims, 0.5) for name in ("self", "target")}
-    losses = ragged(op.overload(*op.unbind(named)[0]), dims)
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    return reduced(ragged(op.overload(*op.unbind(named)[0]), dims), reduction)
 
 
 @rule(aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss.default)
@@ -188,7 +188,7 @@ def class_loss(op: Op, *args: Any, **kwargs: Any) -> Tensor:
     named["self"] = filled(scores, [dims[0], classes, *dims[1:]], 0)
     named["target"] = filled(labels, dims, named["ignore_index"])
     loss: Tensor = op.overload(*op.unbind(named)[0])
-    return ragged(loss, dims) if named["reduction"] == _NONE else loss
+    return ragged(loss, dims) if named["reduction"] == NONE else loss
 
 
 @rule(aten.ctc_loss.Tensor)
@@ -202,5 +202,4 @@ def ctc_loss(
     aten._assert_async(
         sizes.sum() == count_of(dims_of(labels)[0]), "target_lengths must add up to the targets"
     )
-    places = (sizes.cumsum(0) - sizes)[:, None] + torch.arange(len(padded), device=sizes.device)
-    return op.overload(scores, padded[places.clamp(max=len(padded) - 1)], steps, lengths, *args)
+    return op.overload(scores, label_rows(padded, sizes, len(padded)), steps, lengths, *args)

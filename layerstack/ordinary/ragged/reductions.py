@@ -13,6 +13,7 @@ from torch import Tensor
 
 from layerstack.core.ops import Op, map_tensors, tensors_in
 from layerstack.core.ragged import Dim, Ragged, count_of
+from layerstack.core.shape_dtype import wide_dtype
 from layerstack.ordinary.ragged.padding import (
     RULES,
     NoRule,
@@ -112,7 +113,7 @@ def _with_neutral(call: Call) -> Any:
 def _wide(dtype: torch.dtype) -> torch.dtype:
     """Kernels add up low precision in float32, and round once."""
     require(dtype.is_floating_point or dtype.is_complex)
-    return torch.promote_types(dtype, torch.float32)
+    return wide_dtype(dtype)
 
 
 @along_rule(aten.mean)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import op_of
+from layerstack.core.shape_dtype import widened
 from layerstack.errors import UnsupportedError
 from layerstack.private import OpOverload
 from layerstack.rules.derivatives.limits import safe_softmax
@@ -17,7 +18,6 @@ from layerstack.rules.derivatives.registry import (
     Pullback,
     beside_kernel,
     register_derivation,
-    widened,
 )
 from layerstack.rules.nn.attention import FUSED_KERNELS
 from layerstack.rules.registry import available

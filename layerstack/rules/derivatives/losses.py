@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerstack.core.ops import op_of
+from layerstack.core.shape_dtype import widened
 from layerstack.private import OpOverload
 from layerstack.rules.derivatives.registry import (
     ANY,
@@ -20,8 +21,9 @@ from layerstack.rules.derivatives.registry import (
     formula,
     never,
     register_derivation,
-    widened,
 )
+from layerstack.rules.nn.ctc import label_rows
+from layerstack.rules.nn.losses import MEAN, NONE, reduced
 from layerstack.rules.registry import available
 
 aten = torch.ops.aten
@@ -52,12 +54,8 @@ register_derivation(
 )
 
 
-def _reduced(losses: Tensor, reduction: int) -> Tensor:
-    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
-
-
 def _weighted(losses: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
-    return _reduced(losses if weight is None else widened(losses) * weight, reduction)
+    return reduced(losses if weight is None else widened(losses) * weight, reduction)
 
 
 @formula(aten.nll_loss_forward, aten.nll_loss2d_forward, when=never, ignores=("weight",))
@@ -70,9 +68,9 @@ def nll_loss(
     labels = labels.masked_fill(ignored, 0)
     shares = widened(weight)[labels].masked_fill(ignored, 0)
     losses = -scores.gather(1, labels).masked_fill(ignored, 0) * shares
-    if reduction == 0:
+    if reduction == NONE:
         return losses.reshape(target.shape if self.ndim > 1 else ())
-    return losses.sum() / shares.sum() if reduction == 1 else losses.sum()
+    return losses.sum() / shares.sum() if reduction == MEAN else losses.sum()
 
 
 @formula(aten.binary_cross_entropy, when=never, ignores=("weight",))
@@ -91,7 +89,7 @@ def binary_cross_entropy_with_logits(
 
 @formula(aten.soft_margin_loss, when=never, ignores=("target",))
 def soft_margin_loss(self: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return _reduced(-functional.logsigmoid(self * target), reduction)
+    return reduced(-functional.logsigmoid(self * target), reduction)
 
 
 @formula(aten.multi_margin_loss, reverse=1, ignores=("weight",))
@@ -103,7 +101,7 @@ def multi_margin_loss(
     losses = (hinges if p == 1 else hinges * hinges).mean(1)
     if weight is not None:
         losses = losses * weight.reshape(-1)[labels[:, 0]]
-    return _reduced(losses if self.ndim == 2 else losses.reshape(target.shape), reduction)
+    return reduced(losses if self.ndim == 2 else losses.reshape(target.shape), reduction)
 
 
 @formula(aten.multilabel_margin_loss_forward, reverse=1)
@@ -114,7 +112,7 @@ def multilabel_margin_loss(self: Tensor, target: Tensor, reduction: int, **_: An
     others = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) == 0
     hinges = (1 - x.gather(1, labels).unsqueeze(2) + x.unsqueeze(1)).relu()
     losses = hinges.masked_fill(~(listed.unsqueeze(2) & others.unsqueeze(1)), 0).sum(1).mean(1)
-    return _reduced(losses.reshape(self.shape[:-1]), reduction)
+    return reduced(losses.reshape(self.shape[:-1]), reduction)
 
 
 def _backward_of(loss: Any) -> Any:
@@ -132,8 +130,7 @@ def _padded_labels(targets: Tensor, lengths: Tensor, longest: int) -> Tensor:
     """Give each sequence a row of labels, with 0 past its end."""
     places = torch.arange(longest, device=targets.device)
     if targets.ndim == 1:
-        starts = (lengths.cumsum(0) - lengths).unsqueeze(1)
-        targets = targets[(starts + places).clamp(max=len(targets) - 1)]
+        targets = label_rows(targets, lengths, longest)
     return targets[:, :longest].long() * (places < lengths.unsqueeze(1))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.shape_dtype import widened
 from layerstack.rules.derivatives.registry import (
     ANY,
     Pullback,
@@ -21,7 +22,6 @@ from layerstack.rules.derivatives.registry import (
     formula,
     never,
     register_derivation,
-    widened,
 )
 from layerstack.rules.nn import normalization
 from layerstack.rules.nn.batch_norm import as_native_backward

@@ -16,7 +16,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from layerstack.core.ops import Op, map_tensors, op_of
@@ -139,8 +138,3 @@ def detached(value: Any) -> Any:
 def with_value(value: Tensor, derived: Tensor) -> Tensor:
     """Return the kernel's `value`, to the last bit, with the derivatives of `derived`."""
     return value + (derived - derived.detach()).masked_fill(~derived.isfinite(), 0)
-
-
-def widened(x: Tensor) -> Tensor:
-    """Take half precision to single, in which the fused kernels compute too."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))

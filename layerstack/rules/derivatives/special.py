@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.shape_dtype import widened
 from layerstack.private import OpOverload
 from layerstack.rules.derivatives import bessel, polynomials
-from layerstack.rules.derivatives.registry import register_derivation, widened
+from layerstack.rules.derivatives.registry import register_derivation
 
 # Called as `derivative(order, x)`, or with the degree of a polynomial after `x`.
 Derivative = Callable[..., Tensor]

@@ -12,11 +12,11 @@ from layerstack.private import OpOverload, composite_kernel
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
 from layerstack.rules.composites import composite
 from layerstack.rules.nn.folding import fold, sized_rule, unfold, unfold_all, within
+from layerstack.rules.nn.losses import MEAN, NONE
 from layerstack.rules.registry import available, batching_rule
 
 aten = torch.ops.aten
 
-_NONE, _MEAN = 0, 1
 _torch_ctc_loss = composite_kernel(aten.ctc_loss.IntList)
 
 
@@ -24,23 +24,20 @@ _torch_ctc_loss = composite_kernel(aten.ctc_loss.IntList)
 def ctc_loss(log_probs: Tensor, *args: Any) -> Any:
     """Take the mean here, since torch copies the lengths into a tensor for it."""
     targets, input_lengths, lengths, blank, reduction, zero_infinity = args
-    if reduction != _MEAN:
+    if reduction != MEAN:
         return _torch_ctc_loss(log_probs, *args)
-    losses = _torch_ctc_loss(
-        log_probs, targets, input_lengths, lengths, blank, _NONE, zero_infinity
-    )
+    losses = _torch_ctc_loss(log_probs, targets, input_lengths, lengths, blank, NONE, zero_infinity)
     divisors = torch.tensor(lengths, dtype=losses.dtype, device=losses.device).clamp(min=1)
     return (losses / divisors).mean()
 
 
-def _padded(targets: Tensor, lengths: Tensor) -> Tensor:
-    """Give a row to each of the targets that a lane has concatenated."""
-    total, lengths = targets.shape[1], lengths.to(targets.device)
-    positions = torch.arange(total, device=targets.device)
-    within(lengths.sum(1), total + 1)
-    sources = (lengths.cumsum(1) - lengths).unsqueeze(2) + positions
-    rows = targets.unsqueeze(1).expand(sources.shape)
-    return rows.gather(2, sources.clamp(max=total - 1))
+def label_rows(labels: Tensor, lengths: Tensor, width: int) -> Tensor:
+    """Give a row to each sequence, whose labels lie end to end along the last dim."""
+    places = (lengths.cumsum(-1) - lengths).unsqueeze(-1) + torch.arange(
+        width, device=labels.device
+    )
+    rows = labels.unsqueeze(-2).expand(*lengths.shape, labels.shape[-1])
+    return rows.gather(-1, places.clamp(max=labels.shape[-1] - 1))
 
 
 def _checked(targets: Tensor, lengths: Tensor | list[int], classes: int) -> Tensor:
@@ -58,7 +55,9 @@ def batch_ctc_loss(op: OpOverload, size: int, *args: Any) -> Any:
     targets, lengths = named["targets"], named["target_lengths"]
     if rank_of(targets) == 1 and isinstance(lengths, Batched):
         # Joined end to end, a lane whose lengths do not add up would take another's labels.
-        named["targets"] = Batched(_padded(lanes_first(targets, size), lengths.at(0)))
+        labels, counts = lanes_first(targets, size), lengths.at(0).to(targets.device)
+        within(counts.sum(1), labels.shape[1] + 1)
+        named["targets"] = Batched(label_rows(labels, counts, labels.shape[1]))
     for name, value in named.items():
         if isinstance(value, Batched | Tensor):
             named[name] = fold(value, size, int(name == "log_probs")).contiguous()

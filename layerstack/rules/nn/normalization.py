@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import map_tensors
+from layerstack.core.shape_dtype import wide_dtype, widened
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, any_batched, lanes_first, rank_of
 from layerstack.rules.nn.folding import cast, decomposition, laid_out_like, sized_rule, summed
@@ -199,7 +200,7 @@ def batch_layer_norm_backward(
 
     rows = range(1, rank + 1 - len(shape))
     if wanted[1]:
-        exact = cast(inputs, torch.promote_types(dtype, torch.float32))
+        exact = cast(inputs, wide_dtype(dtype))
         normalized = _normalized(exact, statistics[-1], list(range(-len(shape), 0)), half == 2)
         results[1] = Batched(cast(summed(grads * normalized, rows), affine[0].dtype))
     if half == 2 and wanted[2]:
@@ -214,7 +215,7 @@ def _sum_except(x: Tensor, dim: int) -> Tensor:
 
 @decomposition(aten._weight_norm_interface)
 def weight_norm(direction: Tensor, gain: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    exact = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    exact = widened(direction)
     norm = _sum_except(exact * exact, dim).sqrt()
     weight = exact * (gain.reshape(norm.shape) / norm)
     return weight.to(direction.dtype), norm.reshape(gain.shape)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Kwargs
+from layerstack.core.shape_dtype import wide_dtype
 from layerstack.rules.batched import Batched, lanes_first, rank_of
 from layerstack.rules.operands import aligned
 
@@ -24,7 +25,7 @@ def is_drawn_mask(seed: Any) -> bool:
 
 def _prepare(named: Kwargs, size: int) -> tuple[Tensor, ...]:
     """Return the scaled queries, a key and a value for each query head, and the weights."""
-    exact = torch.promote_types(named["query"].dtype, torch.float32)
+    exact = wide_dtype(named["query"].dtype)
     query, key, value = (lanes_first(named[x], size).to(exact) for x in ("query", "key", "value"))
     key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
     query, bias = query * _scale(named), named.get("attn_bias")

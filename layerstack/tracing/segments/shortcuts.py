@@ -29,7 +29,10 @@ from layerstack.private import (
 OPERATORS = {
     **dict.fromkeys(("__add__", "__radd__"), "add"),
     **dict.fromkeys(("__mul__", "__rmul__"), "mul"),
-    "__sub__": "sub", "__truediv__": "div", "__matmul__": "matmul", "__neg__": "neg",
+    "__sub__": "sub",
+    "__truediv__": "div",
+    "__matmul__": "matmul",
+    "__neg__": "neg",
     **{name: name for name in ("__rsub__", "__rtruediv__", "__pow__", "__rpow__")},
 }
 # The methods that are also functions of torch's, and some common ones that are not.
