@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from layerstack import private
 from layerstack.control import constructs
 from layerstack.control.bodies import DRAWS, Body, spread
 from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
@@ -20,7 +19,7 @@ from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import run_on
-from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.batched_tensor import batch_each
 from layerstack.interpreters.vmap.divergence import donated, donor_of, mask_lanes, merge
 from layerstack.interpreters.vmap.state import lanes_of, meta_of, vmap_state
 from layerstack.rules.batched import Batched, lanes_first
@@ -74,10 +73,8 @@ def at_vmap(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
     results, outputs = run_on(layer.below, lower)
     shared = [y for i, y in enumerate(results) if i not in outputs]
     vmap_state(layer).fresh.note_new(shared)
-    with private.no_torch_function():
-        return [
-            batch(Batched(y), layer.token) if i in outputs else y for i, y in enumerate(results)
-        ]
+    marked = (Batched(y) if i in outputs else y for i, y in enumerate(results))
+    return batch_each(marked, layer.token)
 
 
 def _cond(lanes: Lanes, construct: Cond, operands: Tensors, mapped: set[int]) -> Lowered:

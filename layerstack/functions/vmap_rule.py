@@ -10,7 +10,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.ops import Args, leaves_in, map_leaves, map_tensors
+from layerstack.core.ops import Args, each_tensor, leaves_in, map_leaves, map_tensors
 from layerstack.core.stack import run_on, seat, with_grad_modes
 from layerstack.core.wrapper import memory_of, owns
 from layerstack.errors import SharedWriteError
@@ -27,7 +27,7 @@ from layerstack.functions.protocol import (
     raised,
     run_without_layer,
 )
-from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.batched_tensor import batch, batch_each
 from layerstack.interpreters.vmap.lane_hooks import chosen_lane, only_lane
 from layerstack.interpreters.vmap.state import lanes_of, meta_of, vmap_state
 from layerstack.rules.batched import Batched, BatchInfo, any_batched, lanes_first
@@ -91,7 +91,7 @@ def _lanes_within(layer: Interpreter, arg: Any) -> Any:
 
 
 def _lanes(layer: Interpreter, leaves: Args) -> list[Any]:
-    return [lanes_of(layer, x) if isinstance(x, Tensor) else x for x in leaves]
+    return each_tensor(lambda x: lanes_of(layer, x), leaves)
 
 
 def _split(lanes: Args) -> tuple[list[Any], Dims]:
@@ -102,11 +102,6 @@ def _split(lanes: Args) -> tuple[list[Any], Dims]:
 def _joined(values: Args, dims: Dims) -> list[Any]:
     pairs = zip(values, dims, strict=False)
     return [x if x is None or dim is None else Batched(x, dim) for x, dim in pairs]
-
-
-def _wrapped(layer: Interpreter, lanes: Args) -> list[Any]:
-    with private.no_torch_function():
-        return [batch(x, layer.token) if isinstance(x, Batched) else x for x in lanes]
 
 
 @dataclass(frozen=True)
@@ -129,8 +124,8 @@ class Mapped(CallBelow):
         rules = MappedRules(above.rules, self.layer, self.dims, output_dims, kept_dims)
         above = replace(
             above,
-            outputs=_wrapped(self.layer, above.outputs),
-            kept=_wrapped(self.layer, above.kept),
+            outputs=batch_each(above.outputs, self.layer.token),
+            kept=batch_each(above.kept, self.layer.token),
         )
         return lower(above, outputs=outputs, kept=kept, dirty=dirty, rules=rules)
 
@@ -142,7 +137,7 @@ class Mapped(CallBelow):
     def _batched(
         self, layer: Interpreter, operands: Args, needs: Sequence[bool]
     ) -> CallResult | None:
-        inputs = _wrapped(layer, operands)
+        inputs = batch_each(operands, layer.token)
         call = _by_given_rule(layer, self.inner, inputs, any(needs)) or self.inner
 
         def is_batched(tensor: Tensor) -> bool:
@@ -187,10 +182,9 @@ class MappedRules:
         sources, targets = (self.outputs, self.inputs) if backward else (self.inputs, self.outputs)
 
         def body(layer: Interpreter) -> list[Any]:
-            each = _wrapped(layer, _joined(tensors, self.inputs + self.outputs + self.kept))
-            return _lanes(
-                layer, self.inner.run(direction, each, _wrapped(layer, _joined(seeds, sources)))
-            )
+            each = batch_each(_joined(tensors, self.inputs + self.outputs + self.kept), layer.token)
+            given = batch_each(_joined(seeds, sources), layer.token)
+            return _lanes(layer, self.inner.run(direction, each, given))
 
         size = meta_of(self.layer).batch_size
         per_lane = backward and any(dim is not None for dim in self.outputs)

@@ -15,16 +15,9 @@ from typing import Any
 import torch
 
 from layerstack.core.requests import request
-from layerstack.core.stack import current_stack
-from layerstack.interpreters.vmap.queries import is_mapped
+from layerstack.interpreters.vmap.queries import has_lanes, is_mapped
 
-
-@request()
-def _is_mapping() -> bool:
-    return any(layer.traits.has_lanes for layer in current_stack())
-
-
-_is_mapped = request()(is_mapped)
+_is_mapping, _is_mapped = request()(has_lanes), request()(is_mapped)
 
 
 def introduce_mapped_tensors() -> None:

@@ -28,8 +28,6 @@ from layerstack.interpreters.vmap.state import meta_of
 from layerstack.ordinary.autograd.flags import make_leaf
 from layerstack.ordinary.moving_numbers import constant, unrecorded
 
-aten = torch.ops.aten
-
 
 def _full(place: int, func: Any, *args: Any, **kwargs: Any) -> Any:
     value = args[place] if len(args) > place else kwargs.get("fill_value")

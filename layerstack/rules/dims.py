@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from layerstack.core.ops import Op
 from layerstack.errors import DimensionError, TransformError
 from layerstack.rules.batched import Batched, wrap_dim
 from layerstack.rules.registry import Rule, each_op, register
-
-aten = torch.ops.aten
 
 
 def physical_dim(op: object, x: Batched, dim: int) -> int:

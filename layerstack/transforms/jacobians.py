@@ -58,9 +58,7 @@ def jacrev(
         create_graph = torch.is_grad_enabled()
 
         def pull(basis: list[Tensor]) -> list[Tensor]:
-            rows = iter(basis)
-            seeds = [next(rows) if isinstance(leaf, Tensor) else None for leaf in recorded.outputs]
-            return recorded.pull(seeds, chunk_size is not None, create_graph)
+            return recorded.pull_tensors(basis, chunk_size is not None, create_graph)
 
         # A backward pass draws only to replay the forward one, as checkpointing does.
         rows, _ = _over_basis(VmapCall(pull, RandomnessType.SAME, chunk_size), outputs)

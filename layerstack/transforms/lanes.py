@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.stack import run_on, seat
 from layerstack.core.wrapper import is_recorded, memory_of, watch_writes
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
-from layerstack.interpreters.ties import settle_loans
+from layerstack.interpreters.ties import have_same_values, settle_loans
 from layerstack.interpreters.vmap.axes import Axis, named_layer
-from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.batched_tensor import batch_each
 from layerstack.interpreters.vmap.divergence import Unwind, group_by_outcome
 from layerstack.interpreters.vmap.failures import check_handled_errors
 from layerstack.interpreters.vmap.reruns import Draws, Rerun, Rewinds
@@ -39,6 +38,9 @@ class SharedByRun(Batched):
     def __init__(self, joined: Tensor, runs: list[Tensor]) -> None:
         super().__init__(joined)
         self.runs = runs
+
+    def runs_agree(self) -> bool:
+        return all(x is self.runs[0] or have_same_values(x, self.runs[0]) for x in self.runs)
 
 
 @dataclass
@@ -89,11 +91,9 @@ class VmapCall:
             )
         nested = (i for i, x in enumerate(inputs) if type(x) is Batched and x.value.is_nested)
         rows = {i: inputs[i].value.unbind() for i in nested}
-        by_shape: dict[Any, list[int]] = {}
-        for lane in range(size):
-            by_shape.setdefault(tuple(row[lane].shape for row in rows.values()), []).append(lane)
+        by_shape = group_by_outcome([row[i].shape for row in rows.values()] for i in range(size))
         step = self.chunk_size = self.chunk_size or size
-        groups = [g[i : i + step] for g in by_shape.values() for i in range(0, len(g), step)]
+        groups = [g[i : i + step] for g in by_shape for i in range(0, len(g), step)]
         self.once, parts = WritesOnce() if len(groups) > 1 else None, []
         dense = [None if i in rows else x for i, x in enumerate(inputs)]
         for group in groups:
@@ -142,9 +142,7 @@ class VmapCall:
             )
 
         def body(layer: Interpreter) -> Results:
-            with private.no_torch_function():
-                wrapped = [batch(x, layer.token) if type(x) is Batched else x for x in given]
-            leaves, structure = trees.flatten(self.fn(wrapped), plain=True)
+            leaves, structure = trees.flatten(self.fn(batch_each(given, layer.token)), plain=True)
             settle_loans(layer)
             check_handled_errors(layer)
             if rerun is not None:

@@ -80,9 +80,7 @@ class Linearization:
         return trees.unflatten(trees.without_looks(self._recorded.output_structure), leaves)
 
     def pull(self, cotangents: Sequence[Tensor]) -> list[Tensor]:
-        given = iter(cotangents)
-        seeds = [next(given) if isinstance(y, Tensor) else None for y in self._recorded.outputs]
-        return self._recorded.pull(seeds, True, torch.is_grad_enabled())
+        return self._recorded.pull_tensors(cotangents, True, torch.is_grad_enabled())
 
     def push(self, tangents: Sequence[Tensor]) -> list[Tensor]:
         """Each call transposes `pull` again, so map one call over many tangents."""

@@ -57,6 +57,12 @@ class RecordedForward(Recording):
         )
         return [torch.zeros_like(primal) if g is None else g for g, primal in pairs]
 
+    def pull_tensors(self, vectors: Args, retain_graph: bool, create_graph: bool) -> list[Tensor]:
+        """Like `pull`, given a cotangent only for each output that is a tensor."""
+        given = iter(vectors)
+        seeds = [next(given) if isinstance(y, Tensor) else None for y in self.outputs]
+        return self.pull(seeds, retain_graph, create_graph)
+
 
 def split_result(
     who: str, token: Token, result: Any, has_aux: bool

@@ -198,7 +198,7 @@ def _place_results(
     leaves, dims, structure = batches.of_all_examples(batches.Flat(leaves, dims, structure), size)
     placed = []
     for i, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
-        if isinstance(leaf, SharedByRun) and dim is None and _all_equal(leaf.runs):
+        if isinstance(leaf, SharedByRun) and dim is None and leaf.runs_agree():
             leaf = leaf.runs[0]
         elif isinstance(leaf, Batched) and dim is None:
             raise ArgumentError(
@@ -222,8 +222,3 @@ def _place_results(
                 leaf = stacked.clone(memory_format=torch.contiguous_format)
         placed.append(leaf)
     return trees.unflatten(structure, placed)
-
-
-def _all_equal(tensors: list[Tensor]) -> bool:
-    first = tensors[0]
-    return all(t is first or ((t == first) | (t.isnan() & first.isnan())).all() for t in tensors)

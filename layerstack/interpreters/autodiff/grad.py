@@ -17,7 +17,7 @@ from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff import derived
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.grad_mode import with_outer_grad_mode
-from layerstack.interpreters.autodiff.jvp import unpack
+from layerstack.interpreters.autodiff.jvp import has_tangent
 from layerstack.interpreters.autodiff.tracked import (
     AutogradState,
     TrackedTensor,
@@ -119,23 +119,16 @@ def needs_decomposition(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) 
     if op.is_composite:
         return True
     if _may_record(layer, op, args, kwargs):
-        if autograd_state(layer.token).has_duals and _has_tangents(layer, args, kwargs):
+        tensors = list(tensors_in((args, kwargs)))
+        if autograd_state(layer.token).has_duals and any(has_tangent(layer, x) for x in tensors):
             return True
         if derived.order_at(layer, args, kwargs) > entry.reverse and is_grad_enabled():
-            return _any_requires_grad(layer, args, kwargs)
+            return any(lift(layer.token, x).requires_grad for x in tensors)
     if layer.order > 1:  # A layer below will decide for itself.
         return False
     if entry.reverse == 0 and derived.floor_records(layer, args, kwargs):
         return True
     return entry.forward == 0 and floor_has_tangents((args, kwargs))
-
-
-def _any_requires_grad(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
-    return any(lift(layer.token, x).requires_grad for x in tensors_in((args, kwargs)))
-
-
-def _has_tangents(layer: Interpreter, args: Args, kwargs: Kwargs) -> bool:
-    return any(unpack(layer, x)[1] is not None for x in tensors_in((args, kwargs)))
 
 
 def _requires_grad(layer: Interpreter, tensor: Tensor) -> bool:

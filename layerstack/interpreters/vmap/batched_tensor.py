@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -79,6 +79,12 @@ def batch(lanes: Batched, token: Token) -> BatchedTensor:
     wrapper = new_wrapper(BatchedTensor, token, value, shape, strides)
     wrapper.lanes = lanes
     return wrapper
+
+
+def batch_each(leaves: Iterable[Any], token: Token) -> list[Any]:
+    """From user code, wrap those of `leaves` that are `Batched`."""
+    with private.no_torch_function():
+        return [batch(x, token) if isinstance(x, Batched) else x for x in leaves]
 
 
 def has_separate_lanes(lanes: Batched) -> bool:

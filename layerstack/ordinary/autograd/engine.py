@@ -13,7 +13,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.stack import on_floor, seat, top
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents, with_grad_mode_ignored
-from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.batched_tensor import batch, batch_each
 from layerstack.interpreters.vmap.lane_hooks import with_chosen_lane
 from layerstack.ordinary.autograd.levels import with_lanes_at
 from layerstack.rules.batched import Batched
@@ -64,8 +64,7 @@ def _run(task: Pass, accumulate: bool) -> Gradients:
 
 
 def _run_rows(layer: Interpreter, task: Pass) -> Gradients:
-    with private.no_torch_function():
-        seeds = [batch(Batched(seed), layer.token) for seed in task.seeds]
+    seeds = batch_each(map(Batched, task.seeds), layer.token)
     size, device = task.seeds[0].shape[0], task.seeds[0].device
 
     def lane_of_row(start: int) -> Tensor:

@@ -16,7 +16,7 @@ from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.late_leaves import check_recorded
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, lift
-from layerstack.interpreters.vmap.batched_tensor import batch
+from layerstack.interpreters.vmap.batched_tensor import batch_each
 from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.ordinary.autograd.engine import Gradients, LaneRows, Pass, run_engine
 from layerstack.ordinary.autograd.flags import holds_state
@@ -269,9 +269,8 @@ def _one_lane_per_row(seed: Tensor, lane_dim: int, start: int, stop: int) -> Ten
 
 
 def _batched(token: Any, grads: Gradients, dims: list[int]) -> Gradients:
-    with private.no_torch_function():
-        pairs = zip(grads, dims, strict=True)
-        return [None if g is None else batch(Batched(g, dim), token) for g, dim in pairs]
+    pairs = zip(grads, dims, strict=True)
+    return batch_each((None if g is None else Batched(g, dim) for g, dim in pairs), token)
 
 
 REWRITES: Rewrites = {torch.autograd.grad: _grad}

@@ -25,7 +25,6 @@ from layerstack.ordinary.ragged.loop import once_per_shape, view_per_shape
 from layerstack.ordinary.ragged.padding import RULES, WRITES, NoRule, drop_dead_wrappers, require
 
 __all__ = ["REWRITES", "products"]  # Importing a family registers its rules.
-aten = torch.ops.aten
 # The ops by which native code asks about a ragged tensor's sizes.
 _ASK_SIZES = (
     *("size", "numel", "stride", "storage_offset"),

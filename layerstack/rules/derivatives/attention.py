@@ -22,8 +22,6 @@ from layerstack.rules.derivatives.registry import (
 from layerstack.rules.nn.attention import FUSED_KERNELS
 from layerstack.rules.registry import available
 
-aten = torch.ops.aten
-
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
     """Repeat the keys or values that a group of query heads shares."""

@@ -39,8 +39,6 @@ from layerstack.rules.registry import (
     register_random,
 )
 
-aten = torch.ops.aten
-
 NETWORKS = available(*CELLS)
 
 
