@@ -6,7 +6,7 @@ keeps them. A loop keeps only its trip count: see NOTE [Rewinding].
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,7 @@ def lift_operands(
     with private.no_torch_function():
         lifted = [lift(layer.token, x) for x in operands]
         needs = frozenset(i for i, x in enumerate(lifted) if records and x.requires_grad)
-    return lifted, needs, _varying(construct, needs)
+    return lifted, needs, varying_outputs(construct, needs)
 
 
 def attach(
@@ -89,7 +89,7 @@ def attach(
     return run_with_own_keys(layer, lambda: with_level_hooks(add_node)).outputs
 
 
-def _active(construct: While | Scan, needs: frozenset[int]) -> set[int]:
+def active_inputs(construct: While | Scan, needs: Iterable[int]) -> set[int]:
     """Return the inputs of a loop's body that may depend on what is differentiated."""
     body = construct.bodies[-1]
     return spread(lambda found: body.reached_from(found, "derivative"), needs, _carries(construct))
@@ -99,14 +99,19 @@ def _carries(construct: While | Scan) -> int:
     return construct.carries if isinstance(construct, Scan) else len(construct.returns)
 
 
-def _varying(construct: Forward, needs: frozenset[int]) -> set[int]:
+def varying_outputs(construct: Forward, needs: Iterable[int]) -> set[int]:
     """Return the outputs whose derivative may depend on the operands in `needs`."""
     if isinstance(construct, Cond):
         inputs = [i - 1 for i in needs]
         return {i for body in construct.bodies for i in body.reached_from(inputs, "derivative")}
-    active = _active(construct, needs)
+    active = active_inputs(construct, needs)
     carried = {i for i in active if i < _carries(construct)}
     return carried | construct.bodies[-1].reached_from(active, "derivative")
+
+
+def or_zeros(vectors: dict[int, Tensor], operands: Tensors, positions: Iterable[int]) -> Leaves:
+    """List the tangents or cotangents at these positions, with zeros where there is none."""
+    return [vectors[i] if i in vectors else torch.zeros_like(operands[i]) for i in positions]
 
 
 def _with_residuals(construct: Forward, operands: Tensors) -> Leaves:
@@ -204,7 +209,7 @@ def _involved(construct: While | Scan, needs: frozenset[int], cotangents: Cotang
     ys = [i for i in cotangents if count <= i < outputs]
     seeded = [i % outputs if i >= outputs else i for i in cotangents if i not in ys]
     live = spread(lambda found: body.reaching([*found, *ys]), seeded, count)
-    return sorted(_active(construct, needs) & (live | body.reaching([*live, *ys])))
+    return sorted(active_inputs(construct, needs) & (live | body.reaching([*live, *ys])))
 
 
 def _while(
@@ -226,7 +231,7 @@ def _while(
         seeds, terms = split(pulled, len(carried))
         return seeds + [total + term for total, term in zip(totals, terms, strict=True)]
 
-    grads = [cotangents[i] if i in cotangents else torch.zeros_like(operands[i]) for i in inputs]
+    grads = or_zeros(cotangents, operands, inputs)
     grads = constructs.rewind(lambda *state: body(*state, *constants), undo, turns, carry, grads)
     return dict(zip(inputs, grads, strict=True))
 
@@ -253,8 +258,7 @@ def _scan(
         ys, terms = split(rest, len(sliced))
         return seeds + [total + term for total, term in zip(totals, terms, strict=True)], ys
 
-    start = [cotangents[i] if i in cotangents else torch.zeros_like(operands[i]) for i in carried]
-    start += [torch.zeros_like(x) for x in picked(operands, fixed)]
+    start = or_zeros(cotangents, operands, carried) + or_zeros({}, operands, fixed)
     sequences = [x.flip(0) for x in (*states, *xs, *(cotangents[i] for i in stacked))]
     last, ys = constructs.scan(step, start, sequences)
     return dict(zip(carried + fixed + sliced, last + [y.flip(0) for y in ys], strict=True))

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from layerstack import private
 from layerstack.control import constructs, grad_rule
-from layerstack.control.bodies import Body, spread
+from layerstack.control.bodies import Body
 from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
 from layerstack.control.noise import with_noise_apart
 from layerstack.control.signatures import Leaves
@@ -81,9 +80,7 @@ def _push(
 
 def _cond(construct: Cond, operands: Tensors, tangents: Tangents) -> tuple[Leaves, Tangents]:
     inputs = [i - 1 for i in tangents]
-    outputs = sorted(
-        {i for body in construct.bodies for i in body.reached_from(inputs, "derivative")}
-    )
+    outputs = sorted(grad_rule.varying_outputs(construct, tangents))
 
     def pushed(body: Body) -> Leaves:
         results, slopes = _push(body, operands[1:], inputs, list(tangents.values()), outputs)
@@ -95,17 +92,15 @@ def _cond(construct: Cond, operands: Tensors, tangents: Tangents) -> tuple[Leave
     return results, dict(zip(outputs, slopes, strict=True))
 
 
-def _moving(body: Body, count: int, operands: Tensors, tangents: Tangents) -> Tangents:
+def _moving(construct: While | Scan, operands: Tensors, tangents: Tangents) -> Tangents:
     """Give a zero tangent to each carry that may get one in a later turn."""
-    inputs = spread(lambda found: body.reached_from(found, "derivative"), tangents, count)
-    return {
-        i: tangents[i] if i in tangents else torch.zeros_like(operands[i]) for i in sorted(inputs)
-    }
+    inputs = sorted(grad_rule.active_inputs(construct, tangents))
+    return dict(zip(inputs, grad_rule.or_zeros(tangents, operands, inputs), strict=True))
 
 
 def _while(construct: While, operands: Tensors, tangents: Tangents) -> tuple[Leaves, Tangents]:
     (test, body), count = construct.bodies, len(construct.returns)
-    moving = _moving(body, count, operands, tangents)
+    moving = _moving(construct, operands, tangents)
     outputs = [i for i in moving if i < count]
     carry, constants = split(operands, count)
     carried, fixed = split(list(moving.values()), len(outputs))
@@ -123,8 +118,8 @@ def _while(construct: While, operands: Tensors, tangents: Tangents) -> tuple[Lea
 
 def _scan(construct: Scan, operands: Tensors, tangents: Tangents) -> tuple[Leaves, Tangents]:
     (body,), count, width = construct.bodies, construct.carries, construct.sequences
-    moving = _moving(body, count, operands, tangents)
-    outputs = sorted(body.reached_from(moving, "derivative") | {i for i in moving if i < count})
+    moving = _moving(construct, operands, tangents)
+    outputs = sorted(grad_rule.varying_outputs(construct, tangents))
     carry, xs, constants = construct.parts(operands)
     carried, rest = split(list(moving.values()), sum(i < count for i in moving))
     sliced, fixed = split(rest, sum(count <= i < count + width for i in moving))
