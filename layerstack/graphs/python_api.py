@@ -12,11 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, map_tensors, tensors_in
-from layerstack.core.wrapper import RAW_WRITES, Wrapper, innermost
+from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.graphs import guards
 from layerstack.graphs.guarded import GuardedRecorder
 from layerstack.interpreters.vmap.queries import is_mapped
-from layerstack.ordinary.recurrent import NETWORK_CALLS
 
 Handler = Callable[["CallWatch", Any, Args, Kwargs], Any]
 
@@ -133,11 +132,12 @@ def _accessors(name: str) -> tuple[Any, Any]:
 
 
 _HOOKS = Tensor.register_hook, Tensor.retain_grad, Tensor.register_post_accumulate_grad_hook
+_PACKED = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _HANDLERS: dict[Any, Handler] = {
     func: handler
     for handler, funcs in (
         (_leaves_torch, (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr)),
-        (_leaves_torch, tuple(getattr(Tensor, name) for name in RAW_WRITES)),
+        (_leaves_torch, (Tensor.apply_, Tensor.map_, Tensor.map2_)),
         (_prints, (Tensor.__repr__, Tensor.__format__)),
         (_backward, (Tensor.backward, torch.autograd.backward)),
         (_set_requires_grad, (Tensor.requires_grad_, _accessors("requires_grad")[1])),
@@ -145,7 +145,7 @@ _HANDLERS: dict[Any, Handler] = {
         (_refusing("it assigns a tensor's .data"), _accessors("data")[1:]),
         (_refusing("it hangs a hook on a tensor"), _HOOKS),
         (_reads_sizes, (torch.ctc_loss, functional.ctc_loss)),
-        (_reads_sizes, (*NETWORK_CALLS, private.python_binding("_pad_packed_sequence"))),
+        (_reads_sizes, (*_PACKED, private.python_binding("_pad_packed_sequence"))),
     )
     for func in funcs
 }

@@ -50,5 +50,5 @@ def _autocast_network(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-NETWORK_CALLS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-REWRITES: Rewrites = dict.fromkeys(NETWORK_CALLS, _autocast_network)
+_NETWORK_CALLS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+REWRITES: Rewrites = dict.fromkeys(_NETWORK_CALLS, _autocast_network)
