@@ -23,6 +23,25 @@ def with_tracer(tracer: Callable[..., Any] | None, fn: Callable[[], T]) -> T:
         sys.settrace(debugger)
 
 
+def with_profiler(on_event: Callable[[FrameType, str, Any], None], fn: Callable[[], T]) -> T:
+    """Run `fn` with `on_event` in the place of any profiler, as for `sys.setprofile`."""
+    before = sys.getprofile()
+    try:
+        sys.setprofile(on_event)
+        return fn()
+    finally:
+        if sys.getprofile() is on_event:  # The function may have started a profiler.
+            sys.setprofile(before)
+
+
+def extension_called(event: str, function: Any) -> str | None:
+    """Name the module, if a profiler's event calls native code that is not Python's or torch's."""
+    if event != "c_call":
+        return None
+    module: str = function.__module__ or type(function.__self__).__module__
+    return None if is_known_module(module) else module
+
+
 def is_known_module(name: str) -> bool:
     """Whether a module belongs to torch, to layerstack or to Python itself."""
     package = name.partition(".")[0]

@@ -46,6 +46,7 @@ from layerstack.graphs.recorder import Recorder
 from layerstack.inspecting.metadata import FAILED_CHECK
 from layerstack.inspecting.quantized import unpacked
 from layerstack.ordinary.constructors import assemble
+from layerstack.passes.assertions import for_cpp
 
 aten = torch.ops.aten
 _READS = (aten.is_nonzero.default, aten._local_scalar_dense.default, aten.item.default)
@@ -394,7 +395,4 @@ def _message(check: Check, outcome: str) -> str:
     where = "an unknown line"
     if check.line is not None:
         where = f"{os.path.basename(check.line.file)}, line {check.line.line}: {check.line.text}"
-    message = f"{FAILED_CHECK} {check.what} of {outcome} at {where}"
-    # AOTInductor pastes it into a C++ string.
-    safe = message.replace('"', "'").replace("\\", "/")
-    return "".join(c if c.isascii() and c.isprintable() else " " for c in safe)
+    return for_cpp(f"{FAILED_CHECK} {check.what} of {outcome} at {where}")

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from layerstack import private
-from layerstack.core.frames import is_known_module
+from layerstack.core.frames import extension_called, with_profiler
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
 from layerstack.core.shape_dtype import ShapeDtype
@@ -107,23 +107,18 @@ class _ForwardRun:
         ours = profiler is None or getattr(profiler, "__func__", None) is _ForwardRun._note_event
         self.foreign = not ours
         try:
-            if ours:
-                sys.setprofile(self._note_event)
-            return fn()
+            return with_profiler(self._note_event, fn) if ours else fn()
         finally:
-            if ours:
-                sys.setprofile(profiler)
             recorder.on_leaving = outer
 
     def _note_leaving(self) -> None:
         self.foreign = True
 
     def _note_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call" and not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
-            module = function.__module__ or type(function.__self__).__module__
-            if not is_known_module(module):
-                self.foreign = True
-                self._recorder.facts.calls_extension |= module.partition(".")[0] != "numpy"
+        module = extension_called(event, function)
+        if module is not None and not frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+            self.foreign = True
+            self._recorder.facts.calls_extension |= module.partition(".")[0] != "numpy"
 
     def replace_by_call(self, call: FunctionCall, inputs: Args, outcome: CallResult) -> None:
         recorder, graph, line = self._recorder, self._recorder.graph, user_line()

@@ -43,8 +43,13 @@ def guard_operands(graph: Graph) -> None:
 
 def _message(op: Op, place: str | None) -> str:
     message = f"An index, a divisor or a probability is out of range for {op}"
-    # AOTInductor pastes it into a C++ string.
-    return re.sub(r"[^\w ,.-]", "_", f"{message} at {place}" if place else message, flags=re.ASCII)
+    return for_cpp(f"{message} at {place}" if place else message)
+
+
+def for_cpp(message: str) -> str:
+    """Make an assertion's message safe for AOTInductor, which pastes it into a C++ string."""
+    safe = message.replace('"', "'").replace("\\", "/")
+    return "".join(c if c.isascii() and c.isprintable() else " " for c in safe)
 
 
 def _assertion(message: str) -> Callable[..., None]:

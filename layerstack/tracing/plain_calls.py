@@ -67,7 +67,7 @@ def call_plainly(call: Call, args: Any, run: Callable[[], Any]) -> Any:
         site = _sites[key] = Site()
     site.calls += 1
     is_due = SWITCH.is_eager or (site.calls > _BUILD and site.credit > 0)
-    if is_due and not _is_watched():
+    if is_due and not _would_show():
         return site.replay(call)
     site.credit += _ALLOWED * (site.credit <= 0)
     try:
@@ -77,7 +77,7 @@ def call_plainly(call: Call, args: Any, run: Callable[[], Any]) -> Any:
         THREAD.is_busy = False
 
 
-def _is_watched() -> bool:
+def _would_show() -> bool:
     """Whether a debugger or a profiler would show the difference. A session looks for modes."""
     monitoring = getattr(sys, "monitoring", None)
     if (

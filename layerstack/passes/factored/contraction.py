@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from layerstack.core.shape_dtype import wide_dtype
 from layerstack.graphs.graph import meta_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored.costs import kernel_cost
@@ -64,7 +65,7 @@ def _precision(
     value: Sum, dtype: torch.dtype, device: torch.device, has_fallback: bool
 ) -> tuple[torch.dtype, bool]:
     """Return the dtype to contract in, and whether that needs a fallback. See NOTE [Doubts]."""
-    own = torch.promote_types(dtype, torch.float32)
+    own = wide_dtype(dtype)
     if not (value.is_delicate or value.is_regrouped):
         return own, False
     can_widen = own is torch.float32 and device.type != "mps"  # It has no float64.

@@ -6,13 +6,11 @@ import math
 import operator
 from collections.abc import Iterable
 
-import torch
 from torch.fx import Node
 
 from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of, op_in, operands
 from layerstack.passes.sizes import in_example
 
-aten = torch.ops.aten
 _CALL = 8000
 _WRITE = 2
 # A result costs this much more for each element past those that the caches hold.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from layerstack.core.shape_dtype import wide_dtype
 from layerstack.graphs.graph import Memory, is_tensor, meta_of, op_in, operands
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored import gradients, values
@@ -174,7 +175,7 @@ def _quotient(r: Reading, x: Any, y: Any) -> Lazy:
         return _product(r, x, 1 / y)
     if meta_of(y).numel == meta_of(r.node).numel:
         raise Unfactorable
-    divisor = r.build.cast(r.tensor(y), torch.promote_types(meta_of(r.node).dtype, torch.float32))
+    divisor = r.build.cast(r.tensor(y), wide_dtype(meta_of(r.node).dtype))
     inverse = r.build.pointwise(aten.reciprocal.default, divisor)
     return values.product(r.build, r.lazy(x), values.whole(inverse))
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from layerstack.core.frames import is_known_module
+from layerstack.core.frames import extension_called, is_known_module, with_profiler
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.requests import without_warnings
@@ -79,15 +79,7 @@ class Lookout:
         self._extension: str | None = None
 
     def run(self, fn: Callable[[], T]) -> T:
-        if sys.getprofile() is not None:
-            return fn()
-        on_event = self._on_event
-        try:
-            sys.setprofile(on_event)
-            return fn()
-        finally:
-            if sys.getprofile() is on_event:  # The function may have started a profiler.
-                sys.setprofile(None)
+        return fn() if sys.getprofile() else with_profiler(self._on_event, fn)
 
     def objection(self) -> str | None:
         if self._extension is not None:
@@ -96,9 +88,8 @@ class Lookout:
         return "it may ask for the type of a plain tensor" if is_told else None
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call":
-            module = function.__module__ or type(function.__self__).__module__
-            if not is_known_module(module) and not module.startswith(("numpy", "scipy")):
+        if (module := extension_called(event, function)) is not None:
+            if not module.startswith(("numpy", "scipy")):  # They get a tensor only by a call.
                 self._extension = module
         elif event == "call" and not _ASK_TYPES.isdisjoint(frame.f_code.co_names):
             self._asks_types |= not is_known_module(frame.f_globals.get("__name__", "layerstack"))

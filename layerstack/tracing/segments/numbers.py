@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Args, Kwargs
+from layerstack.core.shape_dtype import wide_dtype
 
 
 class Varying(NamedTuple):
@@ -62,7 +63,7 @@ def _arithmetic(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if any(x.dtype is not dtype for x in args[2:]) or (scale and "rsub" in func.__name__):
         return NotImplemented
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    wide = wide_dtype(dtype) if dtype.is_floating_point else dtype
     args = [x.tensor.to(wide) if type(x) is Varying else x for x in args]
     if scale is not None:
         args[1] = args[1] * scale.tensor.to(wide)
