@@ -70,7 +70,9 @@ def formula_scope() -> dict[str, Any]:
 def new_fake_mode(shapes: Any) -> Any:
     """Return a mode that never makes up real operands for an op which it does not know."""
     logging.getLogger(_FakeTensor.__module__).addFilter(_is_not_ours)
-    return fake_mode_class()(shape_env=shapes, allow_fallback_kernels=False)
+    mode = fake_mode_class()(shape_env=shapes, allow_fallback_kernels=False)
+    mode.cache_enabled = False  # The caller keeps the answers, and this one is slow to fill.
+    return mode
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:
