@@ -18,6 +18,7 @@ Kwargs = dict[str, Any]
 
 _TYPED = (Tensor, ShapeDtype)
 _BACKEND_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd", "Autograd")
+_CONTAINERS = (list, tuple, dict)
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # These update running statistics exactly when training, whatever their schemas say.
 _BATCH_NORMS = (
@@ -53,6 +54,8 @@ class Op:
         self.is_pointwise = Tag.pointwise in tags
         self.is_random = Tag.nondeterministic_seeded in tags or "generator" in self.parameters
         self.reads_number = self.is_builtin and self.name in ("item", "_local_scalar_dense")
+        self.reads_values = Tag.data_dependent_output in tags
+        self._has_dynamic_shape = Tag.dynamic_output_shape in tags
         # Such as `zeros_like` and `new_empty`.
         is_factory = self.name.startswith("new_") or self.name.endswith("_like")
         self.takes_only_shape = self.is_builtin and is_factory
@@ -126,7 +129,7 @@ class Op:
     def shape_depends_on_values(self, args: Args) -> bool:
         if self.name == "index":  # Torch tags it dynamic, but only a mask makes it so.
             return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
-        return Tag.dynamic_output_shape in self.overload.tags
+        return self._has_dynamic_shape
 
     def hand_back(self, args: Args, kwargs: Kwargs, result: Any) -> Any:
         """Put the written arguments themselves in the places where the op returns them."""
@@ -204,12 +207,18 @@ def map_tensors(fn: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves_in(kind: Any, value: Any) -> Iterator[Any]:
-    """Yield each instance of `kind` in an op's arguments, keywords or results."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves_in(kind, item)
+    """Iterate over each instance of `kind` in an op's arguments, keywords or results."""
+    found: list[Any] = []
+    _gather(kind, (value,), found)
+    return iter(found)
+
+
+def _gather(kind: Any, values: Iterable[Any], found: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, kind):
+            found.append(value)
+        elif isinstance(value, _CONTAINERS) and value:
+            _gather(kind, value.values() if isinstance(value, dict) else value, found)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

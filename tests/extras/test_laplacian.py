@@ -9,6 +9,7 @@ import layerstack as ls
 from layerstack.control.api import cond, scan
 from layerstack.extras import slots
 from tests.oracles import central_difference, loop, peak_bytes, plain_grad, rand
+from tests.tracing.counting import misses_of
 
 
 def by_autograd(f, x):
@@ -292,6 +293,15 @@ def beside_idle_inputs(f, x):
 def test_a_program_with_slots(name):
     f, x = PROGRAMS[name], rand(2, 3)
     assert_close(beside_idle_inputs(f, x), ls.laplacian(f)(x))
+
+
+def test_a_write_through_a_view_replays():
+    """A view catches up with a write by running the rules, which `jit` must not take for calls."""
+    fast = ls.jit(lambda x: beside_idle_inputs(written_in_pieces, x))
+    for x in rand(3, 2, 3):
+        result, misses = misses_of(lambda x=x: fast(x))
+        assert_close(result, by_autograd(written_in_pieces, x))
+    assert misses == 0
 
 
 @pytest.mark.parametrize("name", MODULES)

@@ -149,9 +149,14 @@ class Live:
     def op(self, kind: Kind, func: Any, args: Args, kwargs: Kwargs, key: Key | None) -> Any:
         """Make a call of torch's. The tensors are real."""
         self._open(lambda: key)
-        looks = [_look_of(x) for x in tensors_in((args, kwargs))]
+        looks: list[Any] = []
+
+        def look() -> list[Any]:
+            found = [_geometry_of(x) for x in tensors_in((args, kwargs))]
+            return [*found, _is_tracked(args[0])] if func is Tensor.requires_grad_ else found
 
         def call() -> Any:
+            looks.extend(look())
             if (
                 kind is Kind.READ
                 and not self.has_values
@@ -163,7 +168,7 @@ class Live:
             return as_called(func, args)(*args, **kwargs) if result is NotImplemented else result
 
         def finish(result: Any) -> Any:
-            if looks != [_look_of(x) for x in tensors_in((args, kwargs))]:
+            if looks != look():
                 raise Break(f"{name_of(func)} changes the shape or the flags of a tensor in place")
             return self._finish_op(kind, func, args, result)
 
@@ -544,14 +549,19 @@ def plain_value(tensor: Tensor) -> Tensor | None:
     return value if is_followed(value) and notes_of(value).stand_in is None else None
 
 
-def _look_of(tensor: Tensor) -> Any:
-    """Return what a placeholder shows of a tensor, and whether plain autograd follows it."""
+def _geometry_of(tensor: Tensor) -> Any:
+    """Return what a placeholder shows of a tensor."""
     with private.no_torch_function():
         tensor = tensor.padded if type(tensor) is Ragged else tensor
-        plain = innermost(tensor)
         strides = tensor.stride() if tensor.layout is torch.strided else ()
-        geometry = [*map(example_of, (*tensor.shape, *strides))]
-        return geometry, plain.is_leaf and plain.requires_grad
+        return [*map(example_of, (*tensor.shape, *strides))]
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    """Whether it is a leaf of plain autograd. Functionalize may have to run ops to tell."""
+    with private.no_torch_function():
+        plain = innermost(tensor.padded if type(tensor) is Ragged else tensor)
+        return plain.is_leaf and plain.requires_grad
 
 
 def _value_to_read(name: str, tensor: Tensor) -> Tensor | None:

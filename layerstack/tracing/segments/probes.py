@@ -31,8 +31,9 @@ _known: dict[Any, bool] = {}
 
 def refuses_dtypes(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Try the kernel on made-up operands, once for each mix of dtypes. No mode may be on."""
-    tensors = list(tensors_in((args, kwargs)))
-    if not tensors or op.is_view or op.is_inplace_view or op.is_random or op.takes_only_shape:
+    if op.is_view or op.is_inplace_view or op.is_random or op.takes_only_shape:
+        return False
+    if not (tensors := list(tensors_in((args, kwargs)))):
         return False
     kinds = {tensors[0].dtype, *(x.dtype for x in tensors if is_differentiable(x))}
     is_usual = len(kinds) == 1 and tensors[0].dtype in _USUAL

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Generator, Tag, Tensor
+from torch import Generator, Tensor
 from torch.fx import Node
 
 from layerstack import private
@@ -144,7 +144,7 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 
 def _needs_values(op: Op, args: Args) -> bool:
-    is_read = Tag.data_dependent_output in op.overload.tags or op.name in ("is_nonzero", "allclose")
+    is_read = op.reads_values or op.name in ("is_nonzero", "allclose")
     return not op.writes and (is_read or op.shape_depends_on_values(args))
 
 
