@@ -18,6 +18,12 @@ from layerstack.core.shape_dtype import extent
 from layerstack.graphs.graph import SYMBOLIC
 
 aten = torch.ops.aten
+_SAME_EVERYWHERE = frozenset(
+    (
+        *("mm", "bmm", "addmm", "sum", "mean", "linalg_vector_norm"),
+        *("native_group_norm", "native_group_norm_backward"),
+    )
+)
 
 
 class Hollow(Tensor):
@@ -66,13 +72,16 @@ class Layout(NamedTuple):
             private.share_storage(made, base)
         return self._with_bits(made)
 
-    def fake(self, mode: Any) -> Tensor:
+    def on_meta(self) -> Tensor:
         if type(self.offset) is int and not self.offset:
             meta = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
         else:
             room = self.offset + extent(self.shape, self.stride)
             meta = torch.empty(room, dtype=self.dtype, device="meta").as_strided(*self[:3])
-        return private.as_fake(mode, self._with_bits(meta), self.device)
+        return self._with_bits(meta)
+
+    def fake(self, mode: Any) -> Tensor:
+        return private.as_fake(mode, self.on_meta(), self.device)
 
     def _with_bits(self, tensor: Tensor) -> Tensor:
         if self.is_conj:
@@ -131,6 +140,11 @@ class Shapes(private.LeanDispatchMode):
             with private.no_dispatch():
                 views = op.overload(*args, **kwargs)
                 return map_tensors(lambda view: Result(Layout.of(view), 0), views)
+        if self._shape_env is None and (device := _any_device(op, args, kwargs)) is not None:
+            with private.no_dispatch():
+                args, kwargs = map_tensors(lambda x: Layout.of(x).on_meta(), (args, kwargs))
+                results = op.overload(*args, **kwargs)
+                return map_tensors(lambda y: Result(Layout.of(y)._replace(device=device)), results)
         mode = self._fakes = self._fakes or private.new_fake_mode(self._shape_env)
         with private.no_dispatch():
             args, kwargs = map_tensors(lambda x: Layout.of(x).fake(mode), (args, kwargs))
@@ -146,6 +160,15 @@ class Shapes(private.LeanDispatchMode):
             return Result(Layout.of(fake), source, bool(op.writes) and source is not None)
 
         return map_tensors(result_of, results)
+
+
+def _any_device(op: Op, args: Args, kwargs: Kwargs) -> torch.device | None:
+    """Return the operands' device, if the meta device answers alike, as it does sooner."""
+    kinds = {(x.device, x.dtype) for x in tensors_in((args, kwargs))}
+    if len(kinds) != 1 or not op.is_pure or not (op.is_pointwise or op.name in _SAME_EVERYWHERE):
+        return None
+    ((device, dtype),) = kinds
+    return device if dtype in (torch.float32, torch.float64) else None
 
 
 def _spelled(values: Any, tensors: list[Tensor]) -> Any:
