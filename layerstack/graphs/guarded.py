@@ -188,7 +188,7 @@ class GuardedRecorder(Recorder):
         if op.writes or op.is_random:
             raise Untraceable(f"it runs {op} on a sparse tensor")
         node.meta["has_effect"] = has_effect(node)
-        node.target = sparse.opaque(op)
+        node.target = sparse.Opaque(op)
         node.meta.pop("aliases", None)
         parts = sparse.memories(made if op.is_view else given if sparse.takes_parts(op) else [])
         self._sparse_parts.update(parts)

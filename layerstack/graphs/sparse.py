@@ -7,7 +7,7 @@ part on its way in or out, and a recording in which one is written is refused.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -26,17 +26,24 @@ def takes_parts(op: Op) -> bool:
     return op.name.lstrip("_").startswith("sparse_") and "tensor" in op.name
 
 
-def opaque(op: Op) -> Callable[..., Any]:
-    def copied(x: Any) -> Any:
-        return x.clone() if isinstance(x, Tensor) and x.layout is torch.strided else x
+class Opaque:
+    """The call of an op on sparse tensors."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = op.call(*(map(copied, args) if copies_operands else args), **kwargs)
-        return map_tensors(copied, result) if op.is_view else result
+    def __init__(self, op: Op, given_up: Collection[int] = ()) -> None:
+        """`given_up` are the positions of operands that nothing else sees, and so need no copy."""
+        self.op, self._given_up = op, given_up
+        self.copies_operands = takes_parts(op)
+        self.__name__ = self.__qualname__ = op.name
 
-    copies_operands = takes_parts(op)
-    call.__name__ = call.__qualname__ = op.name
-    return call
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.copies_operands:
+            args = tuple(x if i in self._given_up else _copied(x) for i, x in enumerate(args))
+        result = self.op.call(*args, **kwargs)
+        return map_tensors(_copied, result) if self.op.is_view else result
+
+
+def _copied(x: Any) -> Any:
+    return x.clone() if isinstance(x, Tensor) and x.layout is torch.strided else x
 
 
 def memories(tensors: list[Tensor]) -> list[Any]:

@@ -19,7 +19,7 @@ from layerstack.passes.dead_code import remove_dead_code, remove_unused_numbers
 from layerstack.passes.embeddings import scatter_embedding_gradients
 from layerstack.passes.factored import factor_products, has_nothing_wider
 from layerstack.passes.fusion import box_numbers, fuse_sums
-from layerstack.passes.in_place import add_into_parts, remove_writes, reuse_buffers
+from layerstack.passes.in_place import add_into_parts, give_up_parts, remove_writes, reuse_buffers
 from layerstack.passes.kernels import avoid_slow_kernels
 from layerstack.passes.ordering import reduce_early
 from layerstack.passes.overwriting import add_rows_in_place, overwrite_scores
@@ -57,6 +57,7 @@ def simplify(graph: Graph, differentiable: bool) -> None:
         reduce_early(graph)
         if not differentiable:
             add_rows_in_place(graph)
+            give_up_parts(graph)
         drop_needless_checks(graph)
 
 

@@ -25,6 +25,7 @@ from layerstack.graphs.graph import (
     operands,
     written_by,
 )
+from layerstack.graphs.sparse import Opaque
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import LARGE, all_row_major
 from layerstack.passes.rewriting import calls, is_uniform
@@ -74,6 +75,18 @@ def _is_own(root: Node) -> bool:
     call = root.all_input_nodes[0] if root.target is operator.getitem else root
     op = op_in(call)
     return op is not None and op.is_builtin
+
+
+def give_up_parts(graph: Graph) -> None:
+    """Have a sparse tensor take a part with no copy, if that was computed for it alone."""
+
+    def is_spare(part: Any) -> bool:
+        return is_tensor(part) and len(part.users) == 1 and not alias_source(part) and _is_own(part)
+
+    for node in graph.nodes:
+        if isinstance(node.target, Opaque) and node.target.copies_operands:
+            spare = [i for i, x in enumerate(node.args) if is_spare(x) and node.args.count(x) == 1]
+            node.target = Opaque(node.target.op, spare)
 
 
 def remove_writes(graph: Graph) -> None:

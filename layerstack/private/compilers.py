@@ -43,6 +43,7 @@ def _faithful_options(is_parallel: bool) -> dict[str, Any]:
     class KeepMeaning(CustomGraphPass):
         def __call__(self, graph: Graph) -> None:
             _keep_meaning(graph)
+            _split_sums(graph)
 
         def uuid(self) -> bytes:
             return get_hash_for_files((__file__,))
@@ -75,6 +76,19 @@ def _keep_meaning(graph: Graph) -> None:
                 _spell_for_a_package(node, value)
         if falls_back:
             node.meta["should_fallback"] = True
+
+
+def _split_sums(graph: Graph) -> None:
+    """On the CPU `addmm` first copies its term, which the next kernel could add at no cost."""
+    for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        value, tags = node.meta["val"], [getattr(user.target, "tags", ()) for user in node.users]
+        is_wide = value.dtype in (torch.float32, torch.float64)
+        is_followed = all(torch.Tag.pointwise in each for each in tags)
+        if value.is_cpu and is_wide and is_followed and not node.kwargs:
+            with graph.inserting_before(node):
+                product = graph.call_function(aten.mm.default, node.args[1:])
+            product.meta["val"] = value.new_empty(value.shape)
+            node.target, node.args = aten.add.Tensor, (product, node.args[0])
 
 
 def _spell_for_a_package(division: Node, value: Tensor) -> None:
