@@ -58,7 +58,9 @@ def with_shard(
 
 def _own_layers() -> tuple[Interpreter, ...]:
     """From inside a request, list the layers but for that of a `jit` that runs Python each time."""
-    return current_stack()[THREAD.on_unrepeatable is not None :]
+    layers = current_stack()  # That one leaves the stack once it has given up recording.
+    is_recorded = THREAD.on_unrepeatable is not None and layers and layers[0].traits.traces
+    return layers[1:] if is_recorded else layers
 
 
 @request()

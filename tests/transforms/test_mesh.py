@@ -64,6 +64,7 @@ def run_computations(mesh, pairs):
         "jvp outside": jvp(over(mixed), (xs,), (vs,))[1],
         "hvp": jvp(over(grad(total)), (xs,), (vs,))[1],
         "vmap outside": vmap(over(mixed), 1, 1)(pairs),
+        "vmap outside, under jit": layerstack.jit(vmap(over(mixed), 1, 1))(pairs),
         "signs": over(lambda x: all_gather(x > 0, "i"))(xs),
         "index in chunks": over(lambda x: axis_index("i"), chunk_size=2)(xs),
         "jit": [layerstack.jit(over(mixed))(xs) for _ in range(2)][1],
@@ -246,7 +247,10 @@ def test_two_processes_give_what_one_does(ranks, share):
         **dict.fromkeys(["backward", "grad inside", "grad outside"], gradient),
         "jvp outside": torch.autograd.functional.jvp(mixed_batch, xs, vs)[1],
         "hvp": torch.autograd.functional.hvp(total, xs, vs)[1],
-        "vmap outside": torch.stack([mixed_batch(xs), mixed_batch(vs)], 1),
+        **dict.fromkeys(
+            ["vmap outside", "vmap outside, under jit"],
+            torch.stack([mixed_batch(xs), mixed_batch(vs)], 1),
+        ),
         "signs": (xs > 0).expand(5, 5, 3),
         "index in chunks": torch.arange(5, device="cpu"),
     }

@@ -165,7 +165,7 @@ def test_a_number_that_changes_becomes_an_input(name, kind, dtype):
     fast, x, before = jit(plain), torch.randn(3, 4).to(dtype), ls.replay_stats()
     loose = {"rtol": 0.05, "atol": 0.05} if dtype is torch.bfloat16 else {}
     for n in (1.25, 2.5, 3.75, 4.125, 5.5):
-        assert_close(fast(x, kind(n)), plain(x, kind(n)), **loose)
+        assert_close(fast(x, kind(n)), ls.set_replay(False)(plain)(x, kind(n)), **loose)
     after = ls.replay_stats()
     assert (after.misses - before.misses, after.compiles - before.compiles) == (2, 1)
 
