@@ -129,3 +129,23 @@ def test_data_of_a_tensor_made_inside_sees_writes_and_takes_them(x):
     total += x
     filled.data[1:].copy_(x[1:])
     return seen * filled * x
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.add_, torch.Tensor.copy_])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_operand_that_overlaps_the_target_is_refused_as_in_a_loop(write, depth):
+    def shifted(x, by):
+        x = x.clone()
+        write(x[by : by + 2], x[:2])
+        return x
+
+    x, mapped = torch.arange(16.0).view(2, 2, 4), shifted
+    for _ in range(depth):
+        mapped = vmap(mapped, (0, None))
+    given = x if depth == 2 else x.flatten(0, 1)
+    for f, argument in ((shifted, x[0, 0]), (mapped, given)):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            f(argument, 1)
+    for by in (0, 2):
+        wanted = torch.stack([shifted(row, by) for row in x.flatten(0, 1)])
+        assert torch.equal(mapped(given, by), wanted.view_as(given))
