@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import re
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +17,7 @@ from layerstack.core.aliases import notes_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.modes import user_front
-from layerstack.core.ops import Args, Kwargs, Op, leaves_in, tensors_in
+from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.core.placeholder import as_called, with_real_tensors
 from layerstack.core.ragged import Ragged
 from layerstack.core.requests import THREAD, Call, Closure
@@ -26,7 +25,7 @@ from layerstack.core.stack import PYTHON_API, current_stack, seat
 from layerstack.core.wrapper import Wrapper, innermost, without_dead_wrappers
 from layerstack.errors import user_line
 from layerstack.graphs import guards
-from layerstack.graphs.graph import TensorMeta, draws, op_in
+from layerstack.graphs.graph import TensorMeta, draws
 from layerstack.graphs.guarded import Cause
 from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.python_api import guard_sizes
@@ -37,7 +36,8 @@ from layerstack.tracing.layer import recording_layer
 from layerstack.tracing.segments import exact, keys, recording, settings
 from layerstack.tracing.segments.calls import KINDS, Kind, changes_state, name_of
 from layerstack.tracing.segments.general import split
-from layerstack.tracing.segments.numbers import LIFTERS, Varying, as_input, may_lift
+from layerstack.tracing.segments.heeding import tables_heeded
+from layerstack.tracing.segments.numbers import Lifted
 from layerstack.tracing.segments.recording import Cut, Recording, SegmentRecorder
 from layerstack.tracing.segments.spelling import Break, Names, Passengers, spell_reply
 from layerstack.tracing.segments.state import Modes, Switches, function_modes
@@ -50,22 +50,6 @@ MAX_STEPS = 50_000
 MAX_NESTED = 6
 _TRANSFORM_LENGTH = 256
 INTERRUPTED = "it is interrupted"
-_ATTENDS = re.compile("attention|transformer")
-_ONLY_MOVE_DATA = frozenset(
-    [
-        "cat",
-        "stack",
-        "roll",
-        "flip",
-        "zeros",
-        "ones",
-        "full",
-        "zeros_like",
-        "ones_like",
-        "full_like",
-        "copy_",
-    ]
-)
 # Those that a placeholder can have.
 _LAYOUTS = torch.strided, torch.sparse_coo
 _SCALARS: Any = (int, float, complex, str)
@@ -109,8 +93,7 @@ class Live:
         self.known: Step | None = tree.root
         # The inputs whose memory NumPy may write.
         self.lent: set[str] = set()
-        # The name and the tensor of each changing number, by whether it is an int and its value.
-        self.lifted: dict[tuple[bool, Any], tuple[str, Tensor]] = {}
+        self.lifted = Lifted()
         self._watches: list[Any] = []
         self._lookout = exact.Lookout() if tree.is_exact else None
         self._count = self._input_count = 0
@@ -343,29 +326,11 @@ class Live:
             return NotImplemented
         if self._tree.is_exact and not exact.lifts_exactly(func, args, kwargs):
             return NotImplemented
-        pairs = zip(known.numbers, step.numbers, strict=True)
-        varying = {id(new) for old, new in pairs if old != new and may_lift(func, new)}
-        if not varying:
-            return NotImplemented
-        names: dict[int, str] = {}
-        inputs = dict(self.lifted)
 
-        def lifted(x: Any) -> Any:
-            if id(x) not in varying:
-                return x
-            # Equal numbers share an input, so that a loop's turns are alike.
-            if (number := (type(x) is int, x)) not in inputs:
-                with private.no_torch_function(), private.no_dispatch():
-                    name, tensor = inputs[number] = f"n{len(inputs)}", as_input(x)
-                    self.recording.sources[self.recorder.tensors.add_input(tensor, name)] = name
-            names[id(x)], tensor = inputs[number]
-            return Varying(x, tensor)
+        def add_input(tensor: Tensor, name: str) -> None:
+            self.recording.sources[self.recorder.tensors.add_input(tensor, name)] = name
 
-        values = [*map(lifted, args)], {name: lifted(x) for name, x in kwargs.items()}
-        result = LIFTERS[func.__name__][0](func, *values)
-        if result is not NotImplemented:
-            self.lifted, step.numbers = inputs, [names.get(id(x), x) for x in step.numbers]
-        return result
+        return self.lifted.call(func, args, kwargs, known.numbers, step, add_input)
 
     def _finish_op(self, kind: Kind, func: Any, args: Args, result: Any) -> None:
         name, nodes = name_of(func), self._new_nodes()
@@ -435,7 +400,7 @@ class Live:
         step.outcomes = [repr(value) for x, value, _ in checked if x.target is not guards.shape_of]
         step.measured = [example_of(size) for shape in shapes.values() for size in shape]
         step.lent = sorted(self.lent & graph.inputs_read_by(nodes)) if self.lent else []
-        if tables := self._tables_heeded(nodes):
+        if tables := tables_heeded(step, nodes):
             step.expected = settings.Expected(step.settings, *tables)
         if not self.steps:
             step.for_graphs = settings.Expected(step.settings, settings.AT_RUN_TIME, settings.FIXED)
@@ -444,23 +409,6 @@ class Live:
         )
         self.steps.append(step)
         self._is_unanswered = False
-
-    def _tables_heeded(self, nodes: list[Node]) -> list[settings.Table]:
-        """List the settings that the open step may depend on."""
-        step, is_first = self._step, not self.steps
-        func, ops = step.key[0], (op for node in nodes if (op := op_in(node)))
-        has_construct = any(hasattr(node.target, "bodies") for node in nodes)
-        heeds = is_first or has_construct or any(map(_may_heed_settings, ops))
-        tables = [settings.OF_KERNELS] if heeds else []
-        tables += [settings.FIXED] if heeds or (callable(func) and func not in KINDS) else []
-        tables += [settings.OF_ATTENTION] if _ATTENDS.search(name_of(func)) else []
-        tables += [settings.OF_WARNINGS] if is_first or step.warnings else []
-        tables += [settings.OF_MODES] if settings.uses_modes(step.settings) else []
-        return (
-            [*tables, settings.OF_KEYS]
-            if is_first or settings.uses_modes(step.settings)
-            else tables
-        )
 
     def _name(self, made: Tensor | Closure) -> str:
         made = with_real_tensors(made)  # After a miss, a transform may hand on a placeholder.
@@ -526,10 +474,6 @@ class Live:
         check_all_written(self.recorder.graph)
         check_relations(filter(None, nodes.values()))
         self._tree.add_ending(Ending(self._tree.add(self.steps), self.recording, nodes))
-
-
-def _may_heed_settings(op: Op) -> bool:
-    return not (op.is_pointwise or op.is_view or op.name in _ONLY_MOVE_DATA)
 
 
 def _is_under_grad(layer: Interpreter | None) -> bool:

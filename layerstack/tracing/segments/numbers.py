@@ -7,13 +7,17 @@ gives what `func` gives for the number itself, or NotImplemented before it has r
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.core.ops import Args, Kwargs
 from layerstack.core.shape_dtype import wide_dtype
+
+if TYPE_CHECKING:
+    from layerstack.tracing.segments.steps import Step
 
 
 class Varying(NamedTuple):
@@ -30,6 +34,46 @@ def as_input(number: int | float) -> Tensor:
 def may_lift(func: Any, number: int | float) -> bool:
     """Whether it surely fits. Otherwise torch may raise for the number, but not for a tensor."""
     return abs(number) <= LIFTERS[func.__name__][1]
+
+
+class Lifted:
+    """The changing numbers of one segment. Equal ones share an input, as a loop's turns need."""
+
+    def __init__(self) -> None:
+        # The name and the tensor of each, by whether it is an int and its value.
+        self.inputs: dict[tuple[bool, Any], tuple[str, Tensor]] = {}
+
+    def call(
+        self,
+        func: Any,
+        args: Args,
+        kwargs: Kwargs,
+        before: list[Any],
+        step: Step,
+        add_input: Callable[[Tensor, str], None],
+    ) -> Any:
+        """Lift the step's numbers that differ from those `before`, and name them in the step."""
+        pairs = zip(before, step.numbers, strict=True)
+        varying = {id(new) for old, new in pairs if old != new and may_lift(func, new)}
+        if not varying:
+            return NotImplemented
+        names, inputs = dict[int, str](), dict(self.inputs)
+
+        def lifted(x: Any) -> Any:
+            if id(x) not in varying:
+                return x
+            if (number := (type(x) is int, x)) not in inputs:
+                with private.no_torch_function(), private.no_dispatch():
+                    name, tensor = inputs[number] = f"n{len(inputs)}", as_input(x)
+                    add_input(tensor, name)
+            names[id(x)], tensor = inputs[number]
+            return Varying(x, tensor)
+
+        values = [*map(lifted, args)], {name: lifted(x) for name, x in kwargs.items()}
+        result = LIFTERS[func.__name__][0](func, *values)
+        if result is not NotImplemented:
+            self.inputs, step.numbers = inputs, [names.get(id(x), x) for x in step.numbers]
+        return result
 
 
 def _plain(x: Any) -> Any:

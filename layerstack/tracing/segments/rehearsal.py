@@ -248,7 +248,7 @@ class _Player(CatchUp):
             self._live.lent.update([name] if private.is_foreign(real) else [])
 
     def _values_of(self, nodes: list[Node]) -> list[Tensor]:
-        cut, numbers = self._live.cut_so_far(nodes), dict(self._live.lifted.values())
+        cut, numbers = self._live.cut_so_far(nodes), dict(self._live.lifted.inputs.values())
         sizes = self._symbols.by_name if self._symbols else {}
         known = {
             **self._replay.names.inputs,

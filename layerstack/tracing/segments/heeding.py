@@ -1,0 +1,37 @@
+"""Which of torch's settings a step may depend on, and so must compare on each replay."""
+
+from __future__ import annotations
+
+import re
+
+from torch.fx import Node
+
+from layerstack.core.ops import Op
+from layerstack.graphs.graph import op_in
+from layerstack.tracing.segments import settings
+from layerstack.tracing.segments.calls import KINDS, name_of
+from layerstack.tracing.segments.steps import Step
+
+_ATTENDS = re.compile("attention|transformer")
+_ONLY_MOVE_DATA = {"cat", "stack", "roll", "flip", "copy_"}
+_ONLY_MOVE_DATA |= {name + like for name in ("zeros", "ones", "full") for like in ("", "_like")}
+
+
+def tables_heeded(step: Step, nodes: list[Node]) -> list[settings.Table]:
+    """`nodes` are those that the step has added to the graph."""
+    func, is_first, uses_modes = step.key[0], step.length == 1, settings.uses_modes(step.settings)
+    has_construct = any(hasattr(node.target, "bodies") for node in nodes)
+    heeds = is_first or has_construct or any(map(_may_heed, filter(None, map(op_in, nodes))))
+    tables = (
+        (settings.OF_KERNELS, heeds),
+        (settings.FIXED, heeds or (callable(func) and func not in KINDS)),
+        (settings.OF_ATTENTION, _ATTENDS.search(name_of(func))),
+        (settings.OF_WARNINGS, is_first or step.warnings),
+        (settings.OF_MODES, uses_modes),
+        (settings.OF_KEYS, is_first or uses_modes),
+    )
+    return [table for table, is_heeded in tables if is_heeded]
+
+
+def _may_heed(op: Op) -> bool:
+    return not (op.is_pointwise or op.is_view or op.name in _ONLY_MOVE_DATA)
