@@ -43,7 +43,8 @@ def fold(build: Builder, node: Node) -> dict[Node, Node]:
     """Return a constant for each result of a pure call, if it depends on no input."""
     op, sources = op_in(node), node.all_input_nodes
     assert op is not None
-    if node.target in SHAPE_READERS:
+    is_one = node.target is aten.pow.Tensor_Scalar and node.args[1] == 0  # Even for NaN.
+    if node.target in SHAPE_READERS or (is_one and not meta_of(node).requires_grad):
         if meta_of(sources[0]).numel > MAX_ELEMENTS or not is_static(meta_of(sources[0])):
             return {}
     elif not _has_constant_operands(node):

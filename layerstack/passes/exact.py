@@ -154,10 +154,11 @@ def _same_view(node: Node) -> Node | None:
 
 
 def _same_values(sweep: Sweep, node: Node) -> Node | None:
-    """Return the operand of a copy, or of a product with one."""
+    """Return the operand of a copy, a first power, or a product with one."""
     if not is_uniform(node) or meta_of(node).dtype.is_complex:
         return None
-    same = node.args[0] if calls(node, aten.clone.default) else None
+    is_first_power = calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 1
+    same = node.args[0] if is_first_power or calls(node, aten.clone.default) else None
     if calls(node, aten.mul.Tensor, aten.mul.Scalar) and meta_of(node).dtype.is_floating_point:
         x, y = node.args
         same = x if fill_of(y) == 1 else y if fill_of(x) == 1 else None

@@ -77,6 +77,7 @@ OPS = {
     "a sum of products": lambda x: x + 0.3 * x * x.exp(),
     "a quotient": lambda x: 2 / (x.square() + 1) / 3,
     "a power": lambda x: (x.abs() + 1) ** 1.5,
+    "a square": lambda x: (1 - x) ** 2,
     "a product of matrices": lambda x: (x[:, None] @ x[None] @ x).tanh(),
     "views": lambda x: x.view(2, 2).T[None].expand(2, 2, 2)[1].reshape(4),
     "a copy": lambda x: x.clone().mul_(x.detach()),
