@@ -42,6 +42,8 @@ class Notes:
 
 
 NO_NOTES = Notes()
+# The storages that `.data` has reached under a layer, so that autograd may not count their writes.
+UNCOUNTED: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def notes_of(tensor: object) -> Notes:

@@ -6,6 +6,7 @@ user code -> PythonApiMode -> Front -> top.process -> [own keys -> Back] -> send
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,7 @@ from layerstack.core.mimics import UNMIMICKED, overrides_calls
 from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
 from layerstack.core.ops import KNOWN_OPS, Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.ragged import Ragged
+from layerstack.core.user_patches import unpatched
 from layerstack.errors import DivergenceError, TransformError, UnsupportedError
 from layerstack.private import (
     OpOverload,
@@ -210,6 +212,8 @@ class PythonApiMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if type(func) is FunctionType:
+            func = unpatched(func)
         if types and not UNMIMICKED.issuperset(types) and _has_override(types):
             # Torch then turns to the subclass, whose own calls come back here.
             return NotImplemented

@@ -14,7 +14,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from layerstack import private
-from layerstack.core.aliases import NO_NOTES, Notes, notes_of
+from layerstack.core.aliases import NO_NOTES, UNCOUNTED, Notes, notes_of
 from layerstack.core.entries import Entries
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.mimics import UNMIMICKED, Mimic, class_for
@@ -334,6 +334,8 @@ def data_of(tensor: Tensor) -> Tensor:
             for level in levels:
                 twin = level.shallow_copy() if isinstance(level, Wrapper) else None
                 private.give_own_version(level, twin)
+                if twin is None and level.layout is _STRIDED and private.has_storage(level):
+                    UNCOUNTED.add(level.untyped_storage())
     return detached
 
 

@@ -17,6 +17,7 @@ from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, is_differentiable, op_of, tensors_in
 from layerstack.core.shape_dtype import widened
 from layerstack.core.stack import with_grad_modes
+from layerstack.core.user_patches import unpatched
 from layerstack.errors import UnsupportedError
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.own_draws import OwnDraws
@@ -110,6 +111,7 @@ class _KeepingMemory(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        func = unpatched(func)
         if func == _SET_DATA and not is_lazy(args[0]) and is_plain(args[0]):
             old, new = args
             if old.untyped_storage() not in self._made and not old.is_set_to(new):

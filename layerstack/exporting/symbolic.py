@@ -35,6 +35,7 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.stack import with_grad_modes
+from layerstack.core.user_patches import unpatched
 from layerstack.errors import SourceLine, UnsupportedError, user_line
 from layerstack.exporting.counts import Counts
 from layerstack.exporting.eager import UndoMode
@@ -105,6 +106,7 @@ class _SizesAsData(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        func = unpatched(func)
         kwargs, place = kwargs or {}, _DATA_PLACES.get(func)
         if func is nn.functional.one_hot:
             return _one_hot(*args, **kwargs)

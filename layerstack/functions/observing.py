@@ -13,6 +13,7 @@ from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Trai
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.core.stack import run_on, seat
+from layerstack.core.user_patches import unpatched
 from layerstack.functions.protocol import FunctionCall, process_call
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class Observer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        func = unpatched(func)
         if func in _PASSES:
             self.before_pass(args[0], bool(kwargs and kwargs.get("create_graph")))
         return func(*args, **(kwargs or {}))

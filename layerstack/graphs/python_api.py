@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, map_tensors, tensors_in
+from layerstack.core.user_patches import unpatched
 from layerstack.core.wrapper import Wrapper, innermost
 from layerstack.graphs import guards
 from layerstack.graphs.guarded import GuardedRecorder
@@ -30,6 +31,7 @@ class CallWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        func = unpatched(func)
         if kwargs and (generator := kwargs.get("generator")) is not None:
             self.generators[id(generator)] = generator
         handler = _HANDLERS.get(func)
@@ -51,6 +53,7 @@ class GradWatch(CallWatch):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        func = unpatched(func)
         if func is torch.autograd.grad and self._meets_history(args):
             self.recorder.refuse("plain autograd meets an outside tensor with a history or a hook")
             args = map_tensors(self.recorder.original, args)  # An alias has neither.

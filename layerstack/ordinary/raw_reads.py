@@ -65,6 +65,13 @@ def _repr(func: Any, tensor: Tensor, **kwargs: Any) -> Any:
     return on_floor(lambda: func(tensor, **kwargs))
 
 
+def _format(func: Any, tensor: Tensor, spec: str) -> Any:
+    """But for a plain number, torch prints the tensor, with this mode off."""
+    if isinstance(tensor, Wrapper) or (type(tensor) is Tensor and not tensor.ndim):
+        return func(tensor, spec)
+    return on_floor(lambda: func(tensor, spec))
+
+
 def _number(func: Any, tensor: Tensor) -> Any:
     # Constructors such as `torch.Tensor([a, b])` read their elements with the modes shut out.
     if private.is_key_excluded(private.DispatchKey.Python) and (layer := top()) is not None:
@@ -86,4 +93,5 @@ REWRITES: Rewrites = {
     **{getattr(Tensor, name): _write for name in RAW_WRITES},
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split),
     Tensor.__repr__: _repr,
+    Tensor.__format__: _format,
 }

@@ -78,7 +78,7 @@ def tune_exactly(graph: Graph, differentiable: bool) -> None:
     for node in _results(graph):
         call = node.all_input_nodes[0] if node.target is operator.getitem else node
         if (op := op_in(call)) is not None and op.is_view:
-            call.meta["knows_base"] = True
+            call.meta.update(knows_base=True, no_grad=node.meta.get("no_grad"))
 
 
 def _block(like: TensorMeta) -> Tensor:
@@ -140,6 +140,8 @@ def _shorten(view: Node, sources: list[Node]) -> None:
     like = meta_of(view)
     if len(sources) > 1 and like.numel:
         offset = () if meta_of(sources[-1]).offset == like.offset else (like.offset,)
+        # Autograd refuses to write a view that was made, or comes of one made, under `no_grad`.
+        view.meta["no_grad"] = any(x.meta.get("no_grad") for x in (view, *sources[:-1]))
         view.target, view.kwargs = aten.as_strided.default, {}
         view.args = sources[-1], like.shape, like.stride, *offset
 

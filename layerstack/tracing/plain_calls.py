@@ -59,7 +59,8 @@ class Site:
 
 def call_plainly(call: Call, args: Any, run: Callable[[], Any]) -> Any:
     """Make an outermost call of a transform on `args`. `run` makes it under the layers."""
-    shapes = [x.shape for x in args if type(x) is Tensor] if type(args) is tuple else ()
+    with private.no_torch_function():
+        shapes = [x.shape for x in args if type(x) is Tensor] if type(args) is tuple else ()
     key = call.entry, hint_of(call.functions[0]), *shapes
     if (site := _sites.get(key)) is None:
         if len(_sites) >= MAX_SITES:

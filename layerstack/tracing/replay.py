@@ -76,7 +76,9 @@ class Program:
                 statement += f"; del {', '.join(dead)}" if dead else ""
                 free += dead
                 if node.meta.get("knows_base"):
-                    statement = f"with {self._global(private.tracking_views)}(): {statement}"
+                    contexts = private.tracking_views, *[torch.no_grad] * bool(node.meta["no_grad"])
+                    entered = ", ".join(f"{self._global(each)}()" for each in contexts)
+                    statement = f"with {entered}: {statement}"
             else:
                 continue
             statements.append(statement)

@@ -392,3 +392,47 @@ def test_a_wrapper_between_two_transforms_runs_on_every_call():
     with replaying_at_once():
         for count in range(1, 6):
             torch.testing.assert_close(vmap(scaled)(xs), count * vmap(inner)(xs))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ls.jit, functools.partial(ls.jit, pure=True)])
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_a_write_through_data_reaches_what_plain_autograd_has_saved(wrap):
+    def f(x):
+        y = x * 1
+        z = y * y
+        y.data[0] = 3
+        return z
+
+    mapped, x = wrap(vmap(f)), torch.ones(1, 2, requires_grad=True)
+    with replaying_at_once():
+        for _ in range(4):
+            assert torch.autograd.grad(mapped(x).sum(), x)[0].tolist() == [[6, 2]]
+
+
+def test_a_gradient_that_is_a_view_refuses_a_tracked_write_as_under_the_layers():
+    factor, f = torch.tensor(2.0, requires_grad=True), grad(lambda x: energy(x.view(4)))
+    assert indistinguishable(lambda i: f(torch.ones(2, 2)).mul_(factor)) > 0
+
+
+def test_a_reshape_in_place_keeps_its_node():
+    weight = torch.ones(2, 3, requires_grad=True)
+    f = vmap(lambda x: weight.clone().transpose_(0, 1), out_dims=None)
+    assert indistinguishable(lambda i: f(torch.ones(2))) == 0
+
+
+@pytest.mark.parametrize("transform", [vmap, grad])
+def test_the_base_of_a_view_is_the_tensor_that_the_function_knows(transform):
+    def step(i):
+        def f(x):
+            y = x * 2
+            return y.sum() * (i < 3 or (x[0]._base is x and y[0]._base is y))
+
+        return transform(f)(torch.ones(2, 3))
+
+    assert indistinguishable(step) > 0
+
+
+def test_a_parameter_may_be_formatted_under_jvp():
+    weight, texts = nn.Parameter(torch.ones(2)), []
+    jvp(lambda x: (texts.append(f"{weight}"), x * 2)[1], (weight.data,), (weight.data,))
+    assert texts == [f"{weight}"]

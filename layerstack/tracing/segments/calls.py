@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.ops import Args
 from layerstack.core.stack import read_value
+from layerstack.errors import is_users
 from layerstack.tracing.segments.numbers import LIFTERS
 
 
@@ -90,5 +92,7 @@ def _is_torchs(func: Any) -> bool:
         return str(func).startswith("aten.")
     if isinstance(func, private.HigherOrderOperator):
         return False
+    if type(func) is FunctionType and is_users(func.__code__.co_filename):
+        return False  # `functools.wraps` may have given it the name of one of torch's.
     module = getattr(func, "__module__", None) or "torch"  # A native method has none.
     return module.partition(".")[0] == "torch" and not module.startswith("torch.distributed")

@@ -245,6 +245,11 @@ class Course:
         for table in (replay.spares, replay.retired, replay.extras):
             table.clear()
 
+    def as_known(self, result: Any) -> Any:
+        """Give the placeholder for a tensor that the user knows by one, as `_base` may be."""
+        known = (each() for each in self._forwarders) if isinstance(result, Tensor) else ()
+        return next((x for x in known if x is not None and vars(x).get(REAL) is result), result)
+
     # The end of a segment
 
     def end(self) -> None:

@@ -36,6 +36,8 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     recorder: SegmentRecorder = layer.token.state
     if any(x.layout is not torch.strided for x in tensors_in(args)) or "sparse" in op.name:
         recorder.refuse("it uses a sparse tensor, whose parts a graph would not share")
+    if op.is_inplace_view and args[0].requires_grad:
+        recorder.refuse(f"a graph would spell {op} as a view, which has another node in autograd")
     if op.is_composite and recorder.refusal:
         return recorder.run(layer.below, op, args, kwargs)
     if not op.is_composite or op.is_view or op.writes or recorder.is_in_composite:

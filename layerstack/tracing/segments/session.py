@@ -23,6 +23,7 @@ from layerstack.core.placeholder import (
 )
 from layerstack.core.requests import THREAD, Call, hint_of
 from layerstack.core.stack import PYTHON_API
+from layerstack.core.user_patches import unpatched
 from layerstack.core.wrapper import formatted
 from layerstack.errors import NOTED, UnsupportedError, user_line
 from layerstack.graphs.guarded import Cause
@@ -169,7 +170,9 @@ class Session(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kind, course = KINDS.get(func) or kind_of(func), self.course
+        if (kind := KINDS.get(func)) is None:
+            kind = kind_of(func := unpatched(func))
+        course = self.course
         if kind is _DIRECT:
             if args and type(args[0]) in (_PLAIN_KINDS if course.live else _REPLAYED_KINDS):
                 with private.no_torch_function():
@@ -205,7 +208,8 @@ class Session(TorchFunctionMode):
         if course.depth and not (course.live and course.live.spoiled):  # It reads an input.
             return course.unheard(lambda: func(*args, **(kwargs or {})))
         call = functools.partial(call_on_real_tensors, func, args, kwargs or {})
-        return course.live.observed(call) if course.depth and course.live else _muted(call)
+        result = course.live.observed(call) if course.depth and course.live else _muted(call)
+        return course.as_known(result) if kind is _BREAK else result
 
     def _look_up(self, kind: Kind, func: Any, args: Args, kwargs: Kwargs | None) -> Any:
         course = self.course

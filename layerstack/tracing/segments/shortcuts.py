@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import MethodDescriptorType
+from types import FunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.placeholder import Placeholder
 from layerstack.core.requests import THREAD
+from layerstack.errors import is_users
 from layerstack.private import (
     function_mode_at,
     function_mode_count,
@@ -33,20 +34,28 @@ OPERATORS |= {"__truediv__": "div", "__pow__": "__pow__"}
 METHODS = [
     name
     for name in (*dir(torch), "contiguous", "dim", "expand", "size", "to", "view")
-    if type(getattr(Tensor, name, None)) is MethodDescriptorType
+    if type(getattr(private.native_tensor, name, None)) is MethodDescriptorType
+    and name not in vars(Tensor)
     and not name.startswith(("_", "is_"))
 ] + ["__getitem__"]
 # For any other operand, an operator may have to return NotImplemented.
 _OPERANDS = frozenset((Placeholder, Tensor, int, float))
 
 
+def _torchs_own(name: str) -> Any:
+    """The power is written in Python, and the others are native."""
+    found = vars(Tensor).get(name)
+    is_torchs = type(found) is FunctionType and not is_users(found.__code__.co_filename)
+    return found if is_torchs else getattr(private.native_tensor, name.replace("__neg__", "neg"))
+
+
 def _shortcut(name: str, heard_as: str, is_operator: bool) -> Callable[..., Any]:
-    own, func = getattr(Tensor, name), getattr(Tensor, heard_as)
+    # A program may have patched a method, now or later, and then gets no shortcut.
+    own, func = _torchs_own(name), _torchs_own(heard_as)
 
     @private.only_inlined
     def method(*args: Any, **kwargs: Any) -> Any:
         present, session = getattr(Tensor, name), THREAD.listener
-        # A program may have patched the method.
         if present is own and (not is_operator or type(args[-1]) in _OPERANDS):
             top = function_mode_count() - 1
             if top >= 0 and function_mode_at(top) is session and is_function_mode_enabled():
