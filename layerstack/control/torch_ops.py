@@ -58,6 +58,7 @@ def _in_place_of_op(construct: Callable[..., Any]) -> Callable[..., Any]:
         layer = top()
         if layer is None:
             return op(*args, **kwargs)
+        kwargs.pop("mutated_arg_indices", None)  # Our constructs see a write for themselves.
         # A rewrite runs with our function mode off, but the construct runs user code.
         return run_on(layer, lambda: construct(*args, **kwargs))
 
