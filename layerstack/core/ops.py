@@ -18,6 +18,11 @@ Kwargs = dict[str, Any]
 
 _TYPED = (Tensor, ShapeDtype)
 _BACKEND_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd", "Autograd")
+# Torch 2.11 does not tag these as pointwise.
+_TAGGED_LATER = {
+    f"aten.{name}.default"
+    for name in ("leaky_relu", "leaky_relu_", "celu_", "elu_", "selu_", "hardsigmoid_", "hardtanh_")
+}
 _CONTAINERS = (list, tuple, dict)
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # These update running statistics exactly when training, whatever their schemas say.
@@ -51,7 +56,7 @@ class Op:
             a.kwarg_only or "List" in str(a.type) for a in arguments if "Tensor" in str(a.type)
         )
         self.is_builtin = self.namespace == "aten"
-        self.is_pointwise = Tag.pointwise in tags
+        self.is_pointwise = Tag.pointwise in tags or str(overload) in _TAGGED_LATER
         self.is_random = Tag.nondeterministic_seeded in tags or "generator" in self.parameters
         self.reads_number = self.is_builtin and self.name in ("item", "_local_scalar_dense")
         self.reads_values = Tag.data_dependent_output in tags

@@ -273,10 +273,11 @@ def example_of(value: Any, guess: int) -> float:
     """Return what a symbolic number is in the example, or else a guess. No guard is added."""
     if value.node.hint is not None:
         return float(value.node.hint)
-    is_size = isinstance(value, SymInt)
-    return float(
-        value.node.shape_env.optimization_hint(value.node.expr, guess) if is_size else guess
-    )
+    if not isinstance(value, SymInt):
+        return float(guess)
+    if not hasattr(value.node.shape_env, "optimization_hint"):  # Torch 2.11.
+        return float(value.node.require_hint(guess))
+    return float(value.node.shape_env.optimization_hint(value.node.expr, guess))
 
 
 def is_always_positive(value: Any) -> bool:

@@ -83,3 +83,9 @@ def assert_every_lane(op: OpOverload, x: Batched, *args: Any) -> Any:
 @batching_rule(aten._linalg_check_errors.default)
 def check_linalg_errors(op: OpOverload, info: Batched, name: str, *, is_matrix: bool) -> None:
     op(info.at(0).contiguous(), name, is_matrix=False)
+
+
+@batching_rule(aten.size.default)
+def batch_size(op: OpOverload, x: Batched) -> list[int]:
+    """Native code asks so for the numbers behind symbolic sizes, as torch 2.11's `matmul` does."""
+    return [int(size) for size in x.shape]

@@ -70,6 +70,8 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_file_gives_what_the_function_gives(name, tmp_path):
+    if torch.__version__ < "2.12" and name.startswith("autograd through a"):
+        pytest.skip("its loops cannot be exported with their backward")
     fn, path = PROGRAMS[name], tmp_path / "f.pt2"
     layerstack.export(fn, (torch.randn(4, 3),), path, dynamic_shapes=[{0: Dim("n")}])
     loaded = layerstack.load(path)

@@ -69,6 +69,7 @@ def test_forward_hears_which_inputs_any_level_differentiates(nesting):
     check(nesting, lambda w, x: f(w, x, 1).sum())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its nodes of Functions give no name")
 def test_grad_fn_has_the_functions_name():
     names = []
     f = function(lambda ctx, x: x * 2, lambda ctx, g: g)

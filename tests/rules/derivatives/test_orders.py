@@ -172,6 +172,8 @@ def smooth_curve(fn, primals, order):
 @pytest.mark.filterwarnings("ignore:.*(deprecated|in beta)")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_every_order_agrees_with_finite_differences(case):
+    if torch.__version__ < "2.12" and case is CASES["grid sample"]:
+        pytest.skip("its backward has no derivative yet")
     fn, *primals = case()
     for order, nestings in enumerate(ORDERS, 1):
         curve, estimate = smooth_curve(fn, primals, order)

@@ -93,6 +93,7 @@ class Text(nn.Module):
         return (x @ self.embed.weight.T).mT
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="its matmul fixes the sizes")
 def test_one_graph_serves_every_batch_size_and_length():
     def batch(size, length):
         tokens = torch.randint(11, (size, length + 1))
