@@ -35,7 +35,7 @@ class Path:
     def _enter(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not is_own_file(frame.f_code.co_filename):
             return None
-        frame.f_trace_opcodes, last = True, -1
+        last = -1
 
         def step(frame: FrameType, event: str, arg: Any) -> Any:
             nonlocal last
@@ -44,6 +44,8 @@ class Path:
                 last = frame.f_lasti
             return step
 
+        frame.f_trace = step  # From Python 3.13 on, the next line acts only if this is set.
+        frame.f_trace_opcodes = True
         return step
 
     def leaves(self, other: Path) -> bool:
