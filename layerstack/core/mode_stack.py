@@ -68,6 +68,9 @@ def with_function_mode(mode: TorchFunctionMode, fn: Callable[[], T]) -> T:
     try:
         private.push_function_mode(mode)
         return fn()
+    except BaseException as error:
+        private.put_back_lifted_modes(error)
+        raise
     finally:
         try:
             drop_function_mode(mode)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import importlib
+import traceback
 from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -112,6 +114,18 @@ def with_only(mode: Any, keys: tuple[Any, Any], fn: Callable[[], T]) -> T:
         included, excluded = keys
         with force_keys(included - _PRE_DISPATCH, excluded), mode:
             return fn()
+
+
+def put_back_lifted_modes(error: BaseException) -> None:
+    """Torch lifts a function mode in a generator, which an interrupt may have left suspended.
+
+    That would push the mode once the traceback is freed, long after its owner has cleaned up.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename == contextlib.__file__:
+            generator = getattr(frame.f_locals.get("self"), "gen", None)
+            if generator is not None and generator.__name__ == "_pop_mode_temporarily":
+                generator.close()
 
 
 def with_no_modes(fn: Callable[[], T]) -> T:

@@ -1,5 +1,7 @@
 """Whatever stops a transform, and wherever, the thread is left as it was."""
 
+import contextlib
+import gc
 import itertools
 import random
 import signal
@@ -187,3 +189,31 @@ def test_signals_at_random_moments_leave_no_state():
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert_close(program(), want)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, layerstack.jit])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_an_interrupt_while_torch_has_lifted_our_mode_leaves_no_state(wrap, is_inside):
+    """Torch lifts it in a generator, which puts it back when it is freed, however late."""
+
+    def interrupt(frame, event, arg):
+        is_lifted = event == "c_return" and arg is next and frame.f_code is entering
+        if is_lifted and frame.f_locals["self"].gen.__name__ == "_pop_mode_temporarily":
+            raise KeyboardInterrupt
+
+    def softened(x):
+        sys.setprofile(interrupt)
+        try:
+            return nn.functional.softmax(x, 0)
+        finally:
+            sys.setprofile(None)
+
+    def f(xs):
+        ys = vmap(softened if is_inside else torch.sin)(xs)
+        return ys if is_inside else softened(ys)
+
+    entering, before = contextlib._GeneratorContextManager.__enter__.__code__, thread_state()
+    with contextlib.suppress(KeyboardInterrupt):
+        wrap(f)(rand(3, 2))
+    gc.collect()
+    assert thread_state() == before

@@ -115,6 +115,9 @@ class Session(TorchFunctionMode):
                     line_in(error),
                 ) from error
             raise
+        except BaseException as error:
+            private.put_back_lifted_modes(error)
+            raise
         finally:
             THREAD.listener, THREAD.is_busy = None, was_busy
             if self.is_hearing:

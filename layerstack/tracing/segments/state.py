@@ -134,6 +134,9 @@ class Modes(NamedTuple):
             try:
                 _install(self.dispatch, self.function, self.listener)
                 return fn(*args)
+            except BaseException as error:
+                private.put_back_lifted_modes(error)
+                raise
             finally:
                 try:
                     _install(*before)
