@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
-from torch import Generator, Tag, Tensor
+from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
@@ -214,7 +214,7 @@ class Stager:
     def _run_primitive(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.namespace == NAMESPACE:
             raise Unstageable("it calls a collective")
-        if op.shape_depends_on_values(args) or Tag.data_dependent_output in op.overload.tags:
+        if op.shape_depends_on_values(args) or op.reads_values:
             raise Unstageable(f"it needs a tensor's values for {op}")
         if op.writes and any(map(self._recorder.tensors.inputs_sharing, op.written(args, kwargs))):
             raise Unstageable(f"it writes an operand or a captured tensor with {op}")

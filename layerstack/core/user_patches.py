@@ -19,9 +19,14 @@ from layerstack import private
 from layerstack.errors import is_users
 
 
+def is_users_function(func: Any) -> bool:
+    """Judge by its code, since `functools.wraps` may have given it the name of one of torch's."""
+    return type(func) is FunctionType and is_users(func.__code__.co_filename)
+
+
 def unpatched(func: Any) -> Any:
     """From a mode's `__torch_function__`, return the function that has sent the call."""
-    if type(func) is not FunctionType or not is_users(func.__code__.co_filename):
+    if not is_users_function(func):
         return func
     sender: Any = sys._getframe(2)
     if sender.f_code is handle_torch_function.__code__:

@@ -26,7 +26,7 @@ from layerstack.core.stack import run_on
 from layerstack.errors import SourceLine, user_line
 from layerstack.graphs import guards, sparse
 from layerstack.graphs.draws import Stream, Streams
-from layerstack.graphs.graph import add_call, add_constant, has_effect, is_tensor, meta_of
+from layerstack.graphs.graph import add_call, add_constant, has_effect
 from layerstack.graphs.recorder import Recorder
 from layerstack.graphs.tensors import AutogradTable, Untraceable
 from layerstack.rules.nn.recurrent import dropout_of
@@ -212,14 +212,11 @@ class GuardedRecorder(Recorder):
         if sparse.is_sparse(tensor) or tensor.untyped_storage() in self._sparse_parts:
             raise Untraceable("it writes a sparse tensor, or a part of one")
         inputs = self.tensors.inputs_sharing(tensor)
-        if not inputs and tensor.untyped_storage() in UNCOUNTED and self._has_history():
+        if not inputs and tensor.untyped_storage() in UNCOUNTED and self.tensors.has_history:
             raise Untraceable("it writes through .data, and plain autograd may have saved that")
         self.written.update(dict.fromkeys(inputs))
         if inputs and self.undo is not None:
             self.undo.save(tensor.detach())
-
-    def _has_history(self) -> bool:
-        return any(is_tensor(node) and meta_of(node).requires_grad for node in self.graph.nodes)
 
     def streams_of(self, op: Op, args: Args, kwargs: Kwargs) -> list[Stream]:
         if not op.is_builtin:

@@ -35,7 +35,7 @@ class Hollow(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        """Autograd takes copies of the tensors that it saves where no mode sees it."""
+        """Where no mode sees it, autograd compares sizes, and copies the tensors that it saves."""
         if func is aten.is_same_size.default:
             return args[0].shape == args[1].shape
         if func is not aten.detach.default:

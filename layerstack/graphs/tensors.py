@@ -111,6 +111,8 @@ class AutogradTable(TensorTable):
         super().__init__(graph)
         # For each storage that a recorded op has made, its views by their geometry.
         self._made: weakref.WeakKeyDictionary[Any, dict[object, Node]] = weakref.WeakKeyDictionary()
+        # Whether any tensor so far has required grad.
+        self.has_history = False
 
     def check(self, tensor: Tensor) -> None:
         if not is_followed(tensor):
@@ -120,6 +122,7 @@ class AutogradTable(TensorTable):
 
     def describe(self, tensor: Tensor, node: Node) -> None:
         node.meta["tensor"] = TensorMeta.of(tensor)
+        self.has_history |= tensor.requires_grad
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether a tensor is itself an argument, or is captured."""
@@ -183,7 +186,8 @@ class AutogradTable(TensorTable):
         is_set = tensor.is_leaf
         target: Any = set_requires_grad if is_set else aten.alias.default
         node = add_call(self._graph, target, (node,), None, user_line())
-        node.meta.update(tensor=TensorMeta.of(tensor), aliases=0, writes=is_set, foreign=is_set)
+        self.describe(tensor, node)
+        node.meta.update(aliases=0, writes=is_set, foreign=is_set)
         node.meta["stands_in"] = not is_set
         return node
 

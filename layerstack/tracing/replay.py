@@ -76,9 +76,10 @@ class Program:
                 statement += f"; del {', '.join(dead)}" if dead else ""
                 free += dead
                 if node.meta.get("knows_base"):
-                    contexts = private.tracking_views, *[torch.no_grad] * bool(node.meta["no_grad"])
-                    entered = ", ".join(f"{self._global(each)}()" for each in contexts)
-                    statement = f"with {entered}: {statement}"
+                    contexts = f"{self._global(private.tracking_views)}()"
+                    if node.meta["no_grad"]:
+                        contexts += f", {self._global(torch.no_grad)}()"
+                    statement = f"with {contexts}: {statement}"
             else:
                 continue
             statements.append(statement)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.ops import Args
 from layerstack.core.stack import read_value
-from layerstack.errors import is_users
+from layerstack.core.user_patches import is_users_function
 from layerstack.tracing.segments.numbers import LIFTERS
 
 
@@ -90,9 +89,7 @@ def changes_state(name: str, result: Any) -> bool:
 def _is_torchs(func: Any) -> bool:
     if private.is_overload(func) or isinstance(func, private.OpOverloadPacket):
         return str(func).startswith("aten.")
-    if isinstance(func, private.HigherOrderOperator):
+    if isinstance(func, private.HigherOrderOperator) or is_users_function(func):
         return False
-    if type(func) is FunctionType and is_users(func.__code__.co_filename):
-        return False  # `functools.wraps` may have given it the name of one of torch's.
     module = getattr(func, "__module__", None) or "torch"  # A native method has none.
     return module.partition(".")[0] == "torch" and not module.startswith("torch.distributed")

@@ -17,7 +17,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.placeholder import Placeholder
 from layerstack.core.requests import THREAD
-from layerstack.errors import is_users
+from layerstack.core.user_patches import is_users_function
 from layerstack.private import (
     function_mode_at,
     function_mode_count,
@@ -45,7 +45,7 @@ _OPERANDS = frozenset((Placeholder, Tensor, int, float))
 def _torchs_own(name: str) -> Any:
     """The power is written in Python, and the others are native."""
     found = vars(Tensor).get(name)
-    is_torchs = type(found) is FunctionType and not is_users(found.__code__.co_filename)
+    is_torchs = type(found) is FunctionType and not is_users_function(found)
     return found if is_torchs else getattr(private.native_tensor, name.replace("__neg__", "neg"))
 
 

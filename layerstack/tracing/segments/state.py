@@ -80,16 +80,16 @@ class Switches(NamedTuple):
             excluded_keys(),
         ) == self.keys and is_fwd_grad_enabled() == self.fwd_grad_mode
 
-    def run(self, fn: Callable[..., T], *args: Any) -> T:
+    def run(self, fn: Callable[[], T]) -> T:
         if self.is_inference != _is_inference():
             with private.inference_mode(self.is_inference):
-                return self.run(fn, *args)
+                return self.run(fn)
         before, wanted = (_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()), self[2:]
         with private.force_keys(*self.keys):
             try:
                 if wanted != before:
                     _switch(wanted)
-                return fn(*args)
+                return fn()
             finally:
                 try:
                     _switch(before)
