@@ -181,6 +181,20 @@ class _Contraction:
         order = [piece.indices.index(index) for group in groups for index in group]
         return self.build.reshape(self.build.permute(piece.node, order), list(map(extent, groups)))
 
+    def _matrices(
+        self, piece: _Piece, stack: list[Indices], rows: Indices, columns: Indices
+    ) -> Node:
+        """View a piece as matrices. If that takes a copy, it is made in the longer runs."""
+        strides = dict(zip(piece.indices, meta_of(piece.node).stride, strict=True))
+
+        def run(group: Indices) -> float:
+            return in_example(group[-1].size) if group and strides[group[-1]] == 1 else 0
+
+        if run(rows) <= run(columns):
+            return self._grouped(piece, *stack, rows, columns)
+        transposed = self._grouped(piece, *stack, columns, rows)
+        return self.build.permute(transposed, (0, 2, 1) if stack else (1, 0))
+
     def _aligned(self, piece: _Piece, order: Indices) -> Node:
         return self._grouped(piece, *(_among([index], piece.indices) for index in order))
 
@@ -238,8 +252,8 @@ class _Contraction:
         result = self.build.call(
             [extent(group) for group in (*stack, rows, columns)],
             aten.bmm.default if batch else aten.mm.default,
-            self._grouped(x, *stack, rows, inner),
-            self._grouped(y, *stack, inner, columns),
+            self._matrices(x, stack, rows, inner),
+            self._matrices(y, stack, inner, columns),
         )
         return self._piece(result, batch + rows + columns)
 
