@@ -23,7 +23,8 @@ _TAGGED_LATER = {
     f"aten.{name}.default"
     for name in ("leaky_relu", "leaky_relu_", "celu_", "elu_", "selu_", "hardsigmoid_", "hardtanh_")
 }
-_CONTAINERS = (list, tuple, dict)
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (*_SEQUENCES, dict)
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # These update running statistics exactly when training, whatever their schemas say.
 _BATCH_NORMS = (
@@ -195,15 +196,15 @@ def op_of(overload: OpOverload) -> Op:
 
 
 def map_leaves(kind: Any, fn: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `fn` to each instance of `kind` in an op's arguments, keywords or results."""
+    """Apply `fn` to each instance of `kind`, no plain int, in an op's arguments or results."""
     if isinstance(value, kind):
         return fn(value)
-    if isinstance(value, list):
-        return [map_leaves(kind, fn, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple([map_leaves(kind, fn, item) for item in value])
+    if isinstance(value, _SEQUENCES):
+        # Most items are sizes, which are not worth a call.
+        items = [x if type(x) is int else map_leaves(kind, fn, x) for x in value] if value else []
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {name: map_leaves(kind, fn, item) for name, item in value.items()}
+        return {name: map_leaves(kind, fn, item) for name, item in value.items()} if value else {}
     return value
 
 
@@ -228,6 +229,13 @@ def _gather(kind: Any, values: Iterable[Any], found: list[Any]) -> None:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     return leaves_in(Tensor, value)
+
+
+def operands_of(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """List the tensors of a call. For most ops no container need be opened."""
+    if op.flat and not kwargs:
+        return [x for x in args if isinstance(x, Tensor)]
+    return [*tensors_in((args, kwargs))]
 
 
 def is_differentiable(leaf: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     if any(n == 0 for n in shape):
         return 0
     return 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=False))
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

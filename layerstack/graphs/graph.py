@@ -247,9 +247,7 @@ def add_call(
     name = getattr(target, "__name__", "call").partition(".")[0].strip("_")
     # Given the arguments, `create_node` would search them as a pytree, which triples its cost.
     node = graph.create_node("call_function", target, name=name)
-    node.args = tuple(args)
-    if kwargs:
-        node.kwargs = kwargs
+    private.set_arguments(node, tuple(args), kwargs or {})
     set_line(node, line)
     return node
 
@@ -257,7 +255,7 @@ def add_call(
 def copy_into(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
     """Add a copy of a node, and note it in `copies`. Torch's own copy warns of symbolic sizes."""
     copy = copies[node] = graph.create_node(node.op, node.target, name=node.name)
-    copy.args, copy.kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+    private.set_arguments(copy, *map_arg((node.args, node.kwargs), copies.__getitem__))
     # A whole call would refer to the other graph's nodes.
     copy.meta = {key: value for key, value in node.meta.items() if key != "whole"}
     return copy

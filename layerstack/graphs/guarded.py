@@ -21,7 +21,7 @@ from layerstack.core.aliases import UNCOUNTED
 from layerstack.core.generators import device_of_draw
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, op_of, operands_of, tensors_in
 from layerstack.core.stack import run_on
 from layerstack.errors import SourceLine, user_line
 from layerstack.graphs import guards, sparse
@@ -137,8 +137,8 @@ class GuardedRecorder(Recorder):
             raise Untraceable(_UNREPEATABLE.get(op.name, f"it talks to other processes with {op}"))
         if op.name == "lift_fresh" and self.tensors.lookup(args[0]) is None:
             return self._add_literal(args[0], user_line()), []
-        streams = self.streams_of(op, args, kwargs)
-        self.catch_up(streams)
+        if streams := self.streams_of(op, args, kwargs):
+            self.catch_up(streams)
         if op.is_inplace_view and self.tensors.is_outside(args[0]):
             raise Untraceable(f"it reshapes an argument or a captured tensor in place with {op}")
         node = self.add(op.overload, args, kwargs)
@@ -158,12 +158,14 @@ class GuardedRecorder(Recorder):
             if stream.note_draw(node):
                 self.drawn[stream] = None
         is_literal = op.name == "lift_fresh" and node.target is not op.overload
-        self.bind(node, result, [] if is_literal else list(tensors_in((args, kwargs))))
+        given = operands_of(op, args, kwargs)
+        self.bind(node, result, [] if is_literal else given)
         if op.is_inplace_view and result.requires_grad and not torch.is_grad_enabled():
             raise Untraceable(f"it runs {op} under no_grad on a tensor that requires grad")
-        is_part = self._note_sparse(op, node, [*tensors_in((args, kwargs))], [*tensors_in(result)])
+        made = [result] if isinstance(result, Tensor) else [*tensors_in(result)]
+        is_part = self._note_sparse(op, node, given, made)
         if is_part or not op.is_builtin or op.shape_depends_on_values(args):
-            for tensor in tensors_in(result):
+            for tensor in made:
                 self.guard_on(guards.shape_of, tensor)
         if op.name == "_pack_padded_sequence":  # Later kernels read the batch sizes directly.
             self.guard_on(guards.values_of, result[1])

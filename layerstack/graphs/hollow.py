@@ -14,16 +14,24 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.keys import SavedKeys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
-from layerstack.core.shape_dtype import extent
+from layerstack.core.shape_dtype import extent, row_major_strides
 from layerstack.graphs.graph import SYMBOLIC
 
 aten = torch.ops.aten
+_ONLY_INTS = {int}
 _SAME_EVERYWHERE = frozenset(
     (
         *("mm", "bmm", "addmm", "sum", "mean", "linalg_vector_norm"),
-        *("native_group_norm", "native_group_norm_backward"),
+        "native_group_norm",
     )
 )
+# Backward kernels that fake tensors are slow to answer for, each with the operands that its
+# results are shaped like, if it has them. The forward pass has checked the shapes.
+_GRADIENTS_OF = {
+    "convolution_backward": ("input", "weight", "bias"),
+    "native_group_norm_backward": ("input", "weight", "weight"),
+    "native_layer_norm_backward": ("input", "weight", "bias"),
+}
 
 
 class Hollow(Tensor):
@@ -121,14 +129,13 @@ class Shapes(private.LeanDispatchMode):
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         op, operands, kwargs = op_of(func), list[Tensor](), kwargs or {}
-        key = op, _spelled(args, operands), *kwargs, _spelled([*kwargs.values()], operands)
-        key += (torch.get_default_dtype(),)
+        key = op, _spelled((*args, *kwargs.values()), operands), torch.get_default_dtype(), *kwargs
         if self.given is not None and op.shape_depends_on_values(args):
             results, self.given = self.given, None
-        elif key in self._known:
-            results = self._known[key]
-        else:
+        elif (results := self._known.get(key)) is None:
             results = self._known[key] = self._find(op, args, kwargs)
+        if type(results) is Result:
+            return results.make(op, operands)
         return map_leaves(Result, lambda result: result.make(op, operands), results)
 
     def _find(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -140,6 +147,8 @@ class Shapes(private.LeanDispatchMode):
             with private.no_dispatch():
                 views = op.overload(*args, **kwargs)
                 return map_tensors(lambda view: Result(Layout.of(view), 0), views)
+        if self._shape_env is None and (gradients := _plain_gradients(op, args, kwargs)):
+            return gradients
         if self._shape_env is None and (device := _any_device(op, args, kwargs)) is not None:
             with private.no_dispatch():
                 args, kwargs = map_tensors(lambda x: Layout.of(x).on_meta(), (args, kwargs))
@@ -162,6 +171,27 @@ class Shapes(private.LeanDispatchMode):
         return map_tensors(result_of, results)
 
 
+def _plain_gradients(op: Op, args: Args, kwargs: Kwargs) -> tuple[Result | None, ...] | None:
+    """Answer for one of `_GRADIENTS_OF`, unless a stride or a dtype may steer the kernel."""
+    if op.name not in _GRADIENTS_OF or not op.is_builtin or op.writes:
+        return None
+    named, tensors = op.bind(args, kwargs), list(tensors_in(args))
+    wanted = list(zip(_GRADIENTS_OF[op.name], named["output_mask"], strict=True))
+    if (
+        len({x.dtype for x in tensors}) > 1
+        or any(any(x.stride()) and x.stride() != row_major_strides(x.shape) for x in tensors)
+        or any(wants and named.get(name) is None for name, wants in wanted)
+    ):
+        return None
+
+    def like(x: Tensor) -> Result:
+        return Result(
+            Layout(x.shape, row_major_strides(x.shape), 0, x.dtype, x.device, False, False)
+        )
+
+    return tuple(like(named[name]) if wants else None for name, wants in wanted)
+
+
 def _any_device(op: Op, args: Args, kwargs: Kwargs) -> torch.device | None:
     """Return the operands' device, if the meta device answers alike, as it does sooner."""
     kinds = {(x.device, x.dtype) for x in tensors_in((args, kwargs))}
@@ -175,12 +205,14 @@ def _spelled(values: Any, tensors: list[Tensor]) -> Any:
     """Return a key for an op's arguments, and gather their tensors."""
     key: list[Any] = []
     for x in values:
-        if isinstance(x, Tensor):
-            tensors.append(x)
-            geometry = _spelled((*x.shape, *x.stride(), x.storage_offset()), tensors)
-            key.append((geometry, x.dtype, x.device, x.is_conj(), x.is_neg()))
-        elif type(x) is int:
+        if type(x) is int:
             key.append(x)
+        elif isinstance(x, Tensor):
+            tensors.append(x)
+            geometry = *x.shape, *x.stride(), x.storage_offset()
+            if set(map(type, geometry)) != _ONLY_INTS:
+                geometry = _spelled(geometry, tensors)
+            key.append((geometry, x.dtype, x.device, x.is_conj(), x.is_neg()))
         elif isinstance(x, list | tuple):
             key.append(_spelled(x, tensors))
         else:

@@ -19,6 +19,7 @@ from layerstack import private
 from layerstack.core.ops import map_tensors
 from layerstack.core.placeholder import with_real_tensors
 from layerstack.core.requests import interrupt
+from layerstack.core.shape_dtype import row_major_strides
 from layerstack.core.stack import current_stack, on_floor
 from layerstack.core.wrapper import innermost
 from layerstack.errors import UnsupportedError
@@ -111,7 +112,7 @@ class Gather(torch.autograd.Function):
 
 
 def _from_local(local: Tensor, mesh: Any, placements: Any, like: Tensor) -> Any:
-    stride = [math.prod(like.shape[dim + 1 :]) for dim in range(like.ndim)]
+    stride = row_major_strides(like.shape)
     options = {"shape": like.shape, "stride": tuple(stride)}
     return api().DTensor.from_local(local.contiguous(), mesh, placements, **options)
 

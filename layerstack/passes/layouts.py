@@ -35,6 +35,11 @@ def is_contiguous(tensor: TensorMeta) -> bool:
     return tensor.steps == contiguous(tensor).steps
 
 
+def has_two_formats(tensor: TensorMeta) -> bool:
+    """With one channel or one pixel, only the strides of size-1 dims tell the memory format."""
+    return len(tensor.shape) in (4, 5) and (tensor.shape[1] == 1 or max(tensor.shape[2:]) == 1)
+
+
 def contiguous(tensor: TensorMeta) -> TensorMeta:
     """Describe a new contiguous tensor of the same shape and kind."""
     stride, step = [], 1

@@ -7,6 +7,8 @@ layer's gradient, or its factors, would be alive at once.
 from __future__ import annotations
 
 import operator
+from collections import Counter
+from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
@@ -48,6 +50,25 @@ def reduce_early(graph: Graph) -> None:
         freed = sum(size(root) for root in roots if last_readers[root] in run)
         if freed > size(last):
             _move_after(max([*given, barriers[last]]), list(run))
+
+
+def peak_bytes(graph: Graph, kept: Iterable[Node] = ()) -> int:
+    """Count the most memory that a graph's results take at once. Its sizes must be numbers.
+
+    A result that is `kept`, or that nothing reads, stays until the end.
+    """
+    memory, nodes = Memory(graph), [node for node in graph.nodes if "aliases" not in node.meta]
+    last_readers = {memory.root(source): node for node in nodes for source in node.all_input_nodes}
+    staying, freed = set(map(memory.root, kept)), Counter[Node]()
+    peak = taken = 0
+    for node in nodes:
+        if node.op == "call_function" and is_tensor(node):
+            size = meta_of(node).numel * meta_of(node).dtype.itemsize
+            taken += size
+            if node in last_readers and node not in staying:
+                freed[last_readers[node]] += size
+        peak, taken = max(peak, taken), taken - freed[node]
+    return peak
 
 
 def _is_fixed(node: Node) -> bool:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 
 from layerstack.graphs.graph import Memory, TensorMeta, alias_source, is_tensor, meta_of, op_in
 from layerstack.passes.builder import Builder
-from layerstack.passes.layouts import all_row_major, is_contiguous, is_row_major
+from layerstack.passes.layouts import all_row_major, has_two_formats, is_contiguous, is_row_major
 
 aten = torch.ops.aten
 # Returns what a call can be replaced by. It may add nodes with the builder.
@@ -94,7 +94,7 @@ class Sweep:
             return False
         if (now.stride, now.offset) == (was.stride, was.offset):
             return True
-        if now.steps == was.steps and not self._addresses and not _has_two_formats(was):
+        if now.steps == was.steps and not self._addresses and not has_two_formats(was):
             return True
         return all(self._ignores_layout(user, now) for user in old.users)
 
@@ -122,11 +122,6 @@ def redirect(node: Node, replacements: Mapping[Node, Node]) -> None:
 def _addresses_memory(node: Node) -> bool:
     op = op_in(node)
     return op is not None and (op.name.startswith(_ADDRESSING) or op.overload is aten.view.dtype)
-
-
-def _has_two_formats(tensor: TensorMeta) -> bool:
-    """With one channel or one pixel, only the strides of size-1 dims tell the memory format."""
-    return len(tensor.shape) in (4, 5) and (tensor.shape[1] == 1 or max(tensor.shape[2:]) == 1)
 
 
 def is_uniform(node: Node) -> bool:

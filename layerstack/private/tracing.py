@@ -30,6 +30,9 @@ from layerstack.private.dispatch import (
 from layerstack.private.lookup import find
 from layerstack.private.modules import pytree
 
+# Sets a node's arguments and keywords, without the look-ups of an assignment to them.
+set_arguments: Callable[[Any, Any, Any], None] = find("_C._NodeBase._update_args_kwargs")
+
 # Fake tensors and make_fx
 
 _FAKE_MODE = find("_C._TorchDispatchModeKey.FAKE")

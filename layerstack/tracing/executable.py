@@ -74,7 +74,7 @@ class Executable:
 def size_of(graph: Graph) -> int:
     """Estimate the bytes that a graph holds: its constants, and 2 KiB for each node."""
     constants = (node.meta["constant"] for node in graph.nodes if node.op == "get_attr")
-    return 2048 * len(graph.nodes) + sum(int(x.nbytes) for x in constants)
+    return 2048 * len(graph.nodes) + sum(x.untyped_storage().nbytes() for x in constants)
 
 
 def _shows_views(graph: Graph, memory: Memory) -> bool:

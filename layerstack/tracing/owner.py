@@ -43,6 +43,8 @@ class Owner:
         self.is_heavy = False
         # By site, and by whether they are general: the rehearsals that have not paid off.
         self.rehearsals = defaultdict[tuple[int, bool], float](float)
+        # By site: the sizes of the one call that the layers have run to spare a rehearsal.
+        self.unrecorded: dict[int, list[int]] = {}
         self._running: Executable | None = None
         self._has_warned = False
 
@@ -74,6 +76,7 @@ class Owner:
         if len(self._records) >= MAX_SITES:
             self._records.clear()
             self.rehearsals.clear()
+            self.unrecorded.clear()
         self.cause, record = cause, self._records.setdefault(site, _Record())
         record.misses += 3 if is_hopeless else 1
         if record.misses >= MAX_MISSES:

@@ -146,6 +146,8 @@ class Course:
             self.cause = self._owner.cause
             return None
         self.cause, self._sites = Cause(_why_unknown(replay, key), user_line()), [(site, None)]
+        if self._rehearsals.may_wait(self._tree, site, key):
+            return None
         if (
             step := self._rehearsals.answer(replay, self._sites[0][0], key, passengers)
         ) is not None:
@@ -170,7 +172,7 @@ class Course:
             raise Break(reason)
         if self.depth:
             return
-        name = settings.changed(first.settings, settings.current(), settings.FIXED)
+        name = settings.changed(first.settings, settings.current(settings.FIXED), settings.FIXED)
         if name or first.switches.is_inference != torch.is_inference_mode_enabled():
             raise Break(f"{name or 'inference mode'} has changed")
         forms = sum(1 for each in known.after for _ in known.variants(each)) if known else 0

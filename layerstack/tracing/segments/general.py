@@ -109,7 +109,7 @@ class Cursor(NamedTuple):
         step, values = self.step.copy(parent, key), self.values
         step.numbers = numbers
         if step.pattern is not None:
-            step.pattern, step.measured = None, measured
+            step.pattern, step.measured = None, tuple(measured)
             step.made = {
                 name: like and map_geometry(lambda size: value_of(size, values), like)
                 for name, like in step.made.items()

@@ -42,14 +42,18 @@ class History:
         self._position = -1
         self._symbols: list[tuple[Any, Values]] = []
 
-    def keeps_changing(self) -> bool:
-        """Whether the sizes so far are a third set. A second may be an epoch's last batch."""
+    def keeps_changing(self, unrecorded: list[int] | None) -> bool:
+        """Whether the sizes so far are a third set. A second may be an epoch's last batch.
+
+        `unrecorded` are those of a first request that has left no sample.
+        """
         length, mine = len(self._path), _given_in(self._path)
         if any(sample[0].pattern for sample in self._ahead):
             return True
         if any(sample[length - 1].measured for sample in self._ahead):  # It comes from data.
             return True
         others = [_given_in(sample[:length]) for sample in self._ahead]
+        others += [[unrecorded]] if unrecorded and length == 1 else []
         return len(others) >= 2 and mine not in others
 
     def restart(self) -> None:

@@ -95,6 +95,8 @@ class Live:
         self.lent: set[str] = set()
         self.lifted = Lifted()
         self._watches: list[Any] = []
+        # Most steps share their settings, by whose id these go, and heed the same tables.
+        self._expected: dict[tuple[int, ...], settings.Expected] = {}
         self._lookout = exact.Lookout() if tree.is_exact else None
         self._count = self._input_count = 0
         self._step: Step
@@ -277,15 +279,14 @@ class Live:
         assert key is not None
         self._is_unanswered = True
         parent = self.steps[-1] if self.steps else self._tree.root
-        step = self._step = Step(parent, key, user_line())
-        step.switches, step.settings = Switches.here(), settings.current()
-        step.numbers, step.input_count = self.names.numbers, len(self.names.inputs)
         if self.repeating:
-            old, step.numbers = self.repeating
+            old, numbers = self.repeating
+            step = self._step = Step(parent, key, old.line)
             step.switches, step.settings = old.switches, old.settings
-            step.input_count = old.input_count
+            step.numbers, step.input_count = numbers, old.input_count
             self.known, self.repeating = old, None
         else:
+            step = self._step = Step.requested(parent, key, self.names)
             self.known = self.known and self.known.after.get(key)
         if not self.callbacks:
             step.outer_length += 1 if key[0] in KINDS else _TRANSFORM_LENGTH
@@ -397,11 +398,15 @@ class Live:
             step.duty = Duty(cut, [graph.sources[n] for n in drawn], list(set(recorder.used)))
         step.reply, step.is_read = reply, read is not None
         step.depth = len(self.callbacks) + (type(reply) is Callback)
-        step.outcomes = [repr(value) for x, value, _ in checked if x.target is not guards.shape_of]
-        step.measured = [example_of(size) for shape in shapes.values() for size in shape]
-        step.lent = sorted(self.lent & graph.inputs_read_by(nodes)) if self.lent else []
+        step.outcomes = tuple(
+            repr(seen) for x, seen, _ in checked if x.target is not guards.shape_of
+        )
+        step.measured = tuple(example_of(size) for shape in shapes.values() for size in shape)
+        step.lent = sorted(self.lent & graph.inputs_read_by(nodes)) if self.lent else ()
         if tables := tables_heeded(step, nodes):
-            step.expected = settings.Expected(step.settings, *tables)
+            key = id(step.settings), *map(id, tables)
+            step.expected = self._expected.get(key) or settings.Expected(step.settings, *tables)
+            self._expected[key] = step.expected
         if not self.steps:
             step.for_graphs = settings.Expected(step.settings, settings.AT_RUN_TIME, settings.FIXED)
         step.has_conditions = any(
@@ -419,7 +424,8 @@ class Live:
                 raise Break("it makes a nested tensor, or a sparse one that is not COO")
             name, self._count = f"t{self._count}", self._count + 1
             self._step.made[name] = TensorMeta.of(made) if is_tensor else None
-            self._step.mapped.update([name] if is_mapped(made) and not self._tree.is_exact else [])
+            if is_mapped(made) and not self._tree.is_exact:
+                self._step.mapped[name] = None
             self.made[name] = made
             if self._lookout and self.callbacks and type(made) is Tensor:
                 self._lookout.has_plain_tensors = True
@@ -428,9 +434,8 @@ class Live:
 
     def introduce(self, made: Any, name: str) -> None:
         """Have requests spell an object by this name, for as long as it lives."""
-        ids, key = self.names.ids, id(made)
-        ids[key] = name
-        self._watches.append(weakref.ref(made, lambda _: ids.pop(key, None)))
+        self.names.ids[id(made)] = name
+        self._watches.append(weakref.ref(made, functools.partial(self.names.ids.pop, id(made))))
 
     # The end of the segment
 

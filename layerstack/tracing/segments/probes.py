@@ -15,7 +15,7 @@ from layerstack.core.ops import (
     leaves_in,
     map_leaves,
     map_tensors,
-    tensors_in,
+    operands_of,
 )
 from layerstack.core.requests import without_warnings
 from layerstack.graphs.graph import SYMBOLIC
@@ -33,7 +33,7 @@ def refuses_dtypes(op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Try the kernel on made-up operands, once for each mix of dtypes. No mode may be on."""
     if op.is_view or op.is_inplace_view or op.is_random or op.takes_only_shape:
         return False
-    if not (tensors := list(tensors_in((args, kwargs)))):
+    if not (tensors := operands_of(op, args, kwargs)):
         return False
     kinds = {tensors[0].dtype, *(x.dtype for x in tensors if is_differentiable(x))}
     is_usual = len(kinds) == 1 and tensors[0].dtype in _USUAL

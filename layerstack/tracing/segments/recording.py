@@ -17,6 +17,7 @@ from layerstack import private
 from layerstack.core.generators import default_generator, default_generators, device_of_draw
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, op_of
+from layerstack.core.shape_dtype import row_major_strides
 from layerstack.errors import SourceLine
 from layerstack.graphs import guarded
 from layerstack.graphs.draws import true_state
@@ -283,8 +284,8 @@ class Cut:
 
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operand)
         target: Any = node.target
-        copy = add_call(graph, target, args, kwargs, line_of(node))
-        copy.meta = dict(node.meta)
+        copy = add_call(graph, target, args, kwargs, None)
+        copy.meta.update(node.meta)
         if node in self._done:
             copy.meta.update(checked=True, has_effect=False)
         if "settings" in node.meta:
@@ -321,8 +322,7 @@ def _with_noise(draw: Node, noise: Node, copies: dict[Node, Node]) -> Node:
 
 def _contiguous(like: TensorMeta) -> TensorMeta:
     sizes = [n if example_of(n) else 1 for n in like.shape]
-    stride = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
-    return like._replace(stride=stride, offset=0, lazy=False)
+    return like._replace(stride=row_major_strides(sizes), offset=0, lazy=False)
 
 
 def _blank(graph: Graph, like: TensorMeta, line: SourceLine | None) -> Node:

@@ -41,6 +41,7 @@ from layerstack.tracing.segments.catch_up import CatchUp
 from layerstack.tracing.segments.general import map_sizes, parts_of
 from layerstack.tracing.segments.helper import Helper, Outcome
 from layerstack.tracing.segments.history import History
+from layerstack.tracing.segments.late_views import LateViews
 from layerstack.tracing.segments.live import Live
 from layerstack.tracing.segments.probes import refuses_dtypes
 from layerstack.tracing.segments.recording import SegmentRecorder
@@ -65,6 +66,8 @@ class _HollowRecorder(SegmentRecorder):
     def __init__(self, symbols: Symbols | None) -> None:
         super().__init__()
         self._shapes = Shapes(symbols and symbols.shapes)
+        self._views = None if symbols else LateViews(self.graph)
+        self.tensors = self._views or self.tensors
         self._answer: Any = None
         # Give the values of some nodes, and what stands for a size that comes from data.
         self.values_of: Callable[[list[Node]], list[Tensor]]
@@ -85,6 +88,10 @@ class _HollowRecorder(SegmentRecorder):
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self._answer = None
+        if self._views and self._views.may_put_off(op, args):
+            return None
+        if self._views and op.writes:
+            self._views.settle()
         if op.is_builtin and _needs_values(op, args):
             nodes = [self.tensors.node_of(x) for x in tensors_in((args, kwargs))]
             values = iter(self.values_of(nodes))
@@ -92,7 +99,7 @@ class _HollowRecorder(SegmentRecorder):
             self._answer = op.overload(*map(example_of, given), **options)
         elif op.is_builtin and refuses_dtypes(op, args, kwargs):
             raise Untraceable(f"{op} does not take these dtypes")
-        if any(map(_overlaps_itself, op.written(args, kwargs) if op.writes else ())):
+        if op.writes and any(map(_overlaps_itself, op.written(args, kwargs))):
             raise Untraceable(f"{op} may refuse to write an expanded tensor")
         return super().before_op(op, args, kwargs)
 
@@ -104,9 +111,12 @@ class _HollowRecorder(SegmentRecorder):
         self._shapes.given = map_tensors(self._measured, self._answer)
         private.push_mode(self._shapes)
         try:
-            return super().run(floor, op, args, kwargs)
+            result = super().run(floor, op, args, kwargs)
         finally:
             private.pop_mode(None)
+        if self._views and self._views.may_put_off(op, args):
+            self.attempt(self._views.put_off, result, op, args)
+        return result
 
     def run_construct(self, construct: Any, operands: Args) -> Any:
         for generator in construct.generators:
@@ -194,7 +204,8 @@ class _Player(CatchUp):
         request = self._helper.reply(Outcome(self._live.steps, None))
         if isinstance(request[0], Step):
             self._steps.append(request[0])
-            self._open_calls[request[0]] = None, request[1]
+            if request[1] is not None:
+                self._open_calls[request[0]] = None, request[1]
             return True
         self.values = {name: self.values[name] for name in request[0]}
         return False
@@ -284,10 +295,10 @@ class _Player(CatchUp):
         self._live.recording.carry_symbols()
 
 
-def _own(passengers: Passengers | None) -> Passengers:
+def _own(passengers: Passengers) -> Passengers:
     """Share the user's objects, but not the ids of the containers that are built for them."""
     twin = Passengers()
-    twin.objects = passengers.objects if passengers else []
+    twin.objects = passengers.objects
     return twin
 
 
@@ -320,7 +331,7 @@ class Rehearsal:
 
     def answer(self, request: Step, passengers: Passengers | None) -> Step:
         """Make a step for a request, and have the replay take it."""
-        replay, step = self._replay, self._resume((request, _own(passengers)))[-1]
+        replay, step = self._replay, self._resume((request, passengers and _own(passengers)))[-1]
         self._check_in_step(step, request)
         cursor = replay.cursors[0].enter(step, parts_of(request)[1], request.numbers)
         if cursor is None or (taken := replay.take_copy(cursor, request.key)) is None:

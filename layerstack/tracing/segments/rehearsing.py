@@ -9,12 +9,12 @@ from layerstack import private
 from layerstack.core.ops import tensors_in
 from layerstack.graphs.tensors import is_plain
 from layerstack.tracing.owner import Owner
-from layerstack.tracing.segments.general import parts_of
+from layerstack.tracing.segments.general import parts_of, split
 from layerstack.tracing.segments.history import History
 from layerstack.tracing.segments.rehearsal import Dropped, Rehearsal
 from layerstack.tracing.segments.replaying import Replay
 from layerstack.tracing.segments.spelling import Break, Names, Passengers
-from layerstack.tracing.segments.steps import Ending, Key, Step
+from layerstack.tracing.segments.steps import SLACK, Ending, Key, Step, Tree
 
 # A miss is rehearsed if a copy of its inputs for each row of one of them would take this much.
 HEAVY_BYTES = 32 << 20
@@ -33,7 +33,8 @@ class Rehearsals:
         self, replay: Replay, site: int, key: Key, passengers: Passengers | None
     ) -> Step | None:
         """Have a rehearsal answer a request, if one pays and can. Or raise `Break`."""
-        request, may_break = replay.request(key), replay.at.length and not replay.at.depth
+        request = Step.requested(replay.at, key, replay.names)
+        may_break = replay.at.length and not replay.at.depth
         for rehearsal in self._in_turn(replay, site, request):
             is_break = bool(may_break) and rehearsal.history.breaks_at(request)
             try:
@@ -46,6 +47,25 @@ class Rehearsals:
                 self._break = parts_of(request)[0]
                 raise Break("it writes a tensor from outside")
         return None
+
+    def may_wait(self, tree: Tree, site: int, key: Key) -> bool:
+        """Whether the layers should run a segment unrecorded, since it has its second set of sizes.
+
+        Those may not come again. So they wait for their graph, if it would save no memory.
+        """
+        owner = self._owner
+        if not owner.is_heavy or owner.compiles_plain_code or site in owner.unrecorded:
+            return False
+        outline, sizes = split(key)
+        alike = [each for each in tree.endings if parts_of(each.path[0])[0] == outline]
+        known = {tuple(parts_of(each.path[0])[1]) for each in alike}
+        if len(known) != 1 or tuple(sizes) in known:
+            return False
+        has_grown = any(new > SLACK * old for new, old in zip(sizes, known.pop(), strict=True))
+        if has_grown or any(each.saves_memory() for each in alike):
+            return False
+        owner.unrecorded[site] = sizes
+        return True
 
     def end(self, replay: Replay, site: int) -> Ending | None:
         """Have a rehearsal add the replay's path to the tree, if one pays and can."""
@@ -88,7 +108,9 @@ class Rehearsals:
                 return
         history = History(replay.tree, replay.at.path(), request)
         was_general = any(cursor.step.pattern for cursor in replay.cursors)
-        changes = running is None and (was_general or history.keeps_changing())
+        changes = running is None and (
+            was_general or history.keeps_changing(self._owner.unrecorded.get(site))
+        )
         for is_general in (True, False) if changes else (False,):
             if (is_general or self.weigh(replay.names)) and self._owner.may_rehearse(
                 site, is_general

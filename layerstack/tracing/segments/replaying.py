@@ -15,17 +15,16 @@ from torch import Generator, Tensor
 from layerstack import private
 from layerstack.core.placeholder import Placeholder, fill, own_object
 from layerstack.core.requests import THREAD, Call
-from layerstack.errors import UnsupportedError, user_line
+from layerstack.errors import UnsupportedError
 from layerstack.graphs.guards import GuardFailed
 from layerstack.graphs.symbols import all_hold, carrier
 from layerstack.tracing.executable import Executable, Lowering
 from layerstack.tracing.replay import Mispredicted
-from layerstack.tracing.segments import settings
 from layerstack.tracing.segments.general import Cursor, agreeing, entering, parts_of, split
 from layerstack.tracing.segments.lent import Loans
 from layerstack.tracing.segments.numbers import as_input, may_lift
 from layerstack.tracing.segments.spelling import Names, Passengers, build
-from layerstack.tracing.segments.state import Modes, Switches
+from layerstack.tracing.segments.state import Modes
 from layerstack.tracing.segments.steps import Callback, Compiled, Ending, Key, Step, Tree
 
 T = TypeVar("T")
@@ -145,13 +144,6 @@ class Replay:
             cursors = agreeing(filter(None, entered), taken)
         self.cursors, self.is_rehearsed = cursors, True
         return bool(cursors)
-
-    def request(self, key: Key) -> Step:
-        """Describe the request that is being made, as a step with no reply."""
-        step = Step(self.at, key, user_line())
-        step.switches, step.settings = Switches.here(), settings.current()
-        step.numbers, step.input_count = self.names.numbers, len(self.names.inputs)
-        return step
 
     def open(self, call: Call, passengers: Passengers) -> None:
         """Note the call whose step has just been taken."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Generator, Tensor
@@ -12,15 +12,16 @@ from torch.fx import Node
 from layerstack import passes, private
 from layerstack.core.placeholder import new_placeholder
 from layerstack.core.requests import Closure
-from layerstack.errors import SourceLine
+from layerstack.errors import SourceLine, user_line
 from layerstack.graphs.graph import TensorMeta, meta_of
 from layerstack.graphs.symbols import Formula
 from layerstack.passes.exact import tune_exactly
+from layerstack.passes.ordering import peak_bytes
 from layerstack.tracing import stats
 from layerstack.tracing.executable import MAX_BYTES, Executable, Lowering, size_of
 from layerstack.tracing.segments.recording import Cut, Recording
-from layerstack.tracing.segments.settings import Expected, Settings
-from layerstack.tracing.segments.spelling import Code
+from layerstack.tracing.segments.settings import Expected, Settings, current
+from layerstack.tracing.segments.spelling import Code, Names
 from layerstack.tracing.segments.state import Switches
 
 MAX_ENDINGS = 256
@@ -28,6 +29,8 @@ MAX_ENDINGS = 256
 MAX_VARIANTS = 4
 MAX_BREAKS = 64
 _STEP_BYTES = 2048
+# A size, or a need of memory, up to this many times another counts as no larger.
+SLACK = 1.25
 
 # A request: the function, the state from `glance`, and the codes of the arguments.
 Key = tuple[Any, ...]
@@ -64,12 +67,16 @@ class Compiled(NamedTuple):
     sources: list[str]
     # What the back end has assumed of symbolic sizes.
     conditions: list[str]
+    # The most memory that it takes. It is 0, for unknown, unless it was rehearsed with no symbols.
+    peak: int
 
     @staticmethod
     def of(cut: Cut, differentiable: bool, lower: Lowering) -> Compiled:
         lower = tune_exactly if cut.is_exact else lower
-        executable = Executable(cut.graph(), differentiable, lower, cut.is_predicted)
-        return Compiled(executable, cut.sources(), cut.symbols.conditions() if cut.symbols else [])
+        executable = Executable(graph := cut.graph(), differentiable, lower, cut.is_predicted)
+        if cut.symbols:
+            return Compiled(executable, cut.sources(), cut.symbols.conditions(), 0)
+        return Compiled(executable, cut.sources(), [], peak_bytes(graph) if cut.is_predicted else 0)
 
 
 class Duty:
@@ -106,7 +113,7 @@ class Step:
         # What the reply names for the first time. None stands for a closure.
         self.made: dict[str, TensorMeta | None] = {}
         # Those of them that have no value outside their vmap.
-        self.mapped: set[str] = set()
+        self.mapped: dict[str, None] = {}
         # How many inputs the segment has, and how many callbacks are running, after it.
         self.input_count = self.depth = 0
         self.warnings: list[Any] = []
@@ -119,13 +126,13 @@ class Step:
         # The numbers that its key leaves out, with a name for each that is the graph's input.
         self.numbers: list[Any] = []
         # The inputs that it reads, and whose memory NumPy may write.
-        self.lent: list[str] = []
+        self.lent: Sequence[str] = ()
         # Whether it reads `.grad`, which is None for as long as no input has one.
         self.needs_no_grads = False
         self.duty: Duty | None = None
         # What the guards of its duty saw: values, and the sizes that came from data.
-        self.outcomes: list[str] = []
-        self.measured: list[int] = []
+        self.outcomes: tuple[str, ...] = ()
+        self.measured: tuple[int, ...] = ()
         self.pattern: Pattern | None = None
         # The outline and the sizes of its key, once they have been asked for.
         self.parts: tuple[Key, list[int]] | None = None
@@ -138,8 +145,8 @@ class Step:
         # The next step with the same parent and key.
         self.other: Step | None = None
         # The outlines of the requests that end the segment here.
-        self.breaks: set[Key] = set()
-        self.endings: list[Ending] = []
+        self.breaks: Collection[Key] = ()
+        self.endings: Sequence[Ending] = ()
         # Whether the last call of the transform that begins here could not be replayed.
         self.has_missed = False
         # The placeholders that it answers with, by name and the reverse. They are used again and
@@ -147,12 +154,20 @@ class Step:
         self.spares: dict[str, Any] | None = None
         self.spare_names: dict[int, str] = {}
 
+    @staticmethod
+    def requested(parent: Step, key: Key, names: Names) -> Step:
+        """Describe the request that is being made, as a step with no reply."""
+        step = Step(parent, key, user_line())
+        step.switches, step.settings = Switches.here(), current()
+        step.numbers, step.input_count = names.numbers, len(names.inputs)
+        return step
+
     def copy(self, parent: Step, key: Key) -> Step:
         """Return a step with the same reply, after which nothing is known."""
         step = object.__new__(Step)
         vars(step).update(vars(self))
         step.parent, step.key, step.parts, step.other = parent, key, None, None
-        step.after, step.endings, step.spares = {}, [], None
+        step.after, step.endings, step.spares = {}, (), None
         return step
 
     def path(self) -> list[Step]:
@@ -206,6 +221,12 @@ class Ending:
     def nbytes(self) -> int:
         return self._own_bytes + sum(each.executable.nbytes for each in self._compiled.values())
 
+    def saves_memory(self) -> bool:
+        """Whether the layers would take much more than its graphs, or that is not known."""
+        peak = max((each.peak for each in self._compiled.values()), default=0)
+        kept = filter(None, self.nodes.values())
+        return not peak or peak_bytes(self._recording.graph, kept) > SLACK * peak
+
     def plan(self, held: tuple[str, ...]) -> tuple[tuple[str, ...], list[Step]] | None:
         """Return which of some placeholders have a value, and the step that made each."""
         if held not in self._plans:
@@ -253,7 +274,7 @@ class Tree:
         return at
 
     def add_ending(self, ending: Ending) -> None:
-        ending.step.endings.insert(0, ending)
+        ending.step.endings = ending, *ending.step.endings
         self.endings[ending] = None
         for old in ending.step.endings[MAX_VARIANTS:]:
             self.remove(old)
@@ -270,7 +291,7 @@ class Tree:
         """Forget an ending, and the steps that lead to no other."""
         del self.endings[ending]
         step = ending.step
-        step.endings.remove(ending)
+        step.endings = [each for each in step.endings if each is not ending]
         while step.parent is not None and not step.after and not step.endings:
             others = [each for each in step.parent.variants(step.key) if each is not step]
             for each, following in zip(others, [*others[1:], None], strict=False):
