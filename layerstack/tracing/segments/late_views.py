@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from layerstack import private
 from layerstack.core.ops import Args, Op, op_of
 from layerstack.core.structural import IS_STRUCTURAL
 from layerstack.graphs.graph import TensorMeta, add_call, meta_of
+from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.tensors import AutogradTable
 from layerstack.passes.layouts import contiguous, has_two_formats, is_contiguous
 
@@ -47,6 +49,12 @@ class _View:
     node: Node | None = None
 
 
+def may_put_off(op: Op, args: Args) -> bool:
+    if op not in _REARRANGING or type(args[0]) is not Hollow:
+        return False
+    return not (args[0].requires_grad or IS_STRUCTURAL.get())
+
+
 class LateViews(AutogradTable):
     """It serves only sizes that are plain numbers."""
 
@@ -54,20 +62,29 @@ class LateViews(AutogradTable):
         super().__init__(graph)
         # By the tensor's id, for as long as that lives.
         self._waiting: dict[int, _View] = {}
+        self._likes: dict[TensorMeta, TensorMeta] = {}
 
-    def may_put_off(self, op: Op, args: Args) -> bool:
-        return op in _REARRANGING and not (args[0].requires_grad or IS_STRUCTURAL.get())
-
-    def put_off(self, tensor: Tensor, op: Op, args: Args) -> None:
-        """Note the result of a call that `may_put_off` has allowed."""
+    def put_off(self, op: Op, args: Args) -> Tensor:
+        """Make a call that `may_put_off` has allowed, under the floor's keys."""
+        with private.no_dispatch():  # A view's own kernel reads no memory.
+            tensor = private.as_subclass(op.call(*args), Hollow)
         source = self._waiting.get(id(args[0]))
         if source is None or source.length == _MAX_LENGTH:
             source, origin, length = None, self.node_of(args[0]), 1
         else:
             origin, length = source.origin, source.length + 1
-        forget = functools.partial(self._waiting.pop, id(tensor))
-        made = weakref.ref(tensor, forget), TensorMeta.of(tensor)
+        forget = functools.partial(dict.pop, self._waiting, id(tensor))
+        made = weakref.ref(tensor, forget), self._shared(TensorMeta.of(tensor))
         self._waiting[id(tensor)] = _View(*made, op, args[1:], source, origin, length)
+        return tensor
+
+    def describe(self, tensor: Tensor, node: Node) -> None:
+        super().describe(tensor, node)
+        node.meta["tensor"] = self._shared(meta_of(node))
+
+    def _shared(self, like: TensorMeta) -> TensorMeta:
+        """The blocks of a model have the same shapes, and the passes compare one object sooner."""
+        return self._likes.setdefault(like, like)
 
     def settle(self) -> None:
         """Give every view its node, before its memory or its history changes."""

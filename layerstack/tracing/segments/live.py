@@ -67,6 +67,7 @@ class Live:
 
     # False in a rehearsal.
     has_values = True
+    _process = staticmethod(recording.process)
 
     def __init__(
         self, tree: Tree, names: Names, heard: Modes, recorder: SegmentRecorder | None = None
@@ -87,7 +88,7 @@ class Live:
             self.recorder = recorder or SegmentRecorder()
         self.recording = Recording(self.recorder.graph, tree.is_exact)
         self._layer = recording_layer(
-            self.recorder, (exact if tree.is_exact else recording).process, tree.is_exact
+            self.recorder, exact.process if tree.is_exact else self._process, tree.is_exact
         )
         # The step of the tree that has had the same keys, and so shows which numbers change.
         self.known: Step | None = tree.root
@@ -290,8 +291,6 @@ class Live:
             self.known = self.known and self.known.after.get(key)
         if not self.callbacks:
             step.outer_length += 1 if key[0] in KINDS else _TRANSFORM_LENGTH
-        if self.steps and step.settings == parent.settings:
-            step.settings = parent.settings
         THREAD.warnings = step.warnings
         self._attempt(self._begin)
 
@@ -435,7 +434,9 @@ class Live:
     def introduce(self, made: Any, name: str) -> None:
         """Have requests spell an object by this name, for as long as it lives."""
         self.names.ids[id(made)] = name
-        self._watches.append(weakref.ref(made, functools.partial(self.names.ids.pop, id(made))))
+        self._watches.append(
+            weakref.ref(made, functools.partial(dict.pop, self.names.ids, id(made)))
+        )
 
     # The end of the segment
 

@@ -37,11 +37,12 @@ from layerstack.graphs.symbols import (
     symbols_in,
 )
 from layerstack.graphs.tensors import Untraceable
+from layerstack.tracing.segments import recording
 from layerstack.tracing.segments.catch_up import CatchUp
 from layerstack.tracing.segments.general import map_sizes, parts_of
 from layerstack.tracing.segments.helper import Helper, Outcome
 from layerstack.tracing.segments.history import History
-from layerstack.tracing.segments.late_views import LateViews
+from layerstack.tracing.segments.late_views import LateViews, may_put_off
 from layerstack.tracing.segments.live import Live
 from layerstack.tracing.segments.probes import refuses_dtypes
 from layerstack.tracing.segments.recording import SegmentRecorder
@@ -66,8 +67,8 @@ class _HollowRecorder(SegmentRecorder):
     def __init__(self, symbols: Symbols | None) -> None:
         super().__init__()
         self._shapes = Shapes(symbols and symbols.shapes)
-        self._views = None if symbols else LateViews(self.graph)
-        self.tensors = self._views or self.tensors
+        self.views = None if symbols else LateViews(self.graph)
+        self.tensors = self.views or self.tensors
         self._answer: Any = None
         # Give the values of some nodes, and what stands for a size that comes from data.
         self.values_of: Callable[[list[Node]], list[Tensor]]
@@ -88,10 +89,8 @@ class _HollowRecorder(SegmentRecorder):
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self._answer = None
-        if self._views and self._views.may_put_off(op, args):
-            return None
-        if self._views and op.writes:
-            self._views.settle()
+        if self.views and op.writes:
+            self.views.settle()
         if op.is_builtin and _needs_values(op, args):
             nodes = [self.tensors.node_of(x) for x in tensors_in((args, kwargs))]
             values = iter(self.values_of(nodes))
@@ -111,12 +110,9 @@ class _HollowRecorder(SegmentRecorder):
         self._shapes.given = map_tensors(self._measured, self._answer)
         private.push_mode(self._shapes)
         try:
-            result = super().run(floor, op, args, kwargs)
+            return super().run(floor, op, args, kwargs)
         finally:
             private.pop_mode(None)
-        if self._views and self._views.may_put_off(op, args):
-            self.attempt(self._views.put_off, result, op, args)
-        return result
 
     def run_construct(self, construct: Any, operands: Args) -> Any:
         for generator in construct.generators:
@@ -160,6 +156,14 @@ def _needs_values(op: Op, args: Args) -> bool:
 
 class _HollowLive(Live):
     has_values = False
+
+    @staticmethod
+    def _process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        recorder = layer.token.state
+        if recorder.views is None or not may_put_off(op, args):
+            return recording.process(layer, op, args, kwargs)
+        with private.no_torch_function(), private.force_keys(*layer.saved_keys.floor):
+            return recorder.views.put_off(op, args)
 
     def spoil(self, reason: str) -> None:
         self.spoiled = self.spoiled or self.recorder.refusal
@@ -278,6 +282,7 @@ class _Player(CatchUp):
         new = live.steps[-1]
         self.values.update((name, live.made[name]) for name in new.made)
         new.key, new.parts = old.key, parts_of(old)
+        self._steps[self._position - 1] = new
         if self._symbols is not None:
             self._generalise(new, self._symbols)
 

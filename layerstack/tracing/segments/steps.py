@@ -159,6 +159,11 @@ class Step:
         """Describe the request that is being made, as a step with no reply."""
         step = Step(parent, key, user_line())
         step.switches, step.settings = Switches.here(), current()
+        # They rarely change, and a long segment has thousands of steps.
+        if parent.length and step.switches == parent.switches:
+            step.switches = parent.switches
+        if parent.length and step.settings == parent.settings:
+            step.settings = parent.settings
         step.numbers, step.input_count = names.numbers, len(names.inputs)
         return step
 
