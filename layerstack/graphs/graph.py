@@ -202,10 +202,11 @@ class Memory:
     def __init__(self, graph: Graph) -> None:
         self._roots: dict[Node, Node] = {}
         self.written: set[Node] = set()
-        for node in graph.nodes:
-            op = op_in(node)
-            if op.writes if op else "writes" in node.meta:
-                self.written.update(map(self.root, written_by(node)))
+        # Every pass asks this, so each target is looked at once.
+        ops = {key: op_in(node) for key, node in {id(n.target): n for n in graph.nodes}.items()}
+        writing = {key for key, op in ops.items() if op and op.writes}
+        for node in [n for n in graph.nodes if id(n.target) in writing or "writes" in n.meta]:
+            self.written.update(map(self.root, written_by(node)))
         for node in graph.nodes if self.written else ():
             self.root(node)  # As they are now, since a pass may take a write away.
         # Any two inputs may overlap on a later call.

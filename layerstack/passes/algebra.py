@@ -23,7 +23,7 @@ from layerstack.rules.op_algebra import linear_groups
 
 aten = torch.ops.aten
 _NUMBERS = (bool, int, float, complex)
-WITH_TENSOR = {
+_WITH_TENSOR = {
     aten.add.Scalar: aten.add.Tensor,
     aten.sub.Scalar: aten.sub.Tensor,
     aten.mul.Scalar: aten.mul.Tensor,
@@ -33,10 +33,15 @@ _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1
 
 
 def simplify_algebra(graph: Graph) -> None:
-    for node in graph.nodes:
-        if op_in(node):
-            node.target = WITH_TENSOR.get(node.target, node.target)
+    spell_with_tensors(graph)
     Sweep(graph).apply(_simplified)
+
+
+def spell_with_tensors(graph: Graph) -> None:
+    """Have arithmetic with a number use the overload that other passes look for."""
+    for with_number, with_tensor in _WITH_TENSOR.items():
+        for node in graph.find_nodes(op="call_function", target=with_number):
+            node.target = with_tensor
 
 
 def _simplified(sweep: Sweep, build: Builder, node: Node) -> Node | None:

@@ -46,7 +46,7 @@ def _operands(node: Node) -> Hashable:
 
 
 def _key(value: Any) -> Hashable:
-    if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
+    if type(value) is int or isinstance(value, Node):
+        return value
     # By spelling, because 1, 1.0 and True are equal in Python, and so are 0.0 and -0.0.
-    return value if isinstance(value, Node) else repr(value)
+    return tuple(map(_key, value)) if isinstance(value, list | tuple) else repr(value)

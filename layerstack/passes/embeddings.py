@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 def scatter_embedding_gradients(graph: Graph) -> None:
     if graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
-        Sweep(graph).apply(_scattered)
+        Sweep(graph).apply(_scattered, aten.embedding_dense_backward.default)
 
 
 def _scattered(sweep: Sweep, build: Builder, node: Node) -> Node | None:

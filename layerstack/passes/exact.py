@@ -28,7 +28,7 @@ from layerstack.graphs.graph import (
     outputs_of,
     results_of,
 )
-from layerstack.passes.algebra import WITH_TENSOR, fill_of
+from layerstack.passes.algebra import fill_of, spell_with_tensors
 from layerstack.passes.builder import Builder
 from layerstack.passes.checks import add_checks, drop_needless_checks
 from layerstack.passes.common import key_of
@@ -64,8 +64,7 @@ def _results(graph: Graph) -> set[Node]:
 def tune_exactly(graph: Graph, differentiable: bool) -> None:
     if differentiable:
         return
-    for node in filter(op_in, graph.nodes):
-        node.target = WITH_TENSOR.get(node.target, node.target)
+    spell_with_tensors(graph)
     box_numbers(graph)
     reuse_buffers(graph, keep=_results(graph))
     for node in list(filter(is_tensor, graph.nodes)):

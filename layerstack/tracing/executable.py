@@ -12,7 +12,7 @@ from torch.fx import Graph
 from layerstack import passes, private
 from layerstack.core import keys
 from layerstack.core.stack import with_grad_modes
-from layerstack.graphs.graph import Memory, is_foreign, meta_of, op_in, outputs_of
+from layerstack.graphs.graph import Memory, is_foreign, meta_of, op_in, operands, outputs_of
 from layerstack.passes.exact import simplify_exactly, tune_exactly
 from layerstack.passes.recycling import recycle_results
 from layerstack.tracing.replay import Program
@@ -86,4 +86,5 @@ def _shows_views(graph: Graph, memory: Memory) -> bool:
 
 def _reads_offset(node: Any) -> bool:
     op = op_in(node)
-    return op is not None and op.bind(node.args, node.kwargs).get("storage_offset") is not None
+    takes_one = op is not None and "storage_offset" in op.parameters
+    return takes_one and operands(node)["storage_offset"] is not None

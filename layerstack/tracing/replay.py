@@ -90,7 +90,8 @@ class Program:
         """Read each symbol from the first tensor that has it for a size."""
         for dim, size in enumerate(meta_of(node).shape if is_tensor(node) else ()):
             if (
-                isinstance(name := formula_of(size), str)
+                type(size) is not int
+                and isinstance(name := formula_of(size), str)
                 and name.isidentifier()
                 and name not in self._symbols
             ):
@@ -99,10 +100,11 @@ class Program:
                 yield f"{name} = {self._locals[node]}.shape[{dim}]"
 
     def _held(self, node: Node) -> Iterator[str]:
-        call = node.all_input_nodes[0] if node.target is operator.getitem else node
-        if self._is_predicted and "aliases" not in node.meta and op_in(call):
+        if not self._is_predicted or "aliases" in node.meta:
+            return
+        if op_in(node.all_input_nodes[0] if node.target is operator.getitem else node):
             name, like = self._locals[node], meta_of(node)
-            wanted = ", ".join(map(self._spell, (like.shape, like.stride, like.dtype)))
+            wanted = self._spell((like.shape, like.stride, like.dtype))
             yield f"{name} = {self._global(_as_predicted)}({name}, {wanted})"
 
     def _call(self, node: Node) -> str:
@@ -140,7 +142,7 @@ def _is_filled_list(value: Any) -> bool:
 
 def _varies(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_varies, value))
+        return any(type(item) is not int and _varies(item) for item in value)
     return isinstance(value, _VARYING)
 
 
@@ -148,8 +150,9 @@ class Mispredicted(Exception):
     """A kernel's result is not what torch's fake tensors have said."""
 
 
-def _as_predicted(result: Tensor, shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
+def _as_predicted(result: Tensor, wanted: tuple[Any, Any, torch.dtype]) -> Tensor:
     """The views that follow rely on the strides, and a copy can have any."""
+    shape, stride, dtype = wanted
     if result is None or result.shape != shape or result.dtype is not dtype:
         raise Mispredicted("a kernel gives another shape or dtype than torch has foretold")
     if result.stride() == stride:

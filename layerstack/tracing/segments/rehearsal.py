@@ -12,7 +12,6 @@ layers take over from the replay as after any miss.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -227,8 +226,8 @@ class _Player(CatchUp):
         self._put_back_generators()
         step = super()._next()
         self._history.advance(step)
-        assert self._live.repeating is not None
-        request, numbers = copy.copy(step), self._live.repeating[1]
+        assert self._live.repeating is not None and step.parent is not None
+        request, numbers = step.copy(step.parent, step.key), self._live.repeating[1]
         request.numbers = self._history.numbers(numbers)
         self._given, self._found = [], []
         if self._symbols is not None:
