@@ -158,6 +158,23 @@ def test_some_lanes(layer):
     check(layer, lambda g, v: g[:5].flatten(1) @ g[-1].flatten())
 
 
+def test_the_patches_of_a_convolution_are_copied_once_for_a_norm():
+    def fn(w, xs):
+        grads = ls.vmap(ls.grad(lambda w, x: nnf.conv2d(x, w).sin().sum()), (None, 0))(w, xs)
+        return grads.flatten(1).norm(dim=1)
+
+    args = randn(256, 32, 3, 3), randn(LANES, 1, 32, 6, 6)
+    copies = (
+        ls.jit(fn)
+        .graph(*args)
+        .graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default)
+    )
+    assert [meta_of(n).shape for n in copies if len(meta_of(n).shape) == 6] == [
+        (LANES, 32, 3, 3, 4, 4)
+    ]
+    assert_close(as_graph(fn)(*args), fn(*args))
+
+
 def test_chunks_of_joined_gradients():
     def fn(a, b, v):
         outer = ls.vmap(lambda a, b: (a.outer(b), b.outer(b)), chunk_size=5)

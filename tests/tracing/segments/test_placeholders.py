@@ -280,6 +280,15 @@ def test_the_tree_is_bounded_and_keeps_what_is_used(monkeypatch, bound):
     assert sum(ending.nbytes for ending in tree.endings) <= min(executable.MAX_BYTES, 100_000)
 
 
+def test_an_expanded_constant_counts_only_its_memory_against_the_cache(monkeypatch):
+    monkeypatch.setattr(steps, "MAX_BYTES", 1 << 20)
+    small, x = jit(vmap(torch.sin)), rand(2)
+    large = jit(lambda x: vmap(torch.neg)(x).sum() + torch.ones(1).expand(1 << 20))
+    for fast in (small, small, large, large):
+        fast(x)
+    assert misses_of(lambda: small(x))[1] == 0
+
+
 def test_no_model_argument_or_result_is_kept_even_with_the_collector_off():
     class Net(nn.Linear):
         @jit

@@ -78,6 +78,44 @@ def test_per_sample_gradients_are_never_formed(spelling):
         assert_close(results[0], norms(w, xs), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "graphs"),
+    [
+        ((8, 7, 6, 9, 7), [1, 0, 1, 0, 0]),
+        ((8, 7, 8, 7, 7), [1, 0, 0, 1, 0]),
+        ((8, 16, 16), [1, 1, 0]),
+    ],
+)
+def test_a_second_size_waits_for_a_graph_that_would_save_no_memory(sizes, graphs):
+    def loss(w, x):
+        return (x @ w).sin().sum()
+
+    def f(w, xs):
+        return vmap(grad(loss), (None, 0))(w, xs).cumsum(0)
+
+    fast, w, built = jit(f), torch.randn(4, 4), []
+    with rehearsing():
+        for size in sizes:
+            xs, before = torch.randn(size, 4), ls.replay_stats().compiles
+            assert_close(fast(w, xs), f(w, xs))
+            built.append(ls.replay_stats().compiles - before)
+    assert built == graphs
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("affine", [True, False])
+def test_rehearsed_gradients_of_convolutions_and_norms_keep_their_layout(layout, affine):
+    first, last = nn.Conv2d(2, 4, 3, bias=affine), nn.Conv2d(4, 4, 1, bias=False)
+    norms = nn.GroupNorm(2, 4, affine=affine), nn.LayerNorm(3, elementwise_affine=affine)
+    model = nn.Sequential(first, *norms, last)
+    f = grad(lambda params, x: functional_call(model, params, (x,)).sin().sum(), (0, 1))
+    args = weights(model), torch.randn(3, 2, 5, 5).contiguous(memory_format=layout)
+    before = ls.replay_stats().compiles
+    with rehearsing():
+        assert_close(jit(f)(*args), f(*args), check_stride=True)
+    assert ls.replay_stats().compiles == before + 1
+
+
 class Text(nn.Module):
     def __init__(self):
         super().__init__()
