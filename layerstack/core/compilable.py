@@ -34,7 +34,12 @@ def compilable(fn: F, traced: Callable[..., Any], program: Hashable = None, like
         # fails for code that was run with `exec`.
         scope = getattr(like, "__globals__", globals())
         made = FunctionType(_copy_of(frame.__code__, program), scope, closure=frame.__closure__)
-    return cast(F, functools.update_wrapper(made, fn if like is None else like, updated=()))
+    if type(like) is not FunctionType:
+        return cast(F, functools.update_wrapper(made, fn if like is None else like, updated=()))
+    # This takes a fifth of the time: a program builds its transforms on every call.
+    made.__name__, made.__qualname__, made.__doc__ = like.__name__, like.__qualname__, like.__doc__
+    made.__module__, made.__wrapped__ = like.__module__, like
+    return cast(F, made)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -22,6 +22,8 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 # On a transformed function: its id, and the first three fields of its `Call`.
 _PARTS = "layerstack_parts"
+# The options, by position and by name, of a transform that was given only its function.
+NO_OPTIONS: tuple[Any, Any] = (), {}
 
 
 class Call(NamedTuple):
@@ -80,6 +82,8 @@ def _may_replay() -> bool:
 
 def hint_of(function: Any) -> int:
     """Tell most functions apart, so that their steps part at once. No reply depends on it."""
+    if type(function) is FunctionType and not function.__dict__:
+        return id(function.__code__)
     for _ in range(8):
         if (inner := getattr(function, "__dict__", {}).get("__wrapped__")) is None:
             break
@@ -133,13 +137,14 @@ def replayable(make: F) -> F:
 
     @functools.wraps(make)
     def transform(*given: Any, **named: Any) -> Any:
-        made = None
         # With no options there is nothing to check, and a replay has no use for the function.
-        if needs_options or named or len(given) != 1 or not callable(given[0]):
+        if len(given) == 1 and not (named or needs_options) and callable(func := given[0]):
+            made, options = None, NO_OPTIONS
+        else:
             made = make(*given, **named)
             if hasattr(made, "makes_requests"):  # Its Python has effects, and calls what replays.
                 return made
-        func, options = given[0] if given else named.pop(first.name), (given[1:], named)
+            func, options = given[0] if given else named.pop(first.name), (given[1:], named)
         whole = _as_one_call(entry, (func,), options)
 
         def on_layers(args: Any, kwargs: Any) -> Any:
@@ -157,7 +162,7 @@ def replayable(make: F) -> F:
             return Outermost.call(call, args, lambda: on_layers(args, kwargs))
 
         result = compilable_transformed(transformed, entry, func, options)
-        vars(result)[_PARTS] = id(result), whole
+        result.__dict__[_PARTS] = id(result), whole
         return result
 
     entry.__name__ = make.__name__
@@ -168,7 +173,7 @@ def _as_one_call(entry: Entry, functions: Any, options: Any) -> tuple[Entry, Any
     """Make one request of `vmap(grad(f))`, since no code of the user's runs between the two."""
     func = functions[0]
     # `functools.wraps` copies the attribute to a wrapper, which is the user's.
-    parts = vars(func).get(_PARTS) if type(func) is FunctionType else None
+    parts = func.__dict__.get(_PARTS) if type(func) is FunctionType else None
     if parts is None or parts[0] != id(func):
         return entry, functions, options
     inner, functions, inner_options = parts[1]

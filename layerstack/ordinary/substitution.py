@@ -110,7 +110,8 @@ class Substitution:
                 self._redirect(self.view.values())
             _thread.running = self
             # A backward pass that the module starts must not move to a device's thread.
-            private.set_multithreading_enabled(False)
+            with private.no_torch_function():
+                private.set_multithreading_enabled(False)
             return body()
         finally:
             try:
@@ -158,7 +159,8 @@ class Substitution:
 
     def _leave(self, outer: Substitution | None, threaded: bool) -> None:
         _thread.running = outer
-        private.set_multithreading_enabled(threaded)
+        with private.no_torch_function():
+            private.set_multithreading_enabled(threaded)
         self._release()
 
     def _release(self) -> None:

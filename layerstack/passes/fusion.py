@@ -23,7 +23,7 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 
 
 def fuse_sums(graph: Graph) -> None:
-    """Compute `x + c * y`, `x + y * z` and `x + y @ z` in one call each."""
+    """Compute `x + -y`, `x + c * y`, `x + y * z` and `x + y @ z` in one call each."""
     Sweep(graph).apply(_fused, aten.pow.Tensor_Scalar, aten.add.Tensor, aten.sub.Tensor)
 
 
@@ -39,6 +39,7 @@ def _fused(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     for base, term in ((x, y), (y, x))[: 2 if sign > 0 else 1]:
         if is_tensor(base) and _can_inline(sweep, term, node):
             fuse = _with_product if calls(term, aten.mul.Tensor) else _with_matrix_product
+            fuse = _with_negative if calls(term, aten.neg.default) else fuse
             if (fused := fuse(sweep, build, node, base, term, sign)) is not None:
                 return fused
     return None
@@ -56,6 +57,16 @@ def _can_inline(sweep: Sweep, term: Any, node: Node) -> bool:
 def _is_used_once(sweep: Sweep, node: Node) -> bool:
     uses = sum(bool(user.users) or user.op == "output" for user in node.users)
     return uses == 1 and op_in(node) is not None and sweep.memory.is_pure(node)
+
+
+def _with_negative(
+    sweep: Sweep, build: Builder, node: Node, base: Any, term: Any, sign: int
+) -> Node | None:
+    if not all_row_major(node) or not is_row_major(meta_of(term.args[0])):
+        return None
+    return build.known(
+        meta_of(node), aten.sub.Tensor if sign > 0 else aten.add.Tensor, base, *term.args
+    )
 
 
 def _with_product(

@@ -164,13 +164,15 @@ def add_into_parts(graph: Graph) -> None:
     safe = [
         node for node in terms if memory.root(terms[node].all_input_nodes[0]) not in overwritten
     ]
+    parts: dict[Any, Node] = {}
     for node in safe:
         term = terms[node]
         total = next(x for x in node.all_input_nodes if x is not term)
         grad, _, *place = term.args
         like, build = _part(meta_of(total), term), Builder(node)
-        part = build.known(like, _PARTS[term.target], total, *place)
-        build.known(like, aten.add_.Tensor, part, grad)
+        if (key := (_PARTS[term.target], total, *place)) not in parts:
+            parts[key] = build.known(like, *key)
+        build.known(like, aten.add_.Tensor, parts[key], grad)
         node.replace_all_uses_with(total)
         graph.erase_node(node)
         graph.erase_node(term)

@@ -1,4 +1,4 @@
-"""Other spellings for the large calls on which torch's CPU kernels are several times slower."""
+"""Other spellings for the calls on which torch's CPU kernels are several times slower."""
 
 from __future__ import annotations
 
@@ -9,25 +9,39 @@ from layerstack.graphs.graph import meta_of, operands
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import LARGE, contiguous, is_contiguous, is_row_major
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
+from layerstack.passes.sizes import is_static
 
 aten = torch.ops.aten
 _SLOW = aten.sum.dim_IntList, aten.avg_pool2d_backward.default
+_SHORT = 1024
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
 def avoid_slow_kernels(graph: Graph) -> None:
-    Sweep(graph).apply(_respelled, *_SLOW)
+    Sweep(graph).apply(_respelled, *_SLOW, aten.roll.default)
 
 
 def _respelled(sweep: Sweep, build: Builder, node: Node) -> Node | None:
     if not calls(node, *_SLOW):
-        return None
+        is_roll = calls(node, aten.roll.default) and not sweep.is_differentiable
+        return _rolled(build, node) if is_roll else None
     result, x = meta_of(node), meta_of(node.all_input_nodes[0])
     if x.numel < LARGE or result.device.type != "cpu" or result.dtype not in _COMPLEX:
         return None
     if sweep.is_differentiable or x.lazy or not is_uniform(node) or not is_contiguous(result):
         return None
     return _sum(build, node) if node.target is aten.sum.dim_IntList else _unpooled(build, node)
+
+
+def _rolled(build: Builder, node: Node) -> Node | None:
+    """A short vector is gathered in half the time that it takes to cut it and join the parts."""
+    like, x, shifts = meta_of(node), node.args[0], operands(node)["shifts"]
+    if len(like.shape) != 1 or len(shifts) != 1 or not is_static((like.shape, shifts)):
+        return None
+    if like.numel > _SHORT or like.device.type != "cpu" or like.dtype not in _COMPLEX:
+        return None
+    order = build.constant(torch.arange(like.numel, device="cpu").roll(shifts[0]))
+    return build.call(like.shape, aten.index_select.default, x, 0, order)
 
 
 def _sum(build: Builder, node: Node) -> Node | None:

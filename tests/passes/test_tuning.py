@@ -98,3 +98,18 @@ def test_the_gradient_of_a_part_is_added_to_that_part(x):
     names = tuned(grad(gathered), x)
     assert names.count("select_backward") + names.count("slice_backward") == 1
     assert "select_backward" in tuned(padded_by_a_part_of_itself, x)
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_a_negated_term_changes_the_sign_of_its_sum(flips):
+    x, y = rand(3, 3), rand(3, 3).T if flips else rand(3, 3)
+    for f in (lambda x, y: x + -y, lambda x, y: -y + x, lambda x, y: x - -y):
+        assert ("neg" in tuned(f, x, y)) == flips
+
+
+@pytest.mark.parametrize("shift", [0, 2, -1, 13])
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_short_vector_is_rolled_by_one_gather(size, shift):
+    x = rand(2 * size).cpu()
+    assert tuned(lambda x: x[::2].roll(shift), x) == ["slice", "index_select"]
+    assert tuned(lambda x: x.view(2, -1).roll(shift), x) == ["view", "roll"]

@@ -21,7 +21,7 @@ from layerstack.tracing.segments.spelling import (
     build,
     names_in,
 )
-from layerstack.tracing.segments.state import Modes, Switches
+from layerstack.tracing.segments.state import NO_MODES, Switches
 from layerstack.tracing.segments.steps import RETURN, Callback, Step
 
 
@@ -86,7 +86,7 @@ class CatchUp:
     def _restore(self) -> None:
         THREAD.repeats_unseen = False
         while self._restorers:
-            Modes().run(self._restorers.pop())
+            NO_MODES.run(self._restorers.pop())
 
     def _has_next(self) -> bool:
         return self._position < len(self._steps)

@@ -29,7 +29,7 @@ from layerstack.tracing.segments.live import INTERRUPTED, Live, plain_value
 from layerstack.tracing.segments.rehearsing import Rehearsals
 from layerstack.tracing.segments.replaying import NoEnding, Replay, Unfit
 from layerstack.tracing.segments.spelling import Break, Names, Passengers
-from layerstack.tracing.segments.state import Modes, why_unusual
+from layerstack.tracing.segments.state import NO_MODES, Modes, why_unusual
 from layerstack.tracing.segments.steps import Key, Step, Tree
 
 # Between transforms, a request that has had this many forms is a break.
@@ -186,7 +186,7 @@ class Course:
         """From a callback, run `fn` as the code before the segment would."""
         first = self.live.steps[0] if self.live else self.replay and self.replay.first
         assert isinstance(first, Step)
-        return Modes().run(first.switches.run, fn)
+        return NO_MODES.run(first.switches.run, fn)
 
     # Changing hands
 
@@ -267,7 +267,7 @@ class Course:
             live.finish()
             self._rehearsals.weigh(live.names)
             live.forget()
-            Modes().run(self._fill_forwarders)
+            NO_MODES.run(self._fill_forwarders)
             self.live, cause = None, live.spoiled or self.cause
             for step in filter(None, (step for _, step in self._sites)):
                 step.has_missed = True

@@ -13,6 +13,7 @@ from layerstack.tracing.segments.calls import KINDS, name_of
 from layerstack.tracing.segments.steps import Step
 
 _ATTENDS = re.compile("attention|transformer")
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "sum", "mean"}
 _ONLY_MOVE_DATA = {"cat", "stack", "roll", "flip", "copy_"}
 _ONLY_MOVE_DATA |= {name + like for name in ("zeros", "ones", "full") for like in ("", "_like")}
 
@@ -21,9 +22,11 @@ def tables_heeded(step: Step, nodes: list[Node]) -> list[settings.Table]:
     """`nodes` are those that the step has added to the graph."""
     func, is_first, uses_modes = step.key[0], step.length == 1, settings.uses_modes(step.settings)
     has_construct = any(hasattr(node.target, "bodies") for node in nodes)
-    heeds = is_first or has_construct or any(map(_may_heed, filter(None, map(op_in, nodes))))
+    heeding = {op.name for op in filter(None, map(op_in, nodes)) if _may_heed(op)}
+    heeds = is_first or has_construct or bool(heeding)
+    heeds_all = is_first or has_construct or not heeding <= _PRODUCTS
     tables = (
-        (settings.OF_KERNELS, heeds),
+        (settings.OF_KERNELS if heeds_all else settings.OF_PRODUCTS, heeds),
         (settings.FIXED, heeds or (callable(func) and func not in KINDS)),
         (settings.OF_ATTENTION, _ATTENDS.search(name_of(func))),
         (settings.OF_WARNINGS, is_first or step.warnings),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import repeat
 from typing import Any
 
 from layerstack.core.ops import Args, Kwargs
@@ -19,18 +20,26 @@ from layerstack.tracing.segments.state import GLANCE, glance
 from layerstack.tracing.segments.steps import RETURN, Key, Step
 
 _ARITHMETIC = Kind.ARITHMETIC
+_SPELL, _LEAVE_OUT = Names.spell, Names.leave_out
 _TOO_DEEP = "it passes a container that holds itself"
 
 
 def key_of_op(names: Names, kind: Kind, func: Any, args: Args, kwargs: Kwargs | None) -> Key:
     """Leaves the numbers that are no part of it in `names.numbers`."""
-    names.numbers, known = [], names.ids.get
-    spell = names.leave_out if kind is _ARITHMETIC else names.spell
+    names.numbers, ids = [], names.ids
+    spell = _LEAVE_OUT if kind is _ARITHMETIC else _SPELL
+    if not kwargs:  # These two forms are most calls, and a loop would take twice as long.
+        if len(args) == 1:
+            return func, glance(), None, ids.get(id(x := args[0])) or spell(names, x)
+        if len(args) == 2:
+            x, y = args
+            first = ids.get(id(x)) or spell(names, x)
+            return func, glance(), None, first, ids.get(id(y)) or spell(names, y)
     key = [func, glance(), None]
     for x in args:
-        key.append(known(id(x)) or spell(x))
+        key.append(ids.get(id(x)) or spell(names, x))
     if kwargs:
-        key[2] = dict, tuple(kwargs), *map(spell, kwargs.values())
+        key[2] = dict, tuple(kwargs), *map(spell, repeat(names), kwargs.values())
     return tuple(key)
 
 

@@ -40,7 +40,7 @@ from layerstack.tracing.segments.heeding import tables_heeded
 from layerstack.tracing.segments.numbers import Lifted
 from layerstack.tracing.segments.recording import Cut, Recording, SegmentRecorder
 from layerstack.tracing.segments.spelling import Break, Names, Passengers, spell_reply
-from layerstack.tracing.segments.state import Modes, Switches, function_modes
+from layerstack.tracing.segments.state import NO_MODES, Modes, Switches, function_modes
 from layerstack.tracing.segments.steps import Callback, Duty, Ending, Key, Step, Tree
 from layerstack.tracing.unwritten import check_all_written
 
@@ -249,7 +249,7 @@ class Live:
             if self.callbacks:
                 modes, context = self.callbacks[-1]
                 return context.copy().run(modes.run, run)
-            return Modes().run(lambda: seat(self._layer, run))
+            return NO_MODES.run(lambda: seat(self._layer, run))
         except BaseException as error:
             self.spoil(f"a call raises {type(error).__name__}")
             raise

@@ -47,7 +47,7 @@ from layerstack.tracing.segments.probes import refuses_dtypes
 from layerstack.tracing.segments.recording import SegmentRecorder
 from layerstack.tracing.segments.replaying import Replay
 from layerstack.tracing.segments.spelling import Names, Passengers, inputs_in
-from layerstack.tracing.segments.state import Modes
+from layerstack.tracing.segments.state import NO_MODES
 from layerstack.tracing.segments.steps import Ending, Pattern, Step
 
 
@@ -176,7 +176,7 @@ class _Player(CatchUp):
         with private.no_dispatch():
             recorder = self._recorder = _HollowRecorder(symbols)
         recorder.values_of, recorder.size_for = self._values_of, self._measured
-        super().__init__(replay, _HollowLive(replay.tree, Names(), Modes(), recorder), ())
+        super().__init__(replay, _HollowLive(replay.tree, Names(), NO_MODES, recorder), ())
         self._live.recording.symbols, self._live.recording.is_predicted = symbols, True
         self._replay, self._history, self._symbols = replay, history, symbols
         self._known_count, self._loans = len(self._steps), None
@@ -220,7 +220,7 @@ class _Player(CatchUp):
     def _put_back_generators(self) -> None:
         while self._recorder.moved:
             generator, state = self._recorder.moved.popitem()
-            Modes().run(generator.set_state, state)
+            NO_MODES.run(generator.set_state, state)
 
     def _next(self) -> Step:
         self._put_back_generators()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import compress
 from typing import Any, TypeVar
 from weakref import getweakrefcount
@@ -24,11 +24,10 @@ from layerstack.tracing.segments.general import Cursor, agreeing, entering, part
 from layerstack.tracing.segments.lent import Loans
 from layerstack.tracing.segments.numbers import as_input, may_lift
 from layerstack.tracing.segments.spelling import Names, Passengers, build
-from layerstack.tracing.segments.state import Modes
+from layerstack.tracing.segments.state import NO_MODES
 from layerstack.tracing.segments.steps import Callback, Compiled, Ending, Key, Step, Tree
 
 T = TypeVar("T")
-_NO_MODES = Modes()
 _NUMPY_WROTE = "NumPy writes the memory of a tensor that it has used"
 _UNFORESEEN = "a size or a number does not suit the graph that serves other sizes"
 
@@ -92,8 +91,8 @@ class Replay:
             step = step.other
         if step is None:
             return self._take_general(key) if self.tree.general_root.after else None
-        self.spares.update(step.make_spares() if step.spares is None else step.spares)
-        self.names.ids.update(step.spare_names)
+        self.spares |= step.make_spares() if step.spares is None else step.spares
+        self.names.ids |= step.spare_names
         self.at = step
         return step
 
@@ -230,7 +229,7 @@ class Replay:
         assert first is not None
         if first.switches.suffices():
             return fn()
-        result: T = _NO_MODES.run(first.switches.run, fn)
+        result: T = NO_MODES.run(first.switches.run, fn)
         return result
 
     def _run(self, compiled: Compiled, is_last: bool = False) -> tuple[Any, ...]:
@@ -272,9 +271,8 @@ class Replay:
         spares = self.spares
         while True:
             held = tuple(compress(spares, map(_OURS.__lt__, _references(spares))))
-            if not any(map(vars, spares.values())) and not any(
-                map(getweakrefcount, spares.values())
-            ):
+            every = spares.values()
+            if not any(map(vars, every)) and not any(map(getweakrefcount, every)):
                 return held
             # One that only has an attribute or a weak reference must die, as its tensor would.
             marked = [
@@ -299,11 +297,12 @@ class Replay:
         if self.cursors:
             makers = {name: step for step in self.at.path() for name in step.made}
             steps = [makers[name] for name in held]
-        executable, values = None, ()
+        executable, values = None, {}
         if names:
             executable, values = self._unheard(lambda: self._compute(ending, names, lower))
         with private.no_torch_function():
-            self._hand_over(held, steps, dict(zip(names, values, strict=True)))
+            for i, name in enumerate(held):
+                self._hand_over(name, steps[i], values.pop(name, None))
         return executable
 
     def _ending_for(self, held: tuple[str, ...], made: Ending | None) -> Any:
@@ -325,24 +324,23 @@ class Replay:
 
     def _compute(self, ending: Ending, names: tuple[str, ...], lower: Lowering) -> Any:
         compiled = ending.compiled(names, lower, self.tree)
-        values, known, taken = list(self._run(compiled, is_last=True)), self.names.ids, set()
-        for i, value in enumerate(values):
-            if id(value) in taken or id(value) in known:
-                values[i] = own_object(value)
+        values, known, taken = {}, self.names.ids, set()
+        for i, value in enumerate(self._run(compiled, is_last=True)):
+            values[names[i]] = (
+                own_object(value) if id(value) in taken or id(value) in known else value
+            )
             taken.add(id(value))
         return compiled.executable, values
 
-    def _hand_over(self, held: tuple[str, ...], steps: list[Step], values: dict[str, Any]) -> None:
-        for name, step in zip(held, steps, strict=True):
-            spares = self._retire(step)  # It gets them back if this ends well.
-            placeholder, value = self.spares[name], values.pop(name, None)
-            if value is not None and type(placeholder) is Placeholder:
-                fill(placeholder, value)
-                # The emptied object serves next time, unless native code still has it.
-                if spares is not None and not private.is_held_natively(value):
-                    spares[name], step.spare_names[id(value)] = value, name
-                    del step.spare_names[id(placeholder)]
-                    step.spares = spares
+    def _hand_over(self, name: str, step: Step, value: Tensor | None) -> None:
+        spares, placeholder = self._retire(step), self.spares[name]
+        if value is not None and type(placeholder) is Placeholder:
+            fill(placeholder, value)
+            # The emptied object serves next time, unless native code still has it.
+            if spares is not None and not private.is_held_natively(value):
+                spares[name], step.spare_names[id(value)] = value, name
+                del step.spare_names[id(placeholder)]
+                step.spares = spares
 
     def give_up(self, held: tuple[str, ...]) -> None:
         """Leave some placeholders to the user, so that no later call answers with them."""
@@ -364,9 +362,9 @@ def _tensor_for(name: str, number: Any) -> Tensor:
         return as_input(number) if name[0] == "n" else carrier(number)
 
 
-def _references(spares: dict[str, Any]) -> list[int]:
-    return list(map(sys.getrefcount, spares.values()))
+def _references(spares: dict[str, Any]) -> Iterator[int]:
+    return map(sys.getrefcount, spares.values())
 
 
 # What that gives for a placeholder that only a replay and its step refer to.
-_OURS = _references({"": object()})[0] + 1
+_OURS = next(_references({"": object()})) + 1

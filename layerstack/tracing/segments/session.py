@@ -31,7 +31,6 @@ from layerstack.interpreters.autodiff.dual_level import with_dual_level
 from layerstack.ordinary.function_shell import Sparing
 from layerstack.tracing import stats
 from layerstack.tracing.owner import Owner
-from layerstack.tracing.segments import keys
 from layerstack.tracing.segments.calls import (
     KINDS,
     OUTER_BREAKS,
@@ -43,13 +42,15 @@ from layerstack.tracing.segments.calls import (
 from layerstack.tracing.segments.course import Course
 from layerstack.tracing.segments.exact import STAGING
 from layerstack.tracing.segments.helper import Outcome
+from layerstack.tracing.segments.keys import key_of_call, key_of_op, key_of_return
 from layerstack.tracing.segments.live import Live
 from layerstack.tracing.segments.replaying import Replay
 from layerstack.tracing.segments.spelling import Break, Names, Passengers, build
-from layerstack.tracing.segments.state import Modes, function_modes, why_unusual
+from layerstack.tracing.segments.state import NO_MODES, Modes, function_modes, why_unusual
 from layerstack.tracing.segments.steps import Callback, Key, Step
 
 T = TypeVar("T")
+_OP, _ARITHMETIC, _QUERY = Kind.OP, Kind.ARITHMETIC, Kind.QUERY
 _DIRECT, _READ, _BREAK = Kind.DIRECT, Kind.READ, Kind.BREAK
 _PLAIN = (Tensor, nn.Parameter)
 # The first arguments with which a direct call needs no mode and no subclass.
@@ -99,7 +100,7 @@ class Session(TorchFunctionMode):
         was_busy = THREAD.is_busy
         try:
             THREAD.listener, THREAD.is_busy, self._arguments = self, True, (args, kwargs)
-            if self.owner.compiles_plain_code and not why_unusual(Modes(), 0):
+            if self.owner.compiles_plain_code and not why_unusual(NO_MODES, 0):
                 self._hear()
             return fn(*args, **kwargs)
         except RuntimeError as error:
@@ -173,8 +174,29 @@ class Session(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if (kind := KINDS.get(func)) is None:
+        course, kind = self.course, KINDS.get(func)
+        if kind is _ARITHMETIC or kind is _OP or kind is _QUERY:
+            with course.lock:
+                if (replay := course.replay) is not None:
+                    try:
+                        key = key_of_op(replay.names, kind, func, args, kwargs)
+                        if step := replay.take(key) or self._miss(key):
+                            reply, spares = step.reply, replay.spares
+                            return (
+                                spares[reply] if type(reply) is str else build(reply, spares, None)
+                            )
+                    except Break as reason:
+                        course.interrupt(str(reason))
+        elif kind is None:
             kind = kind_of(func := unpatched(func))
+        return self._answer(kind, func, args, kwargs)
+
+    def _miss(self, key: Key) -> Step | None:
+        course = self.course
+        return course.miss(key) if course.depth or name_of(key[0]) not in OUTER_BREAKS else None
+
+    def _answer(self, kind: Kind, func: Any, args: Args, kwargs: Kwargs | None) -> Any:
+        """Serve any call. A replay's known ops, which are nearly all, have not come this far."""
         course = self.course
         if kind is _DIRECT:
             if args and type(args[0]) in (_PLAIN_KINDS if course.live else _REPLAYED_KINDS):
@@ -189,18 +211,6 @@ class Session(TorchFunctionMode):
         if not (course.replay or course.live or course.depth or course.begins_at_ops):
             return _muted(lambda: func(*args, **kwargs) if kwargs else func(*args))
         with course.lock:
-            replay = course.replay
-            if replay is not None and kind is not _BREAK and kind is not _READ:
-                try:
-                    key = keys.key_of_op(replay.names, kind, func, args, kwargs)
-                    step = replay.take(key)
-                    if step is None and (course.depth or name_of(func) not in OUTER_BREAKS):
-                        step = course.miss(key)
-                    if step is not None:
-                        reply, spares = step.reply, replay.spares
-                        return spares[reply] if type(reply) is str else build(reply, spares, None)
-                except Break as reason:
-                    course.interrupt(str(reason))
             found = self._look_up(kind, func, args, kwargs)
             if type(found) is Step and (replay := course.replay) is not None:
                 if found.is_read:
@@ -227,7 +237,7 @@ class Session(TorchFunctionMode):
         if kind is _BREAK or (not course.depth and name_of(func) in OUTER_BREAKS):
             return course.interrupt(f"it uses {name_of(func)}")
         site = _OPS if segment is None else None
-        return course.look_up(lambda names: keys.key_of_op(names, kind, func, args, kwargs), site)
+        return course.look_up(lambda names: key_of_op(names, kind, func, args, kwargs), site)
 
     def _run_live(
         self, live: Live, key: Key, kind: Kind, func: Any, args: Args, kwargs: Kwargs
@@ -253,7 +263,7 @@ class Session(TorchFunctionMode):
             self.interrupt("torch has put its modes back")
             if not call.functions:
                 return _muted(lambda: _make(call))
-            if reason := why_unusual(Modes(), 0):
+            if reason := why_unusual(NO_MODES, 0):
                 stats.count_miss(Cause(reason, user_line()))
                 return _muted(lambda: _make(call))
             self._hear()
@@ -264,7 +274,7 @@ class Session(TorchFunctionMode):
 
         def spell(names: Names) -> Key:
             passengers.names = names
-            return keys.key_of_call(passengers, call, self.owner.hint)
+            return key_of_call(passengers, call, self.owner.hint)
 
         depth, refusals = course.depth, NOTED.refusals
         site = hint_of(call.functions[0]) if call.functions and not depth else None
@@ -316,7 +326,7 @@ class Session(TorchFunctionMode):
                 try:
                     if course.replay is replay:
                         passengers = None if later else replay.open_calls[-1][1]
-                        key = keys.key_of_return(replay.names, passengers, result)
+                        key = key_of_return(replay.names, passengers, result)
                         if (step := replay.take(key) or course.miss(key)) is not None:
                             return step, replay.reply_in_call()
                 except Break as reason:
@@ -326,7 +336,7 @@ class Session(TorchFunctionMode):
         with_level = (lambda: with_dual_level(run)) if callback.needs_dual_level else run
         if course.depth > 1:
             return callback.switches.run(with_level)
-        return self._heard.run(callback.switches.run, with_level)
+        return callback.switches.run(self._heard.run_in_guard, with_level)
 
 
 def _make(call: Call) -> Any:

@@ -81,6 +81,12 @@ OF_KERNELS: Table = {
     for device in _DEVICE_TYPES
     for name, accessors in private.KERNEL_SETTINGS.get(device, {}).items()
 }
+# Those of them that a matrix product or a sum may read.
+OF_PRODUCTS: Table = {
+    name: accessors
+    for name, accessors in OF_KERNELS.items()
+    if "convolutions" not in name and "cuDNN" not in name
+}
 AT_RUN_TIME: Table = {
     **OF_KERNELS,
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
@@ -132,20 +138,20 @@ class Expected:
 
     def __init__(self, found: Settings, *tables: Table) -> None:
         self.values = {name: found[name] for table in tables for name in table}
-        self._rows = [(name, ALL[name][0], value) for name, value in self.values.items()]
+        self._readers = [ALL[name][0] for name in self.values]
+        self._wanted = list(self.values.values())
 
     def difference(self) -> str | None:
         """Name one that has changed since."""
-        for name, read, value in self._rows:
-            if read() != value:
-                return name
-        return None
+        if (now := [read() for read in self._readers]) == self._wanted:
+            return None
+        return changed(self.values, dict(zip(self.values, now, strict=True)), self.values)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `fn` with the settings as they were."""
         if self.difference() is None:
             return fn(*args, **kwargs)
-        before = {name: read() for name, read, _ in self._rows}
+        before = {name: ALL[name][0]() for name in self.values}
         try:
             apply(self.values)
             return fn(*args, **kwargs)

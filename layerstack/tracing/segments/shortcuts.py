@@ -26,10 +26,10 @@ from layerstack.private import (
     push_function_mode,
 )
 
-# Each operator, with the method by which torch tells a mode of it. The reflected ones must stay
-# torch's: for `plain / placeholder`, Python would try a subclass's own `__rtruediv__` first.
+# Each operator, with the method by which torch tells a mode of it.
 OPERATORS = {f"__{name}__": name for name in ("add", "sub", "mul", "matmul", "neg")}
 OPERATORS |= {"__truediv__": "div", "__pow__": "__pow__"}
+OPERATORS |= {"__radd__": "add", "__rmul__": "mul", "__rsub__": "__rsub__"}
 # The methods that are also functions of torch's, and some common ones that are not.
 METHODS = [
     name
@@ -39,24 +39,27 @@ METHODS = [
     and not name.startswith(("_", "is_"))
 ] + ["__getitem__"]
 # For any other operand, an operator may have to return NotImplemented.
-_OPERANDS = frozenset((Placeholder, Tensor, int, float))
+_NUMBERS = frozenset((int, float))
+_OPERANDS = _NUMBERS | {Placeholder, Tensor}
 
 
 def _torchs_own(name: str) -> Any:
-    """The power is written in Python, and the others are native."""
+    """Some operators are written in Python, and the others are native."""
     found = vars(Tensor).get(name)
     is_torchs = type(found) is FunctionType and not is_users_function(found)
     return found if is_torchs else getattr(private.native_tensor, name.replace("__neg__", "neg"))
 
 
-def _shortcut(name: str, heard_as: str, is_operator: bool) -> Callable[..., Any]:
+def _shortcut(name: str, heard_as: str) -> Callable[..., Any]:
     # A program may have patched a method, now or later, and then gets no shortcut.
     own, func = _torchs_own(name), _torchs_own(heard_as)
+    is_operator, is_reflected = name in OPERATORS, name.startswith("__r")
+    operands = _NUMBERS if is_reflected else _OPERANDS
 
     @private.only_inlined
     def method(*args: Any, **kwargs: Any) -> Any:
         present, session = getattr(Tensor, name), THREAD.listener
-        if present is own and (not is_operator or type(args[-1]) in _OPERANDS):
+        if present is own and (not is_operator or type(args[-1]) in operands):
             top = function_mode_count() - 1
             if top >= 0 and function_mode_at(top) is session and is_function_mode_enabled():
                 try:
@@ -65,6 +68,9 @@ def _shortcut(name: str, heard_as: str, is_operator: bool) -> Callable[..., Any]
                 finally:
                     if function_mode_count() == top:
                         push_function_mode(session)
+        if is_reflected and type(args[-1]) is Tensor:
+            # Python asks a subclass first, where for two plain tensors it would ask the left one.
+            return getattr(Tensor, f"__{name[3:]}")(*reversed(args))
         return present(*args, **kwargs)
 
     return functools.update_wrapper(method, own, updated=())
@@ -72,6 +78,6 @@ def _shortcut(name: str, heard_as: str, is_operator: bool) -> Callable[..., Any]
 
 def install() -> None:
     for name in METHODS:
-        setattr(Placeholder, name, _shortcut(name, name, False))
+        setattr(Placeholder, name, _shortcut(name, name))
     for name, heard_as in OPERATORS.items():
-        setattr(Placeholder, name, _shortcut(name, heard_as, True))
+        setattr(Placeholder, name, _shortcut(name, heard_as))

@@ -10,6 +10,7 @@ A code holds no tensor and no object of the user's. It is one of:
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from layerstack import private
 from layerstack.core.placeholder import Placeholder, real_tensor
 from layerstack.core.ragged import Ragged
-from layerstack.core.requests import Closure
+from layerstack.core.requests import NO_OPTIONS, Closure
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.graphs.tensors import is_followed
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
@@ -42,9 +43,13 @@ _CONSTANTS = frozenset(
     (int, type, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
 _ONLY_STRINGS = {str}
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_PLAIN_TENSORS = frozenset((Tensor, nn.Parameter))
 # The dispatch keys of plain tensors, each with whether such a tensor counts its writes.
 _DENSE: dict[int, bool] = {}
+
+
+# A string that is made once knows its hash, and is compared by its address.
+_input_name = functools.cache("i{}".format)
 
 
 class Break(Exception):
@@ -73,15 +78,20 @@ class Names:
         kind = type(x)
         if kind in _CONSTANTS:
             return x
+        if kind in _PLAIN_TENSORS:
+            with private.no_torch_function():
+                return self._add_input(x)
         if kind is tuple or kind is list:
+            if x is NO_OPTIONS:
+                return tuple, (tuple,), NO_KWARGS
             codes = [*map(self.ids.get, map(id, x))]  # Often a list of known tensors.
-            return kind, *(map(self.spell, x) if None in codes else codes)
+            return kind, *(codes if all(codes) else map(self.spell, x))
         if kind is dict and not x:
             return NO_KWARGS
         if kind is slice:
             return kind, self.spell(x.start), self.spell(x.stop), self.spell(x.step)
         if isinstance(x, Tensor):
-            return (kind, self.spell(x.parts)) if type(x) is Ragged else self._meet(x)
+            return (kind, self.spell(x.parts)) if type(x) is Ragged else self._spell_subclass(x)
         code = spell_constant(x) or spell_container(x, self.spell)
         if code is None:
             raise Break(f"it passes a {kind.__name__} to torch or to a transform")
@@ -95,14 +105,11 @@ class Names:
             return NUMBER, len(self.numbers) - 1, int if type(x) is int else float
         return self.spell(x)
 
-    def _meet(self, x: Tensor) -> Code:
-        if type(x) not in _PLAIN_TENSORS:
-            real = real_tensor(x) if type(x) is Placeholder else without_dead_wrappers(x)
-            if real is x:
-                raise Break(f"it uses a {type(x).__name__}")
-            return self.spell(real)
-        with private.no_torch_function():
-            return self._add_input(x)
+    def _spell_subclass(self, x: Tensor) -> Code:
+        real = real_tensor(x) if type(x) is Placeholder else without_dead_wrappers(x)
+        if real is x:
+            raise Break(f"it uses a {type(x).__name__}")
+        return self.spell(real)
 
     def _add_input(self, x: Tensor) -> Code:
         # The keys tell sparse tensors, inference tensors, conjugate views and the like apart.
@@ -113,7 +120,7 @@ class Names:
             _DENSE[keys] = not x.is_inference()
         if self._may_have_tangents and floor_has_tangents(x):
             raise Break("it uses a tensor with a tangent of torch.autograd.forward_ad")
-        name = self.ids[id(x)] = f"i{len(self.inputs)}"
+        name = self.ids[id(x)] = _input_name(len(self.inputs))
         self.inputs[name] = x
         if _DENSE[keys]:
             self._versions[name] = private.count_writes(x)

@@ -80,16 +80,15 @@ class Switches(NamedTuple):
             excluded_keys(),
         ) == self.keys and is_fwd_grad_enabled() == self.fwd_grad_mode
 
-    def run(self, fn: Callable[[], T]) -> T:
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
         if self.is_inference != _is_inference():
             with private.inference_mode(self.is_inference):
-                return self.run(fn)
+                return self.run(fn, *args)
         before, wanted = (_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()), self[2:]
         with private.force_keys(*self.keys):
             try:
-                if wanted != before:
-                    _switch(wanted)
-                return fn()
+                _switch(wanted)
+                return fn(*args)
             finally:
                 try:
                     _switch(before)
@@ -99,11 +98,11 @@ class Switches(NamedTuple):
 
 
 def _switch(wanted: tuple[Any, ...]) -> None:
-    if wanted != (_is_grad_enabled(), is_fwd_grad_enabled(), _caches_casts()):
+    if wanted[0] != _is_grad_enabled() or wanted[1] != is_fwd_grad_enabled():
         with private.no_torch_function():
             private.set_grad_enabled(wanted[0])
             private.set_fwd_grad_enabled(wanted[1])
-        torch.set_autocast_cache_enabled(wanted[2])
+    torch.set_autocast_cache_enabled(wanted[2])
 
 
 class Modes(NamedTuple):
@@ -122,46 +121,60 @@ class Modes(NamedTuple):
 
     def run(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` with these in place of the thread's."""
+        # Pushing and popping modes changes the dispatch keys, which the guard puts back.
+        with private.force_keys(included_keys(), excluded_keys()):
+            return self.run_in_guard(fn, *args)
+
+    def run_in_guard(self, fn: Callable[..., T], *args: Any) -> T:
+        """The same, for a caller that is going to put the dispatch keys back."""
         if self.saved_tensors or any_saved_tensors_hooks() is not None:
             return _with_saved_tensors_hooks(self.saved_tensors, lambda: self._swap(fn, args))
         return self._swap(fn, args)
 
     def _swap(self, fn: Callable[..., T], args: Args) -> T:
         dispatch = [private.mode_at(i) for i in range(mode_count())] if mode_count() else ()
-        before = dispatch, function_modes(), THREAD.listener
-        # Pushing and popping modes changes the dispatch keys, which the guard puts back.
-        with private.force_keys(included_keys(), excluded_keys()):
+        function, listener = function_modes(), THREAD.listener
+        # The default device's mode stays.
+        kept = function_mode_count() - len(function)
+        try:
+            _install(self.dispatch, kept, self.function, self.listener)
+            return fn(*args)
+        except BaseException as error:
+            private.put_back_lifted_modes(error)
+            raise
+        finally:
             try:
-                _install(self.dispatch, self.function, self.listener)
-                return fn(*args)
-            except BaseException as error:
-                private.put_back_lifted_modes(error)
+                _install(dispatch, _device_modes(), function, listener)
+            except BaseException:  # An interrupt must not leave the stacks half restored.
+                _install(dispatch, _device_modes(), function, listener)
                 raise
-            finally:
-                try:
-                    _install(*before)
-                except BaseException:  # An interrupt must not leave the stacks half restored.
-                    _install(*before)
-                    raise
 
 
-def _install(dispatch: Sequence[Any], function: Sequence[Any], listener: Listener | None) -> None:
+NO_MODES = Modes()
+
+
+def _install(
+    dispatch: Sequence[Any], kept: int, function: Sequence[Any], listener: Listener | None
+) -> None:
     while mode_count():
         private.pop_mode(None)
     for mode in dispatch:
         private.push_mode(mode)
-    if count := function_mode_count():
-        for _ in range(count - (type(function_mode_at(0)) is DeviceContext)):
-            private.pop_function_mode()
+    while function_mode_count() > kept:
+        private.pop_function_mode()
     for mode in function:
         private.push_function_mode(mode)
     THREAD.listener = listener
 
 
+def _device_modes() -> int:
+    """Count the modes that set the default device. Torch keeps one, beneath all the others."""
+    return 1 if function_mode_count() and type(function_mode_at(0)) is DeviceContext else 0
+
+
 def function_modes() -> list[Any]:
-    count = function_mode_count()
-    start = 1 if count and type(function_mode_at(0)) is DeviceContext else 0
-    return list(map(function_mode_at, range(start, count)))
+    modes = list(map(function_mode_at, range(function_mode_count())))
+    return modes[1:] if modes and type(modes[0]) is DeviceContext else modes
 
 
 def _with_saved_tensors_hooks(wanted: Sequence[Any], fn: Callable[[], T]) -> T:

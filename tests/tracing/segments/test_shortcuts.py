@@ -41,6 +41,16 @@ def test_a_plain_tensor_on_the_left_keeps_its_own_operator(name):
     same_with_jit(make, replays=True, dtype=torch.float32)
 
 
+@pytest.mark.parametrize("name", ["add", "sub", "mul"])
+@pytest.mark.parametrize("left", [3, -1.5, True, 2j, torch.tensor(2.0), torch.ones(4).long()])
+def test_a_placeholder_on_the_right_gives_what_its_tensor_does(name, left):
+    def make(wrap):
+        fast = wrap(vmap(lambda x: getattr(operator, name)(left, x.sin())))
+        return lambda i, x: fast(x)
+
+    same_with_jit(make, replays=True, dtype=torch.float32)
+
+
 def test_an_operand_may_take_an_operator_over():
     class Doubler:
         def __rmul__(self, x):
