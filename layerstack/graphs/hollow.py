@@ -19,7 +19,8 @@ from layerstack.graphs.graph import SYMBOLIC
 
 aten = torch.ops.aten
 _ONLY_INTS = {int}
-_SAME_EVERYWHERE = frozenset(
+# For these the meta device checks and answers as any other does.
+SAME_EVERYWHERE = frozenset(
     (
         *("mm", "bmm", "addmm", "sum", "mean", "linalg_vector_norm"),
         "native_group_norm",
@@ -195,7 +196,7 @@ def _plain_gradients(op: Op, args: Args, kwargs: Kwargs) -> tuple[Result | None,
 def _any_device(op: Op, args: Args, kwargs: Kwargs) -> torch.device | None:
     """Return the operands' device, if the meta device answers alike, as it does sooner."""
     kinds = {(x.device, x.dtype) for x in tensors_in((args, kwargs))}
-    if len(kinds) != 1 or not op.is_pure or not (op.is_pointwise or op.name in _SAME_EVERYWHERE):
+    if len(kinds) != 1 or not op.is_pure or not (op.is_pointwise or op.name in SAME_EVERYWHERE):
         return None
     ((device, dtype),) = kinds
     return device if dtype in (torch.float32, torch.float64) else None

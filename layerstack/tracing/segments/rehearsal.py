@@ -43,7 +43,7 @@ from layerstack.tracing.segments.helper import Helper, Outcome
 from layerstack.tracing.segments.history import History
 from layerstack.tracing.segments.late_views import LateViews, may_put_off
 from layerstack.tracing.segments.live import Live
-from layerstack.tracing.segments.probes import refuses_dtypes
+from layerstack.tracing.segments.probes import is_refused
 from layerstack.tracing.segments.recording import SegmentRecorder
 from layerstack.tracing.segments.replaying import Replay
 from layerstack.tracing.segments.spelling import Names, Passengers, inputs_in
@@ -95,8 +95,8 @@ class _HollowRecorder(SegmentRecorder):
             values = iter(self.values_of(nodes))
             given, options = map_tensors(lambda _: next(values), (args, kwargs))
             self._answer = op.overload(*map(example_of, given), **options)
-        elif op.is_builtin and refuses_dtypes(op, args, kwargs):
-            raise Untraceable(f"{op} does not take these dtypes")
+        elif op.is_builtin and is_refused(op, args, kwargs):
+            raise Untraceable(f"{op} does not take these operands")
         if op.writes and any(map(_overlaps_itself, op.written(args, kwargs))):
             raise Untraceable(f"{op} may refuse to write an expanded tensor")
         return super().before_op(op, args, kwargs)

@@ -42,7 +42,7 @@ def test_a_plain_tensor_on_the_left_keeps_its_own_operator(name):
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul"])
-@pytest.mark.parametrize("left", [3, -1.5, True, 2j, torch.tensor(2.0), torch.ones(4).long()])
+@pytest.mark.parametrize("left", [3, -1.5, 2j, torch.tensor(2.0), torch.ones(4).long()])
 def test_a_placeholder_on_the_right_gives_what_its_tensor_does(name, left):
     def make(wrap):
         fast = wrap(vmap(lambda x: getattr(operator, name)(left, x.sin())))

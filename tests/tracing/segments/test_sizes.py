@@ -324,6 +324,8 @@ UNSUPPORTED = {
     "a negative power of ints": lambda x: x.long() ** -1,
     "a write to an expanded tensor": lambda x: (x[0] * 1).expand(300, 300).add_(x),
     "shapes that do not fit": lambda x: x + x[1:],
+    "rows that are too short to add": lambda x: x.index_add(0, torch.arange(300), x[:, 1:]),
+    "a table of boundaries": lambda x: torch.bucketize(x, x[:2]),
 }
 
 
