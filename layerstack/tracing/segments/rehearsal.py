@@ -179,7 +179,7 @@ class _Player(CatchUp):
         super().__init__(replay, _HollowLive(replay.tree, Names(), NO_MODES, recorder), ())
         self._live.recording.symbols, self._live.recording.is_predicted = symbols, True
         self._replay, self._history, self._symbols = replay, history, symbols
-        self._known_count, self._loans = len(self._steps), None
+        self._loans = None
         self._open_calls = {step: (None, _own(each[1])) for step, each in self._open_calls.items()}
         # The formulas for the sizes of the step that is open.
         self._given: list[Any] = []
