@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Op, op_of, tensors_in
@@ -57,6 +58,22 @@ def _lazy_zeros(layer: Interpreter, shape: Any, dtype: Any, device: Any, **optio
     return zero_tangent(layer.token, shape, dtype, device)
 
 
+def _may_keep_tangent(layer: Interpreter, tangent: Tensor, primal: Tensor) -> bool:
+    """Forward AD asks this of each new tangent, and copies one that may not be kept.
+
+    Some formulas, as that of `x - 1`, hand on their operand's. A write to one would change both.
+    """
+    if not isinstance(tangent, TrackedTensor):
+        return True
+    with private.no_torch_function():
+        source, base = private.base_of(tangent), private.base_of(primal)
+    owner = tangent.tangent_of or getattr(source, "tangent_of", 0)
+    if base is None and owner not in (0, id(primal)):
+        return False
+    vars(tangent)["tangent_of"] = owner or id(primal if base is None else base)
+    return True
+
+
 def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **_: Any) -> Any:
     """Make room for a tangent, with the dtype, strides, offset and lazy bits of its primal."""
 
@@ -80,6 +97,6 @@ def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **
 BOOKKEEPING: dict[Op, Callable[..., Any]] = {
     _ALIAS: _alias,
     op_of(aten._efficientzerotensor.default): _lazy_zeros,
-    op_of(aten._has_same_storage_numel.default): lambda layer, primal, tangent: True,
+    op_of(aten._has_same_storage_numel.default): _may_keep_tangent,
     op_of(aten._new_zeros_with_same_feature_meta.default): _zeros_laid_out_like,
 }

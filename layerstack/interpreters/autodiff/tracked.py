@@ -39,6 +39,8 @@ class TrackedTensor(Wrapper):
     is_used = is_late_leaf = has_unrecorded_uses = False
     # Whether it is an input of a Jvp layer's function.
     is_primal = False
+    # For a tangent, the id of the wrapper whose memory it stands beside.
+    tangent_of = 0
 
     def like(self, value: Tensor) -> TrackedTensor:
         return track(value, self.token, self.captured)

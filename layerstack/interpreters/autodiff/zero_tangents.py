@@ -18,6 +18,7 @@ from layerstack.core.structural import structural
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, send_down
 from layerstack.private import make_wrapper
 from layerstack.rules.op_algebra import linear_groups
+from layerstack.rules.pointwise import result_type
 
 aten = torch.ops.aten
 _ADD, _SUB = op_of(aten.add.Tensor), op_of(aten.sub.Tensor)
@@ -62,18 +63,20 @@ def _shortcut(layer: Interpreter, op: Op, args: Args) -> Any:
     """Return the result of a linear op without making the zeros, or None if that cannot be done."""
     groups, tensors = linear_groups(op), [x for x in args if isinstance(x, Tensor)]
     x, y = tensors[0], tensors[-1]
-    if not groups or len(tensors) > 2 or x.dtype is not y.dtype or complex in map(type, args):
+    if not groups or len(tensors) > 2 or complex in map(type, args):
         return None
+    is_mixed = x.dtype is not y.dtype
     if op.is_pointwise:
         shape = x.shape if x.shape == y.shape or not y.ndim else _broadcast(x, y)
-    elif len(groups) == 2:  # A matrix product.
+    elif len(groups) == 2 and not is_mixed:  # A matrix product.
         shape = (*x.shape[:-1], y.shape[-1]) if y.ndim > 1 else x.shape[:-1]
     else:
         return None
     zeros = {i for i, arg in enumerate(args) if type(arg) is ZeroTangent}
     if any(map(zeros.issuperset, groups)):
-        return zero_tangent(layer.token, shape, x.dtype, (x if x.ndim >= y.ndim else y).device)
-    if op not in (_ADD, _SUB) or len(tensors) < 2:
+        dtype = result_type(tensors) if is_mixed else x.dtype
+        return zero_tangent(layer.token, shape, dtype, (x if x.ndim >= y.ndim else y).device)
+    if op not in (_ADD, _SUB) or len(tensors) < 2 or is_mixed:
         return None
     kept = y if 0 in zeros else x
     whole = kept if kept.shape == shape else send_down(layer, _EXPAND, (kept, shape), {})
