@@ -23,6 +23,7 @@ _TAGGED_LATER = {
     f"aten.{name}.default"
     for name in ("leaky_relu", "leaky_relu_", "celu_", "elu_", "selu_", "hardsigmoid_", "hardtanh_")
 }
+_VALUE_TYPES = ("number", "Optional[number]", "Tensor")
 _SEQUENCES = (list, tuple)
 _CONTAINERS = (*_SEQUENCES, dict)
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
@@ -49,6 +50,8 @@ class Op:
         self.positional = sum(not a.kwarg_only for a in arguments)
         self.defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
         self.tensor_parameters = tuple(a.name for a in arguments if "Tensor" in str(a.type))
+        # Those that take a value to compute with, which an int among the others is not.
+        self.value_parameters = tuple(a.name for a in arguments if str(a.type) in _VALUE_TYPES)
         self.out_parameters = tuple(a.name for a in arguments if a.is_out)
         self.returns = len(schema.returns)
 

@@ -140,6 +140,10 @@ _HANDLERS: dict[Any, Handler] = {
         (_backward, (Tensor.backward, torch.autograd.backward)),
         (_set_requires_grad, (Tensor.requires_grad_, _accessors("requires_grad")[1])),
         (_refusing("it uses the .grad of a tensor from outside", False), _accessors("grad")),
+        (
+            _refusing("it detaches a tensor from outside in place", False),
+            (Tensor.detach_, torch.detach_),
+        ),
         (_refusing("it assigns a tensor's .data"), _accessors("data")[1:]),
         (_refusing("it hangs a hook on a tensor"), _HOOKS),
         (_reads_sizes, (*_PACKED, private.python_binding("_pad_packed_sequence"))),

@@ -136,6 +136,7 @@ class AutogradTable(TensorTable):
     def note_result(self, tensor: Tensor, node: Node) -> None:
         self.describe(tensor, node)
         node.meta["no_grad"] = not torch.is_grad_enabled()
+        node.meta["is_normal"] = not tensor.is_inference()
         if tensor.requires_grad and not torch.is_grad_enabled():
             node.meta["tensor"] = meta_of(node)._replace(requires_grad=False)
             if self.lookup(tensor) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -24,11 +25,17 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 
 def fuse_sums(graph: Graph) -> None:
     """Compute `x + -y`, `x + c * y`, `x + y * z` and `x + y @ z` in one call each."""
-    Sweep(graph).apply(_fused, aten.pow.Tensor_Scalar, aten.add.Tensor, aten.sub.Tensor)
+    # A fused sum is rounded in another way, which a wider result would show.
+    results = {
+        meta_of(node).dtype for node in filter(is_tensor, graph.output_node().all_input_nodes)
+    }
+    dtypes = _WIDE[1:] if results & {torch.float64, torch.complex128} else _WIDE
+    rule = functools.partial(_fused, dtypes)
+    Sweep(graph).apply(rule, aten.pow.Tensor_Scalar, aten.add.Tensor, aten.sub.Tensor)
 
 
-def _fused(sweep: Sweep, build: Builder, node: Node) -> Node | None:
-    if meta_of(node).dtype not in _WIDE or node.kwargs or not is_uniform(node):
+def _fused(dtypes: Any, sweep: Sweep, build: Builder, node: Node) -> Node | None:
+    if meta_of(node).dtype not in dtypes or node.kwargs or not is_uniform(node):
         return None
     if calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 2 and not sweep.is_differentiable:
         return build.known(meta_of(node), aten.mul.Tensor, node.args[0], node.args[0])
@@ -78,7 +85,9 @@ def _with_product(
     if not all(is_row_major(meta_of(factor)) for factor in term.all_input_nodes):
         return None
     if not is_tensor(right):
-        return build.known(result, aten.add.Tensor, base, left, alpha=sign * right)
+        return build.known(
+            result, aten.add.Tensor, base, left, alpha=right if sign > 0 else -1.0 * right
+        )
     options = {} if sign > 0 else {"value": sign}
     return build.known(result, aten.addcmul.default, base, left, right, **options)
 

@@ -8,6 +8,7 @@ pass can merge such a call with another, or let a later op go round it.
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Iterable
 
 import torch
@@ -94,6 +95,8 @@ class Results:
             return False
         if root is not self._pinned[pin] and meta_of(root).numel != meta_of(pin).numel:
             return False
+        if self._is_differentiable and any(n.target is operator.getitem for n in chain[:-1]):
+            return False  # Autograd refuses a write to one of several views.
         # Other ops may share it only if they are done with it before anything writes it.
         is_private = all(len(node.users) == 1 for node in chain)
         is_stable = memory.is_stable(pin) and memory.is_stable(root)

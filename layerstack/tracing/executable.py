@@ -38,6 +38,8 @@ class Executable:
     ) -> None:
         is_exact = lower is tune_exactly
         simplify = simplify_exactly if is_exact else passes.simplify
+        # `grad` gives normal tensors even in inference mode, and autograd may go on to save them.
+        self._leaves_inference = torch.is_inference_mode_enabled() and _gives_normal_tensors(graph)
         in_plain_state(lambda: simplify(graph, differentiable))
         memory, inputs = Memory(graph), graph.find_nodes(op="placeholder")
         # The inputs whose storage offset an op reads. Any other may begin anywhere.
@@ -61,6 +63,9 @@ class Executable:
         return all(inputs[i].storage_offset() == offset for i, offset in self.offsets)
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        if self._leaves_inference and torch.is_inference_mode_enabled():
+            with private.inference_mode(False), torch.no_grad():
+                return self(inputs)
         with private.exclude_keys(self._excluded):
             if self._grad_mode in (None, torch.is_grad_enabled()):
                 return self.program.run(*inputs)
@@ -75,6 +80,14 @@ def size_of(graph: Graph) -> int:
     """Estimate the bytes that a graph holds: its constants, and 2 KiB for each node."""
     constants = (node.meta["constant"] for node in graph.nodes if node.op == "get_attr")
     return 2048 * len(graph.nodes) + sum(x.untyped_storage().nbytes() for x in constants)
+
+
+def _gives_normal_tensors(graph: Graph) -> bool:
+    """Whether some result is no inference tensor. A graph that writes an input needs the mode."""
+    memory = Memory(graph)
+    if any(root.op == "placeholder" for root in memory.written):
+        return False
+    return any(memory.root(node).meta.get("is_normal") for node in outputs_of(graph))
 
 
 def _shows_views(graph: Graph, memory: Memory) -> bool:

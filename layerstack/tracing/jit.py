@@ -112,6 +112,7 @@ class _Method:
     """A jitted method, bound to its object."""
 
     def __init__(self, jitted: Jitted[..., Any], instance: Any) -> None:
+        functools.update_wrapper(self, jitted, updated=())
         self.__wrapped__ = types.MethodType(jitted, instance)
         self._jitted, self._instance = jitted, instance
 

@@ -18,7 +18,7 @@ from torch.fx import Graph
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import with_function_mode
-from layerstack.core.ops import leaves_in
+from layerstack.core.ops import Args, Kwargs, Op, leaves_in
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine
 from layerstack.graphs import guards
@@ -29,7 +29,9 @@ from layerstack.graphs.guards import Undo
 from layerstack.graphs.outline import spelled
 from layerstack.graphs.python_api import CallWatch, GradWatch
 from layerstack.graphs.tensors import Untraceable, check_relations, is_followed
+from layerstack.interpreters.autodiff.saved_tensors import HOOKED, has_users_hooks
 from layerstack.tracing.layer import recording_layer
+from layerstack.tracing.segments import settings
 from layerstack.tracing.unwritten import check_all_written
 from layerstack.transforms import trees
 
@@ -82,6 +84,25 @@ class Trace:
 _GUARD = f"{guards.guard.__name__}("
 
 
+class _WholeRecorder(GuardedRecorder):
+    """A graph runs in the caller's state from end to end, so the function must keep to that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._settings = settings.Expected(settings.current(), settings.AT_RUN_TIME)
+        self._mode_count = private.mode_count()
+
+    def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if name := self._settings.difference():
+            raise Untraceable(f"it changes {name}")
+        if has_users_hooks():
+            raise Untraceable(HOOKED)
+        modes = map(private.mode_at, range(self._mode_count, private.mode_count()))
+        if any(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes):
+            raise Untraceable("it runs a transform under a dispatch mode")
+        return super().before_op(op, args, kwargs)
+
+
 def trace(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], undo: bool = False
 ) -> tuple[Any, Trace | Cause]:
@@ -91,7 +112,7 @@ def trace(
     """
     leaves, structure = trees.flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    recorder = GuardedRecorder()
+    recorder = _WholeRecorder()
     watch = CallWatch(recorder)
     if undo:
         with_history = [tensor for tensor in tensors if not tensor.is_leaf]

@@ -265,3 +265,12 @@ def test_threads_can_share_a_jitted_function():
     for thread in threads:
         thread.join()
     assert_close(results, {i: [plain_grad(energy, x)] * 5 for i, x in enumerate(xs)})
+
+
+def test_a_bound_method_keeps_its_name_and_docstring():
+    class Model:
+        @jit
+        def double(self, x):
+            """Twice."""
+
+    assert (Model().double.__name__, Model().double.__doc__) == ("double", "Twice.")

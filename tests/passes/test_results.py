@@ -64,3 +64,9 @@ def test_a_result_that_is_its_own_is_not_copied():
         return (x.sin() * 1).t(), x.sin().cos()
 
     assert ops_of(f, rand(2, 2)) == ["sin", "t", "cos"]
+
+
+def test_a_copy_of_the_only_part_of_a_tensor_may_be_written():
+    x = torch.randn(1, 5, requires_grad=True)
+    result = replayed(lambda x: x.sin().unbind(0)[0].clone(), x).mul_(2)
+    assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * x.cos())

@@ -113,3 +113,9 @@ def test_a_short_vector_is_rolled_by_one_gather(size, shift):
     x = rand(2 * size).cpu()
     assert tuned(lambda x: x[::2].roll(shift), x) == ["slice", "index_select"]
     assert tuned(lambda x: x.view(2, -1).roll(shift), x) == ["view", "roll"]
+
+
+def test_a_sum_that_is_narrower_than_the_result_keeps_its_rounding():
+    x = rand(3).float()
+    assert "addcmul" in tuned(lambda x: x + x * x.sin(), x)
+    assert "addcmul" not in tuned(lambda x: (x + x * x.sin()).double(), x)

@@ -1,5 +1,6 @@
 """With `pure=True`, all of the arguments that a trace depends on is in its key, or is checked."""
 
+import contextlib
 import gc
 import random
 import types
@@ -11,8 +12,9 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from layerstack import RetraceWarning, RuleMismatchError, check, replay_stats, vmap
+from layerstack import RetraceWarning, RuleMismatchError, check, grad, replay_stats, vmap
 from layerstack.tracing.pure import MAX_TRACES
 from tests.oracles import rand
 from tests.tracing.counting import Counted, pure_jit
@@ -315,3 +317,56 @@ def test_what_leaves_through_a_capsule_is_not_frozen():
     fast = pure_jit(lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x * 2)))
     for x in rand(3, 4):
         assert_close(fast(x), x * 2)
+
+
+class DoublingTanh(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        return result * 2 if op is torch.ops.aten.tanh.default else result
+
+
+@contextlib.contextmanager
+def half_by_default():
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def rounding_hooks():
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().round(), lambda t: t)
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("block", [DoublingTanh, half_by_default, rounding_hooks])
+def test_a_state_that_the_function_enters_and_leaves_holds_on_every_call(block):
+    def f(x):
+        with block():
+            return vmap(torch.tanh)(x).sin(), torch.arange(3) / 3
+
+    def outcome(f):
+        results = f(x)
+        return results, torch.autograd.grad(results[0].sum(), x)
+
+    fast, x = pure_jit(f), rand(3).requires_grad_()
+    for _ in range(3):
+        assert_close(outcome(fast), outcome(f))
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+def test_hooks_on_what_grad_saves_act_in_a_trace():
+    def loss(x):
+        with rounding_hooks():
+            return x.sin().sum()
+
+    fast, x = pure_jit(grad(loss)), rand(3)
+    for _ in range(2):
+        assert_close(fast(x), x.round().cos())
+
+
+def test_an_argument_may_be_detached_in_place():
+    x = rand(3).requires_grad_()
+    assert_close(pure_jit(lambda x: x.detach_() * 2)(x), x * 2)
+    assert not x.requires_grad

@@ -35,6 +35,7 @@ from layerstack.private import (
 T = TypeVar("T")
 # What is stored in place of a tensor: a way to get it back.
 Packed = Callable[[], Tensor]
+HOOKED = "it sets hooks on saved tensors"
 
 
 def with_hooks(hooks: Hooks, fn: Callable[[], T]) -> T:
@@ -45,6 +46,11 @@ def with_hooks(hooks: Hooks, fn: Callable[[], T]) -> T:
     finally:
         if saved_tensors_hooks() != before:
             pop_saved_tensors_hooks()
+
+
+def has_users_hooks() -> bool:
+    """Whether hooks other than a checkpoint's are on top."""
+    return (hooks := saved_tensors_hooks()) is not None and hooks[1] is not _unpack
 
 
 def with_level_hooks(fn: Callable[[], T]) -> T:
@@ -118,7 +124,9 @@ def _pack_value(hooks: Hooks, tensor: Tensor) -> Packed:
         rewrap = tensor.rewrapper()
         plain, rewrap_lanes = without_lanes(tensor.value)
         is_differentiated = plain.requires_grad or floor_has_tangents(plain)
-        is_followed = any(layer.traits.follows_ops for layer in current_stack())
+        for layer in (each for each in current_stack() if each.traits.traces):
+            layer.handlers.stop_recording(layer, HOOKED)
+        is_followed = any(x.traits.follows_ops and not x.traits.traces for x in current_stack())
         if isinstance(plain, Wrapper) or is_differentiated or is_followed:
             return keep(tensor)
     packed = on_floor(lambda: pack(plain))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Token
+from layerstack.core.ops import map_leaves
 from layerstack.core.wrapper import Wrapper, mirror, new_wrapper, room_of
 from layerstack.errors import UnsupportedError
 from layerstack.rules.batched import Batched
@@ -115,12 +116,14 @@ def as_stacked(value: Tensor) -> Tensor:
 
 def may_overlap(value: Tensor) -> bool:
     """Whether one dim steps into the stretch of another, as after `expand` or `unfold`."""
-    strides, shape = value.stride(), value.shape
-    dims = zip(strides, shape, strict=True)
-    if set(map(type, (*strides, *shape))) != {int}:  # Comparing symbols would add guards.
-        return any(type(step) is int and step == 0 and n != 1 for step, n in dims)
-    reach = 0
-    for step, n in sorted(dims):
+    if type(value.numel()) is int and value.is_contiguous():
+        return False
+    reach, dims = 0, list(zip(value.stride(), value.shape, strict=True))
+    examples = map_leaves(torch.SymInt, lambda size: private.example_of(size, 2), dims)
+    # To compare symbols is to assume the outcome. `jit` checks that, but an export would refuse.
+    dims = examples if private.is_faking() else dims
+    for i in sorted(range(len(dims)), key=examples.__getitem__):
+        step, n = dims[i]
         if n > 1 and step <= reach:
             return True
         reach += (n - 1) * step

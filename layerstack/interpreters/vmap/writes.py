@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from layerstack.core.aliases import is_promoted
 from layerstack.core.interpreter import Interpreter, OpHandler
 from layerstack.core.modes import REWRITES, under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
-from layerstack.core.shape_dtype import extent
+from layerstack.core.shape_dtype import spans_cross
 from layerstack.core.stack import run_on
 from layerstack.core.wrapper import is_recorded, memory_of, room_of
 from layerstack.errors import SharedWriteError, TransformError
@@ -56,18 +55,10 @@ def prepare_writes(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> bo
 
 def _check_overlap(op: Op, target: Tensor, operands: list[Tensor]) -> None:
     """Torch refuses this for one example, but cannot see it among the lanes, which leave gaps."""
-
-    def span(x: Tensor) -> tuple[int, int] | None:
-        if x.layout is not torch.strided or x.numel() != extent(x.shape, x.stride()):
-            return None  # Torch does not look into one with gaps either.
-        start: Any = x.storage_offset()
-        return start * x.itemsize, (start + x.numel()) * x.itemsize
-
     for x in operands:
         if x is target or not isinstance(x, BatchedTensor) or memory_of(x) != memory_of(target):
             continue
-        ours, theirs = span(target), span(x)
-        if ours and theirs and ours != theirs and max(ours[0], theirs[0]) < min(ours[1], theirs[1]):
+        if spans_cross(target, x):
             raise TransformError(
                 f"vmap cannot run {op} here.",
                 "Some elements of an operand and of the target refer to a single memory location, "

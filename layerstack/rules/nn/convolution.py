@@ -64,7 +64,11 @@ def batch_convolution_backward(
 
     def backward(which: int, grad: Tensor, x: Tensor, weight: Tensor, groups: int) -> Tensor:
         mask = [which == 0, which == 1, False]
-        operands = map(_with_plain_strides, (grad, x, weight))
+        # The weight for its own gradient is a blank, which a copy would make as large as that.
+        operands = (
+            *map(_with_plain_strides, (grad, x)),
+            weight if which else _with_plain_strides(weight),
+        )
         result: Tensor = op(*operands, None, *geometry, groups, mask)[which]
         return result
 

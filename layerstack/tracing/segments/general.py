@@ -24,13 +24,16 @@ from layerstack.tracing.segments.numbers import may_lift
 from layerstack.tracing.segments.spelling import FIRST_PART, INPUT, Code
 from layerstack.tracing.segments.steps import Key, Step
 
+# A larger int is no size.
+_MOST = 1 << 48
+
 
 def map_sizes(fn: Callable[[int], Any], key: Key) -> Key:
     """Replace the sizes in a key: those of new inputs, and the ints that an op is given."""
     is_op = key[0] in KINDS
 
     def size(n: int) -> Any:
-        return fn(n) if abs(n) >= LEAST else n
+        return fn(n) if LEAST <= abs(n) <= _MOST else n
 
     def walk(code: Code) -> Code:
         if type(code) is not tuple or not code:

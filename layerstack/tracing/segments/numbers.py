@@ -33,7 +33,13 @@ def as_input(number: int | float) -> Tensor:
 
 def may_lift(func: Any, number: int | float) -> bool:
     """Whether it surely fits. Otherwise torch may raise for the number, but not for a tensor."""
-    return abs(number) <= LIFTERS[func.__name__][1]
+    lifter, limit = LIFTERS[func.__name__]
+    return abs(number) <= limit and not (lifter is _power and _has_own_kernel(number))
+
+
+def _has_own_kernel(exponent: int | float) -> bool:
+    """Whether a power or a derivative of it may be a root or a constant, unlike at -0.0 or inf."""
+    return -2.25 < exponent < 4.25 and abs(2 * exponent - round(2 * exponent)) < 1e-6
 
 
 class Lifted:
@@ -105,7 +111,9 @@ def _arithmetic(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if not dtype.is_floating_point and (scale or "div" in func.__name__):
         return NotImplemented
-    if any(x.dtype is not dtype for x in args[2:]) or (scale and "rsub" in func.__name__):
+    if scale and (dtype is torch.float16 or "rsub" in func.__name__):  # It must fit the dtype.
+        return NotImplemented
+    if any(x.dtype is not dtype for x in args[2:]):
         return NotImplemented
     wide = wide_dtype(dtype) if dtype.is_floating_point else dtype
     args = [x.tensor.to(wide) if type(x) is Varying else x for x in args]
@@ -146,6 +154,11 @@ def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return NotImplemented if is_base else _floating(func, args, kwargs)
 
 
+def _bounded(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """In forward mode, a bound that is a tensor gives another derivative at a tie."""
+    return NotImplemented if private.dual_level() >= 0 else _floating(func, args, kwargs)
+
+
 def _factory(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """The number is the last argument, and fills the result."""
     others = *args[:-1], *kwargs.values()
@@ -164,15 +177,18 @@ def _spellings(names: str) -> list[str]:
     return [form.format(name) for name in names.split() for form in forms]
 
 
-# By the name of the function: its lifter, and the largest number that is left to it.
 _HALF, _SINGLE = torch.finfo(torch.float16).max, float(2**62)
+# Up to this, bfloat16 tells an odd number from an even one.
+_EXACT = 256
+# By the name of the function: its lifter, and the largest number that is left to it.
 LIFTERS: dict[str, tuple[Callable[[Any, Args, Kwargs], Any], float]] = {
     name: (lifter, limit)
     for lifter, limit, names in (
         (_arithmetic, _SINGLE, "add sub rsub mul div truediv true_divide addcmul addcdiv"),
         (_binary, _SINGLE, "lt le gt ge eq ne"),
-        (_power, _HALF, "pow"),
-        (_floating, _HALF, "clamp clip clamp_min clamp_max lerp where masked_fill fill"),
+        (_power, _EXACT, "pow"),
+        (_bounded, _HALF, "clamp clip clamp_min clamp_max"),
+        (_floating, _HALF, "lerp where masked_fill fill"),
         (_factory, _HALF, "tensor as_tensor scalar_tensor full full_like new_full new_tensor"),
     )
     for name in _spellings(names)

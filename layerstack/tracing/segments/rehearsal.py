@@ -21,7 +21,8 @@ from torch.fx import Node
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors, tensors_in
+from layerstack.core.modes import under
+from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors, op_of, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import NOTED, TransformError
 from layerstack.graphs import guards
@@ -36,6 +37,7 @@ from layerstack.graphs.symbols import (
     symbols_in,
 )
 from layerstack.graphs.tensors import Untraceable
+from layerstack.rules.selection import one_hot
 from layerstack.tracing.segments import recording
 from layerstack.tracing.segments.catch_up import CatchUp
 from layerstack.tracing.segments.general import map_sizes, parts_of
@@ -43,12 +45,14 @@ from layerstack.tracing.segments.helper import Helper, Outcome
 from layerstack.tracing.segments.history import History
 from layerstack.tracing.segments.late_views import LateViews, may_put_off
 from layerstack.tracing.segments.live import Live
-from layerstack.tracing.segments.probes import is_refused
+from layerstack.tracing.segments.probes import bound_symbols, is_refused
 from layerstack.tracing.segments.recording import SegmentRecorder
 from layerstack.tracing.segments.replaying import Replay
 from layerstack.tracing.segments.spelling import Names, Passengers, inputs_in
 from layerstack.tracing.segments.state import NO_MODES
 from layerstack.tracing.segments.steps import Ending, Pattern, Step
+
+_ONE_HOT = op_of(torch.ops.aten.one_hot.default)
 
 
 class Dropped(BaseException):
@@ -88,6 +92,8 @@ class _HollowRecorder(SegmentRecorder):
 
     def before_op(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self._answer = None
+        if self.views is None:
+            bound_symbols(op, args, kwargs)
         if self.views and op.writes:
             self.views.settle()
         if op.is_builtin and _needs_values(op, args):
@@ -97,8 +103,6 @@ class _HollowRecorder(SegmentRecorder):
             self._answer = op.overload(*map(example_of, given), **options)
         elif op.is_builtin and is_refused(op, args, kwargs):
             raise Untraceable(f"{op} does not take these operands")
-        if op.writes and any(map(_overlaps_itself, op.written(args, kwargs))):
-            raise Untraceable(f"{op} may refuse to write an expanded tensor")
         return super().before_op(op, args, kwargs)
 
     def run(self, floor: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -143,11 +147,6 @@ class _HollowRecorder(SegmentRecorder):
         return Result(layout._replace(shape=shape, stride=stride, offset=0))
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return any(example_of(size) > 1 and not example_of(step) for size, step in pairs)
-
-
 def _needs_values(op: Op, args: Args) -> bool:
     is_read = op.reads_values or op.name in ("is_nonzero", "allclose")
     return not op.writes and (is_read or op.shape_depends_on_values(args))
@@ -159,6 +158,8 @@ class _HollowLive(Live):
     @staticmethod
     def _process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         recorder = layer.token.state
+        if op is _ONE_HOT:  # Its kernel checks no label of a subclass.
+            return under(layer, one_hot, op.overload, *args, **kwargs)
         if recorder.views is None or not may_put_off(op, args):
             return recording.process(layer, op, args, kwargs)
         with private.no_torch_function(), private.force_keys(*layer.saved_keys.floor):

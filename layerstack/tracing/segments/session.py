@@ -100,6 +100,7 @@ class Session(TorchFunctionMode):
         was_busy = THREAD.is_busy
         try:
             THREAD.listener, THREAD.is_busy, self._arguments = self, True, (args, kwargs)
+            self._outer_modes = private.function_mode_count()
             if self.owner.compiles_plain_code and not why_unusual(NO_MODES, 0):
                 self._hear()
             return fn(*args, **kwargs)
@@ -263,7 +264,9 @@ class Session(TorchFunctionMode):
             self.interrupt("torch has put its modes back")
             if not call.functions:
                 return _muted(lambda: _make(call))
-            if reason := why_unusual(NO_MODES, 0):
+            # A `with torch.device` that has begun in the function would end by popping this mode.
+            is_in_block = private.function_mode_count() > self._outer_modes
+            if reason := why_unusual(NO_MODES, 0) or (is_in_block and "it sets the default device"):
                 stats.count_miss(Cause(reason, user_line()))
                 return _muted(lambda: _make(call))
             self._hear()

@@ -39,8 +39,7 @@ METHODS = [
     and not name.startswith(("_", "is_"))
 ] + ["__getitem__"]
 # For any other operand, an operator may have to return NotImplemented.
-_NUMBERS = frozenset((int, float))
-_OPERANDS = _NUMBERS | {Placeholder, Tensor}
+_NUMBERS, _TENSORS = frozenset((int, float)), frozenset((Placeholder, Tensor))
 
 
 def _torchs_own(name: str) -> Any:
@@ -54,7 +53,7 @@ def _shortcut(name: str, heard_as: str) -> Callable[..., Any]:
     # A program may have patched a method, now or later, and then gets no shortcut.
     own, func = _torchs_own(name), _torchs_own(heard_as)
     is_operator, is_reflected = name in OPERATORS, name.startswith("__r")
-    operands = _NUMBERS if is_reflected else _OPERANDS
+    operands = _NUMBERS if is_reflected else _TENSORS if "matmul" in name else _NUMBERS | _TENSORS
 
     @private.only_inlined
     def method(*args: Any, **kwargs: Any) -> Any:

@@ -134,19 +134,19 @@ class Modes(NamedTuple):
     def _swap(self, fn: Callable[..., T], args: Args) -> T:
         dispatch = [private.mode_at(i) for i in range(mode_count())] if mode_count() else ()
         function, listener = function_modes(), THREAD.listener
-        # The default device's mode stays.
-        kept = function_mode_count() - len(function)
         try:
-            _install(self.dispatch, kept, self.function, self.listener)
+            _install(
+                self.dispatch, function_mode_count() - len(function), self.function, self.listener
+            )
             return fn(*args)
         except BaseException as error:
             private.put_back_lifted_modes(error)
             raise
         finally:
             try:
-                _install(dispatch, _device_modes(), function, listener)
+                _install(dispatch, _device_modes(self.function), function, listener)
             except BaseException:  # An interrupt must not leave the stacks half restored.
-                _install(dispatch, _device_modes(), function, listener)
+                _install(dispatch, _device_modes(self.function), function, listener)
                 raise
 
 
@@ -156,6 +156,7 @@ NO_MODES = Modes()
 def _install(
     dispatch: Sequence[Any], kept: int, function: Sequence[Any], listener: Listener | None
 ) -> None:
+    """The lowest `kept` function modes stay."""
     while mode_count():
         private.pop_mode(None)
     for mode in dispatch:
@@ -167,9 +168,10 @@ def _install(
     THREAD.listener = listener
 
 
-def _device_modes() -> int:
-    """Count the modes that set the default device. Torch keeps one, beneath all the others."""
-    return 1 if function_mode_count() and type(function_mode_at(0)) is DeviceContext else 0
+def _device_modes(installed: Sequence[Any]) -> int:
+    """Count the modes of the default device, which stay. Torch keeps one, beneath all others."""
+    mode = function_mode_at(0) if function_mode_count() else None
+    return 1 if type(mode) is DeviceContext and mode not in installed else 0
 
 
 def function_modes() -> list[Any]:

@@ -145,7 +145,7 @@ NUMBERS = {
     "addcmul": lambda x, n: torch.addcmul(x, x, x, value=n),
     "one element": lambda x, n: x * (x[0] * n),
     "comparison": lambda x, n: x * (x < n),
-    "power": lambda x, n: (x * x + 1) ** n,
+    "power": lambda x, n: (x * x + 1) ** -(n + 2),
     "clamp": lambda x, n: x.clamp(-n, n) + x.clamp(max=n),
     "lerp": lambda x, n: x.lerp(x * x, n),
     "masked_fill": lambda x, n: x.masked_fill(x < 0, n) + torch.where(x < 0, x, n),

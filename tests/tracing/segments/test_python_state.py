@@ -12,10 +12,11 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from layerstack import functional_call, grad
+from layerstack import functional_call, grad, jit, vmap
 from layerstack.extend import Transform
 from tests.oracles import rand
 from tests.tracing.counting import segment_jit
+from tests.tracing.segments.programs import same_with_jit
 
 
 @dataclasses.dataclass
@@ -367,3 +368,29 @@ def test_a_tensor_of_which_only_the_shape_is_read_shows():
     for size in (2, 2, 3):
         table = rand(size)
         assert_close(fast(x), x * size)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_block_that_sets_the_device_around_a_transform_leaves_nothing_behind(is_first):
+    def f(x):
+        x = x if is_first else vmap(torch.cos)(x)
+        with torch.device("meta"):
+            y = vmap(torch.sin)(x)
+            inside = torch.ones(1).is_meta
+        return y + torch.ones(4), inside
+
+    def make(wrap):
+        fast = wrap(f)
+        return lambda i, x: fast(x)
+
+    same_with_jit(make)
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_gradient_that_is_taken_in_inference_mode_can_be_saved_for_a_backward_pass(pure):
+    fast = jit(grad(lambda x: x.sin().sum()), pure=pure)
+    x, w = torch.randn(3), torch.ones(3, requires_grad=True)
+    for _ in range(3):
+        with torch.inference_mode():
+            slope = fast(x)
+        assert_close(torch.autograd.grad((slope * w).sum(), w)[0], x.cos())

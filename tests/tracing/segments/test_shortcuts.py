@@ -79,3 +79,11 @@ def test_a_patched_method_and_a_users_mode_see_placeholders():
         return lambda i, x: (turn.insert(0, i), fast(x), len(listener.heard))[1:]
 
     same_with_jit(make)
+
+
+def test_a_matrix_product_with_a_number_is_not_implemented():
+    def make(wrap):
+        fast = wrap(vmap(lambda x: x * 2 if x.__matmul__(2) is NotImplemented else x))
+        return lambda i, x: fast(x)
+
+    same_with_jit(make, replays=True)

@@ -116,6 +116,27 @@ def test_rehearsed_gradients_of_convolutions_and_norms_keep_their_layout(layout,
     assert ls.replay_stats().compiles == before + 1
 
 
+def test_convolutions_are_factored_with_one_tap_and_after_other_models():
+    for model in (
+        nn.Conv1d(256, 256, 2, dilation=3),
+        nn.Conv1d(256, 256, 3),
+        nn.Conv1d(256, 256, 1),
+    ):
+        f = clipped_sum(model, lambda y, _: y.sin().sum())
+        fast = jit(f)
+        for size in (40, 44, 48):
+            args, results = (weights(model), torch.randn(size, 256, 4), torch.ones(size)), []
+            assert largest_allocation(lambda: results.append(fast(*args))) < 4 * model.weight.nbytes  # noqa: B023
+            assert_close(results[0], f(*args))
+
+
+def test_windows_that_overlap_come_out_of_a_vmap_as_a_copy_at_any_size():
+    def f(x):
+        return vmap(lambda row: (row * 2).unfold(0, 2, 1))(x).add_(1)
+
+    assert misses_over(f, [(torch.randn(2, n),) for n in (5, 9, 4, 6)])[-1] == 0
+
+
 class Text(nn.Module):
     def __init__(self):
         super().__init__()
@@ -325,6 +346,13 @@ UNSUPPORTED = {
     "a write to an expanded tensor": lambda x: (x[0] * 1).expand(300, 300).add_(x),
     "shapes that do not fit": lambda x: x + x[1:],
     "rows that are too short to add": lambda x: x.index_add(0, torch.arange(300), x[:, 1:]),
+    "a slice that is too short": lambda x: x.slice_scatter(x, 0, 0, 2),
+    "a filling that does not fit": lambda x: torch.full_like(x.half(), -1e9),
+    "one that overflows float32": lambda x: (x * 1).fill_(1e40),
+    "a write of a part to the whole": lambda x: (y := x * 1).sub_(y[0]),
+    "a write of the transpose": lambda x: (y := x * 1).add_(y.T),
+    "the largest of none": lambda x: x[:0].max(),
+    "a label out of range": lambda x: nnf.one_hot(x.long().abs() + 3, 3),
     "a table of boundaries": lambda x: torch.bucketize(x, x[:2]),
 }
 
