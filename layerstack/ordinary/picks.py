@@ -54,9 +54,9 @@ def _view_or_copy(func: Any, *args: Any, **kwargs: Any) -> Any:
         return func(*args, **kwargs)
     x, result = args[0], func(*args, **kwargs)
     shape, wanted = x.shape, result.shape
-    if len(strides) != len(shape) or any(type(n) is not int for n in (*shape, *strides, *wanted)):
+    if len(strides) != len(shape):
         return result
-    with private.no_torch_function(), private.no_dispatch():
+    with private.no_torch_function(), private.no_dispatch(), private.kernels_for(*shape, *strides):
         view = torch.empty_strided(shape, strides, device="meta")
         made = view.reshape(wanted) if func in _RESHAPES else func(view, *args[1:], **kwargs)
         is_view, strides = memory_of(made) == memory_of(view), made.stride()

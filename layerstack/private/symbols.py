@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
@@ -19,6 +20,12 @@ HELPER_THREAD = "jit"
 python_kernels = find("_C._EnablePythonDispatcher")
 # Gives its first argument the storage of its second, and changes nothing else.
 share_storage = find("_functionalize_unsafe_set")
+
+
+def kernels_for(*sizes: Any) -> Any:
+    """Return a context in which meta tensors can have these sizes. Symbols need slower kernels."""
+    is_plain = all(type(size) is int for size in sizes)
+    return contextlib.nullcontext() if is_plain else python_kernels()
 
 
 def new_shape_env() -> Any:

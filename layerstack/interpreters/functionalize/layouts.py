@@ -28,13 +28,16 @@ class Layout(NamedTuple):
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
     @property
-    def is_static(self) -> bool:
-        return all(type(n) is int for n in (*self.shape, *self.strides, self.offset))
+    def sizes(self) -> tuple[int, ...]:
+        return *self.shape, *self.strides, self.offset
 
     def differs_from(self, tensor: Tensor) -> bool:
-        """Symbolic sizes count as equal, since comparing them would add guards."""
-        other = Layout.of(tensor)
-        return self.is_static and other.is_static and self != other
+        """Symbolic sizes go by their spelling, since comparing them would add guards."""
+        ours, theirs = (
+            [n if type(n) is int else private.expression_of(n) for n in layout.sizes]
+            for layout in (self, Layout.of(tensor))
+        )
+        return ours != theirs
 
 
 def plain_layouts(op: Op, args: Args, kwargs: Kwargs) -> list[Layout]:
@@ -43,8 +46,9 @@ def plain_layouts(op: Op, args: Args, kwargs: Kwargs) -> list[Layout]:
         id(t): Layout.of(t) if t.layout is torch.strided else None
         for t in tensors_in((args, kwargs))
     }
-    if not op.is_builtin or not all(layout and layout.is_static for layout in layouts.values()):
+    if not op.is_builtin or not all(layouts.values()):
         return []
+    sizes = [n for layout in layouts.values() if layout for n in layout.sizes]
 
     def on_meta(tensor: Tensor) -> Tensor:
         layout = layouts[id(tensor)]
@@ -53,7 +57,7 @@ def plain_layouts(op: Op, args: Args, kwargs: Kwargs) -> list[Layout]:
         memory = torch.empty(layout.offset + reach + 1, dtype=tensor.dtype, device="meta")
         return memory.as_strided(*layout)
 
-    with private.no_torch_function(), private.no_dispatch():
+    with private.no_torch_function(), private.no_dispatch(), private.kernels_for(*sizes):
         operands, options = map_tensors(on_meta, (args, kwargs))
         if options.get("device") is not None:
             options = {**options, "device": "meta"}

@@ -137,6 +137,34 @@ def test_windows_that_overlap_come_out_of_a_vmap_as_a_copy_at_any_size():
     assert misses_over(f, [(torch.randn(2, n),) for n in (5, 9, 4, 6)])[-1] == 0
 
 
+def written_through_a_pick(x):
+    def f(x, i):
+        y = (x * 1).permute(2, 0, 1)
+        y[i].contiguous().mul_(3)
+        return y
+
+    return vmap(f)(x, torch.arange(2))
+
+
+def written_through_a_slice(x):
+    y = x * 1
+    y[:, 1:].contiguous().mul_(2)
+    y.transpose(0, 1).reshape(-1).add_(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        written_through_a_pick,
+        ls.functionalize(written_through_a_slice, remove="mutations_and_views"),
+    ],
+)
+def test_a_copy_stays_a_copy_at_any_size(f):
+    calls = [(torch.randn(2, m + 1, n, m),) for n, m in ((3, 4), (4, 5), (5, 3), (6, 7))]
+    assert misses_over(f, calls)[-1] == 0
+
+
 class Text(nn.Module):
     def __init__(self):
         super().__init__()
