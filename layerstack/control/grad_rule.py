@@ -28,6 +28,7 @@ from layerstack.functions.nodes import attach_node, modes_below
 from layerstack.functions.protocol import CallResult, Direction, Rules
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
 from layerstack.interpreters.autodiff.tracked import autograd_state, lift, track
+from layerstack.interpreters.vmap.batched_tensor import may_overlap
 from layerstack.transforms import reverse
 
 # Cotangents or gradients, by the position of their value.
@@ -45,6 +46,8 @@ def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
     lifted, needs, varying = lift_operands(layer, construct, operands)
     if varying and construct.draws:
         return with_noise_apart(construct, operands)
+    if varying:
+        lifted = _with_copies(lifted)
     values, modes = [x.value for x in lifted], modes_below(layer)
     forward = _with_residuals if varying else constructs.bind
     results = run_on(
@@ -57,6 +60,16 @@ def at_grad(layer: Interpreter, construct: Construct, operands: Tensors) -> Leav
     # Residuals are differentiable outputs, so that the backward can be differentiated too.
     varying |= {i for i in range(count, len(outputs)) if is_differentiable(outputs[i])}
     return attach(layer, Backward(construct, len(lifted), needs), lifted, outputs, varying)[:count]
+
+
+def _with_copies(lifted: Leaves) -> Leaves:
+    """Copy what the function has computed, since it may write that before the backward reads it.
+
+    Python control flow would not have saved it. The passes drop a copy that is not needed.
+    """
+    with private.no_torch_function():
+        given = [x.captured or (x.is_leaf and x.requires_grad) or may_overlap(x) for x in lifted]
+    return [x if is_given else x.clone() for x, is_given in zip(lifted, given, strict=True)]
 
 
 def lift_operands(

@@ -92,6 +92,10 @@ class Op:
             next((a.name for a in written if _same_alias(a, result)), None)
             for result in schema.returns
         )
+        # For any other op, autograd counts a write before the kernel runs.
+        self.counts_own_writes = bool(self.writes) and self.name.startswith(
+            ("_foreach_", "_fused_")
+        )
         self.is_pure = not (self.writes or self.is_view or self.is_composite)
 
         self.call: Callable[..., Any] = private.boxed_call(overload)

@@ -1,7 +1,8 @@
 import pytest
 import torch
+from torch.testing import assert_close
 
-from layerstack import vmap
+from layerstack import grad, vmap
 from layerstack.errors import TransformError
 from tests.rules.looping import check_rule
 from tests.rules.samples import cases
@@ -39,3 +40,16 @@ def test_in_place_ops_write_what_the_loop_writes(name):
 def test_lists_of_unequal_length_are_refused():
     with pytest.raises(TransformError, match="one length"):
         vmap(lambda x: torch._foreach_add([x, x], [x]))(torch.ones(2, 3))
+
+
+def test_grad_follows_a_write_into_an_earlier_view_and_notices_one_into_a_saved_tensor():
+    def f(take, x):
+        y = x * 1
+        taken = take(y)
+        torch._foreach_mul_([y], 2.0)
+        return taken.sum()
+
+    x = torch.ones(2)
+    assert_close(grad(f, 1)(lambda y: y[:1], x), torch.tensor([2.0, 0.0]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        grad(f, 1)(torch.sin, x)

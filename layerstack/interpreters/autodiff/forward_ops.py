@@ -62,13 +62,14 @@ def _may_keep_tangent(layer: Interpreter, tangent: Tensor, primal: Tensor) -> bo
     """Forward AD asks this of each new tangent, and copies one that may not be kept.
 
     Some formulas, as that of `x - 1`, hand on their operand's. A write to one would change both.
+    That of `copy_` gives it the dtype of the source.
     """
     if not isinstance(tangent, TrackedTensor):
         return True
     with private.no_torch_function():
         source, base = private.base_of(tangent), private.base_of(primal)
     owner = tangent.tangent_of or getattr(source, "tangent_of", 0)
-    if base is None and owner not in (0, id(primal)):
+    if base is None and (owner not in (0, id(primal)) or tangent.dtype is not primal.dtype):
         return False
     vars(tangent)["tangent_of"] = owner or id(primal if base is None else base)
     return True
@@ -90,7 +91,9 @@ def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **
         zeros = send(aten.as_strided.default, memory, shape, strides, offset)
     # Torch sets these bits on the wrapper alone, and views of it would mirror its value instead.
     zeros = send(aten._conj.default, zeros) if primal.is_conj() else zeros
-    return send(aten._neg_view.default, zeros) if primal.is_neg() else zeros
+    zeros = send(aten._neg_view.default, zeros) if primal.is_neg() else zeros
+    vars(zeros)["tangent_of"] = id(primal)
+    return zeros
 
 
 # The private ops that forward AD keeps its books with.

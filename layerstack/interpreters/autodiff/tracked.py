@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, OpHandler, Token
@@ -19,7 +20,7 @@ from layerstack.core.modes import with_own_keys
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.stack import grad_modes, with_grad_modes
-from layerstack.core.wrapper import Wrapper, innermost, mirror, value_in, wrap_views
+from layerstack.core.wrapper import Wrapper, innermost, mirror, owns, value_in, wrap_views
 from layerstack.errors import CapturedWriteError
 from layerstack.interpreters.autodiff.replayed_views import check_write, note_views
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
@@ -181,6 +182,8 @@ def send_down(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         source = args[0]
         captured = values[0] is source or source.captured
         return wrap_views(source, lambda value: track(value, token, captured), results, Tensor)
+    if op.counts_own_writes:  # Its kernel has counted them on the values alone.
+        increment_version([x for x in op.written(args, kwargs) if owns(layer, x)])
     if op.writes and all(op.returned_parameters):
         return op.hand_back(args, kwargs, results)
     if isinstance(results, Tensor):

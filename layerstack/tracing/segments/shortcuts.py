@@ -15,9 +15,12 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.modes import user_front
+from layerstack.core.ops import op_of
 from layerstack.core.placeholder import Placeholder
 from layerstack.core.requests import THREAD
 from layerstack.core.user_patches import is_users_function
+from layerstack.ordinary.function_shell import Sparing
 from layerstack.private import (
     function_mode_at,
     function_mode_count,
@@ -40,6 +43,7 @@ METHODS = [
 ] + ["__getitem__"]
 # For any other operand, an operator may have to return NotImplemented.
 _NUMBERS, _TENSORS = frozenset((int, float)), frozenset((Placeholder, Tensor))
+_VIEW_AS = op_of(torch.ops.aten.view_as.default)
 
 
 def _torchs_own(name: str) -> Any:
@@ -75,7 +79,16 @@ def _shortcut(name: str, heard_as: str) -> Callable[..., Any]:
     return functools.update_wrapper(method, own, updated=())
 
 
+def _view_as(self: Tensor, other: Tensor) -> Tensor:
+    """`Function.apply` calls this on an input that is returned. See NOTE [The shell of a call]."""
+    sparing = front.handler if (front := user_front()) else None
+    if isinstance(sparing, Sparing) and sparing.skips(_VIEW_AS, (self,)):
+        return sparing.skip()
+    return Tensor.view_as(self, other)
+
+
 def install() -> None:
+    setattr(Placeholder, "view_as", _view_as)  # noqa: B010
     for name in METHODS:
         setattr(Placeholder, name, _shortcut(name, name))
     for name, heard_as in OPERATORS.items():

@@ -496,3 +496,31 @@ def test_a_ctc_loss_replays_with_other_lengths(transform, pure):
         result, misses = misses_of(lambda args=args: fast(*args))
         torch.testing.assert_close(result, transform(loss)(*args))
     assert misses == 0
+
+
+@pytest.mark.parametrize("first", [0, LATE])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_function_that_writes_its_input_keeps_its_derivative(place, first):
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return 2 * cotangent
+
+    same_with_jit(from_call(first, place, Doubling.apply))
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_an_operand_of_a_cond_may_be_written_afterwards(pure):
+    def f(x):
+        y = x * 2
+        z = ls.cond(x.sum() > 0, lambda y: y + 1, lambda y: y - 1, (y,))
+        return (z + y.add_(1)).sum()
+
+    fast = ls.jit(ls.grad(f), pure=pure)
+    for x in torch.randn(4, 2):
+        torch.testing.assert_close(fast(x), torch.full((2,), 4.0))
