@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.ops import Args, Kwargs
+from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.shape_dtype import wide_dtype
+from layerstack.core.wrapper import is_recorded
 
 if TYPE_CHECKING:
     from layerstack.tracing.segments.steps import Step
@@ -155,8 +156,9 @@ def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _bounded(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """In forward mode, a bound that is a tensor gives another derivative at a tie."""
-    return NotImplemented if private.dual_level() >= 0 else _floating(func, args, kwargs)
+    """A bound that is a tensor gives another derivative at a tie."""
+    is_differentiated = private.dual_level() >= 0 or any(map(is_recorded, tensors_in(args)))
+    return NotImplemented if is_differentiated else _floating(func, args, kwargs)
 
 
 def _factory(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -146,7 +146,7 @@ NUMBERS = {
     "one element": lambda x, n: x * (x[0] * n),
     "comparison": lambda x, n: x * (x < n),
     "power": lambda x, n: (x * x + 1) ** -(n + 2),
-    "clamp": lambda x, n: x.clamp(-n, n) + x.clamp(max=n),
+    "clamp": lambda x, n: x * x.detach().clamp(-n, n) + x.detach().clamp(max=n),
     "lerp": lambda x, n: x.lerp(x * x, n),
     "masked_fill": lambda x, n: x.masked_fill(x < 0, n) + torch.where(x < 0, x, n),
     "factories": lambda x, n: x * torch.tensor(n) + torch.full_like(x, n),
