@@ -156,7 +156,7 @@ def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _bounded(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """A bound that is a tensor gives another derivative at a tie."""
+    """A bound that is a tensor gives another derivative at a tie or a NaN."""
     is_differentiated = private.dual_level() >= 0 or any(map(is_recorded, tensors_in(args)))
     return NotImplemented if is_differentiated else _floating(func, args, kwargs)
 
