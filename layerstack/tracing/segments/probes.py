@@ -30,6 +30,7 @@ from layerstack.graphs.hollow import SAME_EVERYWHERE
 from layerstack.graphs.symbols import example_of
 
 _NUMBERS = (int, float, torch.SymInt)
+_MASKS = (torch.bool, torch.uint8)
 _USUAL = (torch.float32, torch.float64)
 # An op whose ints are among these takes operands of any size.
 _NO_SIZES = frozenset(("dim", "dims", "reduction", "ignore_index", "correction", "alpha", "beta"))
@@ -107,7 +108,11 @@ def _is_rearranged(x: Tensor, y: Tensor) -> bool:
 
 
 def _refuses_dtypes(op: Op, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> bool:
-    kinds = {tensors[0].dtype, *(x.dtype for x in tensors if is_differentiable(x))}
+    takes_no_index = op.name in SAME_EVERYWHERE
+    kinds = {
+        tensors[0].dtype,
+        *(x.dtype for x in tensors if takes_no_index or is_differentiable(x)),
+    }
     is_usual = len(kinds) == 1 and tensors[0].dtype in _USUAL
     if is_usual and not op.is_pointwise and "fill" not in op.name:
         return False
@@ -136,7 +141,7 @@ def _refuses_shapes(op: Op, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -
     shapes = [tuple(map(example_of, x.shape)) for x in tensors]
     # An index into nothing would stop an accelerator.
     may_stop = any(0 in shape for shape in shapes) and not all(x.is_cpu for x in tensors)
-    has_mask = any(x.dtype in (torch.bool, torch.uint8) for x in tensors[1:])
+    has_mask = any(x.dtype in _MASKS for x in tensors_in([named.get("mask"), named.get("indices")]))
     if may_stop or has_mask or any(map(_NOT_MADE_UP.search, op.tensor_parameters)):
         return False
 

@@ -381,6 +381,8 @@ UNSUPPORTED = {
     "a write of the transpose": lambda x: (y := x * 1).add_(y.T),
     "the largest of none": lambda x: x[:0].max(),
     "a label out of range": lambda x: nnf.one_hot(x.long().abs() + 3, 3),
+    "a product with bools": lambda x: x @ (x > 0),
+    "a diagonal of bools that is too wide": lambda x: (x > 0).diagonal_scatter(x > 1),
     "a table of boundaries": lambda x: torch.bucketize(x, x[:2]),
 }
 
