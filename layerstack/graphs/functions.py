@@ -42,6 +42,7 @@ T = TypeVar("T")
 
 def record_call(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResult:
     recorder: GuardedRecorder = layer.token.state
+    inputs = recorder.for_autograd(inputs)
     forward = _ForwardRun(recorder, inputs)
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(inputs))
     if is_tracked and not recorder.may_call_functions:

@@ -21,7 +21,7 @@ from layerstack.core.aliases import UNCOUNTED
 from layerstack.core.generators import device_of_draw
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
-from layerstack.core.ops import Args, Kwargs, Op, op_of, operands_of, tensors_in
+from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, operands_of, tensors_in
 from layerstack.core.stack import run_on
 from layerstack.errors import SourceLine, user_line
 from layerstack.graphs import guards, sparse
@@ -87,6 +87,8 @@ class GuardedRecorder(Recorder):
         self.undo: guards.Undo | None = None
         # The arguments, by the ids of the aliases that the function got for them.
         self.originals: dict[int, Tensor] = {}
+        # Set once the recording has been refused, and the aliases no longer stand for them.
+        self.passes_originals = False
         self.facts = Facts()
         # The memory that sparse tensors share with dense ones.
         self._sparse_parts: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -118,6 +120,9 @@ class GuardedRecorder(Recorder):
 
     def original(self, leaf: Any) -> Any:
         return self.originals.get(id(leaf), leaf)
+
+    def for_autograd(self, values: Any) -> Any:
+        return map_tensors(self.original, values) if self.passes_originals else values
 
     def guard(self, node: Node, outcome: Any) -> None:
         """Add a check that a node has, in each replay, the Python value that it has now."""
@@ -264,6 +269,8 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         return below.handlers.process(below, op, args, kwargs)
     if op.name == "_efficientzerotensor":  # It has no memory.
         op = op_of(aten.zeros.default)
+    if not op.is_inplace_view:
+        args, kwargs = recorder.for_autograd((args, kwargs))
     noted = recorder.attempt(recorder.before_op, op, args, kwargs)
     try:
         result = recorder.run(below, op, args, kwargs)

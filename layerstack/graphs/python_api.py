@@ -54,6 +54,8 @@ class GradWatch(CallWatch):
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         func = unpatched(func)
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            args, kwargs = self.recorder.for_autograd((args, kwargs))
         if func is torch.autograd.grad and self._meets_history(args):
             self.recorder.refuse("plain autograd meets an outside tensor with a history or a hook")
             args = map_tensors(self.recorder.original, args)  # An alias has neither.
@@ -107,7 +109,10 @@ def _set_requires_grad(watch: CallWatch, func: Any, args: Args, kwargs: Kwargs) 
     if original.requires_grad != before and watch.is_outside(tensor):
         watch.recorder.refuse("it sets requires_grad on an argument or a captured tensor")
     if original is not tensor and original.requires_grad and not before:
-        private.relink_view(tensor)
+        # The alias may be a view of the argument's base, so autograd must get the argument itself.
+        watch.recorder.passes_originals = True
+        if not tensor.requires_grad:
+            tensor.requires_grad_()
     return None if result is None else tensor
 
 

@@ -35,7 +35,6 @@ as_tuple_of = find("autograd._tensor_or_tensors_to_tuple")
 current_autograd_node: Callable[[], Any] = find("_C._current_autograd_node")
 _graph_task_id = find("_C._current_graph_task_id")
 backward_keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph")
-_set_versions = find("_C._autograd._unsafe_set_version_counter")
 function_from_graph = find("_C._create_function_from_graph")
 optimized_execution = find("jit.optimized_execution")
 _next_sequence_number = find("_C._autograd._get_sequence_nr")
@@ -91,14 +90,6 @@ def hooks_of(tensor: Tensor) -> list[Any]:
     """Return the gradient hooks that Python code has put on a tensor."""
     tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return [hook for table in tables if table for hook in table.values()]
-
-
-def relink_view(view: Tensor) -> None:
-    """Have autograd connect a view to a base that has only now come to require grad."""
-    version = view._version
-    torch.autograd.graph.increment_version(view)
-    assert view.grad_fn is not None  # Reading it is what rebuilds it.
-    _set_versions((view,), (version,))
 
 
 def last_autograd_node() -> int:

@@ -319,6 +319,17 @@ def test_what_leaves_through_a_capsule_is_not_frozen():
         assert_close(fast(x), x * 2)
 
 
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * ctx.saved_tensors[0].cos()
+
+
 class DoublingTanh(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
@@ -370,3 +381,18 @@ def test_an_argument_may_be_detached_in_place():
     x = rand(3).requires_grad_()
     assert_close(pure_jit(lambda x: x.detach_() * 2)(x), x * 2)
     assert not x.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize("apply", [torch.sin, vmap(torch.sin), Sine.apply])
+def test_an_argument_may_be_made_to_require_grad(apply, is_view):
+    def f(x):
+        y = apply(x.requires_grad_()).sum()
+        return torch.autograd.grad(y, x, create_graph=True)[0]
+
+    fast = pure_jit(f)
+    for _ in range(2):
+        x = rand(3, 2)[:, 0] if is_view else rand(3)
+        slope = fast(x)
+        assert_close((slope, *torch.autograd.grad(slope.sum(), x)), (x.cos(), -x.sin()))
