@@ -112,8 +112,7 @@ class Gather(torch.autograd.Function):
 
 
 def _from_local(local: Tensor, mesh: Any, placements: Any, like: Tensor) -> Any:
-    stride = row_major_strides(like.shape)
-    options = {"shape": like.shape, "stride": tuple(stride)}
+    options = {"shape": like.shape, "stride": row_major_strides(like.shape)}
     return api().DTensor.from_local(local.contiguous(), mesh, placements, **options)
 
 

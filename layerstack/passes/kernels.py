@@ -22,9 +22,10 @@ def avoid_slow_kernels(graph: Graph) -> None:
 
 
 def _respelled(sweep: Sweep, build: Builder, node: Node) -> Node | None:
+    if calls(node, aten.roll.default) and not sweep.is_differentiable:
+        return _rolled(build, node)
     if not calls(node, *_SLOW):
-        is_roll = calls(node, aten.roll.default) and not sweep.is_differentiable
-        return _rolled(build, node) if is_roll else None
+        return None
     result, x = meta_of(node), meta_of(node.all_input_nodes[0])
     if x.numel < LARGE or result.device.type != "cpu" or result.dtype not in _COMPLEX:
         return None

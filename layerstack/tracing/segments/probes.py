@@ -114,13 +114,14 @@ def _refuses_dtypes(op: Op, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -
         *(x.dtype for x in tensors if takes_no_index or is_differentiable(x)),
     }
     is_usual = len(kinds) == 1 and tensors[0].dtype in _USUAL
-    if is_usual and not op.is_pointwise and "fill" not in op.name:
+    heeds_numbers = op.is_pointwise or "fill" in op.name
+    if is_usual and not heeds_numbers:
         return False
-    # A number may not fit a narrow dtype, and an int has no negative powers.
-    numbers = [example_of(n) for n in leaves_in(_NUMBERS, (args, kwargs)) if type(n) is not bool]
-    ranges = [n < 0 if all(_fits(n, dtype) for dtype in kinds) else n for n in numbers]
     key = op, *((x.dtype, x.device, not x.ndim) for x in tensors), *map(type, args)
-    key += tuple(map(repr, ranges)) if op.is_pointwise or "fill" in op.name else ()
+    if heeds_numbers:  # One may not fit a narrow dtype, and an int has no negative powers.
+        numbers = (n for n in leaves_in(_NUMBERS, (args, kwargs)) if type(n) is not bool)
+        for n in map(example_of, numbers):
+            key += (repr(n < 0 if all(_fits(n, dtype) for dtype in kinds) else n),)
     if (found := _known.get(key)) is None:
         named = map_leaves(SYMBOLIC, example_of, op.bind(args, kwargs))
         may_shrink = op.is_pointwise or _takes_no_sizes(named)
