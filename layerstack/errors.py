@@ -193,6 +193,12 @@ class RetraceWarning(UserWarning):
     """The calls of a jitted function keep missing, or one of its graphs has failed."""
 
 
+def summary_of(error: BaseException) -> str:
+    """Give an error's class and the first line of its message, to quote in one of ours."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, however deep in the stack the caller is."""
     frame: FrameType | None = sys._getframe(0)

@@ -15,8 +15,8 @@ from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.graphs.evaluate import evaluate
 from layerstack.graphs.graph import (
     Memory,
-    copy_into,
     draws,
+    extract,
     is_foreign,
     is_tensor,
     meta_of,
@@ -79,9 +79,7 @@ class Body:
 
     def simplified(self, is_tracked: bool) -> Graph:
         """Run jit's passes on a copy. With `is_tracked`, any input may require grad."""
-        graph, copies = Graph(), dict[Node, Node]()
-        for node in self.graph.nodes:
-            copy_into(graph, node, copies)
+        graph, _ = extract(self.graph.find_nodes(op="placeholder"), self.graph.nodes)
         tracked = set(graph.find_nodes(op="placeholder") if is_tracked else ())
         memory = Memory(graph)
         for node in graph.nodes:
@@ -100,9 +98,7 @@ class Body:
 
     def returns_alias(self) -> bool:
         """Whether a result shares memory with an input or with another result."""
-        memory = Memory(self.graph)
-        roots = [memory.root(y) for y in outputs_of(self.graph)]
-        return len(set(roots)) < len(roots) or any(root.op == "placeholder" for root in roots)
+        return Memory(self.graph).has_aliased(outputs_of(self.graph))
 
     def reached_from(self, inputs: Iterable[int], by: str) -> set[int]:
         """Return the outputs whose "value" or "derivative" may depend on these inputs."""

@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.control.bodies import Body, find_sources
 from layerstack.control.signatures import Flat
-from layerstack.core.generators import default_generator, device_of_draw
+from layerstack.core.generators import HIDDEN, generator_of
 from layerstack.core.interpreter import CustomInterpreterMeta, Interpreter, Token, Traits
 from layerstack.core.keys import SavedKeys
 from layerstack.core.modes import under
@@ -36,11 +36,11 @@ from layerstack.core.ops import (
 )
 from layerstack.core.reshaping import reshape_in_place
 from layerstack.core.shape_dtype import ShapeDtype
+from layerstack.core.snapshots import digest
 from layerstack.core.stack import grad_modes, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
-from layerstack.errors import SourceLine, user_line
+from layerstack.errors import SourceLine, summary_of, user_line
 from layerstack.functions.protocol import CallResult, FunctionCall, process_call
-from layerstack.graphs.cache_keys import digest
 from layerstack.graphs.draws import StagedDraws
 from layerstack.graphs.graph import WholeCall, line_of, meta_of, op_in, outputs_of
 from layerstack.graphs.outline import outline
@@ -138,10 +138,7 @@ class Stager:
         try:
             results = self._draws.run(lambda: seat(layer, run))
         except Exception as error:  # Python control flow will raise it, if it is real.
-            summary = str(error).partition("\n")[0]
-            raise Unstageable(
-                f"with no values it raises {type(error).__name__}: {summary}"
-            ) from error
+            raise Unstageable(f"with no values it raises {summary_of(error)}") from error
         self._check_draws()
         graph, self._recorder = self._recorder.finish(results), Recorder()
         self._on_fakes(lambda: [self._recorder.tensors.add_input(x, "input") for x in self._inputs])
@@ -221,9 +218,8 @@ class Stager:
         results = self._on_fakes(lambda: op.overload(*args, **kwargs))
         node = self._record(op.overload, args, kwargs, results)
         if op.draws(args, kwargs):
-            generator = op.bind(args, kwargs).get("generator")
-            if not (generator := generator or default_generator(device_of_draw(op, args, kwargs))):
-                raise Unstageable("it draws on a device that does not show its generator")
+            if (generator := generator_of(op, args, kwargs)) is None:
+                raise Unstageable(HIDDEN)
             self._note_draws(node, [generator])
         return results
 
@@ -266,20 +262,21 @@ class Stager:
         body = with_grad_modes(False, False, lambda: inner.stage(forward, len(tensors)))
         if len(inner.operands) > len(tensors):
             raise Unstageable(f"{call.name} uses a tensor that is not among its arguments")
-        made = iter(self._add_block(layer, repeat, inputs, body, is_foreign=True))
+        repeat.__name__ = call.name
+        made = iter(self._add_block(layer, repeat, inputs, body, foreign=True, forward=body))
         outputs, kept = map_tensors(lambda _: next(made), (outcomes[0].outputs, outcomes[0].kept))
         return replace(outcomes[0], outputs=outputs, kept=kept)
 
     def _process_construct(self, layer: Interpreter, construct: Any, operands: Args) -> Any:
-        return self._add_block(layer, construct, operands, construct, construct.is_foreign)
+        return self._add_block(layer, construct, operands, construct, foreign=construct.is_foreign)
 
     def _add_block(
-        self, layer: Interpreter, target: Any, args: Args, like: Any, is_foreign: bool
+        self, layer: Interpreter, target: Any, args: Args, like: Any, **meta: Any
     ) -> Any:
         """Add a call that writes nothing, and whose results and draws are those of `like`."""
         results = [self._new(y) for y in like.returns]
         node = self._record(target, self._fake_of(layer, args), {}, results)
-        node.meta.update(draws=like.draws, foreign=is_foreign)
+        node.meta.update(draws=like.draws, **meta)
         self._note_draws(node, like.generators)
         return self._wrapped(layer.token, results)
 

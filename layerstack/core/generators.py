@@ -11,6 +11,9 @@ from torch import Generator
 
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 
+# Why such a draw cannot be recorded.
+HIDDEN = "it draws on a device that does not show its generator"
+
 
 def default_generator(device: torch.device) -> Generator | None:
     """Return a device's generator, or None if its back end does not show it."""
@@ -40,6 +43,17 @@ def device_of_draw(op: Op, args: Args, kwargs: Kwargs) -> torch.device:
     if device.index is None:
         return torch.device(device.type, torch.accelerator.current_device_index())
     return device
+
+
+def generator_of(op: Op, args: Args, kwargs: Kwargs) -> Generator | None:
+    """Return the generator that a random op draws from, unless its back end hides that."""
+    given: Generator | None = op.bind(args, kwargs).get("generator")
+    return given or default_generator(device_of_draw(op, args, kwargs))
+
+
+def nudge(generator: Generator) -> None:
+    """Draw one number in place of a draw that does not run, so that a later rewind shows."""
+    torch.rand(1, generator=generator, device=generator.device)
 
 
 def saved_state(source: Generator | torch.device) -> Callable[[], Any]:

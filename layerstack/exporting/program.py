@@ -20,6 +20,7 @@ from layerstack.errors import (
     LayerstackError,
     SourceLine,
     UnsupportedError,
+    summary_of,
     user_line,
 )
 from layerstack.exporting.call import ExportedCall
@@ -138,11 +139,10 @@ def _refusal(call: ExportedCall, error: Exception) -> UnsupportedError:
         code = frame.f_code
         name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
         line = SourceLine(code.co_filename, number, code.co_name)
-    summary = str(error).strip().partition("\n")[0]
     return UnsupportedError(
         f"export cannot save {name}.",
         "It does not run on tensors that have no memory. NumPy and native code cannot, nor can a "
-        f"few of torch's rarer ops. It raises {type(error).__name__}: {summary}",
+        f"few of torch's rarer ops. It raises {summary_of(error)}",
         "Write that step in common torch ops, or do it outside the exported function.",
         line,
     )

@@ -24,11 +24,12 @@ from torch import Generator, Tensor
 from layerstack import private
 from layerstack.core.frames import with_tracer
 from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
+from layerstack.core.snapshots import SCALARS
 from layerstack.errors import SourceLine, TransformError, user_line
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
 from layerstack.exporting.probes import first_read
-from layerstack.exporting.state import SCALARS, State
+from layerstack.exporting.state import State
 from layerstack.graphs.tensors import is_plain
 from layerstack.interpreters.ties import have_same_values
 

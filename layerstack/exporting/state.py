@@ -5,7 +5,6 @@ A file holds none of it, so `export` looks at what a call changes there.
 
 from __future__ import annotations
 
-import enum
 import functools
 import gc
 import itertools
@@ -21,13 +20,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from layerstack.core.frames import is_known_module
+from layerstack.core.snapshots import SCALARS, frozen
 from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.exporting.names import MAX_OBJECTS, global_names
 from layerstack.exporting.paths import is_own_file
 from layerstack.ordinary.substitution import own_table
 
 MAX_ITEMS = 4096
-SCALARS = (int, float, complex, str, bytes, types.NoneType, enum.Enum)
 _MISSING = object()
 _OPAQUE = (*SCALARS, Tensor, types.CodeType, types.FrameType)
 # Python's own modules whose objects hold a program's data. A logger or a lock holds none.
@@ -47,7 +46,7 @@ class Place(NamedTuple):
     def changed(self) -> bool:
         now = self.read()
         is_scalar = isinstance(now, SCALARS) and type(now) is type(self.value)
-        return now is not self.value and not (is_scalar and repr(now) == repr(self.value))
+        return now is not self.value and not (is_scalar and frozen(now) == frozen(self.value))
 
 
 class State:

@@ -17,13 +17,13 @@ from layerstack import private
 from layerstack.core.aliases import annotate
 from layerstack.core.ops import Args, is_differentiable, leaves_in
 from layerstack.core.scoped import with_value
+from layerstack.core.snapshots import SCALARS, frozen
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import base_of
 
 T = TypeVar("T")
 _SHOWN: ContextVar[Args] = ContextVar("differentiated call tensors", default=())
-_SIMPLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 _NOT_COMPUTED = (
     int,
     str,
@@ -171,7 +171,7 @@ def filled(value: Any, tensors: Args) -> Any:
 def fingerprint(value: Any) -> Any:
     """Describe marked attributes so that only interchangeable ones compare equal."""
     if isinstance(value, dict):
-        return tuple((key, fingerprint(item)) for key, item in value.items())
+        return tuple(map(fingerprint, value.items()))
     if isinstance(value, list | tuple):
         return type(value), tuple(map(fingerprint, value))
-    return (type(value), value) if isinstance(value, _SIMPLE) else id(value)
+    return frozen(value) if isinstance(value, SCALARS) else id(value)

@@ -15,7 +15,7 @@ from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
-from layerstack.core.generators import default_generator, default_generators
+from layerstack.core.generators import default_generators, nudge
 from layerstack.errors import user_line
 from layerstack.graphs.graph import add_call
 
@@ -76,11 +76,7 @@ class Streams:
     def __iter__(self) -> Iterator[Stream]:
         return iter(self._streams.values())
 
-    def of(self, generator: Generator | None, device: torch.device) -> Stream | None:
-        """Return the stream that a draw takes its numbers from."""
-        generator = generator or default_generator(device)
-        if generator is None:
-            return None
+    def of(self, generator: Generator) -> Stream:
         key = private.generator_id(generator)
         if key not in self._streams:
             self._streams[key] = Stream(generator)
@@ -122,7 +118,7 @@ class StagedDraws:
         _, start, left = self._moved.setdefault(key, (generator, first, first))
         self.is_disturbed |= not _is_at(generator, left)
         _lent.setdefault(key, start)
-        _unseen(lambda: torch.rand(1, generator=generator, device=generator.device))
+        _unseen(lambda: nudge(generator))
         self._moved[key] = generator, start, _state(generator)
 
 

@@ -22,6 +22,7 @@ from layerstack.core.frames import extension_called, with_profiler
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
 from layerstack.core.shape_dtype import ShapeDtype
+from layerstack.core.snapshots import frozen
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.errors import LIBRARY_FOLDERS, user_line
 from layerstack.functions.protocol import (
@@ -32,7 +33,6 @@ from layerstack.functions.protocol import (
     raised,
     run_without_layer,
 )
-from layerstack.graphs.cache_keys import frozen
 from layerstack.graphs.graph import add_call
 from layerstack.graphs.guarded import GuardedRecorder
 from layerstack.graphs.tensors import Untraceable

@@ -23,7 +23,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -31,11 +31,12 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from layerstack import private
+from layerstack.core import snapshots
 from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, op_of
 from layerstack.core.shape_dtype import extent
 from layerstack.errors import SourceLine
 
-SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC = snapshots.SYMBOLIC
 
 
 class TensorMeta(NamedTuple):
@@ -117,6 +118,16 @@ def op_in(node: Node) -> Op | None:
     return KNOWN_OPS.get(id(target)) or (op_of(target) if private.is_overload(target) else None)
 
 
+def call_of(node: Node) -> Node:
+    """Return the call that gives a node: itself, unless it is one of several results."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def bodies_of(node: Node) -> Sequence[Any]:
+    """Return the staged functions of a `cond` or a loop. Any other node has none."""
+    return getattr(node.target, "bodies", ())
+
+
 def line_of(node: Node) -> SourceLine | None:
     return node.meta.get("line")
 
@@ -179,7 +190,7 @@ def alias_source(node: Node) -> Node | None:
     position = node.meta.get("aliases")
     if position is None:
         return None
-    call: Any = node.args[0] if node.target is operator.getitem else node
+    call = call_of(node)
     sources = call.all_input_nodes if position == 0 else leaves_in(Node, (call.args, call.kwargs))
     source: Node = list(sources)[position]
     return source
@@ -209,8 +220,8 @@ class Memory:
             self.written.update(map(self.root, written_by(node)))
         for node in graph.nodes if self.written else ():
             self.root(node)  # As they are now, since a pass may take a write away.
-        # Any two inputs may overlap on a later call.
-        if any(root.op == "placeholder" for root in self.written):
+        self.writes_input = any(root.op == "placeholder" for root in self.written)
+        if self.writes_input:  # Any two inputs may overlap on a later call.
             self.written.update(graph.find_nodes(op="placeholder"))
 
     def root(self, node: Node) -> Node:
@@ -229,6 +240,11 @@ class Memory:
     def is_stable(self, node: Node) -> bool:
         """Whether all that a node stands for keeps its value for the rest of the graph."""
         return not self.written or all(self.root(r) not in self.written for r in results_of(node))
+
+    def has_aliased(self, results: Iterable[Node]) -> bool:
+        """Whether one of these shares memory with an input, or with another of them."""
+        roots = list(map(self.root, results))
+        return len(set(roots)) < len(roots) or any(root.op == "placeholder" for root in roots)
 
     def is_pure(self, node: Node) -> bool:
         """Whether a call may be moved, merged or replaced by anything of equal value."""
@@ -260,6 +276,18 @@ def copy_into(graph: Graph, node: Node, copies: dict[Node, Node]) -> Node:
     # A whole call would refer to the other graph's nodes.
     copy.meta = {key: value for key, value in node.meta.items() if key != "whole"}
     return copy
+
+
+def extract(inputs: Iterable[Node], nodes: Iterable[Node]) -> tuple[Graph, dict[Node, Node]]:
+    """Copy some nodes into a new graph that takes `inputs`. Return it, and each node's copy."""
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in inputs:
+        copies[node] = graph.placeholder(f"input_{len(copies)}")
+        copies[node].meta = {key: value for key, value in node.meta.items() if key != "aliases"}
+    for node in nodes:
+        if node not in copies:
+            copy_into(graph, node, copies)
+    return graph, copies
 
 
 def add_constant(graph: Graph, value: Tensor, line: SourceLine | None) -> Node:

@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from layerstack import private
 from layerstack.core.aliases import UNCOUNTED
-from layerstack.core.generators import device_of_draw
+from layerstack.core.generators import HIDDEN, generator_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, op_of, operands_of, tensors_in
@@ -177,7 +177,7 @@ class GuardedRecorder(Recorder):
 
     def before_construct(self, construct: Any, operands: Args) -> list[Stream] | None:
         """List what a `cond` or a loop may draw from, or return None to have its ops recorded."""
-        streams = [self._stream_of(each, each.device) for each in construct.generators]
+        streams = list(map(self._stream_of, construct.generators))
         self.catch_up(streams)
         return streams
 
@@ -230,13 +230,10 @@ class GuardedRecorder(Recorder):
             return list(self.streams)
         if not op.draws(args, kwargs):
             return []
-        generator = op.bind(args, kwargs).get("generator")
-        return [self._stream_of(generator, device_of_draw(op, args, kwargs))]
+        return [self._stream_of(shown_generator(op, args, kwargs))]
 
-    def _stream_of(self, generator: torch.Generator | None, device: torch.device) -> Stream:
-        stream = self.streams.of(generator, device)
-        if stream is None:
-            raise Untraceable("it draws on a device that does not show its generator")
+    def _stream_of(self, generator: torch.Generator) -> Stream:
+        stream = self.streams.of(generator)
         if self.undo is not None:
             self.undo.save_generator(stream.generator)
         return stream
@@ -244,6 +241,12 @@ class GuardedRecorder(Recorder):
     def catch_up(self, streams: Iterable[Stream]) -> None:
         if not all(stream.catch_up(self.graph) for stream in streams):
             raise Untraceable("it seeds a generator")
+
+
+def shown_generator(op: Op, args: Args, kwargs: Kwargs) -> torch.Generator:
+    if (generator := generator_of(op, args, kwargs)) is None:
+        raise Untraceable(HIDDEN)
+    return generator
 
 
 def _is_for_cudnn(op: Op, args: Args) -> bool:

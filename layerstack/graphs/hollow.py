@@ -15,7 +15,7 @@ from layerstack import private
 from layerstack.core.keys import SavedKeys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
 from layerstack.core.shape_dtype import extent, row_major_strides
-from layerstack.graphs.graph import SYMBOLIC
+from layerstack.core.snapshots import frozen
 
 aten = torch.ops.aten
 _ONLY_INTS = {int}
@@ -217,5 +217,5 @@ def _spelled(values: Any, tensors: list[Tensor]) -> Any:
         elif isinstance(x, list | tuple):
             key.append(_spelled(x, tensors))
         else:
-            key.append((type(x), private.expression_of(x) if isinstance(x, SYMBOLIC) else x))
+            key.append(frozen(x))
     return tuple(key)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node, map_arg
 
-from layerstack.graphs.cache_keys import digest
-from layerstack.graphs.graph import op_in
+from layerstack.core.snapshots import digest
+from layerstack.graphs.graph import bodies_of, op_in
 
 
 def outline(graph: Graph) -> list[str]:
@@ -17,8 +17,10 @@ def spelled(node: Node) -> str:
         return f"a constant with the digest {digest(node.meta['constant'].tolist())}"
     args, kwargs = map_arg((node.args, node.kwargs), lambda x: _Name(x.name))
     arguments = [*map(repr, args), *(f"{name}={x!r}" for name, x in kwargs.items())]
-    # A `cond` or a loop has graphs of its own.
-    arguments += [digest(outline(body.graph)) for body in getattr(node.target, "bodies", ())]
+    # A `cond`, a loop and a staged Function have graphs of their own.
+    bodies = *bodies_of(node), *filter(None, [node.meta.get("forward")])
+    arguments += [digest(outline(body.graph)) for body in bodies]
+    arguments += [] if all(modes := node.meta.get("grad_modes", ())) else [f"grad_modes={modes}"]
     return f"{op_in(node) or getattr(node.target, '__name__', node.op)}({', '.join(arguments)})"
 
 

@@ -80,6 +80,11 @@ def map_geometry(fn: Any, like: TensorMeta) -> TensorMeta:
     return TensorMeta(tuple(map(fn, shape)), tuple(map(fn, stride)), fn(offset), *rest)  # type: ignore[arg-type]
 
 
+def in_formulas(like: TensorMeta) -> TensorMeta:
+    """Put formulas in place of a tensor's symbolic sizes."""
+    return map_geometry(formula_of, like)
+
+
 def carrier(size: int) -> Tensor:
     """Make the input that tells a graph a size, which it knows only from its tensors' shapes."""
     return torch.empty_strided((size,), (0,), dtype=torch.bool, device="cpu")

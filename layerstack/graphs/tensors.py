@@ -15,7 +15,7 @@ from layerstack.errors import user_line
 from layerstack.graphs.graph import TensorMeta, add_call, alias_chain, meta_of, set_line
 from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.sparse import is_sparse
-from layerstack.graphs.symbols import formula_of, map_geometry
+from layerstack.graphs.symbols import in_formulas
 
 aten = torch.ops.aten
 
@@ -221,5 +221,5 @@ def _geometry(tensor: TensorMeta) -> object:
     try:
         hash(tensor)
     except TypeError:  # It has symbolic sizes.
-        tensor = map_geometry(formula_of, tensor)
+        tensor = in_formulas(tensor)
     return tensor.shape, tensor.stride, tensor.offset, tensor.dtype, tensor.lazy

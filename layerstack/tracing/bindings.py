@@ -16,6 +16,7 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
+from layerstack.core.snapshots import frozen
 from layerstack.graphs.graph import SYMBOLIC, is_tensor, meta_of
 from layerstack.graphs.symbols import example_of
 
@@ -76,7 +77,7 @@ def _makes_call(fn: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> b
             return len(got) == len(wanted) and all(map(same, got, wanted))
         if isinstance(got, Tensor) or isinstance(wanted, Tensor):
             return got is wanted
-        return type(got) is type(wanted) and repr(got) == repr(wanted)
+        return frozen(got) == frozen(wanted)
 
     values, options = map_leaves(SYMBOLIC, example_of, map_leaves(Node, probe, (args, kwargs)))
     try:

@@ -85,16 +85,14 @@ def size_of(graph: Graph) -> int:
 def _gives_normal_tensors(graph: Graph) -> bool:
     """Whether some result is no inference tensor. A graph that writes an input needs the mode."""
     memory = Memory(graph)
-    if any(root.op == "placeholder" for root in memory.written):
+    if memory.writes_input:
         return False
     return any(memory.root(node).meta.get("is_normal") for node in outputs_of(graph))
 
 
 def _shows_views(graph: Graph, memory: Memory) -> bool:
     """A view must know its base if the caller can reach that."""
-    results = set(outputs_of(graph))
-    bases = set(map(memory.root, results))
-    return len(bases) < len(results) or any(n.op == "placeholder" for n in bases | memory.written)
+    return memory.writes_input or memory.has_aliased(set(outputs_of(graph)))
 
 
 def _reads_offset(node: Any) -> bool:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Generator, Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from layerstack.core.ops import map_leaves
 from layerstack.errors import ArgumentError
-from layerstack.graphs.cache_keys import frozen
+from layerstack.graphs.graph import TensorMeta
+from layerstack.graphs.tensors import is_plain
+from layerstack.passes.layouts import is_contiguous
+from layerstack.tracing.call_keys import describe, overlap_of, pattern
 from layerstack.tracing.trace import Trace
-from layerstack.transforms import trees
 
 
 def flat_module(graph: Graph, captured: Sequence[Any] = ()) -> GraphModule:
@@ -46,29 +49,45 @@ def _spell_out_generators(root: nn.Module, node: Node) -> None:
     node.args, node.kwargs = map_leaves(Generator, attribute, (node.args, node.kwargs))
 
 
-def _split(args: Any, kwargs: Any) -> tuple[tuple[Tensor, ...], Hashable]:
-    """Return a call's tensors, and the part of it that a graph holds as constants."""
-    leaves, structure = trees.flatten((args, kwargs))
-    fixed = [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor)), frozen((structure, fixed))
-
-
 def module_of(trace: Trace, args: Any, kwargs: Any) -> GraphModule:
     """Make a module that is called like the traced function. Its `forward` is flat."""
-    traced = _split(args, kwargs)[1]
+    traced, examples = describe(args, kwargs)
+    likes, twins = list(map(TensorMeta.of, examples)), pattern(map(id, examples))
+    overlap = overlap_of(examples) if trace.writes else None
 
     def flatten(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        tensors, fixed = _split(args, kwargs)
-        if fixed != traced:
-            raise ArgumentError(
-                "This graph cannot run on these arguments.",
-                "It was traced with other shapes, containers or non-tensor values, and holds "
-                "those as constants.",
-                "Call the jitted function, which traces again, or ask it for another graph.",
-            )
-        return tensors, {}
+        described, tensors = describe(args, kwargs)
+        if described != traced:
+            raise _unfit("other containers or non-tensor values")
+        if any(x is not tensors[first] for x, first in zip(tensors, twins, strict=True)):
+            raise _unfit("arguments that were one tensor")
+        if trace.writes and all(map(is_plain, tensors)) and overlap_of(tensors) != overlap:
+            raise _unfit("arguments that overlapped in another way")
+        may_copy = not trace.writes
+        return tuple(_as_traced(*pair, may_copy) for pair in zip(tensors, likes, strict=True)), {}
 
     module = flat_module(trace.graph, [reference() for reference in trace.captured])
     module.register_forward_pre_hook(flatten, with_kwargs=True)
     module.register_forward_hook(lambda module, args, outputs: trace.result(outputs))
     return module
+
+
+def _as_traced(tensor: Tensor, like: TensorMeta, may_copy: bool) -> Tensor:
+    """Lay an argument out as the traced one was, since the graph's views rely on that."""
+    if (tensor.shape, tensor.dtype, tensor.device) != (like.shape, like.dtype, like.device):
+        raise _unfit("other shapes, dtypes or devices")
+    if tensor.requires_grad and torch.is_grad_enabled() and not like.requires_grad:
+        raise _unfit("tensors that did not require grad")
+    if may_copy and not like.is_sparse and is_contiguous(like):
+        tensor = tensor.contiguous()
+    if TensorMeta.of(tensor).steps != like.steps:
+        raise _unfit("other strides")
+    return tensor
+
+
+def _unfit(how: str) -> ArgumentError:
+    return ArgumentError(
+        "This graph cannot run on these arguments.",
+        f"It was traced with {how}, and holds those as constants.",
+        "Call the jitted function, which traces again, or ask it for a graph of these arguments.",
+    )

@@ -17,7 +17,6 @@ from layerstack.core.mode_stack import find_mode
 from layerstack.core.requests import THREAD, hint_of
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentTypeError, UnsupportedError
-from layerstack.graphs import cache_keys
 from layerstack.graphs.guarded import Cause
 from layerstack.tracing import inductor
 from layerstack.tracing.executable import Lowering, in_plain_state
@@ -25,6 +24,7 @@ from layerstack.tracing.graph_module import module_of
 from layerstack.tracing.owner import Owner
 from layerstack.tracing.pure import Traces
 from layerstack.tracing.segments.session import Session
+from layerstack.tracing.segments.state import function_modes
 from layerstack.tracing.trace import trace
 from layerstack.transforms import trees
 from layerstack.transforms.arguments import check_choice
@@ -140,7 +140,7 @@ def _is_watched() -> bool:
         return True
     if private.mode_count() and (find_mode() or private.proxy_mode() or private.fake_mode()):
         return True
-    if private.function_mode_count() and None in cache_keys.default_devices():
+    if private.function_mode_count() and function_modes():
         return True
     return (
         private.dual_level() >= 0

@@ -11,15 +11,15 @@ from torch.fx import Graph
 
 from layerstack import private
 from layerstack.core.frames import line_in
-from layerstack.errors import RetraceWarning, RuleMismatchError, user_line, warn
-from layerstack.graphs import cache_keys
+from layerstack.errors import RetraceWarning, RuleMismatchError, summary_of, user_line, warn
 from layerstack.graphs.graph import TensorMeta, meta_of
 from layerstack.graphs.guarded import Cause
 from layerstack.graphs.guards import GuardFailed, Undo
 from layerstack.graphs.tensors import is_plain
-from layerstack.tracing import stats
+from layerstack.tracing import call_keys, stats
 from layerstack.tracing.executable import MAX_BYTES, Executable, Lowering
 from layerstack.tracing.owner import Owner
+from layerstack.tracing.segments import heeding
 from layerstack.tracing.segments.session import Session
 from layerstack.tracing.trace import Trace, trace
 
@@ -41,7 +41,8 @@ class Entry:
         self.shapes = tuple(like.shape for like in self._metas[: len(tensors)])
         self.outcomes = [outcome for outcome, _ in trace.outcomes]
         # Overlap between inputs matters only if one is written.
-        self._overlap = _overlap(tensors + captured) if trace.writes else None
+        self._overlap = call_keys.overlap_of(tensors + captured) if trace.writes else None
+        self._attention = heeding.expected_for_attention(trace.graph)
         self.executable = Executable(trace.graph, trace.differentiable, lower)
         self._result = _result_builder(trace)
         trace.graph = Graph()  # The executable has all that it needs.
@@ -51,7 +52,7 @@ class Entry:
 
     def inputs_for(self, tensors: list[Tensor]) -> list[Any] | None:
         """Return the values of all placeholders, if the trace applies to these arguments."""
-        if not self._fits(*tensors):
+        if not self._fits(*tensors) or (self._attention and self._attention.difference()):
             return None
         inputs: list[Any] = tensors
         if self.trace.captured:
@@ -59,12 +60,14 @@ class Entry:
             if not self._captured_fit(*captured):
                 return None
             inputs = tensors + captured
-        if self._overlap is not None and self._overlap != _overlap(inputs):
+        if self._overlap is not None and self._overlap != call_keys.overlap_of(inputs):
             return None
         return None if self.executable.offsets and not self.executable.takes(inputs) else inputs
 
     def why_not(self, tensors: Sequence[Tensor]) -> str:
         """Say why `inputs_for` gives nothing."""
+        if name := self._attention and self._attention.difference():
+            return f"{name} changed"
         captured = [reference() for reference in self.trace.captured]
         for i, (tensor, was) in enumerate(zip([*tensors, *captured], self._metas, strict=True)):
             if tensor is None:
@@ -115,7 +118,7 @@ class Traces:
         self._clock, self._sizes = itertools.count(1), _Sizes(owner)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key, tensors = cache_keys.key_of(args, kwargs)
+        key, tensors = call_keys.key_of(args, kwargs)
         path: list[str] = []
         cause = None
         for entry in self._entries.get(key, ()):
@@ -174,12 +177,12 @@ class Traces:
         if self._latest is None or not all(map(is_plain, tensors)):
             return "it is the first call of its kind"
         old, entry = self._latest
-        return entry.why_not(tensors) if old == key else cache_keys.difference(old, key)
+        return entry.why_not(tensors) if old == key else call_keys.difference(old, key)
 
     def _after_error(self, entry: Entry, error: Exception, args: Any, kwargs: Any) -> Any:
         """Let the function meet the error itself, since it may catch it."""
         line = entry.executable.program.line_at(error.__traceback__)
-        summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        summary = summary_of(error)
         stats.count_miss(Cause(f"its graph raises {type(error).__name__}", line))
         if not entry.trace.writes:
             try:
@@ -198,7 +201,7 @@ class Traces:
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Trace the function again, and raise if a call would replay anything else."""
-        key, tensors = cache_keys.key_of(args, kwargs)
+        key, tensors = call_keys.key_of(args, kwargs)
         entries = [e for e in self._entries.get(key, ()) if e.inputs_for(tensors) is not None]
         traces = [entry.trace for entry in entries]
         for _ in range(1 if traces else 2):
@@ -213,12 +216,6 @@ class Traces:
                         difference.line,
                     )
             traces = [fresh]
-
-
-def _overlap(inputs: Sequence[Tensor]) -> object:
-    storages = cache_keys.pattern(map(private.storage_id, inputs))
-    pairs = zip(inputs, storages, strict=True)
-    return storages, [t.storage_offset() - inputs[first].storage_offset() for t, first in pairs]
 
 
 def _result_builder(trace: Trace) -> Callable[[Sequence[Tensor]], Any]:

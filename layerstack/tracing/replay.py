@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.errors import SourceLine
-from layerstack.graphs.graph import SYMBOLIC, is_tensor, line_of, meta_of, op_in
+from layerstack.graphs.graph import SYMBOLIC, call_of, is_tensor, line_of, meta_of, op_in
 from layerstack.graphs.symbols import formula_of
 from layerstack.tracing.bindings import binding_for
 
@@ -102,7 +102,7 @@ class Program:
     def _held(self, node: Node) -> Iterator[str]:
         if not self._is_predicted or "aliases" in node.meta:
             return
-        if op_in(node.all_input_nodes[0] if node.target is operator.getitem else node):
+        if op_in(call_of(node)):
             name, like = self._locals[node], meta_of(node)
             wanted = self._spell((like.shape, like.stride, like.dtype))
             yield f"{name} = {self._global(_as_predicted)}({name}, {wanted})"

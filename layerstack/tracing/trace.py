@@ -19,10 +19,10 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in
+from layerstack.core.snapshots import SCALARS
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine
 from layerstack.graphs import guards
-from layerstack.graphs.cache_keys import SCALARS
 from layerstack.graphs.graph import line_of, meta_of, outputs_of
 from layerstack.graphs.guarded import Cause, GuardedRecorder
 from layerstack.graphs.guards import Undo

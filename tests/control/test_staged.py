@@ -159,8 +159,37 @@ def _fed_walk(c, x):
     return c.scan(lambda y, _: (y * next(rows), y), x[0], x)
 
 
+def _adder(amount):
+    class Add(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y):
+            return y + amount
+
+    return Add.apply
+
+
+def _walk_through_functions(c, x):
+    layers = map(_adder, itertools.count())
+    return c.scan(lambda y, _: (next(layers)(y), y), x[0], x)
+
+
+def _walk_with_a_frozen_turn(c, x):
+    def total(x):
+        turns = itertools.count()
+
+        def step(y, row):
+            with torch.set_grad_enabled(next(turns) > 0):
+                return y + row, None
+
+        return c.scan(step, x[0], x)[0].sum()
+
+    return c.grad(total)(x)
+
+
 @pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
-@pytest.mark.parametrize("program", [_walk, _counted_walk, _fed_walk])
+@pytest.mark.parametrize(
+    "program", [_walk, _counted_walk, _fed_walk, _walk_through_functions, _walk_with_a_frozen_turn]
+)
 def test_a_loop_whose_turns_differ_runs_as_python(program):
     def results(wrap):
         random.seed(0)
@@ -204,7 +233,14 @@ def _draws(c, x):
     return c.while_loop(lambda y: y[0] < 1, lambda y: (y + torch.rand(3),), (x,))[0]
 
 
-@pytest.mark.parametrize("program", [_reads, _writes, _changes_shape, _counts_in_floats, _draws])
+def _gives_either_zero(c, x):
+    y, zero = c.cond(x[0] > 0, lambda: (x + 1, 0.0), lambda: (x - 1, -0.0))
+    return y / zero
+
+
+@pytest.mark.parametrize(
+    "program", [_reads, _writes, _changes_shape, _counts_in_floats, _draws, _gives_either_zero]
+)
 def test_what_cannot_be_staged_is_traced_along_each_path(program):
     jitted = jit(lambda x: program(layerstack, x))
     for seed, x in enumerate([*inputs()[1][:3]] * 2):

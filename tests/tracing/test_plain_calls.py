@@ -1,6 +1,7 @@
 """A transform that replays with no `jit` can be told from the layers only by the clock."""
 
 import contextlib
+import enum
 import functools
 import gc
 import os
@@ -10,6 +11,7 @@ import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -436,3 +438,20 @@ def test_a_parameter_may_be_formatted_under_jvp():
     weight, texts = nn.Parameter(torch.ones(2)), []
     jvp(lambda x: (texts.append(f"{weight}"), x * 2)[1], (weight.data,), (weight.data,))
     assert texts == [f"{weight}"]
+
+
+def test_a_constant_in_a_result_keeps_its_class():
+    first, second = (enum.IntEnum(name, "ONE") for name in ("First", "Second"))
+    values = [*[first.ONE] * 3, *[second.ONE] * 3, *[2.0] * 3, *[np.float64(2)] * 3]
+
+    def step(i):
+        aux = grad(lambda x: (x.sum(), values[i]), has_aux=True)(torch.ones(2))[1]
+        return type(aux).__name__
+
+    assert indistinguishable(step, len(values)) >= 4
+
+
+@pytest.mark.parametrize("view", [lambda z: z[:1].conj().imag, lambda z: z[::2], lambda z: z.real])
+def test_any_view_of_an_array_may_be_an_input(view):
+    x = view(torch.from_numpy(np.array([1 + 2j, 3j])))
+    assert indistinguishable(lambda i: vmap(lambda x: x * 2)(x)) >= 3

@@ -1,16 +1,19 @@
 """With `pure=True`, all of the arguments that a trace depends on is in its key, or is checked."""
 
 import contextlib
+import dataclasses
 import gc
 import random
 import types
 import warnings
 import weakref
+from decimal import Decimal
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -222,6 +225,68 @@ def test_a_function_mode_acts_once():
 def test_dict_keys_that_are_equal_but_of_other_types_differ():
     fast, x = pure_jit(lambda d: torch.cat([v * k for k, v in d.items()])), torch.arange(3)
     assert [fast({key: x}).dtype for key in (1, 1.0)] == [torch.int64, torch.float32]
+
+
+@dataclasses.dataclass
+class _Settings:
+    start: dataclasses.InitVar[int]
+
+    def __post_init__(self, start):
+        self.extra = start
+
+
+@pytest.mark.parametrize(
+    ("read", "values"),
+    [
+        (lambda d: next(iter(d)), ({0.0: 1}, {-0.0: 1})),
+        (lambda r: r.stop, (range(0, 3, 2), range(0, 4, 2))),
+        (lambda d: d.as_tuple().exponent, (Decimal("1.0"), Decimal("1.00"))),
+        (lambda s: s.extra, (_Settings(2), _Settings(3))),
+    ],
+)
+def test_arguments_that_are_equal_but_can_be_told_apart_have_their_own_traces(read, values):
+    fast, x = pure_jit(lambda x, value: x / read(value)), torch.ones(2)
+    assert values[0] == values[1]
+    for value in values * 2:
+        assert_close(fast(x, value), x / read(value))
+
+
+def test_a_trace_keeps_to_the_attention_kernel_that_the_caller_allows():
+    def attend(q):
+        return nn.functional.scaled_dot_product_attention(q, q, q)
+
+    def second_derivative(f):
+        with sdpa_kernel(SDPBackend.MATH):
+            (first,) = torch.autograd.grad(f(q).square().sum(), q, create_graph=True)
+            return torch.autograd.grad(first.sum(), q)
+
+    fast, q = pure_jit(attend), torch.randn(1, 1, 4, 8, requires_grad=True)
+    fast(q)
+    assert_close(second_derivative(fast), second_derivative(attend))
+
+
+def test_a_graph_takes_other_strides_and_one_tensor_twice():
+    def f(x, y):
+        return x.reshape(-1)[1:] - 2 * y.reshape(-1)[:-1]
+
+    x = rand(3, 3)
+    assert_close(pure_jit(f).graph(x, x + 1)(x.T, x.T), f(x.T, x.T))
+
+
+@pytest.mark.parametrize(
+    ("traced", "given", "cause"),
+    [
+        (lambda x: (x, x), lambda x: (x, x + 1), "were one tensor"),
+        (lambda x: (x, x + 1), lambda x: (x.float(), x + 1), "dtypes"),
+        (lambda x: (x, x + 1), lambda x: (x, (x + 1).requires_grad_()), "require grad"),
+        (lambda x: (x, x + 1), lambda x: (x.T, x + 1), "other strides"),
+        (lambda x: (x, x + 1), lambda x: (x, x[:]), "overlapped"),
+    ],
+)
+def test_a_graph_refuses_tensors_on_which_it_would_be_wrong(traced, given, cause):
+    module = pure_jit(lambda x, y: x.mul_(2) - y.detach()).graph(*traced(rand(2, 2)))
+    with pytest.raises(ValueError, match=cause):
+        module(*given(rand(2, 2)))
 
 
 def test_a_graph_refuses_arguments_that_it_holds_as_constants():

@@ -15,6 +15,7 @@ from torch.fx import Graph
 
 from layerstack import private
 from layerstack.errors import UnsupportedError
+from layerstack.graphs.graph import bodies_of
 from layerstack.passes.checks import add_checks, drop_needless_checks
 from layerstack.passes.sizes import comparable_sizes
 from layerstack.tracing.inductor.regions import compile_run
@@ -38,7 +39,7 @@ def check_compiler(tensors: Sequence[Tensor], what: str, without: str) -> None:
 def lower(graph: Graph, differentiable: bool) -> None:
     """Replace each run of ops that is worth compiling by one call."""
     for node in graph.nodes:
-        if hasattr(node.target, "bodies"):  # A `cond` or a loop compiles those when it first runs.
+        if bodies_of(node):  # A `cond` or a loop compiles those when it first runs.
             node.target = node.target.compiled()
     with comparable_sizes(graph):
         add_checks(graph)

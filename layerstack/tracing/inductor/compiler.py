@@ -32,11 +32,6 @@ from layerstack.tracing.executable import in_plain_state
 MAX_CODES = 4
 
 
-def spelled(like: TensorMeta) -> TensorMeta:
-    """Put formulas in place of a tensor's symbolic sizes."""
-    return map_geometry(formula_of, like)
-
-
 def examples_in(graph: Graph) -> dict[str, int]:
     """Return what each symbol that is the size of an input was in the recorded call."""
     sizes = (n for node in graph.find_nodes(op="placeholder") for n in meta_of(node).shape)
@@ -63,7 +58,7 @@ class Code(NamedTuple):
 class Kernels:
     """The compiled code of `fn`, which returns `count` new tensors.
 
-    `likes` are its inputs, `spelled`. Each symbol is the size of one, and a key of `examples`.
+    `likes` are its inputs, `in_formulas`. Each symbol is the size of one, and a key of `examples`.
     """
 
     def __init__(

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import TensorMeta, copy_into, meta_of, outputs_of
-from layerstack.graphs.symbols import value_of
+from layerstack.graphs.graph import TensorMeta, extract, meta_of, outputs_of
+from layerstack.graphs.symbols import in_formulas, value_of
 from layerstack.passes.checks import NONZERO, Check, add_checks, is_allowed
 from layerstack.passes.sizes import comparable_sizes
-from layerstack.tracing.inductor.compiler import Code, Kernels, examples_in, is_parallel, spelled
+from layerstack.tracing.inductor.compiler import Code, Kernels, examples_in, is_parallel
 from layerstack.tracing.inductor.runs import must_be_replayed
 from layerstack.tracing.replay import Program
 
@@ -54,13 +54,10 @@ def _opened(graph: Graph, passed: list[Tensor]) -> tuple[Callable[..., Any], lis
         passed.extend(is_allowed(*pair).all() for pair in zip(tensors, ranges, strict=True))
 
     inputs, constants = graph.find_nodes(op="placeholder"), graph.find_nodes(op="get_attr")
-    copy, copies = Graph(), dict[Node, Node]()
-    for node in (*inputs, *constants):
-        copies[node] = copy.placeholder(f"input_{len(copies)}")
-        copies[node].meta = dict(node.meta)
-    for node in graph.nodes:
-        if node not in copies and isinstance(copy_into(copy, node, copies).target, Check):
-            copies[node].target = check
+    copy, _ = extract((*inputs, *constants), graph.nodes)
+    for node in copy.nodes:
+        if isinstance(node.target, Check):
+            node.target = check
     run = Program(copy).run
     values = [node.meta["constant"] for node in constants]
     return lambda given, constants: run(*given[: len(inputs)], *constants), values
@@ -161,7 +158,7 @@ def _while_going(there: Any, back: Any, first: list[Tensor], second: list[Tensor
 
 
 def _plain(like: TensorMeta) -> TensorMeta:
-    return spelled(like)._replace(offset=0, requires_grad=False)
+    return in_formulas(like)._replace(offset=0, requires_grad=False)
 
 
 def _stacked(row: TensorMeta) -> TensorMeta:

@@ -13,24 +13,32 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, leaves_in
 from layerstack.core.stack import with_grad_modes
-from layerstack.errors import warn
+from layerstack.errors import summary_of, warn
 from layerstack.graphs.evaluate import Evaluation
 from layerstack.graphs.graph import (
     SYMBOLIC,
     TensorMeta,
     add_call,
     alias_source,
-    copy_into,
+    call_of,
+    extract,
     is_tensor,
     line_of,
     meta_of,
     outputs_of,
     written_by,
 )
-from layerstack.graphs.symbols import carrier, carrier_like, example_of, formula_of, map_geometry
+from layerstack.graphs.symbols import (
+    carrier,
+    carrier_like,
+    example_of,
+    formula_of,
+    in_formulas,
+    map_geometry,
+)
 from layerstack.passes.builder import Builder
 from layerstack.passes.dead_code import remove_dead_code
-from layerstack.tracing.inductor.compiler import Kernels, examples_in, is_parallel, spelled
+from layerstack.tracing.inductor.compiler import Kernels, examples_in, is_parallel
 from layerstack.tracing.inductor.gradients import Differentiable
 from layerstack.tracing.inductor.launches import with_kept_buffers
 from layerstack.tracing.replay import Program
@@ -43,13 +51,7 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
     members, graph = set(run), run[0].graph
     outputs, aliases = _escaping(run)
     inputs = [*dict.fromkeys(n for node in run for n in node.all_input_nodes if n not in members)]
-    part, copies = Graph(), dict[Node, Node]()
-    for node in inputs:
-        copies[node] = part.placeholder(f"input_{len(copies)}")
-        copies[node].meta = dict(node.meta)
-        copies[node].meta.pop("aliases", None)
-    for node in run:
-        copy_into(part, node, copies)
+    part, copies = extract(inputs, run)
     part.output(tuple(copies[node] for node in outputs))
     owed = {copy for node, copy in copies.items() if node in owed_gradients}
     remove_dead_code(part)
@@ -81,10 +83,9 @@ def compile_run(run: list[Node], owed_gradients: set[Node]) -> None:
 
 
 def warn_uncompiled(calls: list[Node], error: Exception) -> None:
-    summary = str(error).strip().partition("\n")[0]
     warn(
         f"jit replays {len(calls)} ops that Inductor could not compile, from\n{line_of(calls[0])}\n"
-        f"It raised {type(error).__name__}: {summary}"
+        f"It raised {summary_of(error)}"
     )
 
 
@@ -102,8 +103,7 @@ def _add_carriers(part: Graph) -> list[Any]:
 
 def _written_tensor(node: Node) -> Node | None:
     """Return the operand that a write hands back as this result, if it is one."""
-    call = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return alias_source(node) if written_by(call) else None
+    return alias_source(node) if written_by(call_of(node)) else None
 
 
 def _escaping(run: list[Node]) -> tuple[list[Node], set[Node]]:
@@ -145,7 +145,7 @@ def _compiled(part: Graph, owed: set[Node]) -> Callable[..., Any]:
 
 def _by_inductor(part: Graph, tracked: list[bool]) -> Callable[..., Any]:
     given = [meta_of(node) for node in part.find_nodes(op="placeholder")]
-    likes = [spelled(x)._replace(requires_grad=y) for x, y in zip(given, tracked, strict=True)]
+    likes = [in_formulas(x)._replace(requires_grad=y) for x, y in zip(given, tracked, strict=True)]
     _keep_strides(part)
     replay, count = Program(part).run, len(outputs_of(part))
     kernels = Kernels(replay, count, likes, examples_in(part), is_parallel(part))

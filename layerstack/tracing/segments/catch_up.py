@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from layerstack.core.generators import saved_state
 from layerstack.core.requests import THREAD, Call
 from layerstack.errors import NOTED, TransformError
 from layerstack.tracing.segments import settings
@@ -80,7 +81,7 @@ class CatchUp:
             self._restorers.append(functools.partial(Switches.here().run, self._loans.put_back()))
         first = {g: state for states in reversed(self._states.values()) for g, state in states}
         for generator, state in first.items():
-            self._restorers.append(functools.partial(generator.set_state, generator.get_state()))
+            self._restorers.append(saved_state(generator))
             generator.set_state(state)
 
     def _restore(self) -> None:

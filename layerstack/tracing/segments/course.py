@@ -15,7 +15,7 @@ from layerstack.core.placeholder import REAL, SETTLERS, Placeholder, fill, own_o
 from layerstack.core.requests import REVISION, Closure
 from layerstack.core.stack import grad_modes, with_grad_modes
 from layerstack.core.wrapper import Wrapper
-from layerstack.errors import RetraceWarning, user_line, warn
+from layerstack.errors import RetraceWarning, summary_of, user_line, warn
 from layerstack.graphs.guarded import Cause
 from layerstack.tracing import stats
 from layerstack.tracing.executable import Executable
@@ -282,7 +282,7 @@ class Course:
         except (Unfit, Mispredicted) as reason:
             return self._take_over(str(reason))
         except Exception as error:
-            summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            summary = summary_of(error)
         else:
             self.replay = None
             if replay.is_rehearsed:

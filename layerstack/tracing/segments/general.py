@@ -20,7 +20,7 @@ import torch
 
 from layerstack.graphs.symbols import LEAST, Formula, all_hold, map_geometry, value_of
 from layerstack.tracing.segments.calls import KINDS
-from layerstack.tracing.segments.numbers import may_lift
+from layerstack.tracing.segments.numbers import match_numbers
 from layerstack.tracing.segments.spelling import FIRST_PART, INPUT, Code
 from layerstack.tracing.segments.steps import Key, Step
 
@@ -77,10 +77,8 @@ class Cursor(NamedTuple):
         values, pattern = self.values, step.pattern
         if sizes or numbers:
             values = dict(values)
-        for known, number in zip(step.numbers, numbers, strict=True):
-            is_input = type(known) is str and may_lift(step.key[0], number)
-            if number != (values.setdefault(known, number) if is_input else known):
-                return None
+        if not match_numbers(step, numbers, values):
+            return None
         if pattern is None or (
             _bind(values, pattern.given, sizes) and all_hold(pattern.before, values)
         ):

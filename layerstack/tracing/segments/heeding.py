@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from layerstack.core.ops import Op
-from layerstack.graphs.graph import op_in
+from layerstack.graphs.graph import bodies_of, op_in
 from layerstack.tracing.segments import settings
 from layerstack.tracing.segments.calls import KINDS, name_of
 from layerstack.tracing.segments.steps import Step
@@ -21,7 +21,7 @@ _ONLY_MOVE_DATA |= {name + like for name in ("zeros", "ones", "full") for like i
 def tables_heeded(step: Step, nodes: list[Node]) -> list[settings.Table]:
     """`nodes` are those that the step has added to the graph."""
     func, is_first, uses_modes = step.key[0], step.length == 1, settings.uses_modes(step.settings)
-    has_construct = any(hasattr(node.target, "bodies") for node in nodes)
+    has_construct = any(map(bodies_of, nodes))
     heeding = {op.name for op in filter(None, map(op_in, nodes)) if _may_heed(op)}
     heeds = is_first or has_construct or bool(heeding)
     heeds_all = is_first or has_construct or not heeding <= _PRODUCTS
@@ -34,6 +34,12 @@ def tables_heeded(step: Step, nodes: list[Node]) -> list[settings.Table]:
         (settings.OF_KEYS, is_first or uses_modes),
     )
     return [table for table, is_heeded in tables if is_heeded]
+
+
+def expected_for_attention(graph: Graph) -> settings.Expected | None:
+    """Return the settings that have chosen a graph's attention kernel, if it has one."""
+    attends = any(_ATTENDS.search(op.name) for op in filter(None, map(op_in, graph.nodes)))
+    return settings.Expected(settings.current(), settings.OF_ATTENTION) if attends else None
 
 
 def _may_heed(op: Op) -> bool:

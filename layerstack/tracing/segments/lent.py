@@ -55,10 +55,9 @@ def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:
 
 def bits_of(tensor: Tensor) -> Tensor:
     """As integers, so that a NaN equals itself."""
-    kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-    return (
-        tensor.resolve_conj().reshape(-1).contiguous().view(kinds.get(tensor.itemsize, torch.int64))
-    )
+    tensor = tensor.resolve_conj().resolve_neg()
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize])
 
 
 def _is_loaded_file(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ gives what `func` gives for the number itself, or NotImplemented before it has r
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -36,6 +36,15 @@ def may_lift(func: Any, number: int | float) -> bool:
     """Whether it surely fits. Otherwise torch may raise for the number, but not for a tensor."""
     lifter, limit = LIFTERS[func.__name__]
     return abs(number) <= limit and not (lifter is _power and _has_own_kernel(number))
+
+
+def match_numbers(step: Step, numbers: Sequence[Any], values: dict[str, Any]) -> bool:
+    """Whether a step takes these numbers. Those that are its graph's inputs go into `values`."""
+    for known, number in zip(step.numbers, numbers, strict=True):
+        is_input = type(known) is str and may_lift(step.key[0], number)
+        if number != (values.setdefault(known, number) if is_input else known):
+            return False
+    return True
 
 
 def _has_own_kernel(exponent: int | float) -> bool:

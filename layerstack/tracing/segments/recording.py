@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
-from layerstack.core.generators import default_generator, default_generators, device_of_draw
+from layerstack.core.generators import default_generators
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.core.shape_dtype import row_major_strides
@@ -25,6 +25,7 @@ from layerstack.graphs.graph import (
     Memory,
     TensorMeta,
     add_call,
+    bodies_of,
     draws,
     has_effect,
     is_tensor,
@@ -36,7 +37,12 @@ from layerstack.graphs.graph import (
     written_by,
 )
 from layerstack.graphs.guarded import GuardedRecorder
-from layerstack.graphs.symbols import Symbols, carrier_like, example_of, formula_of, map_geometry
+from layerstack.graphs.symbols import (
+    Symbols,
+    carrier_like,
+    example_of,
+    in_formulas,
+)
 from layerstack.graphs.tensors import Untraceable, set_requires_grad
 from layerstack.passes.checks import check_for, open_demands
 from layerstack.tracing.segments.settings import Expected
@@ -80,11 +86,7 @@ class SegmentRecorder(GuardedRecorder):
         if not op.is_builtin:
             raise Untraceable(f"it calls the custom op {op}")
         if op.draws(args, kwargs):
-            generator = op.bind(args, kwargs).get("generator")
-            generator = generator or default_generator(device_of_draw(op, args, kwargs))
-            if generator is None:
-                raise Untraceable("it draws on a device that does not show its generator")
-            self._before_draw(generator)
+            self._before_draw(guarded.shown_generator(op, args, kwargs))
         return super().before_op(op, args, kwargs)
 
     def _before_draw(self, generator: Generator) -> None:
@@ -193,7 +195,7 @@ class Recording:
     def run_under(self, settings: Expected, nodes: Iterable[Node]) -> None:
         """Have a step's ops run under its own settings."""
         for node in nodes:
-            if draws(node) or hasattr(node.target, "bodies"):
+            if draws(node) or bodies_of(node):
                 raise Untraceable("it draws or loops under other settings than it began with")
             if (op := op_in(node)) and not op.is_view:
                 node.meta["settings"] = settings
@@ -307,10 +309,7 @@ def _with_noise(draw: Node, noise: Node, copies: dict[Node, Node]) -> Node:
     like, line, graph = meta_of(draw), line_of(draw), noise.graph
     noise.meta["tensor"] = _contiguous(like)
     set_line(noise, line)
-    if (
-        not written_by(draw)
-        and map_geometry(formula_of, like)[:2] == map_geometry(formula_of, meta_of(noise))[:2]
-    ):
+    if not written_by(draw) and in_formulas(like)[:2] == in_formulas(meta_of(noise))[:2]:
         node = add_call(graph, aten.clone.default, (noise,), None, line)
     else:
         target = copies[written_by(draw)[0]] if written_by(draw) else _blank(graph, like, line)
@@ -354,8 +353,7 @@ def _cost(node: Node) -> int:
 
 
 def _is_urgent(node: Node) -> bool:
-    bodies = getattr(node.target, "bodies", None)
-    if bodies is not None:  # A `cond` or a loop.
+    if bodies := bodies_of(node):
         inner = (n for body in bodies for n in body.graph.nodes)
         return any(_is_urgent(n) or (op_in(n) and open_demands(n) not in ((), [])) for n in inner)
     return node.target not in (set_requires_grad, operator.getitem) and has_effect(node)

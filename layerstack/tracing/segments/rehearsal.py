@@ -20,6 +20,7 @@ from torch import Generator, Tensor
 from torch.fx import Node
 
 from layerstack import private
+from layerstack.core.generators import nudge, saved_state
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors, op_of, tensors_in
@@ -33,7 +34,7 @@ from layerstack.graphs.symbols import (
     carrier,
     example_of,
     formula_of,
-    map_geometry,
+    in_formulas,
     symbols_in,
 )
 from layerstack.graphs.tensors import Untraceable
@@ -76,8 +77,8 @@ class _HollowRecorder(SegmentRecorder):
         # Give the values of some nodes, and what stands for a size that comes from data.
         self.values_of: Callable[[list[Node]], list[Tensor]]
         self.size_for: Callable[[int], Any]
-        # The generators that it has moved, as they were before.
-        self.moved: dict[Generator, Tensor] = {}
+        # How to put back each generator that it has moved.
+        self.moved: dict[Generator, Callable[[], Any]] = {}
 
     def refuse(self, reason: str) -> None:
         is_first = self.refusal is None
@@ -133,9 +134,9 @@ class _HollowRecorder(SegmentRecorder):
             private.pop_mode(None)
 
     def _move(self, generator: Generator) -> None:
-        self.moved.setdefault(generator, generator.get_state())
+        self.moved.setdefault(generator, saved_state(generator))
         with private.no_torch_function(), private.no_dispatch():
-            torch.rand(1, generator=generator, device=generator.device)
+            nudge(generator)
 
     def _measured(self, real: Tensor) -> Result:
         """Describe a result as dense, with its dims in the order that they have this time."""
@@ -220,8 +221,7 @@ class _Player(CatchUp):
 
     def _put_back_generators(self) -> None:
         while self._recorder.moved:
-            generator, state = self._recorder.moved.popitem()
-            NO_MODES.run(generator.set_state, state)
+            NO_MODES.run(self._recorder.moved.popitem()[1])
 
     def _next(self) -> Step:
         self._put_back_generators()
@@ -291,7 +291,7 @@ class _Player(CatchUp):
         if step.duty is not None:
             step.duty.compiled(self._replay.lower)
         made = step.made.items()
-        step.made = {name: like and map_geometry(formula_of, like) for name, like in made}
+        step.made = {name: like and in_formulas(like) for name, like in made}
         before, after = list[str](), list[str]()
         unknown = symbols.by_name.keys() - self._live.recording.carriers.keys()
         for condition in symbols.claim():

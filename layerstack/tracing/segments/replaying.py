@@ -22,7 +22,7 @@ from layerstack.tracing.executable import Executable, Lowering
 from layerstack.tracing.replay import Mispredicted
 from layerstack.tracing.segments.general import Cursor, agreeing, entering, parts_of, split
 from layerstack.tracing.segments.lent import Loans
-from layerstack.tracing.segments.numbers import as_input, may_lift
+from layerstack.tracing.segments.numbers import as_input, match_numbers
 from layerstack.tracing.segments.spelling import Names, Passengers, build
 from layerstack.tracing.segments.state import NO_MODES
 from layerstack.tracing.segments.steps import Callback, Compiled, Ending, Key, Step, Tree
@@ -183,13 +183,10 @@ class Replay:
     def _lift(self, step: Step, numbers: list[Any]) -> dict[str, int | float]:
         """Make inputs of the numbers that change. Return all those of the segment, by name."""
         lifted = dict(self._lifted)
-        for known, number in zip(step.numbers, numbers, strict=True):
-            is_input = type(known) is str and may_lift(step.key[0], number)
-            if is_input and known not in lifted:
-                with private.no_torch_function(), private.no_dispatch():
-                    lifted[known], self.extras[known] = number, as_input(number)
-            elif number != (lifted[known] if is_input else known):
-                raise Unfit("a number changed")
+        if not match_numbers(step, numbers, lifted):
+            raise Unfit("a number changed")
+        for name in lifted.keys() - self._lifted.keys():
+            self.extras[name] = _tensor_for(name, lifted[name])
         return lifted
 
     def _do_duty(self, step: Step, cursor: Cursor | None) -> None:

@@ -22,6 +22,7 @@ from layerstack import private
 from layerstack.core.placeholder import Placeholder, real_tensor
 from layerstack.core.ragged import Ragged
 from layerstack.core.requests import NO_OPTIONS, Closure
+from layerstack.core.snapshots import is_array
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.graphs.tensors import is_followed
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
@@ -200,10 +201,10 @@ def spell_constant(x: Any) -> Code:
     if kind is bool or kind is str or kind is torch.Size or kind is torch.Generator:
         return kind, x
     if isinstance(x, enum.Enum | type | CodeType):
-        return type, x
-    if isinstance(x, float):
-        return float, float.__repr__(x)
-    return (complex, repr(x)) if kind is complex else None
+        return type, x, kind  # Members of two `IntEnum`s may be equal.
+    if kind is float or (isinstance(x, float) and is_array(x)):
+        return float, float.__repr__(x), kind
+    return (complex, repr(x), kind) if kind is complex else None
 
 
 def spell_container(x: Any, spell: Speller) -> Code:
@@ -269,7 +270,7 @@ def build(code: Code, values: Any, resolve: Any) -> Any:
         return trees.close_container(code[1], context, children)
     if type(tag) is str:
         return resolve(code)
-    return tag(code[1]) if tag is float or tag is complex else code[1]
+    return code[2](code[1]) if tag is float or tag is complex else code[1]
 
 
 # Where the parts begin, in each kind of code that has any.

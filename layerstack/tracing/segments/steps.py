@@ -13,7 +13,7 @@ from layerstack import passes, private
 from layerstack.core.placeholder import new_placeholder
 from layerstack.core.requests import Closure
 from layerstack.errors import SourceLine, user_line
-from layerstack.graphs.graph import TensorMeta, meta_of
+from layerstack.graphs.graph import TensorMeta, bodies_of, meta_of
 from layerstack.graphs.symbols import Formula
 from layerstack.passes.exact import tune_exactly
 from layerstack.passes.ordering import peak_bytes
@@ -92,7 +92,7 @@ class Duty:
     def compiled(self, lower: Lowering) -> Compiled:
         if isinstance(self._cut, Cut):
             # Only a `cond` or a loop is worth the function's own back end.
-            is_long = any(hasattr(node.target, "bodies") for node in self._cut.nodes)
+            is_long = any(map(bodies_of, self._cut.nodes))
             # Its conditions are among those of its step.
             made = Compiled.of(self._cut, False, lower if is_long else passes.tune_for_replay)
             self._cut = made._replace(conditions=[])
