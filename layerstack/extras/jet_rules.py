@@ -47,7 +47,8 @@ def any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
         return Terms.paired(value, through(op, value, [x.value, *x.payload.parts], *args[1:]))
     if is_flat(op, operands):
         return flat(op, *args, **kwargs)
-    if SAFE_TO_OPEN.has(op):
+    # With an `alpha` of 0 a kernel may skip a NaN, which the decomposition would multiply.
+    if SAFE_TO_OPEN.has(op) and kwargs.get("alpha") != 0:
         return NotImplemented
     return _by_jvp(of_operands(op, args, kwargs), operands)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from layerstack.core.allocation import large_result
 from layerstack.core.ops import is_differentiable
 from layerstack.private import OpOverload
-from layerstack.rules.batched import Batched, Operand, rank_of
+from layerstack.rules.batched import Batched, Operand, batch_size_of, rank_of
 from layerstack.rules.operands import aligned, broadcasts_to, reject
 from layerstack.rules.registry import batching_rule, register_decomposition
 
@@ -177,6 +177,27 @@ def _add(term: Operand, product: Tensor, rank: int, beta: Any = 1, alpha: Any = 
     return Batched(torch.add(scaled, addend, alpha=beta).contiguous())
 
 
+# NOTE [An alpha of 0]
+# Some kernels then leave the factors unread, so that a NaN in them does not spread, and others
+# multiply by 0. It depends on the op, the device, the dtype and, for `baddbmm`, the sizes. So the
+# op's own kernel is left to apply that scale.
+
+
+def _add_by_kernel(
+    op: OpOverload, term: Operand, product: Tensor, rank: int, **scales: Any
+) -> Batched:
+    """As `_add`, by having `op` multiply the product, as one column, by 1."""
+    addend, product = torch.broadcast_tensors(aligned(term, rank), product)
+    one = torch.ones([1] * rank, dtype=product.dtype, device=product.device)
+    total = op(addend.reshape(-1, *one.shape[1:]), product.reshape(-1, 1), one, **scales)
+    return Batched(total.view(product.shape))
+
+
+def _may_be_unread(left: Operand, right: Operand, alpha: Any = 1, beta: Any = 1) -> bool:
+    """See NOTE [An alpha of 0]. Sparse kernels always multiply."""
+    return bool(alpha == 0) and _dense(left) and _dense(right)
+
+
 @batching_rule(aten.addmm.default)
 def batch_addmm(
     op: OpOverload, term: Operand, left: Operand, right: Operand, **scales: Any
@@ -184,6 +205,8 @@ def batch_addmm(
     _check(op, left, right, 2, 2)
     n, m = left.shape[0], right.shape[1]
     _check_term(op, term, left, (n, m))
+    if _may_be_unread(left, right, **scales):
+        return _add_by_kernel(op, term, _mm(left, right), 2, **scales)
     if isinstance(left, Batched):
         if isinstance(right, Batched):
             return Batched(torch.baddbmm(aligned(term, 2), left.at(0), right.at(0), **scales))
@@ -207,7 +230,13 @@ def batch_baddbmm(
     op: OpOverload, term: Operand, left: Operand, right: Operand, **scales: Any
 ) -> Batched:
     _check(op, left, right, 3, 3)
-    _check_term(op, term, left, (*left.shape[:2], right.shape[2]))
+    shape = *left.shape[:2], right.shape[2]
+    _check_term(op, term, left, shape)
+    if _may_be_unread(left, right, **scales):  # A longer stack keeps the sizes of the matrices.
+        lanes = batch_size_of(term, left, right)
+        operands = zip((term, left, right), (shape, left.shape, right.shape), strict=True)
+        stacks = (aligned(x, 3).expand(lanes, *sizes).flatten(0, 1) for x, sizes in operands)
+        return Batched(op(*stacks, **scales).view(lanes, *shape))
     return _add(term, _bmm(left, right), 3, **scales)
 
 
@@ -217,6 +246,8 @@ def batch_addmv(
 ) -> Batched:
     _check(op, matrix, vector, 2, 1)
     _check_term(op, term, matrix, matrix.shape[:1])
+    if _may_be_unread(matrix, vector, **scales):
+        return _add_by_kernel(op, term, _mv(matrix, vector), 1, **scales)
     return _add(term, _mv(matrix, vector), 1, **scales)
 
 
@@ -257,6 +288,7 @@ def addr(
 def addmm_activation(
     op: OpOverload, *operands: Tensor, use_gelu: bool = False, **scales: Any
 ) -> Any:
+    """Torch's decomposition multiplies by any `alpha`. See NOTE [An alpha of 0]."""
     result = aten.addmm.default(*operands, **scales)
     if not use_gelu:
         return result.relu()

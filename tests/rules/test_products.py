@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from layerstack import grad, jvp, vmap
+from layerstack import grad, jet, jvp, vjp, vmap
 from tests.rules.looping import ResultLog, check_against_loop, check_rule
 from tests.rules.samples import cases, cplx, ints, mask, real
 
 sizes = st.integers(0, 3)
 scaled = {"beta": 0.5, "alpha": -2}
+unscaled = {"beta": 0.5, "alpha": 0}
 
 
 @cases(
@@ -32,6 +33,12 @@ scaled = {"beta": 0.5, "alpha": -2}
             *(real(3), real(2, 3), real(3, 3)),
         ),
         "addmv": (partial(torch.addmv, **scaled), real(1), real(2, 3), real(3)),
+        "addmm unscaled": (partial(torch.addmm, **unscaled), real(4), real(2, 3), real(3, 4)),
+        "addmv unscaled": (partial(torch.addmv, **unscaled), real(1), real(2, 3), real(3)),
+        "baddbmm unscaled": (
+            partial(torch.baddbmm, **unscaled),
+            *(real(3), real(3, 2, 4), real(3, 4, 3)),
+        ),
         "addr": (partial(torch.addr, **scaled), real(3), real(2), real(3)),
         "addr of bools": (torch.addr, mask(2, 3), mask(2), mask(3)),
         "baddbmm": (partial(torch.baddbmm, **scaled), real(2, 1), real(3, 2, 4), real(3, 4, 3)),
@@ -45,6 +52,32 @@ scaled = {"beta": 0.5, "alpha": -2}
 )
 def test_product(function, makers):
     check_rule(function, makers)
+
+
+# The ranks of the term and of the two factors.
+WITH_ALPHA = {
+    torch.addmm: (2, 2, 2),
+    torch.addmv: (1, 2, 1),
+    torch.addr: (2, 1, 1),
+    torch.baddbmm: (2, 3, 3),
+    torch.addbmm: (1, 3, 3),
+    torch._addmm_activation: (1, 2, 2),
+}
+
+
+@pytest.mark.parametrize("op", WITH_ALPHA, ids=lambda op: op.__name__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [2, 8])
+def test_an_alpha_of_zero_spreads_a_nan_only_if_the_kernel_does(op, dtype, size):
+    def product(term, left, right):
+        return op(term, left, right * torch.nan, alpha=0)
+
+    makers = [real(*[size] * rank, dtype=dtype) for rank in WITH_ALPHA[op]]
+    check_against_loop(product, makers)
+    args = tuple(make() for make in makers)
+    series = tuple((x, x) for x in args)
+    for value, _ in (vjp(product, *args), jvp(product, args, args), jet(product, args, series)):
+        assert_close(value, product(*args), equal_nan=True)
 
 
 def test_int8_products_accumulate_in_int32():

@@ -17,6 +17,7 @@ from layerstack.rules.derivatives.registry import (
     formula,
     register_derivation,
 )
+from layerstack.rules.products import addmm_activation
 from layerstack.rules.stock import by_composite_kernel, by_torch_decomposition, out_of_place
 
 aten = torch.ops.aten
@@ -26,7 +27,8 @@ register_derivation(
     out_of_place, aten.acosh_, aten.asinh_, aten.atanh_, aten.igamma_, aten.igammac_
 )
 register_derivation(by_composite_kernel, aten.silu_backward, aten.mish_backward)
-register_derivation(by_torch_decomposition, aten._addmm_activation, aten._chunk_cat)
+register_derivation(by_torch_decomposition, aten._chunk_cat)
+register_derivation(addmm_activation, aten._addmm_activation)
 # These are transposed at once, since trying their forward formula first would draw twice.
 register_derivation(None, aten._standard_gamma, aten._fused_dropout, reverse=ANY)
 # Their forward formulas give a tangent of the wrong shape.
