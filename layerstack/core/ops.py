@@ -60,10 +60,12 @@ class Op:
             a.kwarg_only or "List" in str(a.type) for a in arguments if "Tensor" in str(a.type)
         )
         self.is_builtin = self.namespace == "aten"
-        self.is_pointwise = Tag.pointwise in tags or str(overload) in _TAGGED_LATER
         self.is_random = Tag.nondeterministic_seeded in tags or "generator" in self.parameters
         self.reads_number = self.is_builtin and self.name in ("item", "_local_scalar_dense")
         self.reads_values = Tag.data_dependent_output in tags
+        # `equal` has the tag too, though it compares whole tensors.
+        is_tagged = Tag.pointwise in tags or str(overload) in _TAGGED_LATER
+        self.is_pointwise = is_tagged and overload is not torch.ops.aten.equal.default
         self._has_dynamic_shape = Tag.dynamic_output_shape in tags
         # Such as `zeros_like` and `new_empty`.
         is_factory = self.name.startswith("new_") or self.name.endswith("_like")

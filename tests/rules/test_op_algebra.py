@@ -67,3 +67,4 @@ def test_linear_in_each_group(name):
 def test_elementwise():
     assert is_elementwise(aten.sin.default) and is_elementwise(aten.hardswish.default)
     assert not is_elementwise(aten.cumsum.default) and not is_elementwise(torch.sin)
+    assert not is_elementwise(aten.equal.default)
