@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import op_of
+from layerstack.core.ops import Op, op_of
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, rank_of
 from layerstack.rules.dims import lanes_at, padded, require_rank, unchanged_dims
@@ -24,11 +24,10 @@ def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     promoted = _promoted(op, args)
     if promoted is args:
         return lanes_at(0, op(*broadcastable(op, args), **kwargs))
-    if _scales_low_precision(op, promoted) and _is_scalar_on_cpu(args[1]):
-        # The kernel reads such a factor in float32, so a loss scale of 2**16 does not overflow.
+    if reads_factor_in_float32(op_of(op), (promoted[0], *args[1:])) and type(args[1]) is Batched:
         factor = Batched(args[1].value.to(promoted[1].device, torch.float32))
         return Batched(
-            op(*broadcastable(op, (promoted[0], factor)), **kwargs).to(promoted[1].dtype)
+            op(*broadcastable(op, (promoted[0], factor)), **kwargs).to(promoted[0].dtype)
         )
     result = op(*broadcastable(op, promoted), **kwargs)
     if isinstance(result, Tensor) and result.is_floating_point() and _narrows(args, promoted):
@@ -41,14 +40,21 @@ def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return lanes_at(0, result)
 
 
-def _scales_low_precision(op: OpOverload, args: Sequence[Any]) -> bool:
-    return op_of(op).name.removesuffix("_") in ("mul", "div", "floor_divide") and all(
-        getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in args[:2]
+def reads_factor_in_float32(op: Op, args: Sequence[Any]) -> bool:
+    """Whether the kernel reads `args[1]` in float32, though the result has a lower precision.
+
+    It does so for a 0-d factor or divisor on the CPU, so a loss scale of 2**16 does not overflow.
+    """
+    if op.name.removesuffix("_") not in ("mul", "div", "floor_divide"):
+        return False
+    x, factor = args[:2]
+    return (
+        getattr(x, "dtype", None) in (torch.float16, torch.bfloat16)
+        and isinstance(factor, Batched | Tensor)
+        and not rank_of(factor)
+        and factor.device.type == "cpu"
+        and result_type((x, factor)) is x.dtype
     )
-
-
-def _is_scalar_on_cpu(x: Any) -> bool:
-    return isinstance(x, Batched) and not x.rank and x.device.type == "cpu"
 
 
 def _narrows(given: Sequence[Any], promoted: Sequence[Any]) -> bool:

@@ -64,7 +64,9 @@ def test_scalar_lanes_promote_as_scalar_tensors_do(shape, other_dim):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("op", [torch.mul, torch.div, torch.Tensor.mul_, torch.Tensor.div_])
+@pytest.mark.parametrize(
+    "op", [torch.mul, torch.div, torch.floor_divide, torch.Tensor.mul_, torch.Tensor.div_]
+)
 def test_a_scalar_factor_is_not_rounded_to_low_precision(op, dtype):
     xs = torch.linspace(0.1, 0.5, 40, device="cpu").view(2, 20).to(dtype)
     scales = torch.tensor([70001.3, 1.2345], device="cpu")
