@@ -43,7 +43,7 @@ _LINEAR = {
 }
 
 # The elementwise ops that torch has not tagged as pointwise.
-UNTAGGED_ELEMENTWISE = (
+_UNTAGGED_ELEMENTWISE = (
     *(aten.abs_, aten.copysign_, aten.floor_divide, aten.floor_divide_, aten.gcd_, aten.lcm_),
     *(aten.eq_, aten.ne_, aten.ge_, aten.gt_, aten.le_, aten.lt_, aten.__irshift__),
     *(aten.heaviside_, aten.rsub.Tensor, aten.xlogy_.Scalar_Other, aten.complex, aten.polar),
@@ -74,7 +74,7 @@ def linear_groups(op: Op) -> Groups:
 
 @functools.cache
 def _untagged() -> frozenset[Op]:
-    return frozenset(each_op(*UNTAGGED_ELEMENTWISE))
+    return frozenset(each_op(*_UNTAGGED_ELEMENTWISE))
 
 
 def is_elementwise(op: Any) -> bool:

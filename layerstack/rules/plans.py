@@ -9,6 +9,7 @@ from layerstack.core.ops import Op
 from layerstack.rules import load_rules
 from layerstack.rules.given import registered_rule
 from layerstack.rules.loop import loop
+from layerstack.rules.op_algebra import is_elementwise
 from layerstack.rules.pointwise import pointwise
 from layerstack.rules.registry import PLANS, REGISTRY, Entry
 from layerstack.rules.stock import by_composite_kernel, by_torch_decomposition, out_of_place
@@ -26,7 +27,7 @@ def _ways(op: Op) -> Iterator[Entry]:
         yield REGISTRY[op]
     if not op.is_builtin:
         yield Entry("given rule", registered_rule)
-    if op.is_pointwise and not op.is_composite and not op.is_random:
+    if is_elementwise(op.overload) and not op.is_composite and not op.is_random:
         yield POINTWISE
     if op.has_composite_kernel:
         yield Entry("decomposition", by_composite_kernel)

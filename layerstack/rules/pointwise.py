@@ -13,7 +13,6 @@ from layerstack.core.ops import Op, op_of
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, rank_of
 from layerstack.rules.dims import lanes_at, padded, require_rank, unchanged_dims
-from layerstack.rules.op_algebra import UNTAGGED_ELEMENTWISE
 from layerstack.rules.registry import batching_rule, register
 
 aten = torch.ops.aten
@@ -142,7 +141,6 @@ def same_shapes(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return lanes_at(0, op(*expanded(op, args), **kwargs))
 
 
-register(pointwise, *UNTAGGED_ELEMENTWISE)  # Those that torch tags need no entry.
 register(
     same_shapes,
     *(aten._prelu_kernel, aten._prelu_kernel_backward, aten._add_relu),
