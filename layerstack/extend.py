@@ -5,7 +5,7 @@ from layerstack.debugging.unwrapping import find_lane, lane_dims
 from layerstack.debugging.watch import watch
 from layerstack.errors import SourceLine
 from layerstack.interpreters.watch import Step
-from layerstack.rules.op_algebra import is_elementwise, linear_ops
+from layerstack.rules.op_algebra import is_copy, is_elementwise, linear_ops
 from layerstack.transforms.custom import Transform
 from layerstack.transforms.custom_layer import Paired
 from layerstack.transforms.precomputing import constant, read_all_lanes, sparse_result, unseen
@@ -21,6 +21,7 @@ __all__ = [
     "Transform",
     "constant",
     "find_lane",
+    "is_copy",
     "is_elementwise",
     "lane_dims",
     "linear_ops",

@@ -12,27 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.extend import Paired, is_elementwise, linear_ops, map_leaves
+from layerstack.extend import Paired, is_copy, is_elementwise, linear_ops, map_leaves
 from layerstack.extras.families import Family, name_of
 from layerstack.extras.leaves import leaves_of, values_of
 
 Dims = tuple[int, ...]
 
 _RESHAPES = Family("view _unsafe_view _reshape_alias view_copy")
-# Each element of a result is a copy of one operand's element, or a constant.
-_COPIES = Family(
-    "alias expand t transpose permute squeeze unsqueeze select slice diagonal unfold split unbind",
-    "split_with_sizes expand_copy flip roll repeat tril triu cat stack diag_embed copy im2col",
-    "select_backward slice_backward diagonal_backward select_scatter slice_scatter",
-    "diagonal_scatter constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d",
-    "replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle",
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
-    "index _unsafe_index index_select gather take embedding masked_select where masked_fill",
-    "index_fill masked_scatter",
-)
+# These mix no elements, but `is_elementwise` leaves them out: a rule for all elementwise ops would
+# be wrong for a cast, a view, a draw or a kernel's buffer.
 _ALSO_ELEMENTWISE = Family(
-    "_to_copy _conj _neg_view native_dropout _prelu_kernel log_sigmoid_forward",
-    "log_sigmoid_backward silu_backward",
+    "_to_copy _conj _neg_view native_dropout log_sigmoid_forward log_sigmoid_backward"
 )
 # These take each slice along some dims on its own: the position of those dims, and their default.
 _ALONG_DIMS = {
@@ -92,8 +82,8 @@ def as_in_result(shape: Sequence[int], dims: Iterable[int], result: Tensor) -> l
     return [size for d, size in enumerate(shape, -len(shape)) if d not in lost]
 
 
-def is_copy(op: Any) -> bool:
-    return (_RESHAPES.has(op) and str(op).endswith(".default")) or _COPIES.has(op)
+def is_copy_or_reshape(op: Any) -> bool:
+    return is_copy(op) or (_RESHAPES.has(op) and str(op).endswith(".default"))
 
 
 def data_positions(op: Any) -> Dims:

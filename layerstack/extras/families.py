@@ -31,15 +31,11 @@ PIECEWISE_LINEAR = Family(
     "amax amin max min sort topk kthvalue median cummax cummin",
     "max_pool2d_with_indices max_pool3d_with_indices max_pool2d_with_indices_backward",
 )
-# Linear over the reals, in all their floating-point operands together.
+# Linear over the reals, in all their floating-point operands together. They are not among the
+# `linear_ops`, since they are not linear over the complex numbers, or depend on strides.
 REAL_LINEAR = Family(
-    "_conj _neg_view view_as_real view_as_complex complex _fft_r2c _fft_c2r _fft_c2c",
-    "as_strided as_strided_scatter new_empty_strided embedding take masked_select scatter",
-    "index_copy diagonal_backward unfold_backward im2col col2im",
-    "reflection_pad1d reflection_pad2d reflection_pad3d",
-    "replication_pad1d replication_pad2d replication_pad3d",
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d",
+    "_conj view_as_real view_as_complex complex _fft_r2c _fft_c2r",
+    "as_strided as_strided_scatter new_empty_strided",
 )
 # The stock decompositions of these have the op's own derivatives. Others may not: that of
 # `log_sigmoid` has a kink at 0.

@@ -144,9 +144,7 @@ def _zero(term: Any) -> Any:
 def is_flat(op: Any, operands: list[Paired]) -> bool:
     """Whether the call has no second derivative."""
     is_real = not any(x.value.is_complex() for x in operands)
-    return (REAL_LINEAR.has(op) and "reduce" not in str(op)) or (
-        is_real and PIECEWISE_LINEAR.has(op)
-    )
+    return REAL_LINEAR.has(op) or (is_real and PIECEWISE_LINEAR.has(op))
 
 
 def flat(op: Any, *args: Any, **kwargs: Any) -> Any:

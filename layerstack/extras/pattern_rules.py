@@ -15,7 +15,13 @@ from torch import Tensor
 
 from layerstack.extend import Paired, Transform, constant, map_leaves, read_all_lanes, unseen
 from layerstack.extras.dependencies import Dependencies
-from layerstack.extras.elements import as_in_result, copied, is_copy, mixed_dims, selectors
+from layerstack.extras.elements import (
+    as_in_result,
+    copied,
+    is_copy_or_reshape,
+    mixed_dims,
+    selectors,
+)
 from layerstack.extras.families import SAFE_TO_OPEN, Family, name_of
 from layerstack.extras.leaves import has_derivatives, leaves_of, replaced, values_of
 
@@ -95,7 +101,7 @@ def _deciding(op: Any, args: Any, kwargs: Any) -> list[Any] | None:
         return None
     if _SCATTERS.has(op) and has_derivatives(values_of(operands[0])):
         return [x for x in operands if not has_derivatives(values_of(x))]
-    if not is_copy(op):
+    if not is_copy_or_reshape(op):
         return None
     # A mask that is computed from the inputs may change with each call, so both sides count.
     found = selectors(op, args)
@@ -115,7 +121,8 @@ def _rule(call: _Call, read: list[Tensor] | None) -> Callable[[], Sequence[Tenso
     if _GATES.has(op):
         return lambda: [call.nodes[0] if isinstance(args[0], Paired) else _nothing()]
     if read is not None:
-        return lambda: (_through_copy if is_copy(op) else _through_scatter)(call, _each_lane(read))
+        through = _through_scatter if _SCATTERS.has(op) else _through_copy
+        return lambda: through(call, _each_lane(read))
     if (dims := mixed_dims(op, args, kwargs)) is not None:
         return lambda: _along_dims(call, dims)
     return lambda: _through_windows(call) or _dense(call)

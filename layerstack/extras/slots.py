@@ -19,7 +19,7 @@ from layerstack.extras.elements import (
     as_in_result,
     copied,
     first_labels,
-    is_copy,
+    is_copy_or_reshape,
     mixed_dims,
     selectors,
 )
@@ -57,7 +57,7 @@ def with_slots(rule: Rule) -> Rule:
         if len(known) == len(operands) and not leaves_of(torch.SymInt, (args, kwargs, shapes)):
             if (dims := mixed_dims(op, args, kwargs)) is not None:
                 return _mixing(op, call, operands, sorted(set(sum(dims, ()))), count)
-            if is_copy(op) and not selectors(op, args):
+            if is_copy_or_reshape(op) and not selectors(op, args):
                 return _copying(op, args, kwargs, call, count)
         return call(*(_moved(x, None, count) for x in operands))
 

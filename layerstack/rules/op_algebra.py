@@ -1,6 +1,9 @@
-"""Which ops are linear, bilinear or elementwise.
+"""Which ops are copies, linear, bilinear or elementwise.
 
 An op that is missing here is only treated with more work, so the table need not be complete.
+
+Linear means over the complex numbers too, as the proofs of linearity assume, so `_conj` and
+`view_as_real` do not belong here. Nor do `view` and `as_strided`, which depend on strides.
 """
 
 from __future__ import annotations
@@ -21,24 +24,42 @@ aten = torch.ops.aten
 Groups = tuple[tuple[int, ...], ...]
 _BILINEAR = (0,), (1,)
 
-_LINEAR = {
+# The linear ops for which each element of a result is one element of the group, or a constant.
+_COPIES = {
     ((0,),): (
-        *(aten.alias, aten.clone, aten._to_copy, aten._unsafe_view, aten.expand, aten.expand_copy),
+        *(aten.alias, aten.clone, aten._unsafe_view, aten.expand, aten.expand_copy, aten.repeat),
         *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze, aten.flip, aten.roll),
-        *(aten.select, aten.slice, aten.diagonal, aten.unfold, aten.tril, aten.triu, aten.repeat),
-        *(aten.select_backward, aten.slice_backward, aten.diag_embed),
+        *(aten.select, aten.slice, aten.diagonal, aten.unfold, aten.tril, aten.triu),
+        *(aten.select_backward, aten.slice_backward, aten.diagonal_backward, aten.diag_embed),
         *(aten.split, aten.split_with_sizes, aten.unbind, aten.cat, aten.stack),
-        *(aten.index.Tensor, aten.index_select, aten.gather),
-        *(aten.neg, aten.div.Tensor, aten.div.Scalar, aten.sum, aten.mean, aten.cumsum, aten.trace),
-        *(aten.avg_pool2d, aten.avg_pool3d, aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
+        *(aten.index.Tensor, aten._unsafe_index.Tensor, aten.index_select, aten.gather),
+        *(aten.take, aten.embedding, aten.masked_select),
+        *(aten.im2col, aten.pixel_shuffle, aten.pixel_unshuffle),
+        *(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
+        *(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d),
+        *(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d),
     ),
-    ((0, 1),): (
-        *(aten.add, aten.sub, aten.rsub, aten.copy),
-        *(aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter),
-    ),
-    ((0, 2),): (aten.masked_fill, aten.masked_scatter, aten.constant_pad_nd, aten.index_put),
-    ((0, 3),): (aten.index_add, aten.scatter_add, aten.index_fill),
+    ((0, 1),): (aten.copy, aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter),
+    ((0, 2),): (aten.masked_fill, aten.masked_scatter, aten.constant_pad_nd),
+    ((0, 3),): (aten.index_fill,),
     ((1, 2),): (aten.where.self,),
+}
+# The other linear ops.
+_ARITHMETIC = {
+    ((0,),): (
+        *(aten._to_copy, aten.neg, aten._neg_view, aten.div.Tensor, aten.div.Scalar),
+        *(aten.sum, aten.mean, aten.cumsum, aten.trace, aten._fft_c2c),
+        *(aten.unfold_backward, aten.col2im),
+        *(aten.avg_pool2d, aten.avg_pool3d, aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d),
+        *(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d),
+        aten.upsample_bicubic2d,
+    ),
+    ((0, 1),): (aten.add, aten.sub, aten.rsub),
+    ((0, 2),): (aten.index_put,),
+    ((0, 3),): (
+        *(aten.index_add, aten.index_copy),
+        *(aten.scatter_add, aten.scatter.src, aten.scatter.value),
+    ),
     _BILINEAR: (aten.mul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot),
 }
 
@@ -51,7 +72,7 @@ _UNTAGGED_ELEMENTWISE = (
     *(aten.elu_backward, aten.hardshrink_backward, aten.hardsigmoid_backward),
     *(aten.hardswish_backward, aten.hardtanh_backward, aten.leaky_relu_backward),
     *(aten.mish_backward, aten.softplus_backward, aten.softshrink_backward),
-    aten.masked_fill_.Scalar,
+    *(aten.masked_fill_.Scalar, aten._prelu_kernel),
 )
 
 
@@ -62,14 +83,24 @@ def linear_ops() -> Mapping[OpOverload, Groups]:
     An op is linear in the arguments of one group together, while all others are constant. So `add`
     has `((0, 1),)`, and the bilinear `mm` has `((0,), (1,))`. A cast to integers is the exception.
     """
-    entries = {op.overload: groups for groups, ops in _LINEAR.items() for op in each_op(*ops)}
-    return MappingProxyType(entries)
+    rows = *_COPIES.items(), *_ARITHMETIC.items()
+    return MappingProxyType({op.overload: groups for groups, ops in rows for op in each_op(*ops)})
 
 
 @functools.cache
 def linear_groups(op: Op) -> Groups:
     """Look an op up in `linear_ops`. One that writes has the groups of its pure form."""
     return linear_ops().get((op.functional or op).overload, ())
+
+
+@functools.cache
+def _copies() -> frozenset[Op]:
+    return frozenset(op for ops in _COPIES.values() for op in each_op(*ops))
+
+
+def is_copy(op: Any) -> bool:
+    """Tell whether `op` is one of the `linear_ops` that only move elements or fill in constants."""
+    return is_overload(op) and op_of(op) in _copies()
 
 
 @functools.cache
