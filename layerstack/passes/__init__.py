@@ -22,7 +22,7 @@ from layerstack.passes.fusion import box_numbers, fuse_sums
 from layerstack.passes.in_place import add_into_parts, give_up_parts, remove_writes, reuse_buffers
 from layerstack.passes.kernels import avoid_slow_kernels
 from layerstack.passes.ordering import reduce_early
-from layerstack.passes.overwriting import add_rows_in_place, overwrite_scores
+from layerstack.passes.overwriting import add_rows_in_place
 from layerstack.passes.results import Results
 from layerstack.passes.sizes import comparable_sizes
 from layerstack.passes.untracked import forget_autograd
@@ -94,5 +94,4 @@ def tune_for_replay(graph: Graph, differentiable: bool) -> None:
         box_numbers(graph)
         if not differentiable:
             add_into_parts(graph)
-            overwrite_scores(graph)
             reuse_buffers(graph)

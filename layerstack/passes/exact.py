@@ -35,8 +35,8 @@ from layerstack.passes.common import key_of
 from layerstack.passes.constants import fold
 from layerstack.passes.dead_code import remove_dead_code
 from layerstack.passes.fusion import box_numbers
-from layerstack.passes.in_place import reuse_buffers
-from layerstack.passes.recycling import out_twin, write_into
+from layerstack.passes.in_place import reuse_buffers, write_into
+from layerstack.passes.recycling import out_twin
 from layerstack.passes.rewriting import Sweep, calls, is_uniform
 from layerstack.passes.untracked import forget_autograd
 

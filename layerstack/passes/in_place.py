@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.core.ops import Op, map_leaves, op_of, overloads_of
+from layerstack.core.ops import Args, Op, leaves_in, map_leaves, op_of, overloads_of
 from layerstack.graphs.graph import (
     Memory,
     TensorMeta,
@@ -27,7 +27,7 @@ from layerstack.graphs.graph import (
 )
 from layerstack.graphs.sparse import Opaque
 from layerstack.passes.builder import Builder
-from layerstack.passes.layouts import LARGE, all_row_major
+from layerstack.passes.layouts import LARGE, all_row_major, is_contiguous
 from layerstack.passes.rewriting import calls, is_uniform
 from layerstack.passes.sizes import Size, in_example
 
@@ -35,6 +35,12 @@ aten = torch.ops.aten
 _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 # These begin by copying their first operand to the result.
 _ACCUMULATING = (aten.addmm.default, aten.baddbmm.default)
+# Along the last dim, the CPU kernels of these read a whole row before they write any of it. A
+# language model's scores are so large that a new block costs more than their arithmetic does.
+_BY_ROWS = (
+    *(aten._softmax.default, aten._softmax_backward_data.default),
+    *(aten._log_softmax.default, aten._log_softmax_backward_data.default),
+)
 # These pad a gradient with zeros, around the part that a view shows.
 _PARTS: dict[Any, Any] = {
     aten.select_backward.default: aten.select.int,
@@ -212,8 +218,7 @@ def reuse_buffers(graph: Graph, keep: set[Node] | None = None) -> None:
         op = op_in(node)
         if op is None or not (op.is_pure and op.flat and is_tensor(node)) or node in (keep or ()):
             continue
-        accumulates = op.overload in _ACCUMULATING and node.args[0] not in node.args[1:]
-        candidates = node.args if op.is_pointwise else node.args[:1] if accumulates else ()
+        candidates = _overwritable(node, op, exactly)
         dying = [i for i, arg in enumerate(candidates) if lifetimes.ends_at(arg, node)]
         dying = [i for i in dying if not exactly or meta_of(candidates[i]) == meta_of(node)]
         if not dying or has_effect(node) or not is_uniform(node):
@@ -223,9 +228,27 @@ def reuse_buffers(graph: Graph, keep: set[Node] | None = None) -> None:
         if dying[0] == 0 and (twin := writing_twin(op, op.name + "_")) is not None:
             node.target, node.meta["aliases"] = twin.overload, 0
         elif meta_of(node).numel >= LARGE and (twin := writing_twin(op, op.name)) is not None:
-            node.meta["aliases"] = sum(map(is_tensor, node.args[: dying[0]]))
-            node.kwargs = {**node.kwargs, twin.out_parameters[0]: node.args[dying[0]]}
-            node.target = twin.overload
+            write_into(node, twin, candidates[dying[0]])
+
+
+def _overwritable(node: Node, op: Op, exactly: bool) -> Args:
+    """Return the leading arguments of a call, any of which its kernel may overwrite."""
+    if op.is_pointwise:
+        return node.args
+    if op.overload in _ACCUMULATING and node.args[0] not in node.args[1:]:
+        return node.args[:1]
+    result = meta_of(node)
+    if op.overload in _BY_ROWS and not exactly and result.device.type == "cpu":
+        is_last = operands(node)["dim"] in (-1, len(result.shape) - 1)
+        return node.args[:1] if is_last and is_contiguous(result) else ()
+    return ()
+
+
+def write_into(call: Node, twin: Op, block: Node) -> None:
+    """Have a call put its result into an operand or a new block, by its `out=` twin."""
+    block.meta.setdefault("tensor", meta_of(call))
+    call.meta["aliases"] = len(list(leaves_in(Node, (call.args, call.kwargs))))
+    call.target, call.kwargs = twin.overload, {**call.kwargs, twin.out_parameters[0]: block}
 
 
 @functools.cache

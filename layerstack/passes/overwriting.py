@@ -1,48 +1,21 @@
-"""Two large results of a language model that can take an operand's memory. No autograd.
+"""A large gradient of a language model that can take an operand's memory. No autograd.
 
-Each is as large as the vocabulary times the tokens or the width, so a new block costs more in page
-faults than its arithmetic does. These are for the CPU alone.
+It is as large as the vocabulary times the width, so a new block costs more in page faults than its
+arithmetic does. This is for the CPU alone.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import Memory, alias_chain, meta_of, op_in, operands
+from layerstack.graphs.graph import Memory, alias_chain, meta_of, op_in
 from layerstack.passes.algebra import fill_of
 from layerstack.passes.builder import Builder
-from layerstack.passes.in_place import Lifetimes, writing_twin
 from layerstack.passes.layouts import LARGE, is_contiguous
-from layerstack.passes.rewriting import calls, is_uniform
+from layerstack.passes.rewriting import calls
 
 aten = torch.ops.aten
-# Along the last dim, these read a whole row before they write any of it.
-_BY_ROWS = (
-    *(aten._softmax.default, aten._softmax_backward_data.default),
-    *(aten._log_softmax.default, aten._log_softmax_backward_data.default),
-)
-
-
-def _large_calls(graph: Graph, *overloads: Any) -> list[Node]:
-    found = (n for each in overloads for n in graph.find_nodes(op="call_function", target=each))
-    return [n for n in found if meta_of(n).numel >= LARGE and meta_of(n).device.type == "cpu"]
-
-
-def overwrite_scores(graph: Graph) -> None:
-    """Have a softmax, or its gradient, overwrite its first operand if that dies there."""
-    if not (nodes := _large_calls(graph, *_BY_ROWS)):
-        return
-    lifetimes = Lifetimes(graph)
-    for node in nodes:
-        op, first, result = op_in(node), node.all_input_nodes[0], meta_of(node)
-        is_by_rows = operands(node)["dim"] in (-1, len(result.shape) - 1) and is_contiguous(result)
-        twin = op and writing_twin(op, op.name)
-        if twin and is_by_rows and is_uniform(node) and lifetimes.ends_at(first, node):
-            node.target, node.meta["aliases"] = twin.overload, 0
-            node.kwargs = {**node.kwargs, twin.out_parameters[0]: first}
 
 
 def add_rows_in_place(graph: Graph) -> None:
@@ -50,7 +23,9 @@ def add_rows_in_place(graph: Graph) -> None:
     if not graph.find_nodes(op="call_function", target=aten.index_add.default):
         return
     memory = Memory(graph)
-    for total in _large_calls(graph, aten.add.Tensor):
+    for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if meta_of(total).numel < LARGE or meta_of(total).device.type != "cpu":
+            continue
         terms = total.all_input_nodes
         is_plain = len(terms) == 2 and not total.kwargs and memory.is_pure(total)
         if not is_plain or not all(_is_spare(term, total, memory) for term in terms):

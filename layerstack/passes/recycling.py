@@ -26,7 +26,7 @@ from layerstack.graphs.graph import (
     outputs_of,
 )
 from layerstack.passes.checks import open_demands
-from layerstack.passes.in_place import writing_twin
+from layerstack.passes.in_place import write_into, writing_twin
 from layerstack.passes.sizes import is_static
 
 
@@ -81,13 +81,6 @@ def recycle_results(graph: Graph) -> list[Pool]:
             for node in reversed(chain):
                 output.prepend(node)
     return pools
-
-
-def write_into(call: Node, twin: Op, block: Node) -> None:
-    """Have a call put its result into a block of memory, by its `out_twin`."""
-    block.meta["tensor"] = meta_of(call)
-    call.meta["aliases"] = sum(isinstance(arg, Node) for arg in call.args)
-    call.target, call.kwargs = twin.overload, {**call.kwargs, twin.out_parameters[0]: block}
 
 
 def out_twin(node: Node) -> Op | None:
