@@ -20,6 +20,7 @@ from layerstack.rules.derivatives.registry import (
     register_derivation,
     with_value,
 )
+from layerstack.rules.nn.unfused import safe_softmax
 from layerstack.rules.stock import out_of_place
 
 aten = torch.ops.aten
@@ -75,11 +76,7 @@ def logaddexp2(self: Tensor, other: Tensor) -> Tensor:
     return logaddexp(self * math.log(2), other * math.log(2)) / math.log(2)
 
 
-@formula(aten._safe_softmax, reverse=ANY, forward=1)
-def safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """A row that is all -inf gives zeros, and so do its derivatives."""
-    blind = (self == -math.inf).all(dim, keepdim=True)
-    return self.masked_fill(blind, 0).softmax(dim, dtype).masked_fill(blind, 0)
+formula(aten._safe_softmax, reverse=ANY, forward=1)(safe_softmax)
 
 
 def _promoted(base: Any, exponent: Any) -> list[Tensor]:

@@ -85,7 +85,8 @@ def _dropping_alike(op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any
     facts = op_of(op)
     named = facts.bind(args, kwargs)
     positional, keywords = facts.unbind({**named, "dropout_p": 0.0})
-    return shared_dropout.forward(named, size, _folded_kernel(op, size, *positional, **keywords))
+    undropped = _folded_kernel(op, size, *positional, **keywords)
+    return shared_dropout.forward(op, named, size, undropped)
 
 
 def batch_fused_attention(op: OpOverload, info: BatchInfo, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +106,7 @@ def batch_fused_attention_backward(
     facts = op_of(op)
     named = facts.bind(args, kwargs)
     if shared_dropout.is_drawn_mask(named.get("philox_seed")):
-        return tuple(shared_dropout.backward(named, info.batch_size, args[0])[: facts.returns])
+        return tuple(shared_dropout.backward(op, named, info.batch_size, args[0])[: facts.returns])
     if named["dropout_p"] and not isinstance(named["out"], Batched):
         # The draws follow the position in the batch, and the forward call was not folded.
         return _looped(op, info, "dropout that was drawn outside the vmap", args, kwargs)

@@ -121,6 +121,44 @@ def test_lanes_can_share_fused_dropout_in_both_directions(efficient_attention):
     assert_close(total(*args), expected)
 
 
+@pytest.fixture
+def flash_attention():
+    """Give CUDA's flash forward a CPU kernel whose results have only the right shapes."""
+
+    def kernel(query, key, value, *options, scale=None):
+        unused = [torch.tensor(0) for _ in range(5)]
+        lengths = query.shape[2], key.shape[2]
+        sums = query.new_zeros(query.shape[:-1])
+        return torch.zeros_like(query), sums, *unused[:2], *lengths, *unused[2:]
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_scaled_dot_product_flash_attention", kernel, "CPU")
+    with torch.device("cpu"):
+        yield aten._scaled_dot_product_flash_attention.default
+    library._destroy()
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_shared_dropout_keeps_the_causal_mask_of_flash_attention(flash_attention, key_heads):
+    args = [real(SIZE, 2, *shape, 4)() for shape in [(4, 5), (key_heads, 7), (key_heads, 7)]]
+
+    def fused(*inputs):
+        return flash_attention(*inputs, 0.25, True)[0].sin().sum()
+
+    def plain(*inputs):
+        query, key, value = (x.requires_grad_() for x in inputs)
+        key, value = (x.repeat_interleave(4 // key_heads, 1) for x in (key, value))
+        # The last query sees the last key.
+        scores = query @ key.mT / 2 + torch.full((5, 7), -torch.inf).triu(3)
+        torch.manual_seed(1)
+        weights = scores.softmax(-1) * (torch.rand(2, 4, 5, 7) >= 0.25) / 0.75
+        return torch.autograd.grad((weights @ value).sin().sum(), inputs)
+
+    expected = looped(plain, [0] * 3)(*args)
+    torch.manual_seed(1)
+    assert_close(vmap(grad(fused, (0, 1, 2)), randomness="same")(*args), expected)
+
+
 def test_cudnn_convolution():
     xs, weights = torch.randn(SIZE, 2, 4, 5, 5), torch.randn(SIZE, 6, 2, 2, 2)
     options = [1, 1], [2, 2], [1, 1], 2, False, False, False
