@@ -109,6 +109,20 @@ def register_decomposition(decomposition: Rule, *ops: Any) -> None:
     _enter(Entry("decomposition", decomposition), ops)
 
 
+def batching_decomposition(*ops: Any) -> Callable[[R], R]:
+    """`register_decomposition` a function that takes all of the op's arguments, as a decorator."""
+
+    def decorate(function: R) -> R:
+        @functools.wraps(function)
+        def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+            return function(*with_defaults(op, args), **kwargs)
+
+        register_decomposition(decomposed, *ops)
+        return function
+
+    return decorate
+
+
 def register_batching_rule(op: Any, rule: Rule | None = None) -> Any:
     """Have vmap batch `op` with `rule`, in place of any earlier one. Works as a decorator too.
 

@@ -12,16 +12,8 @@ from layerstack import private
 from layerstack.core.ops import op_of
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
-from layerstack.rules.nn.folding import (
-    decomposition,
-    fold,
-    laid_out_like,
-    per_channel,
-    sized_rule,
-    summed,
-    unfold,
-)
-from layerstack.rules.registry import available, register_decomposition
+from layerstack.rules.nn.folding import fold, laid_out_like, per_channel, sized_rule, summed, unfold
+from layerstack.rules.registry import available, batching_decomposition, register_decomposition
 
 aten = torch.ops.aten
 
@@ -167,7 +159,7 @@ register_decomposition(
 )
 
 
-@decomposition(aten.conv_tbc)
+@batching_decomposition(aten.conv_tbc)
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
     """Convolve (time, batch, channels) with (width, channels in, channels out)."""
     result = torch.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)

@@ -11,8 +11,9 @@ from layerstack.core.ops import map_leaves
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, lanes_first, rank_of
 from layerstack.rules.dims import require_rank
-from layerstack.rules.nn.folding import decomposition, sized_rule
+from layerstack.rules.nn.folding import sized_rule
 from layerstack.rules.operands import aligned
+from layerstack.rules.registry import batching_decomposition
 
 aten = torch.ops.aten
 
@@ -38,12 +39,12 @@ def _pairs(x: Tensor) -> Tensor:
     return torch.add(columns, rows, alpha=len(x))
 
 
-@decomposition(aten._pdist_forward)
+@batching_decomposition(aten._pdist_forward)
 def pdist(x: Tensor, p: float) -> Any:
     return aten._cdist_forward(x, x, p, _BY_DIFFERENCES).flatten().index_select(0, _pairs(x))
 
 
-@decomposition(aten._pdist_backward)
+@batching_decomposition(aten._pdist_backward)
 def pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Any:
     pairs = _pairs(x)
 

@@ -10,14 +10,8 @@ from torch import Tensor
 from layerstack.core.allocation import large_result
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first
-from layerstack.rules.nn.folding import (
-    decomposition,
-    fold,
-    lane_offsets,
-    sized_rule,
-    unfold,
-    within,
-)
+from layerstack.rules.nn.folding import fold, lane_offsets, sized_rule, unfold, within
+from layerstack.rules.registry import batching_decomposition
 
 aten = torch.ops.aten
 
@@ -77,7 +71,7 @@ def batch_embedding_backward(
     return unfold(tables, size)
 
 
-@decomposition(aten.embedding_backward, aten.embedding_sparse_backward)
+@batching_decomposition(aten.embedding_backward, aten.embedding_sparse_backward)
 def dense_embedding_backward(*args: Any) -> Any:
     """Give a dense gradient whatever was asked for: a sparse one has no fixed size to batch."""
     return aten.embedding_dense_backward(*args[:5])
@@ -135,7 +129,7 @@ def _bag_members(
     return bag.clamp(max=bags - 1), (bag < bags) & (indices != padding)
 
 
-@decomposition(aten._embedding_bag_backward)
+@batching_decomposition(aten._embedding_bag_backward)
 def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
     # Which of the other saved tensors the forward kernel filled in depends on the path it took.
     _, _, winners, rows, by_frequency, mode, _, scales, padding = rest
@@ -156,7 +150,7 @@ def embedding_bag_backward(grad: Tensor, indices: Tensor, offsets: Tensor, *rest
     return aten.embedding_dense_backward(spread, indices, rows, padding, by_frequency)
 
 
-@decomposition(aten._embedding_bag_per_sample_weights_backward)
+@batching_decomposition(aten._embedding_bag_per_sample_weights_backward)
 def embedding_bag_scales_backward(
     grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any
 ) -> Tensor:

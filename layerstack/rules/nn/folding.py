@@ -27,7 +27,7 @@ from layerstack.rules.batched import (
     lanes_first,
     rank_of,
 )
-from layerstack.rules.registry import R, Rule, register, register_decomposition, with_defaults
+from layerstack.rules.registry import R, Rule, register, with_defaults
 
 
 def call_sized(rule: Rule, op: OpOverload, size: int, *args: Any, **kwargs: Any) -> Any:
@@ -71,20 +71,6 @@ def sized_rule(*ops: Any) -> Callable[[R], R]:
 
         register(sized, *ops)
         return rule
-
-    return decorate
-
-
-def decomposition(*ops: Any) -> Callable[[R], R]:
-    """Batch `ops` by a function of single examples that takes all of their arguments."""
-
-    def decorate(function: R) -> R:
-        @functools.wraps(function)
-        def decomposed(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-            return function(*with_defaults(op, args), **kwargs)
-
-        register_decomposition(decomposed, *ops)
-        return function
 
     return decorate
 

@@ -12,9 +12,9 @@ from layerstack.core.ops import map_tensors
 from layerstack.core.shape_dtype import wide_dtype, widened
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, any_batched, lanes_first, rank_of
-from layerstack.rules.nn.folding import cast, decomposition, laid_out_like, sized_rule, summed
+from layerstack.rules.nn.folding import cast, laid_out_like, sized_rule, summed
 from layerstack.rules.operands import aligned, reject
-from layerstack.rules.registry import available
+from layerstack.rules.registry import available, batching_decomposition
 
 aten = torch.ops.aten
 
@@ -213,7 +213,7 @@ def _sum_except(x: Tensor, dim: int) -> Tensor:
     return x.sum(others, keepdim=True) if others else x
 
 
-@decomposition(aten._weight_norm_interface)
+@batching_decomposition(aten._weight_norm_interface)
 def weight_norm(direction: Tensor, gain: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     exact = widened(direction)
     norm = _sum_except(exact * exact, dim).sqrt()
@@ -221,7 +221,7 @@ def weight_norm(direction: Tensor, gain: Tensor, dim: int) -> tuple[Tensor, Tens
     return weight.to(direction.dtype), norm.reshape(gain.shape)
 
 
-@decomposition(aten._weight_norm_interface_backward)
+@batching_decomposition(aten._weight_norm_interface_backward)
 def weight_norm_backward(
     grad: Tensor, direction: Tensor, gain: Tensor, norm: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,6 @@ from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, BatchInfo, Operand, any_batched, lanes_first, rank_of
 from layerstack.rules.nn.folding import (
     call_sized,
-    decomposition,
     draws_by_lane,
     fold,
     fold_all,
@@ -34,6 +33,7 @@ from layerstack.rules.nn.unrolled import (
 from layerstack.rules.operands import aligned
 from layerstack.rules.registry import (
     available,
+    batching_decomposition,
     batching_rule,
     register_decomposition,
     register_random,
@@ -169,14 +169,14 @@ def _mkldnn_layer(args: tuple[Any, ...], reverse: bool, has_biases: bool) -> Any
     return run_layer(CELLS["lstm"], x.flatten(0, 1), [x.shape[1]] * len(x), state, weights, reverse)
 
 
-@decomposition(*available("mkldnn_rnn_layer"))
+@batching_decomposition(*available("mkldnn_rnn_layer"))
 def mkldnn_layer(*args: Any) -> tuple[Tensor, ...]:
     x, first = args[0], args[5]
     output, state, _ = _mkldnn_layer(args, reverse=args[7], has_biases=args[12])
     return output.unflatten(0, x.shape[:2]), *(s.view(first.shape) for s in state), _no_buffer(x)
 
 
-@decomposition(*available("mkldnn_rnn_layer_backward"))
+@batching_decomposition(*available("mkldnn_rnn_layer_backward"))
 def mkldnn_layer_backward(*args: Any) -> tuple[Tensor, ...]:
     x, unused_biases, first = args[0], args[3:5], args[5]
     grad, *grad_state = map(_or_zeros, args[10:13], args[7:10])

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerstack.rules.nn.folding import decomposition
-from layerstack.rules.registry import available
+from layerstack.rules.registry import available, batching_decomposition
 
 # The kind of mask that is (sequences, keys). The other two broadcast as they are.
 _KEY_PADDING = 1
 
 
-@decomposition(*available("_masked_softmax"))
+@batching_decomposition(*available("_masked_softmax"))
 def masked_softmax(x: Tensor, mask: Tensor, dim: int | None, mask_type: int | None) -> Tensor:
     if mask_type == _KEY_PADDING and (mask.ndim, x.ndim) == (2, 4):
         mask = mask[:, None, None]
     return x.masked_fill(mask, -math.inf).softmax(-1 if dim is None else dim)
 
 
-@decomposition(*available("_masked_softmax_backward"))
+@batching_decomposition(*available("_masked_softmax_backward"))
 def masked_softmax_backward(grad: Tensor, output: Tensor, mask: Tensor, dim: int | None) -> Tensor:
     weighted = (grad * output).masked_fill(mask, 0)
     total = weighted.sum(-1 if dim is None else dim, keepdim=True)
@@ -34,13 +33,13 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
     return torch.unflatten(x, -1, (heads, -1)).transpose(1, 2)
 
 
-@decomposition(*available("_transform_bias_rescale_qkv"))
+@batching_decomposition(*available("_transform_bias_rescale_qkv"))
 def split_projections(qkv: Tensor, bias: Tensor, heads: int) -> tuple[Tensor, ...]:
     query, key, value = (_split_heads(x, heads).contiguous() for x in (qkv + bias).chunk(3, -1))
     return query / math.sqrt(query.shape[-1]), key, value
 
 
-@decomposition(*available("_native_multi_head_attention"))
+@batching_decomposition(*available("_native_multi_head_attention"))
 def multi_head_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
     inputs, (_, heads, weight, bias, out_weight, out_bias) = args[:3], args[3:9]
     mask, wants_weights, average, mask_type = args[9:]
@@ -57,7 +56,7 @@ def multi_head_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
     return output, weights.mean(1) if average else weights
 
 
-@decomposition(*available("_transformer_encoder_layer_fwd"))
+@batching_decomposition(*available("_transformer_encoder_layer_fwd"))
 def encoder_layer(x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     projections, (use_gelu, norm_first, eps) = args[:4], args[4:7]
     norms, up, down = (args[7:9], args[9:11]), args[11:13], args[13:15]
