@@ -60,6 +60,13 @@ def flattened(x: Batched) -> Tensor:
     return padded(x, 1).flatten(1)
 
 
+def laid_out(value: Tensor, channels_last: bool) -> Batched:
+    """Given lanes first, put them outermost in memory, each contiguous or else channels-last."""
+    if channels_last:
+        return Batched(value.movedim(2, -1).contiguous().movedim(-1, 2))
+    return Batched(value.contiguous())
+
+
 def lanes_at(dim: int, result: Any) -> Any:
     """Mark each tensor of an op's result as batched along `dim`."""
     if isinstance(result, Tensor):

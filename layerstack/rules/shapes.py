@@ -10,14 +10,8 @@ import torch
 from torch import Tensor
 
 from layerstack.private import OpOverload
-from layerstack.rules.batched import (
-    Batched,
-    Operand,
-    lanes_first,
-    rank_of,
-    wrap_dim,
-)
-from layerstack.rules.dims import after_lanes, flattened, padded, require_rank
+from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of, wrap_dim
+from layerstack.rules.dims import after_lanes, flattened, laid_out, padded, require_rank
 from layerstack.rules.registry import batching_rule, register_decomposition
 
 aten = torch.ops.aten
@@ -29,9 +23,7 @@ def _in_format_of(values: Sequence[Tensor], result: Tensor) -> Batched:
 
     The kernel chooses in the same way, but takes the lanes for a dim of an image.
     """
-    if result.ndim in (5, 6) and all(map(_is_channels_last, values)):
-        return Batched(result.movedim(2, -1).contiguous().movedim(-1, 2))
-    return Batched(result.contiguous())
+    return laid_out(result, result.ndim in (5, 6) and all(map(_is_channels_last, values)))
 
 
 def _is_channels_last(value: Tensor) -> bool:

@@ -27,6 +27,7 @@ from layerstack.rules.batched import (
     lanes_first,
     rank_of,
 )
+from layerstack.rules.dims import laid_out
 from layerstack.rules.registry import R, Rule, register, with_defaults
 
 
@@ -143,9 +144,7 @@ def is_channels_last(x: Operand) -> bool:
 
 def laid_out_like(result: Batched, *inputs: Operand) -> Batched:
     """Put the lanes outermost, each channels-last if one of the inputs is, as kernels do."""
-    if any(map(is_channels_last, inputs)):
-        return Batched(result.at(0).movedim(2, -1).contiguous().movedim(-1, 2))
-    return Batched(result.at(0).contiguous())
+    return laid_out(result.at(0), any(map(is_channels_last, inputs)))
 
 
 def summed(x: Tensor, dims: range | list[int]) -> Tensor:
