@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 import layerstack
-from layerstack.extend import SourceLine, Step, find_lane, lane_dims, map_leaves, watch
+from layerstack.extend import SourceLine, Step, find_lane, lane_dims, watch
+from layerstack.extras.leaves import leaves_of
 
 _FINITE, _INFINITE, _NAN = range(3)
 _SITE = "layerstack.find_nonfinite"
@@ -78,7 +79,7 @@ class _Watcher:
         if step.parent is None:
             inherited = step.node.metadata.get(_SITE) if step.node is not None else None
             self._site = inherited or _Site(step.op, step.line)
-        site, operands = self._site, _leaves((step.args, step.kwargs))
+        site, operands = self._site, leaves_of(object, (step.args, step.kwargs))
         assert site is not None
         tensors = [x for x in operands if isinstance(x, Tensor)]
         older = {level.grad_fn for tensor in tensors for level in _levels(tensor)}
@@ -88,8 +89,7 @@ class _Watcher:
 
         def after(results: Any) -> None:
             # An op that returns nothing has written its first argument.
-            made = _leaves(step.args[:1] if results is None else results)
-            made = [x for x in made if isinstance(x, Tensor)]
+            made = leaves_of(Tensor, step.args[:1] if results is None else results)
             for (what, part), given in zip(parts, before, strict=True):
                 if found := _find_new(part(made), given):
                     raise site.error(what, found[0], "its operands", found[1])
@@ -171,12 +171,6 @@ def _worst(leaves: Iterable[Any]) -> Any:
             x = x.detach() if x.layout is torch.strided else x.detach().to_dense()
             kinds.append(x.isnan().any().int() + (~x.isfinite()).any().int())
     return functools.reduce(torch.maximum, kinds).clamp(min=number) if kinds else number
-
-
-def _leaves(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, tree)
-    return leaves
 
 
 def _levels(tensor: Tensor) -> Iterator[Tensor]:

@@ -10,11 +10,7 @@ from torch import Tensor
 from layerstack.core.ops import map_leaves, op_of
 from layerstack.errors import UnsupportedError
 from layerstack.private import OpOverload
-from layerstack.rules.batched import Batched, agreed, batch_size_of
-
-
-def loop(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    return loop_over(batch_size_of(args, kwargs), op, *args, **kwargs)
+from layerstack.rules.batched import Batched, agreed
 
 
 def loop_over(batch_size: int, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from layerstack import private
 from layerstack.core.ops import Op
 from layerstack.rules import load_rules
 from layerstack.rules.given import registered_rule
-from layerstack.rules.loop import loop
+from layerstack.rules.loop import loop_over
 from layerstack.rules.op_algebra import is_elementwise
 from layerstack.rules.pointwise import pointwise
 from layerstack.rules.registry import PLANS, REGISTRY, Entry
@@ -35,7 +35,7 @@ def _ways(op: Op) -> Iterator[Entry]:
         yield Entry("decomposition", out_of_place)
     elif op.is_pure and not op.is_random and _is_plain_decomposition(op):
         yield Entry("decomposition", by_torch_decomposition)
-    yield Entry("loop", loop)
+    yield Entry("loop", loop_over)
 
 
 def _is_plain_decomposition(op: Op) -> bool:
