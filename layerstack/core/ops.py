@@ -16,6 +16,8 @@ from layerstack.private import OpOverload
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
+# An index of one of these dtypes is a mask.
+MASK_DTYPES = (torch.bool, torch.uint8)
 _TYPED = (Tensor, ShapeDtype)
 _BACKEND_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd", "Autograd")
 # Torch 2.11 does not tag these as pointwise.
@@ -143,7 +145,7 @@ class Op:
 
     def shape_depends_on_values(self, args: Args) -> bool:
         if self.name == "index":  # Torch tags it dynamic, but only a mask makes it so.
-            return any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1]))
+            return any(x.dtype in MASK_DTYPES for x in tensors_in(args[1]))
         return self._has_dynamic_shape
 
     def hand_back(self, args: Args, kwargs: Kwargs, result: Any) -> Any:

@@ -13,11 +13,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core.ops import Kwargs, Op, map_leaves
+from layerstack.core.ops import MASK_DTYPES, Kwargs, Op, map_leaves
 from layerstack.graphs.graph import (
     TensorMeta,
     add_call,
@@ -243,7 +242,7 @@ def _flat(a: Kwargs) -> Demands:
 
 def _subscripts(a: Kwargs) -> Demands:
     given = [(dim, index) for dim, index in enumerate(a["indices"]) if index is not None]
-    if not any(meta_of(index).dtype in (torch.bool, torch.uint8) for _, index in given):
+    if not any(meta_of(index).dtype in MASK_DTYPES for _, index in given):
         return [(index, _below(_size(a["self"], dim), wraps=True)) for dim, index in given]
     # The number of elements that a mask picks must suit the other indices and the values.
     suits_any = len(given) == 1 and ("values" not in a or not meta_of(a["values"]).shape)

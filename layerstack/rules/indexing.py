@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import op_of
+from layerstack.core.ops import MASK_DTYPES, op_of
 from layerstack.errors import DimensionError
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, batch_size_of, lanes_first, rank_of
@@ -36,7 +36,7 @@ class Selection(NamedTuple):
 
 
 def _is_mask(index: Operand) -> bool:
-    return index.dtype in (torch.bool, torch.uint8)
+    return index.dtype in MASK_DTYPES
 
 
 def _check_mask(op: OpOverload, x: Operand, mask: Operand, start: int) -> None:

@@ -22,9 +22,8 @@ from layerstack.rules.derivatives.registry import (
     never,
     register_derivation,
 )
-from layerstack.rules.nn.ctc import label_rows
+from layerstack.rules.nn.ctc import VENDOR_CHOICES, choose_native_kernel, label_rows
 from layerstack.rules.nn.losses import MEAN, NONE, reduced
-from layerstack.rules.registry import available
 
 aten = torch.ops.aten
 
@@ -176,9 +175,5 @@ def ctc_loss_backward(op: OpOverload, grad: Tensor, log_probs: Tensor, *rest: An
 
 
 register_derivation(ctc_loss_backward, aten._ctc_loss_backward)
-
-
-@decomposition(*available("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"), reverse=1)
-def use_vendor_ctc_loss(*args: Any) -> bool:
-    """The vendors' kernels return their gradient as a constant."""
-    return False
+# The vendors' kernels return their gradient as a constant.
+register_derivation(choose_native_kernel, *VENDOR_CHOICES, reverse=1)

@@ -24,12 +24,15 @@ from layerstack.rules.derivatives.registry import (
     register_derivation,
 )
 from layerstack.rules.nn import normalization
-from layerstack.rules.nn.batch_norm import as_native_backward
+from layerstack.rules.nn.batch_norm import (
+    NEVER_TRAINING,
+    RUNNING,
+    VENDOR_BACKWARDS,
+    as_native_backward,
+)
 from layerstack.rules.registry import available
 
 aten = torch.ops.aten
-
-_RUNNING = ("running_mean", "running_var")
 
 
 def _centred(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -141,18 +144,16 @@ def _is_training(*args: Any) -> bool:
     reverse=1,
     forward=1,
     when=_is_training,
-    ignores=_RUNNING,
+    ignores=RUNNING,
 )
 def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, **rest: Any) -> Tensor:
-    running = None if rest.get("training", True) else [rest[name] for name in _RUNNING]
+    running = None if rest.get("training", True) else [rest[name] for name in RUNNING]
     return _batch_norm(input, weight, bias, running, rest["eps" if "eps" in rest else "epsilon"])
 
 
-formula(
-    *available("_native_batch_norm_legit_no_training", "_batch_norm_no_update"),
-    when=never,
-    ignores=_RUNNING,
-)(functools.partial(batch_norm, training=False))
+formula(*available(*NEVER_TRAINING), when=never, ignores=RUNNING)(
+    functools.partial(batch_norm, training=False)
+)
 
 
 def batch_norm_backward(
@@ -164,10 +165,7 @@ def batch_norm_backward(
 
 
 register_derivation(by_name(batch_norm_backward), aten.native_batch_norm_backward)
-register_derivation(
-    as_native_backward,
-    *available("batch_norm_backward", "cudnn_batch_norm_backward", "miopen_batch_norm_backward"),
-)
+register_derivation(as_native_backward, *VENDOR_BACKWARDS)
 
 
 @formula(aten._weight_norm_interface)

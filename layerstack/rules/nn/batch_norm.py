@@ -15,8 +15,11 @@ from layerstack.rules.registry import available, register_decomposition
 
 aten = torch.ops.aten
 
-_RUNNING = ("running_mean", "running_var")
-_NEVER_TRAINING = ("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
+RUNNING = ("running_mean", "running_var")
+NEVER_TRAINING = ("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
+VENDOR_BACKWARDS = available(
+    "batch_norm_backward", "cudnn_batch_norm_backward", "miopen_batch_norm_backward"
+)
 
 
 def _into_channels(x: Operand, size: int) -> Tensor:
@@ -33,11 +36,11 @@ def _from_channels(result: Tensor | None, size: int, x: Operand) -> Operand | No
 @sized_rule(aten.native_batch_norm, aten.native_batch_norm_backward, aten.batch_norm_update_stats)
 @sized_rule(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional)
 @sized_rule(aten._batch_norm_with_update, aten._batch_norm_with_update_functional)
-@sized_rule(*available("cudnn_batch_norm", "miopen_batch_norm", *_NEVER_TRAINING))
+@sized_rule(*available("cudnn_batch_norm", "miopen_batch_norm", *NEVER_TRAINING))
 def batch_batch_norm(op: OpOverload, size: int, *args: Any) -> Any:
     facts = op_of(op)
     named: Kwargs = facts.bind(args, {})
-    x, training = named["input"], named.get("training", facts.name not in _NEVER_TRAINING)
+    x, training = named["input"], named.get("training", facts.name not in NEVER_TRAINING)
     if not training and not any_batched(*args[1:]):
         # With fixed statistics the samples are independent, and folding into them copies nothing.
         samples = fold(x, size)
@@ -45,7 +48,7 @@ def batch_batch_norm(op: OpOverload, size: int, *args: Any) -> Any:
         return unfold(result, size), *rest
 
     folded = map_leaves((Batched, Tensor), lambda each: _into_channels(each, size), named)
-    updated = [n for n in _RUNNING if training and n in facts.writes and named[n] is not None]
+    updated = [n for n in RUNNING if training and n in facts.writes and named[n] is not None]
     # Whether a folded tensor is a view depends on its strides, so update a copy and write it back.
     folded.update({name: folded[name].clone() for name in updated})
     results = op(*facts.unbind(folded)[0])
@@ -60,14 +63,11 @@ def as_native_backward(op: OpOverload, *args: Any) -> Any:
     named = op_of(op).bind(args, {})
     return aten.native_batch_norm_backward(
         named["grad_out" if "grad_out" in named else "grad_output"],
-        *(named[name] for name in ("input", "weight", *_RUNNING, "save_mean", "save_var")),
+        *(named[name] for name in ("input", "weight", *RUNNING, "save_mean", "save_var")),
         named.get("update", True),
         named["eps" if "eps" in named else "epsilon"],
         named.get("output_mask", [True] * 3),
     )
 
 
-register_decomposition(
-    as_native_backward,
-    *available("batch_norm_backward", "cudnn_batch_norm_backward", "miopen_batch_norm_backward"),
-)
+register_decomposition(as_native_backward, *VENDOR_BACKWARDS)

@@ -69,7 +69,10 @@ def batch_ctc_loss(op: OpOverload, size: int, *args: Any) -> Any:
     return unfold(results, size, 1) if "grad" in named else unfold_all(results, size)
 
 
-@batching_rule(*available("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"))
-def batch_use_vendor_ctc_loss(op: OpOverload, *args: Operand) -> bool:
-    """Choose the native kernel, which accepts every input."""
+VENDOR_CHOICES = available("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss")
+
+
+@batching_rule(*VENDOR_CHOICES)
+def choose_native_kernel(op: OpOverload, *args: Operand) -> bool:
+    """The native kernel accepts every input."""
     return False
