@@ -10,6 +10,7 @@ from torch import Tensor
 
 import layerstack
 from layerstack.extend import Paired, Primals, map_leaves, replayable
+from layerstack.extras.leaves import values_of
 
 
 def jet(
@@ -42,8 +43,7 @@ def _jet(fn: Callable[..., Any]) -> Callable[..., Any]:
         names = (f"derivatives of order {k + 1}" for k in range(len(by_order)))
         columns = zip(*map(point.flatten_like, names, by_order), strict=True)
         output = TAYLOR(fn)(*point.rebuild(map(Terms.paired, point.tensors, columns)))
-        values = map_leaves(lambda y: y.value if isinstance(y, Paired) else y, output)
-        return values, [derivative(output, k) for k in range(len(by_order))]
+        return values_of(output), [derivative(output, k) for k in range(len(by_order))]
 
     return expand
 
