@@ -40,7 +40,7 @@ from layerstack.ordinary.ragged.padding import (
 from layerstack.rules.nn.ctc import label_rows
 from layerstack.rules.nn.losses import NONE, reduced
 from layerstack.rules.op_algebra import is_elementwise
-from layerstack.rules.pointwise import result_type
+from layerstack.rules.pointwise import reads_factor_in_float32, result_type
 
 aten = torch.ops.aten
 _DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
@@ -49,19 +49,13 @@ _KEEP_ZERO = ("add", "sub", "mul", "neg", "relu", "gelu", "silu", "tanh")
 
 
 def applies(op: Op) -> bool:
-    """Torch tags `equal` as pointwise, though it compares whole tensors."""
-    return is_elementwise(op.overload) and op.name != "equal"
+    return is_elementwise(op.overload)
 
 
 def _divides_by_integers(op: Op, args: Args) -> bool:
     """Whether the op would raise for a zero in the padding."""
     divisor = args[1] if op.name.removesuffix("_") in _DIVISIONS else None
     return type(divisor) is Ragged and not is_differentiable(divisor)
-
-
-def _scales(op: Op, dtype: torch.dtype) -> bool:
-    """Whether the kernel reads a 0-d factor in float32, so that a loss scale does not overflow."""
-    return op.name.removesuffix("_") in ("mul", "div") and dtype in (torch.half, torch.bfloat16)
 
 
 def _lined_up(op: Op, operands: Args) -> tuple[list[Any], list[Dim]]:
@@ -76,14 +70,15 @@ def _lined_up(op: Op, operands: Args) -> tuple[list[Any], list[Dim]]:
         if not places or not is_differentiable(x):
             return fitted(x, dims)
         if x.ndim == 0:  # It is about to get a dim, and would no longer yield to the others.
-            dtype = result_type(tensors)
-            x = x.to(next(tensors_in(dims)).device, torch.float32 if _scales(op, dtype) else dtype)
+            is_wide = reads_factor_in_float32(op, operands) and x is operands[1]
+            dtype = torch.float32 if is_wide else result_type(tensors)
+            x = x.to(next(tensors_in(dims)).device, dtype)
         return guard(fitted(x, dims), dims, places)
 
     return each_tensor(unwrap, operands), dims
 
 
-@rule(aten.copy_.default, aten.fill_.Tensor, aten._prelu_kernel, aten.isclose)
+@rule(aten.copy_.default, aten.fill_.Tensor, aten.isclose)
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
     if op.name == "fill_":
         require(args[1].ndim == 0)
@@ -95,8 +90,8 @@ def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
     result = op.call(*values, **options)
     if not isinstance(result, Tensor):
         return map_tensors(lambda y: ragged(y, dims), result)
-    if result.dtype is torch.float32 and _scales(op, dtype := result_type([*tensors_in(args)])):
-        result = result.to(dtype)
+    if result.dtype is torch.float32 and reads_factor_in_float32(op, args):
+        result = result.to(args[0].dtype)
     is_zero = _keeps_zero(op, args, kwargs) and not any(spread_places(x, dims) for x in args)
     return as_zeroed(ragged(result, dims), is_zero)
 

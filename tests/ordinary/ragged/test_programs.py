@@ -104,6 +104,21 @@ def test_a_loss_scale_does_not_overflow():
     assert_close(ls.vmap(f, (0, None))(xs, scale), loop(lambda x: f(x, scale), xs))
 
 
+@pytest.mark.parametrize("in_dim", [0, None])
+@pytest.mark.parametrize(
+    ("op", "number"),
+    [(torch.floor_divide, 0.1), (lambda x, scale: scale * (x / 100), 70000.0), (torch.div, 0.1)],
+)
+def test_a_scalar_is_read_in_float32_only_where_a_loop_reads_it_so(op, number, in_dim):
+    def f(x, scale):
+        return op(x[x > 0], scale).sum()
+
+    xs = torch.tensor([[1, -2, 3, 4], [-1, 2, -3, 5]], dtype=torch.half)
+    scales = torch.full((2,), number)
+    got = ls.vmap(f, (0, in_dim))(xs, scales if in_dim == 0 else scales[0])
+    assert_close(got, loop(lambda x: f(x, scales[0]), xs), rtol=0, atol=0)
+
+
 @pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
 def test_equal_compares_no_padding():
     def f(x):
