@@ -25,6 +25,7 @@ from layerstack.core.interpreter import Handlers, Interpreter, OpHandler
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.reshaping import reshape_in_place
+from layerstack.core.sameness import same_elements
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import data_of, innermost, memory_of, room_of
 from layerstack.errors import UnsupportedError
@@ -185,7 +186,7 @@ class Ties:
 
 
 def have_same_values(one: Tensor, other: Tensor) -> bool:
-    return bool(((one == other) | ((one != one) & (other != other))).all())
+    return bool(same_elements(one, other).all())
 
 
 def ties_of(layer: Interpreter) -> Ties:

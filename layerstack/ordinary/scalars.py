@@ -18,6 +18,7 @@ from layerstack.core.keys import LocalKeys
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
+from layerstack.core.sameness import is_same, same_elements
 from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.core.stack import current_stack, top
 from layerstack.core.wrapper import memory_of
@@ -107,7 +108,7 @@ class _Cases:
                 raise
         result = NotImplemented
         for value in _distinct(constant(number), lanes):
-            has_it = number == value if value == value else number.isnan()
+            has_it = same_elements(number, number.new_full((), value))
             chosen = has_it if lanes is None else has_it & lanes
             part = self.run({**answers, id(number): value}, chosen)
             result = part if result is NotImplemented else _choose(has_it, part, result)
@@ -161,7 +162,7 @@ def _distinct(number: Tensor, lanes: Tensor | None) -> list[Any]:
         values = _of_all_lanes(number)
     else:  # Fill the other lanes with 0, then with 1: only the chosen ones stay the same.
         low, high = (_of_all_lanes(number.masked_fill(~lanes, fill)) for fill in (0, 1))
-        values = [a for a, b in zip(low, high, strict=True) if repr(a) == repr(b)]
+        values = [a for a, b in zip(low, high, strict=True) if is_same(a, b)]
     return [values[group[0]] for group in group_by_outcome(values)]
 
 

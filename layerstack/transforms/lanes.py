@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, RandomnessType
+from layerstack.core.sameness import is_same
 from layerstack.core.stack import run_on, seat
 from layerstack.core.wrapper import is_recorded, memory_of, watch_writes
 from layerstack.errors import DivergenceError, UnsupportedError
@@ -240,7 +241,7 @@ def _joined(parts: list[Results], counts: list[int]) -> Results:
 def _joined_leaf(column: list[Any], counts: list[int], name: str) -> Any:
     first = column[0]
     if not all(isinstance(x, Batched | Tensor) for x in column):
-        if any(isinstance(x, Batched | Tensor) or (x is not first and x != first) for x in column):
+        if any(isinstance(x, Batched | Tensor) or not is_same(x, first) for x in column):
             raise _disagreement(name, "its value, which is not a tensor,")
         return first
     if any(x.shape != first.shape for x in column):

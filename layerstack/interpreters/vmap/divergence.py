@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.sameness import is_same
+
 
 class Unwind(BaseException):
     """Stops a run, and goes to `target`, which began it. No `except Exception` stops it."""
@@ -57,6 +59,6 @@ def merge(mask: Tensor, if_true: Sequence[Any], if_false: Sequence[Any]) -> list
             return a if a is b else mask_lanes(mask, a, b)
         if isinstance(b, Tensor):
             return torch.where(mask.to(b.device), a, b)
-        return a if a is b or a == b else torch.where(mask, a, b)
+        return a if is_same(a, b) else torch.where(mask, a, b)
 
     return [one(a, b) for a, b in zip(if_true, if_false, strict=True)]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, map_tensors, tensors_in
 from layerstack.core.ragged import Dim, Ragged, count_of
+from layerstack.core.sameness import is_same
 from layerstack.interpreters.vmap.divergence import group_by_outcome, mask_lanes
 from layerstack.interpreters.vmap.queries import across_lanes, is_mapped, read_lanes
 from layerstack.ordinary.picks import pick
@@ -89,7 +90,7 @@ def _merged(choices: list[Tensor], results: list[Any]) -> Any:
         require(len(set(map(len, results))) == 1)
         return type(first)(_merged(choices, list(each)) for each in zip(*results, strict=True))
     if not isinstance(first, Tensor):
-        require(all(result == first for result in results))
+        require(all(is_same(result, first) for result in results))
         return first
     require(len({(y.ndim, y.dtype) for y in results}) == 1 and first.layout is torch.strided)
     columns = list(zip(*(y.shape for y in results), strict=True))

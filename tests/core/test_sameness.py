@@ -1,0 +1,37 @@
+"""Wherever one value stands for another, -0.0 is not 0.0, and NaN is NaN."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import layerstack as ls
+from layerstack.core.sameness import same_elements
+from tests.oracles import loop
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.double, torch.cfloat, torch.float8_e5m2])
+def test_each_element_is_the_same_only_as_itself(dtype):
+    x = torch.tensor([0.0, -0.0, 1.0, math.inf, math.nan]).to(dtype)
+    assert torch.equal(same_elements(x[:, None], x), torch.eye(5, dtype=torch.bool))
+
+
+def test_branches_may_return_zeros_of_either_sign():
+    got = ls.vmap(lambda p: 1 / ls.cond(p, lambda: 0.0, lambda: -0.0))(torch.tensor([True, False]))
+    assert got.tolist() == [math.inf, -math.inf]
+
+
+def test_chunks_agree_on_a_python_nan():
+    _, number = ls.vmap(lambda x: (x, float("nan")), chunk_size=1)(torch.ones(2))
+    assert math.isnan(number)
+
+
+def test_a_write_through_numpy_may_change_only_the_sign_of_a_zero():
+    def f(x):
+        zeros = torch.zeros(2, device="cpu")
+        zeros.numpy()[0] = -0.0
+        return x / zeros
+
+    xs = torch.ones(3, 2, device="cpu")
+    assert_close(ls.vmap(f)(xs), loop(f, xs))
