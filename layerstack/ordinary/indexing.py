@@ -6,7 +6,7 @@ Torch would read each position with `item()`. Here it stays a tensor, and the vi
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -103,7 +103,7 @@ def _set(func: Any, x: Tensor, index: Any, value: Any) -> Any:
 
 
 def _needs_rewriting(index: Any) -> bool:
-    for item in index if type(index) is tuple else (index,):
+    for item in index if isinstance(index, tuple) else (index,):
         if type(item) is slice:
             if _is_window(item):
                 return True
@@ -185,12 +185,24 @@ def _is_position(item: Any) -> bool:
 
 
 def _items_of(index: Any) -> tuple[Any, ...]:
-    # Torch takes a short list that holds tensors for a tuple.
-    is_tuple = type(index) is tuple or (type(index) is list and len(index) < 32)
-    return tuple(
-        assemble(torch.tensor, item) if isinstance(item, list | tuple) else item
-        for item in (index if is_tuple else (index,))
+    """Give an index as a tuple, with a tensor in the place of each list of positions or truths."""
+    items = index if _is_tuple(index) else (index,)
+    return tuple(_as_tensor(x) if isinstance(x, list | tuple | range) else x for x in items)
+
+
+def _is_tuple(index: Any) -> bool:
+    """Torch takes a short list for a tuple too, unless it holds only numbers."""
+    if not isinstance(index, list):
+        return isinstance(index, tuple)
+    return len(index) < 32 and any(
+        item is None or item is ... or type(item) is slice or hasattr(item, "__len__")
+        for item in index
     )
+
+
+def _as_tensor(items: Sequence[Any]) -> Tensor:
+    tensor = assemble(torch.tensor, items)
+    return tensor.long() if tensor.is_floating_point() else tensor  # As that of an empty list is.
 
 
 def _dims_taken(item: Any) -> int:

@@ -1,5 +1,7 @@
 """Programs that index at positions, or pass numbers, which differ between examples."""
 
+import collections
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -266,3 +268,46 @@ def test_a_number_that_decides_a_shape_or_a_view_raises(f):
 def test_a_number_that_requires_grad_raises_as_in_a_loop():
     with pytest.raises(TypeError):
         ls.grad(lambda xs: ls.vmap(lambda a: torch.full((2,), a))(xs).sum())(rand(3))
+
+
+Pair = collections.namedtuple("Pair", "row column")
+INDICES = {
+    "positions": [0, 1],
+    "one position": [1],
+    "no position": [],
+    "a range": range(2),
+    "a size": torch.Size([1, 2]),
+    "a named tuple": Pair(1, 2),
+    "no column": (slice(None), []),
+    "truths": (slice(None), [True, False, True]),
+    "a list of lists": [[0, 1], [2, 0]],
+    "a list with a slice": [slice(1, None), 2],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+@pytest.mark.parametrize("index", INDICES.values(), ids=INDICES)
+def test_a_python_sequence_indexes_a_selection_as_it_does_any_tensor(index):
+    def f(x, keep):
+        rows = x[keep]
+        read = rows[index].sum()
+        rows[index] = 0.0
+        return read, rows.sum(0)
+
+    xs, keeps = rand(2, 4, 3), torch.tensor([[1, 1, 1, 0], [0, 1, 1, 0]]).bool()
+    assert_close(ls.vmap(f)(xs, keeps), loop(f, xs, keeps))
+
+
+@program(MAPPED)
+def test_a_mapped_position_beside_an_empty_list_and_in_a_named_tuple(x):
+    m, i = grid(x), x.argmax()
+    return torch.cat([m[i, []], m[Pair(i, slice(1, 3))]])
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.LoopWarning")
+def test_each_example_keeps_the_sign_of_a_zero_that_it_passes_as_a_number():
+    def f(x, value):
+        return 1 / nnf.threshold(x, 100.0, value)
+
+    xs, values = rand(4, 2), torch.tensor([0.0, -0.0, 2.0, torch.nan])
+    assert_close(ls.vmap(f)(xs, values), loop(f, xs, values), equal_nan=True)
