@@ -8,7 +8,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
@@ -19,6 +19,9 @@ from layerstack.core.mode_stack import swap_mode
 from layerstack.core.ops import Args, Kwargs, Op, op_of
 from layerstack.errors import TransformError
 from layerstack.private import DispatchKeySet, OpOverload
+
+if TYPE_CHECKING:
+    from layerstack.interpreters.ties import Ties
 
 T = TypeVar("T")
 
@@ -168,6 +171,8 @@ class Handlers:
     own_keys: DispatchKeySet = field(default_factory=lambda: keys.NONE)
     # Makes what the layer remembers between ops.
     new_state: Callable[[], Any] = lambda: None
+    # Set once `process` also keeps tied copies up to date. See NOTE [Ties].
+    ties: Ties | None = None
     # Set in handlers that report to a watcher: the same ones, without the reports.
     unwatched: Handlers | None = None
 
@@ -270,6 +275,11 @@ class Interpreter:
         return self.handlers.traits
 
     @property
+    def own_handlers(self) -> Handlers:
+        """The handlers without a watcher's reports, which belong to one seating."""
+        return self.handlers.unwatched or self.handlers
+
+    @property
     def records(self) -> bool:
         """False for a Grad layer in its own backward pass."""
         return not isinstance(self.meta, GradInterpreterMeta) or self.meta.records
@@ -302,10 +312,16 @@ class Interpreter:
         with private.no_torch_function():
             return swap_mode(None, lambda: quiet, lambda: fn(*args))
 
+    def change_handlers(self, **changes: Any) -> None:
+        """Replace some of the layer's own handlers. A watcher goes on hearing it."""
+        handlers = replace(self.own_handlers, **changes)
+        watch = self.below.watch if self.level else None
+        self.handlers = handlers if watch is None else watch(handlers)
+
     def with_handlers(self, **changes: Any) -> Interpreter:
         """Return the same layer, in the same place, with some handlers replaced."""
         twin = copy.copy(self)
-        twin.handlers = replace(self.handlers, **changes)
+        twin.change_handlers(**changes)
         return twin
 
     def with_meta(self, meta: Meta) -> Interpreter:
@@ -315,7 +331,7 @@ class Interpreter:
     def on(self, below: Interpreter) -> Interpreter:
         """Return this layer as it would sit on top of `below`."""
         order = below.order + self.traits.differentiates
-        handlers, watch = self.handlers.unwatched or self.handlers, below.watch
+        handlers, watch = self.own_handlers, below.watch
         if watch is not None:
             handlers = watch(handlers)
         layer = Interpreter(

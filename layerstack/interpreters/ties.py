@@ -13,7 +13,6 @@ with its last known values before each use of its source.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +77,7 @@ class Loan(NamedTuple):
 
 
 class Ties:
-    """A layer's `process`, which also keeps its tied copies up to date. See NOTE [Ties]."""
+    """A layer's tied copies, and the handlers that keep them up to date. See NOTE [Ties]."""
 
     def __init__(self, handlers: Handlers) -> None:
         self._process = handlers.process
@@ -89,27 +88,26 @@ class Ties:
         # The tensor from which Python took each storage, if that is not the tensor's own memory.
         self.storages = AliasTable[Tensor]()
 
-    def tie(self, copy: Tensor, source: Tensor, *place: Any) -> None:
-        """`place` holds the rest of the `Tie`."""
-        self._ties.note(copy, Tie(source, *place))
+    def tie(self, copy: Tensor, tie: Tie) -> None:
+        self._ties.note(copy, tie)
 
     def lend(self, layer: Interpreter, source: Tensor, value: Tensor) -> Tensor:
         """From user code, make a copy of `value`, whose memory is to act as that of `source`."""
         self.settle(layer, ())
         copy, known = run_on(layer.below, lambda: [value.detach().clone() for _ in range(2)])
-        self._loans.append(Loan(self._unwatched(lambda: data_of(source)), copy, known))
+        self._loans.append(Loan(self._while_busy(lambda: data_of(source)), copy, known))
         return run_on(layer.below, copy.detach)
 
     def settle(self, layer: Interpreter, used: Iterable[Tensor] | None = None) -> None:
         """Take in what Python wrote to returned loans, and to those of `used` or else of all."""
         if self._loans and not self._is_busy:
-            self._unwatched(lambda: run_on(layer, lambda: self._settle(layer, used)))
+            self._while_busy(lambda: run_on(layer, lambda: self._settle(layer, used)))
 
     def unwrap_for_read(self, layer: Interpreter, tensor: Tensor) -> Tensor:
         self.settle(layer, (tensor,))
         return self._unwrap(layer, tensor)
 
-    def __call__(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def process(self, layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self._is_busy:
             return self._process(layer, op, args, kwargs)
         if self._loans:
@@ -122,10 +120,11 @@ class Ties:
         if op.writes and not op.is_inplace_view and (self._ties or self._loans):
             written = op.written(args, kwargs)
             with private.no_torch_function():
-                self._unwatched(lambda: under(layer, self._after_write, layer, written))
+                self._while_busy(lambda: under(layer, self._after_write, layer, written))
         return results
 
-    def _unwatched(self, fn: Callable[[], Any]) -> Any:
+    def _while_busy(self, fn: Callable[[], Any]) -> Any:
+        """Run `fn`, whose own writes are not to be repeated."""
         was_busy = self._is_busy
         try:
             self._is_busy = True
@@ -191,24 +190,23 @@ def have_same_values(one: Tensor, other: Tensor) -> bool:
 
 def ties_of(layer: Interpreter) -> Ties:
     """Return a seated layer's ties. Only a layer that has some pays for watching them."""
-    ties = layer.handlers.process
-    if not isinstance(ties, Ties):
-        ties = Ties(layer.handlers)
-        layer.handlers = replace(layer.handlers, process=ties, unwrap_for_read=ties.unwrap_for_read)
+    if (ties := layer.handlers.ties) is None:
+        ties = Ties(layer.own_handlers)
+        layer.change_handlers(ties=ties, process=ties.process, unwrap_for_read=ties.unwrap_for_read)
     return ties
 
 
 def tensor_behind(storage: object) -> Tensor | None:
     """Return the transform's tensor from which Python took a storage, if there is one."""
     for layer in reversed(current_stack()):
-        if isinstance(ties := layer.handlers.process, Ties) and id(storage) in ties.storages:
+        if (ties := layer.handlers.ties) is not None and id(storage) in ties.storages:
             return ties.storages[id(storage)]
     return None
 
 
 def settle_loans(layer: Interpreter) -> None:
     """From user code, as the function returns, take in what Python wrote to the loans."""
-    if isinstance(ties := layer.handlers.process, Ties):
+    if (ties := layer.handlers.ties) is not None:
         ties.settle(layer)
 
 
@@ -227,5 +225,5 @@ def reshape_keeping_views(
     reshape_in_place(layer, op, args, kwargs, run)
     if old is not None and target.numel() > room:
         annotate(target).tied_copies += (old,)
-        ties_of(layer).tie(old, start())
+        ties_of(layer).tie(old, Tie(start()))
     return target

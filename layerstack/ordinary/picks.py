@@ -37,7 +37,7 @@ def pick_laid_out(tie: Tie, strides: Sequence[int]) -> Tensor:
 
 def _tied(copy: Tensor, tie: Tie) -> Tensor:
     if (layer := top()) is not None:
-        ties_of(layer).tie(copy, *tie)
+        ties_of(layer).tie(copy, tie)
     return copy
 
 

@@ -232,6 +232,32 @@ def test_a_watcher_hears_each_layer_but_not_itself():
     assert heard == [(aten.sin.default, "vmap", (2, 3), ()), (aten.sin.default, None, (3,), (0,))]
 
 
+class AddsInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.add_(100)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+@pytest.mark.parametrize("watchers", [1, 2])
+def test_under_a_watcher_a_function_still_writes_through_a_mapped_position(watchers):
+    def f(x, i):
+        y = x.clone()
+        AddsInPlace.apply(y[i])
+        return y
+
+    watched, heard = ls.vmap(f), []
+    for _ in range(watchers):
+        watched = extend.watch(watched, lambda step: heard.append((step.op, step.layer.name)))
+    xs, positions = rand(2, 3), torch.tensor([0, 2])
+    assert_close(watched(xs, positions), loop(f, xs, positions))
+    assert heard.count((aten.add_.Tensor, "vmap")) == watchers
+
+
 def test_a_layer_that_is_seated_again_is_no_longer_watched():
     heard = []
     x, v = rand(3), rand(3)

@@ -17,7 +17,7 @@ from layerstack.core.wrapper import data_of, owns, whole_storage, without_dead_w
 from layerstack.errors import SharedWriteError, UnsupportedError
 from layerstack.functions.cuts import before_assignment, would_lose_derivative
 from layerstack.interpreters.functionalize.layer import functionalize_state
-from layerstack.interpreters.ties import tensor_behind, ties_of
+from layerstack.interpreters.ties import Tie, tensor_behind, ties_of
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.interpreters.vmap.writes import check_runs_once
@@ -109,7 +109,7 @@ def _tie_under_functionalize(layer: Interpreter, tensor: Tensor, data: Tensor) -
         arguments.repeats.append(lambda: assign_data(source, value.detach().clone()))
     own, other = holder.detach(), (data if holder is tensor else tensor).detach()
     annotate(holder).tied_copies = (own,)
-    ties_of(layer).tie(own, other)
+    ties_of(layer).tie(own, Tie(other))
 
 
 def _with_data(layer: Interpreter, old: Tensor, data: Tensor) -> Tensor:
