@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -11,7 +11,15 @@ V = TypeVar("V")
 
 
 def with_value(variable: ContextVar[V], value: V, fn: Callable[..., T], /, *args: Any) -> T:
-    """Call `fn` in a copy of the context, so that an exception leaves nothing to reset."""
-    context = copy_context()
-    context.run(variable.set, value)
-    return context.run(fn, *args)
+    """Call `fn` with the variable set. A copy of the context would lose what user code sets."""
+    before = variable.get()
+    token = variable.set(before)  # Taken first, so that an interrupt here changes nothing.
+    try:
+        variable.set(value)
+        return fn(*args)
+    finally:
+        try:
+            variable.reset(token)
+        except BaseException:  # As in `swap_mode`.
+            variable.set(before)
+            raise
