@@ -68,12 +68,7 @@ class Look:
     def put_on(self, tensor: Tensor) -> Tensor:
         """From user code, return an alias of a tensor that looks like this."""
         alias = with_grad_modes(True, True, lambda: as_class(tensor, self.cls))
-        slots = () if _is_wrapper(alias) else slots_of(self.cls)
-        for name, value in self.attributes.items():
-            if name in slots:
-                object.__setattr__(alias, name, value)
-            else:
-                vars(alias)[name] = value
+        set_attributes(alias, self.attributes)
         return alias
 
 
@@ -84,11 +79,29 @@ def look_of(leaf: Any) -> Look | None:
     cls = users_class(kind)
     if not is_users_subclass(cls) or has_own_kernels(cls):
         return None
-    attributes = {k: v for k, v in vars(leaf).items() if not k.startswith("layerstack_")}
-    if isinstance(kind, Mimic):  # The flags of its layer have defaults in that class.
-        flags = [k for k in attributes if isinstance(getattr(kind.bare, k, None), bool)]
-        return Look(cls, {k: v for k, v in attributes.items() if k not in flags})
-    return Look(cls, attributes | {k: getattr(leaf, k) for k in slots_of(cls) if hasattr(leaf, k)})
+    return Look(cls, attributes_of(leaf))
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """Return what user code has set on a tensor. Those of a wrapper subclass are its contents."""
+    kind: Any = type(tensor)
+    if has_own_kernels(kind):
+        return {}
+    attributes = {k: v for k, v in vars(tensor).items() if not k.startswith("layerstack_")}
+    if not _is_wrapper(tensor):
+        return attributes | {k: getattr(tensor, k) for k in slots_of(kind) if hasattr(tensor, k)}
+    bare = kind.bare if isinstance(kind, Mimic) else kind
+    # The flags of its layer have defaults in that class.
+    return {k: v for k, v in attributes.items() if not isinstance(getattr(bare, k, None), int)}
+
+
+def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    slots = () if _is_wrapper(tensor) else slots_of(type(tensor))
+    for name, value in attributes.items():
+        if name in slots:
+            object.__setattr__(tensor, name, value)
+        else:
+            vars(tensor)[name] = value
 
 
 def without_look(tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors
 from layerstack.core.placeholder import Placeholder, real_tensor, with_real_tensors
 from layerstack.core.ragged import Ragged
 from layerstack.core.stack import run_on, top
-from layerstack.core.subclasses import as_class, look_of, with_look
+from layerstack.core.subclasses import as_class, attributes_of, look_of, set_attributes, with_look
 from layerstack.errors import (
     DivergenceError,
     EscapedTensorError,
@@ -136,7 +136,7 @@ class Wrapper(Tensor):
         return as_class(self, cls)
 
     def __copy__(self) -> Tensor:
-        return self.detach().requires_grad_(self.requires_grad)
+        return copy_of(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return REWRITES[Tensor.__deepcopy__](Tensor.__deepcopy__, self, memo)
@@ -321,6 +321,13 @@ def without_dead_wrappers(tensor: Tensor) -> Tensor:
             look = look_of(tensor)
         tensor = tensor.value
     return tensor if look is None else with_look(look, tensor)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """Give what `copy.copy` gives: a new leaf with the same memory and attributes."""
+    leaf = tensor.detach().requires_grad_(tensor.requires_grad)
+    set_attributes(leaf, attributes_of(tensor))
+    return leaf
 
 
 def data_of(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.modes import Rewrites
 from layerstack.core.shape_dtype import extent
-from layerstack.core.stack import top
+from layerstack.core.stack import run_on, top
+from layerstack.core.subclasses import attributes_of, look_of, set_attributes
 from layerstack.core.wrapper import Wrapper, memory_of
 from layerstack.errors import UnsupportedError
 from layerstack.ordinary.autograd.data import assign_data
@@ -31,7 +33,19 @@ def _deep_copy(func: Any, tensor: Tensor, memo: dict[Any, Any]) -> Any:
         copy = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         if top() is not None and private.has_storage(tensor):
             _share_with_overlapping(tensor, copy, memo.setdefault((Copied, memory_of(tensor)), []))
+        run_on(top(), lambda: _copy_state(tensor, copy, memo))
     return memo[id(tensor)]
+
+
+def _copy_state(tensor: Tensor, copy: Tensor, memo: dict[Any, Any]) -> None:
+    """Copy the `.grad` and the attributes, which torch does for any tensor but a Parameter."""
+    attributes = attributes_of(tensor)
+    if attributes.get(private.IS_PARAMETER) is True and look_of(tensor) is None:
+        set_attributes(copy, {private.IS_PARAMETER: True})
+        return
+    if tensor.is_leaf and (grad := tensor.grad) is not None:
+        copy.grad = deepcopy(grad, memo)
+    set_attributes(copy, deepcopy(attributes, memo))
 
 
 def _share_with_overlapping(tensor: Tensor, copy: Tensor, groups: list[list[Copied]]) -> None:

@@ -25,7 +25,14 @@ from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.shape_dtype import extent
 from layerstack.core.stack import run_on, with_grad_modes
-from layerstack.core.wrapper import Wrapper, formatted, innermost, refuse_promoted, storage_of
+from layerstack.core.wrapper import (
+    Wrapper,
+    copy_of,
+    formatted,
+    innermost,
+    refuse_promoted,
+    storage_of,
+)
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor, batch, with_separate_lanes
 from layerstack.rules.batched import Batched
@@ -307,7 +314,7 @@ class Promoted(Tensor):
         return formatted(self, spec) if is_promoted(self) else format(repr(self), spec)
 
     def __copy__(self) -> Tensor:
-        return self.detach().requires_grad_(self.requires_grad)
+        return copy_of(self)
 
 
 class PromotedParameter(Promoted, nn.Parameter):

@@ -1,0 +1,46 @@
+"""A copy of a tensor keeps what torch's keeps."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.nestings import ALL, FUNCTIONAL, MAPPED, REVERSE, program
+
+pytestmark = pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+
+
+@program(ALL)
+def test_a_deep_copy_has_its_own_grad_and_attributes(x):
+    t = torch.ones(4, dtype=x.dtype, requires_grad=True)
+    t.grad, t.scales = torch.full_like(t, 3.0), [5.0]
+    twin = copy.deepcopy(t)
+    t.grad.zero_()
+    t.scales.clear()
+    return x * twin.grad * twin.scales[0]
+
+
+@program(MAPPED + FUNCTIONAL + REVERSE)
+def test_the_grad_and_the_attributes_may_differ_between_examples(x):
+    t = x.detach().clone()
+    t.grad, t.other = t.sin(), t.cos()
+    twin = copy.deepcopy(t)
+    return x * twin.grad * twin.other
+
+
+@program(ALL)
+def test_a_shallow_copy_has_the_same_attributes(x):
+    mapped, written = x.detach() * 0, torch.zeros(4, dtype=x.dtype)
+    written += mapped
+    mapped.scale, written.scale = 2.0, 3.0
+    return x * copy.copy(mapped).scale * copy.copy(written).scale
+
+
+@program(ALL)
+def test_a_deep_copy_of_a_parameter_is_a_parameter_and_nothing_more(x):
+    weight = nn.Parameter(x.detach() * 0 + 2)
+    weight.scale = 3.0
+    twin = copy.deepcopy(weight)
+    assert isinstance(twin, nn.Parameter) and not hasattr(twin, "scale")
+    return x * twin.detach()
