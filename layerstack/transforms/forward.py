@@ -66,7 +66,7 @@ def push(
         outputs = [value_in(token, leaf) for leaf in leaves]
         return Pushed(outputs, pushed, output_structure, aux)
 
-    return with_dual_level(lambda: differentiate(layer, body, others))
+    return with_dual_level(lambda: differentiate(layer, body, trees.tensors_within(others)))
 
 
 def _fit_for_a_tangent(primal: Tensor) -> Tensor:

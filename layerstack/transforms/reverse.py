@@ -44,7 +44,7 @@ class RecordedForward(Recording):
             leaves, self.output_structure, self.aux = split_result(who, self.token, result, has_aux)
             return leaves
 
-        super().__init__(on_leaves, self.primals, others=others)
+        super().__init__(on_leaves, self.primals, others=trees.tensors_within(others))
 
     @property
     def output(self) -> Any:

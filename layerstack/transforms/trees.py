@@ -52,6 +52,7 @@ BATCH = object()
 # The classes of those that have been met. Until the first, a vmap need not look for them.
 BATCH_CLASSES: set[type] = set()
 _BUILTIN = {tuple, list, dict, type(None)}
+_ATOMS = {bool, int, float, str, type(None)}
 _RECORDS = (dict, list, UserDict, UserList, SimpleNamespace)
 
 
@@ -135,21 +136,20 @@ def open_container(tree: Any, depth: int = 0) -> tuple[Any, Any, Sequence[Any]] 
     if registered in private.PYTREE_NODES:
         children, context = private.PYTREE_NODES[registered].flatten_fn(tree)
         return registered, context, children
-    if isinstance(tree, _RECORDS) or dataclasses.is_dataclass(kind):
-        return None if isinstance(tree, nn.Module) else _open_record(tree, depth)
-    return None
+    return _open_record(tree, depth) if _may_be_record(tree) else None
+
+
+def _may_be_record(tree: Any) -> bool:
+    is_of_that_kind = isinstance(tree, _RECORDS) or dataclasses.is_dataclass(type(tree))
+    return is_of_that_kind and not isinstance(tree, nn.Module)
 
 
 def _open_record(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None:
-    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
-    names = [f.name for f in fields if hasattr(tree, f.name)]
-    names += ["default_factory"] if isinstance(tree, defaultdict) else []
     items = _items_of(tree)
     holding: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     mirrors = []
-    for name in dict.fromkeys([*names, *getattr(tree, "__dict__", ())]):
-        value = getattr(tree, name)
+    for name, value in _attributes_of(tree).items():
         if isinstance(tree, dict) and name in items[0] and items[0][name] is value:
             mirrors.append(name)
         else:
@@ -158,6 +158,13 @@ def _open_record(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None
         return None
     context = Record(type(tree), tuple(holding), tuple(settings.items()), tuple(mirrors))
     return Record, context, (*holding.values(), *items)
+
+
+def _attributes_of(tree: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
+    names = [f.name for f in fields if hasattr(tree, f.name)]
+    names += ["default_factory"] if isinstance(tree, defaultdict) else []
+    return {name: getattr(tree, name) for name in (*names, *getattr(tree, "__dict__", ()))}
 
 
 def _items_of(tree: Any) -> tuple[Any, ...]:
@@ -227,6 +234,32 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `fn` to each tensor, and keep the other leaves."""
     leaves, structure = flatten(tree)
     return unflatten(structure, [fn(x) if isinstance(x, Tensor) else x for x in leaves])
+
+
+def tensors_within(tree: Any) -> Iterator[Tensor]:
+    """Yield the tensors of a value that is only passed on, and so may be anything, even cyclic."""
+    pending, seen = [tree], {}
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Tensor):
+            yield item
+        elif type(item) not in _ATOMS and id(item) not in seen:
+            seen[id(item)] = item  # Held, so that no other part gets its id.
+            pending += _parts_of(item)
+
+
+def _parts_of(tree: Any) -> Iterable[Any]:
+    if type(tree) is dict:
+        return tree.values()
+    if isinstance(tree, tuple) or type(tree) is list:
+        return tree
+    if _may_be_record(tree):
+        return *_attributes_of(tree).values(), *_items_of(tree)
+    try:
+        opened = open_container(tree)
+    except Exception:  # A registered class may refuse some of its instances.
+        return ()
+    return () if opened is None else opened[2]
 
 
 def leaf_count(structure: Structure) -> int:

@@ -7,7 +7,7 @@ differentiate it again. Among gradients, tangents and cotangents, None stands fo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -43,7 +43,7 @@ class Recording:
         function: Callable[[list[Any]], Args],
         operands: Args,
         varies: Sequence[bool] | None = None,
-        others: Any = (),
+        others: Iterable[Tensor] = (),
         handlers: Handlers | None = None,
     ) -> None:
         self._layer = Interpreter.grad(torch.is_grad_enabled(), torch.is_inference_mode_enabled())
@@ -136,7 +136,9 @@ def linear_transpose(
     return lambda vectors: recording.pull_back(vectors, True, torch.is_grad_enabled())
 
 
-def differentiate(layer: Interpreter, body: Callable[[Interpreter], T], others: Any = ()) -> T:
+def differentiate(
+    layer: Interpreter, body: Callable[[Interpreter], T], others: Iterable[Tensor] = ()
+) -> T:
     """Seat a Grad or Jvp layer around `body`, with grad mode and the layer's own AD mode on.
 
     `others` holds the function's tensors that are not differentiated, but may be written.
@@ -147,7 +149,7 @@ def differentiate(layer: Interpreter, body: Callable[[Interpreter], T], others: 
 
     def run() -> T:
         try:
-            state.arguments = {id(t): t for t in _tensors_among(others)}
+            state.arguments = {id(t): t for t in map(real_tensor, others)}
             return with_grad_modes(*modes, lambda: seat(layer, body))
         finally:
             state.clear()
@@ -156,15 +158,3 @@ def differentiate(layer: Interpreter, body: Callable[[Interpreter], T], others: 
         return run()
     with private.inference_mode(False):  # In that mode autograd records nothing.
         return run()
-
-
-def _tensors_among(arguments: Any) -> Iterator[Tensor]:
-    """These arguments are only passed through, so they may be anything, even cyclic."""
-    pending, seen = [arguments], set()
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Tensor):
-            yield real_tensor(item)
-        elif isinstance(item, list | tuple | dict) and id(item) not in seen:
-            seen.add(id(item))
-            pending += item.values() if isinstance(item, dict) else item
