@@ -211,6 +211,17 @@ class Token:
         self.seats: set[Interpreter] = set()
 
 
+class WrapperBase(Tensor):
+    """As much of `Wrapper` as the modules that it is built on need to know."""
+
+    __slots__ = ("token", "value")
+    token: Token
+    value: Tensor
+
+    def shallow_copy(self) -> Tensor:
+        raise NotImplementedError
+
+
 @dataclass(slots=True, eq=False)
 class Interpreter:
     """A layer. The factories make an unseated one; each seating is a copy with the same token."""

@@ -13,10 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from layerstack import private
-from layerstack.core.interpreter import (
-    Interpreter,
-    OpHandler,
-)
+from layerstack.core.interpreter import Interpreter, OpHandler, WrapperBase
 from layerstack.core.keys import AUTOGRAD, LocalKeys
 from layerstack.core.mimics import UNMIMICKED, overrides_calls
 from layerstack.core.mode_stack import LayerMode, find_mode, swap_mode
@@ -61,14 +58,13 @@ class _HandingMode(LayerMode):
         if func is _DETACH and not is_key_excluded(_SNAPSHOT):
             # Autograd copies a saved tensor by calling the mode directly. Treated as a real
             # detach, it would cut the levels below out of every second derivative.
-            if (copy := getattr(args[0], "shallow_copy", None)) is not None:
-                return copy()
+            if isinstance(args[0], WrapperBase):
+                return args[0].shallow_copy()
             # Under `torch.export`, go on: its tracer must record the detach of a plain tensor.
             if not private.is_recording_pre_dispatch():
                 return args[0].detach()
         if func is _LAYOUT:
-            value: Any = getattr(args[0], "value", args[0])
-            return value.layout
+            return (args[0].value if isinstance(args[0], WrapperBase) else args[0]).layout
         if func is _LAZY_ZEROS and not self._keeps_lazy_zeros():
             func = aten.zeros.default  # Lazy zeros have no memory, and must not be a result.
         if func is _CONJ and type(args[0]) is complex:

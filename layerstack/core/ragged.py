@@ -55,7 +55,7 @@ class Shape(tuple[Any, ...]):
         return map(read_size, self.dims)
 
     def __add__(self, other: Any) -> Any:
-        return shape_of((*self.dims, *getattr(other, "dims", other)))
+        return shape_of((*self.dims, *(other.dims if isinstance(other, Shape) else other)))
 
     def __radd__(self, other: Any) -> Any:
         return shape_of((*other, *self.dims))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.interpreter import WrapperBase
 from layerstack.core.mimics import (
     UNMIMICKED,
     Mimic,
@@ -33,7 +34,7 @@ def as_class(tensor: Tensor, cls: type) -> Tensor:
     cls = users_class(cls)
     if cls is not Tensor:
         interrupt(f"it uses a {cls.__name__}")
-    if user_front() is None and not _is_wrapper(tensor := real_tensor(tensor)):
+    if user_front() is None and not isinstance(tensor := real_tensor(tensor), WrapperBase):
         return private.as_subclass(tensor, cls)
     with private.no_subclass_function():
         alias: Tensor = torch.ops.aten.alias.default(tensor)
@@ -44,7 +45,7 @@ def with_class(new: Tensor, cls: type) -> Tensor:
     """Change the class of a tensor that an op has just made."""
     if cls is Tensor or has_own_kernels(type(new := real_tensor(new))):
         return new
-    if _is_wrapper(new):
+    if isinstance(new, WrapperBase):
         make_mimic(new, cls)
         return new
     try:
@@ -52,10 +53,6 @@ def with_class(new: Tensor, cls: type) -> Tensor:
     except TypeError:  # The class has slots.
         return on_floor(lambda: private.as_subclass(new, cls))
     return new
-
-
-def _is_wrapper(tensor: Tensor) -> bool:
-    return hasattr(type(tensor), "outlives_layer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +85,7 @@ def attributes_of(tensor: Tensor) -> dict[str, Any]:
     if has_own_kernels(kind):
         return {}
     attributes = {k: v for k, v in vars(tensor).items() if not k.startswith("layerstack_")}
-    if not _is_wrapper(tensor):
+    if not isinstance(tensor, WrapperBase):
         return attributes | {k: getattr(tensor, k) for k in slots_of(kind) if hasattr(tensor, k)}
     bare = kind.bare if isinstance(kind, Mimic) else kind
     # The flags of its layer have defaults in that class.
@@ -96,7 +93,7 @@ def attributes_of(tensor: Tensor) -> dict[str, Any]:
 
 
 def set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
-    slots = () if _is_wrapper(tensor) else slots_of(type(tensor))
+    slots = () if isinstance(tensor, WrapperBase) else slots_of(type(tensor))
     for name, value in attributes.items():
         if name in slots:
             object.__setattr__(tensor, name, value)

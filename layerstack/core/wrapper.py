@@ -16,7 +16,7 @@ from typing_extensions import Self
 from layerstack import private
 from layerstack.core.aliases import NO_NOTES, UNCOUNTED, Notes, notes_of
 from layerstack.core.entries import Entries
-from layerstack.core.interpreter import Interpreter, Token
+from layerstack.core.interpreter import Interpreter, Token, WrapperBase
 from layerstack.core.mimics import UNMIMICKED, Mimic, class_for
 from layerstack.core.modes import REWRITES
 from layerstack.core.ops import Args, Kwargs, leaves_in, map_leaves, map_tensors, tensors_in
@@ -40,12 +40,10 @@ _STRIDED = torch.strided
 _SIZE_QUERIES = ("aten::sym_", "aten::dim", "aten::numel", "aten::is_contiguous")
 
 
-class Wrapper(Tensor):
+class Wrapper(WrapperBase):
     """A tensor of one layer. `value` is what it stands for in the layer below."""
 
-    __slots__ = ("token", "value")
-    token: Token
-    value: Tensor
+    __slots__ = ()
     # Whether it acts as its value after its transform has ended. If not, any use raises.
     outlives_layer: ClassVar[bool] = True
     # Whether a write to it is a write to its value.

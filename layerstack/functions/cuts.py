@@ -53,7 +53,7 @@ from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.jvp import tangent_of
 from layerstack.interpreters.autodiff.recording import Recording
-from layerstack.interpreters.autodiff.tracked import autograd_state
+from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state
 from layerstack.interpreters.vmap.divergence import Unwind
 
 T = TypeVar("T")
@@ -173,7 +173,7 @@ def _spared(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     outside = {
         id(x)
         for x in op.written(args, kwargs)
-        if not owns(layer, x) or getattr(x, "captured", False)
+        if not owns(layer, x) or (isinstance(x, TrackedTensor) and x.captured)
     }
     return map_tensors(
         lambda x: under(layer, torch.clone, x) if id(x) in outside else x, (args, kwargs)

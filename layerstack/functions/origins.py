@@ -26,7 +26,7 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.functions.context import CallTensors, TensorRef, loose_values
+from layerstack.functions.context import CallTensors, Refilled, TensorRef, loose_values
 from layerstack.functions.cuts import is_differentiated
 from layerstack.functions.intermediates import Intermediates
 from layerstack.functions.protocol import backward_of
@@ -93,8 +93,8 @@ def _matched(marked: Any, value: Any) -> Iterator[tuple[int, Any]]:
     """Pair the positions in a marked attribute with the tensors that a second run put there."""
     if type(marked) is TensorRef:
         yield marked.position, value if isinstance(value, Tensor) else None
-    elif type(container := getattr(marked, "container", None)) is type(value) is not type(None):
-        items: Any = (x.values() if isinstance(x, dict) else x for x in (container, value))
+    elif type(marked) is Refilled and type(marked.container) is type(value):
+        items: Any = (x.values() if isinstance(x, dict) else x for x in (marked.container, value))
         for pair in zip(*items, strict=False):
             yield from _matched(*pair)
 

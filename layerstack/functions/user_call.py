@@ -71,9 +71,7 @@ class UserRules:
 
     def _linearized(self, tensors: Args, tangents: Args) -> list[Any]:
         """Push tangents forward with only the tensors that a backward is given."""
-        saved = leaves_in(
-            TensorRef, [getattr(self.attributes.get("saved_for_forward"), "container", ())]
-        )
+        saved = leaves_in(TensorRef, self.attributes.get("saved_for_forward"))
         by_jvp = self._has_jvp() and all(tensors[x.position] is not None for x in saved)
         return self._run("jvp", by_jvp, tensors, tangents)
 

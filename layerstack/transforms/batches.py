@@ -117,7 +117,8 @@ def of_all_steps(rebuild: Callable[[Any], Any], ys: Sequence[Tensor], dim: int, 
     lanes = [Batched(y, dim if dim < y.ndim else 0) for y in ys]
     _, structure = trees.flatten(rebuild(list(map(_blank, lanes))), plain=True)
     flat = of_all_examples(Flat(lanes, [dim] * len(lanes), structure), count)
-    return trees.unflatten(flat.structure, [getattr(x, "value", x) for x in flat.leaves])
+    leaves = [x.value if isinstance(x, Batched) else x for x in flat.leaves]
+    return trees.unflatten(flat.structure, leaves)
 
 
 def _holds_batch(node: trees.Structure) -> bool:

@@ -249,7 +249,8 @@ def _joined_leaf(column: list[Any], counts: list[int], name: str) -> Any:
     joined = torch.cat([lanes_first(x, n) for x, n in zip(column, counts, strict=True)])
     if any(type(x) is Batched for x in column):
         return Batched(joined)
-    return SharedByRun(joined, [run for x in column for run in getattr(x, "runs", [x])])
+    runs = [run for x in column for run in (x.runs if isinstance(x, SharedByRun) else [x])]
+    return SharedByRun(joined, runs)
 
 
 def _disagreement(name: str, aspect: str) -> DivergenceError:

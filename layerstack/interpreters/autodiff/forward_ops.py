@@ -68,10 +68,10 @@ def _may_keep_tangent(layer: Interpreter, tangent: Tensor, primal: Tensor) -> bo
         return True
     with private.no_torch_function():
         source, base = private.base_of(tangent), private.base_of(primal)
-    owner = tangent.tangent_of or getattr(source, "tangent_of", 0)
+    owner = tangent.tangent_of or (source.tangent_of if isinstance(source, TrackedTensor) else 0)
     if base is None and (owner not in (0, id(primal)) or tangent.dtype is not primal.dtype):
         return False
-    vars(tangent)["tangent_of"] = owner or id(primal if base is None else base)
+    tangent.tangent_of = owner or id(primal if base is None else base)
     return True
 
 
@@ -92,7 +92,7 @@ def _zeros_laid_out_like(layer: Interpreter, tangent: Tensor, primal: Tensor, **
     # Torch sets these bits on the wrapper alone, and views of it would mirror its value instead.
     zeros = send(aten._conj.default, zeros) if primal.is_conj() else zeros
     zeros = send(aten._neg_view.default, zeros) if primal.is_neg() else zeros
-    vars(zeros)["tangent_of"] = id(primal)
+    zeros.tangent_of = id(primal)
     return zeros
 
 

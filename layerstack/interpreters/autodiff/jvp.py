@@ -116,17 +116,17 @@ def _with_tangents(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> An
 
 def make_duals(
     layer: Interpreter, primals: Sequence[Tensor], tangents: Sequence[Tensor]
-) -> list[Tensor]:
+) -> list[TrackedTensor]:
     """From user code with `layer` on top, wrap values of the layer below and pair them."""
     token, level = layer.token, private.dual_level()
 
-    def pair() -> list[Tensor]:
+    def pair() -> list[TrackedTensor]:
         pairs = zip(primals, tangents, strict=True)
         return [private.make_dual(track(p, token), track(t, token), level) for p, t in pairs]
 
     duals = run_with_own_keys(layer, pair)
     for dual in duals:
-        vars(dual)["is_primal"] = True
+        dual.is_primal = True
     return duals
 
 

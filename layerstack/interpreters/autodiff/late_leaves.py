@@ -44,9 +44,9 @@ def allow_writes(layer: Interpreter, targets: Sequence[Tensor]) -> None:
     for target in targets:
         if not isinstance(target, TrackedTensor) or target.token is not layer.token:
             continue
-        base: Any = private.base_of(target)
+        base = private.base_of(target)
         for wrapper in (base, target):
-            if getattr(wrapper, "is_late_leaf", False):
+            if isinstance(wrapper, TrackedTensor) and wrapper.is_late_leaf:
                 wrapper.is_late_leaf = False
                 _ensure_node(layer, wrapper)
         if base is not None and base.requires_grad:
@@ -72,10 +72,9 @@ def _ensure_node(layer: Interpreter, wrapper: TrackedTensor) -> None:
     with_grad_modes(True, False, lambda: with_own_keys(layer, skip, copy, (wrapper, source), {}))
 
 
-def check_recorded(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+def check_recorded(outputs: Sequence[TrackedTensor], inputs: Sequence[TrackedTensor]) -> None:
     """Refuse a backward pass that would miss what was computed before a tensor was asked."""
-    starts_late = any(getattr(y, "is_late_leaf", False) for y in outputs)
-    if starts_late or any(getattr(x, "has_unrecorded_uses", False) for x in inputs):
+    if any(y.is_late_leaf for y in outputs) or any(x.has_unrecorded_uses for x in inputs):
         raise UnsupportedError(
             "Plain autograd under jvp cannot run this backward pass.",
             "One of its tensors requires grad only because it has a tangent, and what was computed "

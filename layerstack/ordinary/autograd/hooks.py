@@ -22,6 +22,7 @@ from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.jvp import carries_tangent
 from layerstack.interpreters.autodiff.late_leaves import give_node
 from layerstack.interpreters.autodiff.tracked import autograd_state, lift
+from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.interpreters.vmap.lane_hooks import Hook, LaneHook, chosen_lane, only_lane, vmaps_of
 from layerstack.ordinary.autograd.flags import holds_state, state_holder
 from layerstack.ordinary.autograd.levels import (
@@ -121,8 +122,10 @@ def _reseating(layer: Interpreter, wrapper: Wrapper | None, hook: Hook) -> Hook:
                 "Use torch.autograd.grad(loss, parameters), which runs both hooks.",
             )
         result = seat(unseated, lambda seated: body(seated, grad))
-        lanes: Any = getattr(model, "lanes", None)
-        return result if result is None or lane is None else only_lane(lane, result, lanes.dim)
+        if result is None or lane is None:
+            return result
+        assert isinstance(model, BatchedTensor)
+        return only_lane(lane, result, model.lanes.dim)
 
     return LaneHook(run, vmaps_of(hook) | {layer.token})
 

@@ -16,8 +16,9 @@ from layerstack.core.stack import run_on, top
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, nearest_tracked
+from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.interpreters.vmap.state import meta_of, vmap_state
-from layerstack.rules.batched import Batched
+from layerstack.rules.batched import lanes_first
 
 
 def handling_layer() -> Interpreter | None:
@@ -75,21 +76,18 @@ def give_value(wrapper: Wrapper, value: Tensor) -> None:
 
 def lay_out_like(layer: Interpreter, wrapper: Wrapper, tensor: Tensor) -> Tensor:
     """Unwrap a gradient so that it fits the value of `wrapper`."""
-    if not layer.traits.has_lanes:
-        return value_of(layer, tensor)
-    return with_lanes_at(layer, tensor, getattr(wrapper, "lanes").dim)  # noqa: B009
+    if isinstance(wrapper, BatchedTensor):
+        return with_lanes_at(layer, tensor, wrapper.lanes.dim)
+    return value_of(layer, tensor)
 
 
 def with_lanes_at(layer: Interpreter, tensor: Tensor, dim: int) -> Tensor:
     """Unwrap a tensor for a vmap. A shared one is expanded."""
-    wrapper: Any = wrapper_of(layer, tensor)
-    if wrapper is not None and wrapper.lanes.dim == dim:
-        return value_of(layer, wrapper)
-    if wrapper is not None:
-        lanes: Batched = wrapper.lanes
-        return run_on(layer.below, lambda: lanes.at(dim))
-    size = meta_of(layer).batch_size
-    return run_on(layer.below, lambda: tensor.expand(size, *tensor.shape).movedim(0, dim))
+    wrapper, size = wrapper_of(layer, tensor), meta_of(layer).batch_size
+    if not isinstance(wrapper, BatchedTensor):
+        return run_on(layer.below, lambda: lanes_first(tensor, size).movedim(0, dim))
+    lanes = wrapper.lanes
+    return lanes.value if lanes.dim == dim else run_on(layer.below, lambda: lanes.at(dim))
 
 
 def leaves_under(outputs: Sequence[Tensor]) -> Iterator[Tensor]:
