@@ -39,6 +39,8 @@ class Notes:
     is_function_input = False
     # The token of the vmap that checks its hooks for gradients that are summed over the lanes.
     guarded_for: object = None
+    # For the mark of a ragged dim: its views with trailing dims, by layer and by their number.
+    columns: dict[tuple[object, int], Tensor] | None = None
 
 
 NO_NOTES = Notes()

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from layerstack.core.aliases import AliasTable
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import (
     Args,
@@ -45,7 +46,7 @@ class Dependents(Observer):
     """Finds the tensors of a `forward` that may depend on its differentiated inputs."""
 
     def __init__(self) -> None:
-        self._tensors = weakref.WeakValueDictionary[int, Tensor]()
+        self._tensors = AliasTable[None]()
         # The storages that hold such values, since a write reaches tensors that no op returns.
         self._storages = weakref.WeakSet[object]()
         # Once Python has read one, it may have put the values into any tensor.
@@ -57,7 +58,8 @@ class Dependents(Observer):
 
     def add(self, tensors: Any) -> None:
         for tensor in filter(is_differentiable, tensors_in(tensors)):
-            self._tensors.update({id(x): x for x in _forms(tensor)})
+            for x in _forms(tensor):
+                self._tensors.note(x, None)
 
     def step(self, layer: Interpreter, op: Op | None, operands: Any, run: Callable[[Any], T]) -> T:
         results, given = run(operands), list(tensors_in(operands))
@@ -81,7 +83,8 @@ class Dependents(Observer):
 
     def finish(self, positions: dict[int, int], results: Args, handled: Args) -> None:
         """Note the call tensors' positions, by id. NOTE [Intermediates] deals with `handled`."""
-        found = [(self._tensors[key], i) for key, i in positions.items() if key in self._tensors]
+        by_id = {id(tensor): tensor for tensor, _ in self._tensors.pairs()}
+        found = [(by_id[key], i) for key, i in positions.items() if key in by_id]
         self._positions = {id(x): i for tensor, i in found for x in _forms(tensor)}
         # `backward` takes views of its own tensors, which must not count as strays.
         self._storages -= _storages([*results, *handled])
@@ -115,7 +118,7 @@ class _Uses(Observer):
     def __init__(self, dependents: Dependents, tensors: Args, seeds: Args) -> None:
         self._dependents, self._tensors = dependents, tensors
         self._given = {id(x) for x in (*tensors, *seeds)}
-        self._made = weakref.WeakValueDictionary[int, Tensor]()
+        self._made = AliasTable[None]()
         # For each of them by `_key`: the tensor, and the one that has its derivative.
         self.outside: dict[int, tuple[Tensor, Tensor]] = {}
         self.has_stray = self.has_lost_one = False
@@ -129,7 +132,8 @@ class _Uses(Observer):
             elif id(x) not in self._given and id(x) not in self._made:
                 self._note(x, x)
         results = run(operands)
-        self._made.update({id(y): y for y in _tensors_of(results)})
+        for y in _tensors_of(results):
+            self._made.note(y, None)
         return results
 
     def _note(self, tensor: Tensor, own: Tensor | None) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.aliases import annotate
 from layerstack.core.ops import Op, each_tensor, is_differentiable
 from layerstack.core.ragged import Dim, Ragged, count_of
 from layerstack.core.stack import current_stack, top
@@ -147,12 +148,12 @@ def _column(mark: Tensor, ones: int) -> Tensor:
     if not ones:
         return mark
     layer: Any = top()
-    kept = vars(mark).setdefault("layerstack_columns", {})
-    if (key := (layer.token, ones)) not in kept:
+    notes, key = annotate(mark), (layer.token, ones)
+    kept = notes.columns = notes.columns or {}
+    if key not in kept:
         # Nothing writes a mark, so autograd need not know of the view.
         kept[key] = aten._unsafe_view.default(mark, [capacity(mark), *[1] * ones])
-    column: Tensor = kept[key]
-    return column
+    return kept[key]
 
 
 def padding(dims: Sequence[Dim], places: Iterable[int] | None = None) -> Tensor | None:
