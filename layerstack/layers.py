@@ -115,6 +115,8 @@ def install() -> None:
     """Run before each outermost transform, since more libraries may have been imported."""
     if not HANDLERS:
         load_rules()
+        for module in (layers, moving_numbers, recurrent):  # Their rules ask about the stack.
+            module.register_rules()
         for module in _REWRITERS:
             REWRITES.update(module.REWRITES)
         patches.install()

@@ -45,12 +45,14 @@ def _with_statistics(overload: Any, func: Any, *args: Any, **kwargs: Any) -> Any
     return results[0], *(with_value(y.detach(), z.reshape(y.shape).to(y.dtype)) for y, z in pairs)
 
 
-# A sparse gradient has no fixed size to batch, so a vmap beneath the layer gets a dense one.
-register_derivation(
-    lambda op, *args: aten.embedding_dense_backward(*args[:5]),
-    aten.embedding_backward,
-    when=lambda grad, indices, *options: options[-1] and (is_mapped(grad) or is_mapped(indices)),
-)
+def register_rules() -> None:
+    # A sparse gradient has no fixed size to batch, so a vmap beneath the layer gets a dense one.
+    register_derivation(
+        lambda op, *args: aten.embedding_dense_backward(*args[:5]),
+        aten.embedding_backward,
+        when=lambda grad, indices, *rest: rest[-1] and (is_mapped(grad) or is_mapped(indices)),
+    )
+
 
 REWRITES: Rewrites = {
     spelling: functools.partial(_with_statistics, getattr(aten, name).default)

@@ -58,15 +58,16 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-register_derivation(_refuse, aten._local_scalar_dense, when=_is_read_as_argument)
-
-
-@batching_rule(aten._local_scalar_dense.default)
 def _read_lanes(op: Any, x: Batched) -> Any:
     """Ordinary autograd may be the only level that differentiates a mapped number."""
     if torch.is_grad_enabled() and is_recorded(x.value) and _is_read_as_argument():
         _refuse()
     return read_number(op, x)
+
+
+def register_rules() -> None:
+    register_derivation(_refuse, aten._local_scalar_dense, when=_is_read_as_argument)
+    batching_rule(aten._local_scalar_dense.default)(_read_lanes)
 
 
 class _Constant(torch.autograd.Function):

@@ -32,8 +32,9 @@ def _run_network(op: Op, *args: Any) -> Any:
     return private.composite_kernel(op.overload)(*args)
 
 
-for _op in each_op(*NETWORKS):
-    composite(_op.overload)(functools.partial(_run_network, _op))
+def register_rules() -> None:
+    for op in each_op(*NETWORKS):
+        composite(op.overload)(functools.partial(_run_network, op))
 
 
 def _to_half(x: Tensor) -> Tensor:
