@@ -24,7 +24,6 @@ from layerstack.interpreters.vmap.state import VmapState
 from layerstack.ordinary import (
     constructors,
     deep_copies,
-    hugging_face,
     indexing,
     layers,
     moving_numbers,
@@ -126,4 +125,3 @@ def install() -> None:
         rows = TORCH, VMAP, GRAD, JVP, FUNCTIONALIZE, CUSTOM
         HANDLERS.update(dict(zip(TransformType, rows, strict=True)))
     patches.install_late()
-    hugging_face.introduce_mapped_tensors()

@@ -1,4 +1,4 @@
-"""The only places where torch is changed. The first transform installs them.
+"""The only places where torch, or another library, is changed. The first transform installs them.
 
 Each patch calls the original unless a layer is seated in the thread, or its own condition holds.
 docs/limits.md says what each is for.
@@ -36,6 +36,7 @@ from layerstack.ordinary import (
     data_parallel,
     distributed_tensors,
     function_shell,
+    hugging_face,
     subclasses,
 )
 from layerstack.ordinary.encoder import encode
@@ -150,8 +151,16 @@ LATE_PATCHES = (
     Patch(private.FSDP_MODULE, "__call__", data_parallel.call_sharded, is_substituting),
     Patch(*private.FSDP_FORWARD_HOOK, data_parallel.refuse_forward_method, is_substituting),
 )
+# These too wait for their modules. A given version of `transformers` has only some of the names.
+HUGGING_FACE_PATCHES = (
+    Patch(hugging_face.UTILITIES, "is_fake_tensor", hugging_face.is_fake_tensor, is_hearing),
+    *(
+        Patch(module, "is_torchdynamo_compiling", hugging_face.is_torchdynamo_compiling, is_hearing)
+        for module in hugging_face.MASK_MODULES
+    ),
+)
 _applied: set[tuple[Any, str]] = set()
-_waiting = {patch: patch.owner.partition(":")[0] for patch in LATE_PATCHES}
+_waiting = {patch: patch.owner.partition(":")[0] for patch in LATE_PATCHES + HUGGING_FACE_PATCHES}
 
 
 def install() -> None:

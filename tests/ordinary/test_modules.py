@@ -3,7 +3,7 @@
 import copy
 import sys
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import ModuleType
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from torch.nn.utils import parametrizations, prune, rnn
 from torch.testing import assert_close
 
 import layerstack as ls
+from layerstack.ordinary import patches
 from tests.nestings import (
     ALL,
     FUNCTIONAL,
@@ -237,9 +238,36 @@ def test_inference_mode_outside_changes_no_result(transform):
     assert_close(got, transform(f)(xs))
 
 
-def test_hugging_face_models_are_told_not_to_look_at_a_mapped_mask(monkeypatch):
-    utils = SimpleNamespace(is_fake_tensor=lambda x: False)
-    monkeypatch.setitem(sys.modules, "transformers.utils.import_utils", utils)
+@pytest.fixture
+def imported(monkeypatch):
+    """Give a way to make up a module of `transformers`, which no transform has seen yet."""
+    waiting = {patch: patch.owner for patch in patches.HUGGING_FACE_PATCHES}
+    monkeypatch.setattr(patches, "_waiting", waiting)
+
+    def make(name, **functions):
+        module = ModuleType(f"transformers.{name}")
+        vars(module).update(functions)
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        return module
+
+    return make
+
+
+@pytest.mark.parametrize("has_test", [False, True], ids=["version 4", "version 5"])
+def test_only_hugging_face_4_is_told_that_a_vmap_is_compiling(imported, has_test):
+    imported("utils.import_utils", **({"is_fake_tensor": lambda x: False} if has_test else {}))
+    masking = imported("masking_utils", is_torchdynamo_compiling=lambda: False)
+
+    def f(x):
+        return x * masking.is_torchdynamo_compiling()
+
+    xs = rand(2)
+    assert_close(ls.vmap(f)(xs), xs * (not has_test))
+    assert ls.grad(f)(xs[0]) == 0
+
+
+def test_hugging_face_models_are_told_not_to_look_at_a_mapped_mask(imported):
+    utils = imported("utils.import_utils", is_fake_tensor=lambda x: False)
 
     def masked_sum(x, mask):
         return x.sum() if not utils.is_fake_tensor(mask) and mask.all() else (x * mask).sum()
