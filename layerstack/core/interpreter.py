@@ -335,9 +335,9 @@ class Interpreter:
         twin.change_handlers(**changes)
         return twin
 
-    def with_meta(self, meta: Meta) -> Interpreter:
-        """Return the same layer, unseated, with other metadata."""
-        return Interpreter(self.key, meta, self.token, self.handlers)
+    def unseated(self, meta: Meta | None = None) -> Interpreter:
+        """Return a copy of the layer that is on no stack, with other metadata if any is given."""
+        return Interpreter(self.key, meta or self.meta, self.token, self.handlers)
 
     def on(self, below: Interpreter) -> Interpreter:
         """Return this layer as it would sit on top of `below`."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from layerstack import private
-from layerstack.core.interpreter import GradInterpreterMeta, Interpreter, Token
+from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import run_with_own_keys
 from layerstack.core.ops import Args, each_tensor
 from layerstack.core.stack import run_on, top, with_grad_modes
@@ -29,6 +29,7 @@ from layerstack.functions.protocol import (
     seeing_values,
 )
 from layerstack.functions.torch_func import inside_torch_func
+from layerstack.interpreters.autodiff.grad import recording_twin
 from layerstack.interpreters.autodiff.grad_mode import keeps_tangents
 from layerstack.interpreters.autodiff.replayed_views import note_untied
 from layerstack.interpreters.autodiff.saved_tensors import with_level_hooks
@@ -281,7 +282,6 @@ def _pull_back(token: Token | None, rules: Rules, tensors: Args, cotangents: Arg
         if not private.TorchMessage.NOT_RECORDED.is_in(error):
             raise
         # It runs autograd on its saved tensors, which require grad only at this level.
-        meta = cast(GradInterpreterMeta, layer.meta)
-        return run_on(layer.with_meta(replace(meta, records=True)).on(layer.below), in_place)
+        return run_on(recording_twin(layer), in_place)
     with private.no_torch_function():
         return [g if g is None else track(unwrap(g), token) for g in grads]

@@ -42,7 +42,7 @@ def over_lanes(layer: Interpreter, call: FunctionCall, inputs: Args) -> CallResu
     if done is not None:
         return with_grad_modes(False, False, lambda: done.forward(inputs, [False] * len(inputs)))
     values, dims = _split(_lanes(layer, inputs))
-    lowered = Mapped(call, layer.with_meta(layer.meta), dims)
+    lowered = Mapped(call, layer.unseated(), dims)
     below = run_without_layer(layer, lambda: process_call(lowered, values))
 
     def wrap(like: Any, value: Tensor) -> Tensor:

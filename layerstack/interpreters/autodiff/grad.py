@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,6 +47,12 @@ def send_to_next(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if layer.meta.prev_grad_mode:
         return send_down(layer, op, args, kwargs)
     return with_outer_grad_mode(layer, send_down, layer, op, args, kwargs)
+
+
+def recording_twin(layer: Interpreter) -> Interpreter:
+    """Return a layer that is in its own backward pass, in the same place but recording."""
+    assert isinstance(layer.meta, GradInterpreterMeta)
+    return layer.unseated(replace(layer.meta, records=True)).on(layer.below)
 
 
 def _process_rare(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -71,7 +71,7 @@ class Recording:
             self._captured = list(state.wrappers.values())
             self.outputs: list[Any] = [value_in(token, y) for y in results]
 
-        layer = self._layer.with_meta(self._layer.meta)
+        layer = self._layer.unseated()
         layer.handlers = handlers or layer.handlers
         differentiate(layer, forward, others)
 
@@ -108,7 +108,7 @@ class Recording:
         if not (live and self._inputs):
             return grads
         meta = GradInterpreterMeta(create_graph, torch.is_inference_mode_enabled(), records=False)
-        layer = self._layer.with_meta(meta)
+        layer = self._layer.unseated(meta)
         return differentiate(layer, lambda seated: in_users_thread(lambda: backward(seated)))
 
     def linearized(self, handlers: Handlers | None = None) -> Callable[[Args], Vectors]:

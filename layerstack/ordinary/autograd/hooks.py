@@ -104,7 +104,7 @@ def _reseating(layer: Interpreter, wrapper: Wrapper | None, hook: Hook) -> Hook:
     # The hook will live on the wrapper's value, and so may refer only to a copy without history.
     blank = wrapper.value.detach()
     with private.no_torch_function():
-        model, unseated = wrapper.like(blank), layer.with_meta(layer.meta)
+        model, unseated = wrapper.like(blank), layer.unseated()
 
     def body(seated: Interpreter, grad: Tensor | None) -> Tensor | None:
         with private.no_torch_function():
