@@ -121,14 +121,14 @@ def on_floor(fn: Callable[[], T]) -> T:
     return fn() if layer is None else run_on(floor_of(layer), fn)
 
 
-def unseen(fn: Callable[[], T]) -> T:
+def unheard(fn: Callable[[], T]) -> T:
     """Run `fn` on plain tensors, beneath autograd, where not even a replaying `jit` notices."""
     with private.no_torch_function():
         return swap_mode(None, lambda: LocalKeys.current().without_modes(), fn)
 
 
 def value_now(tensor: Tensor) -> Tensor:
-    """Return a plain tensor's value for `unseen` code. To `jit` this is a read, like `tolist`."""
+    """Return a plain tensor's value for `unheard` code. To `jit` this is a read, like `tolist`."""
     value: Tensor = handle_torch_function(read_value, (), tensor) if is_hearing() else tensor
     return value
 

@@ -20,7 +20,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter, RandomnessType
 from layerstack.core.mimics import Mimic, has_own_kernels
 from layerstack.core.requests import THREAD, request
-from layerstack.core.stack import current_stack, run_on, unseen, value_now
+from layerstack.core.stack import current_stack, run_on, unheard, value_now
 from layerstack.core.wrapper import is_recorded
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
@@ -85,7 +85,7 @@ def reduce_at_once(who: str, x: Any, axis_name: str) -> Any:
         total = ranks.add_up(part, what)
         return total / ranks.visits[-1].total if who == "pmean" else total
 
-    return _unpacked(x, [unseen(functools.partial(reduced, value_now(part))) for part in parts])
+    return _unpacked(x, [unheard(functools.partial(reduced, value_now(part))) for part in parts])
 
 
 @request()

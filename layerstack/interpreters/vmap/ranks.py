@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from layerstack.core.stack import unseen
+from layerstack.core.stack import unheard
 from layerstack.errors import LayerstackError, TransformError, is_users
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class Ranks:
 
     def exchange(self, what: str, numbers: Sequence[int] = (0, 0)) -> list[list[int]]:
         """Return every rank's two numbers. All must be doing the same thing, which `what` names."""
-        return unseen(lambda: self._exchange(what, numbers))
+        return unheard(lambda: self._exchange(what, numbers))
 
     def _exchange(self, what: str, numbers: Sequence[int] = (0, 0)) -> list[list[int]]:
         if self._failure is not None:

@@ -19,7 +19,7 @@ from layerstack import private
 from layerstack.core.generators import default_generator, saved_state
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.requests import note_unrepeatable
-from layerstack.core.stack import unseen
+from layerstack.core.stack import unheard
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.vmap.ranks import BY_KEY, Ranks
 
@@ -53,7 +53,7 @@ class Visit:
         seed = 0 if randomness is RandomnessType.ERROR else _draw_seed(torch.default_generator)
         table = ranks.exchange(f'a vmap with randomness="{randomness.value}"', (size, seed))
         sizes = [size for size, _ in table]
-        start = unseen(lambda: torch.tensor(sum(sizes[: ranks.rank]), device="cpu"))
+        start = unheard(lambda: torch.tensor(sum(sizes[: ranks.rank]), device="cpu"))
         self.shard = Shard(ranks.key, start, randomness)
         self.total, self._seed = sum(sizes), table[0][1]
 
@@ -75,7 +75,8 @@ class Visit:
             return fn()
         finally:
             del self.ranks.visits[depth:]
-            unseen(self._restore)
+            for rewind in self._saved.values():
+                unheard(rewind)
 
     def adopt(self, generator: torch.Generator) -> None:
         """Reseed a generator of the user's when it is first used, which is a collective call."""
@@ -86,18 +87,14 @@ class Visit:
 
     def _reseed(self, generator: torch.Generator, seed: int, stream: str) -> None:
         if private.generator_id(generator) not in self._saved:
-            self._saved[private.generator_id(generator)] = unseen(lambda: saved_state(generator))
+            self._saved[private.generator_id(generator)] = unheard(lambda: saved_state(generator))
             rank = self.ranks.rank if self.randomness is RandomnessType.DIFFERENT else 0
             base = hashlib.blake2b(f"{seed} {stream}".encode(), digest_size=7).digest()
             # Adding the rank keeps the seeds apart in the 32 bits that the CPU's generator reads.
             generator.manual_seed(int.from_bytes(base, "little") + rank)
 
-    def _restore(self) -> None:
-        for rewind in self._saved.values():
-            rewind()
-
 
 def _draw_seed(generator: torch.Generator) -> int:
-    return unseen(
+    return unheard(
         lambda: int(torch.randint(2**62, (), generator=generator, device=generator.device))
     )
