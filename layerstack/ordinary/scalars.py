@@ -13,19 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.interpreter import Interpreter, RandomnessType
+from layerstack.core.interpreter import Interpreter
 from layerstack.core.keys import LocalKeys
 from layerstack.core.mode_stack import swap_mode
 from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_tensors, tensors_in
 from layerstack.core.sameness import is_same, same_elements
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.stack import current_stack, top
+from layerstack.core.stack import top
 from layerstack.core.wrapper import memory_of
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters.vmap.divergence import Unwind, group_by_outcome, mask_lanes, merge
-from layerstack.interpreters.vmap.queries import is_mapped_number, read_lanes
-from layerstack.interpreters.vmap.state import meta_of
+from layerstack.interpreters.vmap.queries import is_mapped_number, lanes_draw_alike, read_lanes
 from layerstack.ordinary.autograd.flags import make_leaf
 from layerstack.ordinary.moving_numbers import constant, unrecorded
 
@@ -92,9 +91,7 @@ class _Cases:
         self, func: Any, args: Args, kwargs: Kwargs, numbers: list[Tensor], writes: bool
     ) -> None:
         self._func, self._args, self._kwargs, self._writes = func, args, kwargs, writes
-        self._numbers = {id(t) for t in numbers}
-        modes = [meta_of(layer).randomness for layer in current_stack() if layer.traits.has_lanes]
-        self._may_draw = RandomnessType.SAME not in modes
+        self._numbers, self._may_draw = {id(t) for t in numbers}, not lanes_draw_alike()
 
     def run(self, answers: dict[int, Any], lanes: Tensor | None) -> Any:
         """Return NotImplemented if several runs would not give each lane what a loop does."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from layerstack.interpreters.vmap.writes_once import WritesOnce
 from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import trees
 
+T = TypeVar("T")
 # The leaves of a result, with a `Batched` for each that differs between lanes, and its structure.
 Results = tuple[list[Any], trees.Structure]
 
@@ -75,11 +76,8 @@ class VmapCall:
             return with_own_memory(leaves), structure
         starts = range(0, size or 1, self.chunk_size)
         counts = [min(self.chunk_size, size - start) for start in starts]
-        self.once, parts = WritesOnce() if len(starts) > 1 else None, []
-        for start, count in zip(starts, counts, strict=True):
-            parts.append(self._run_whole(chunk(start, count), count, start))
-            if self.once is not None:
-                self.once.end_chunk(is_last=start == starts[-1])
+        chunks = self._in_turn(list(zip(starts, counts, strict=True)))
+        parts = [self._run_whole(chunk(start, count), count, start) for start, count in chunks]
         return _joined(parts, counts)
 
     def _run_nested(self, inputs: Sequence[Any], size: int) -> Results:
@@ -95,9 +93,8 @@ class VmapCall:
         by_shape = group_by_outcome([row[i].shape for row in rows.values()] for i in range(size))
         step = self.chunk_size = self.chunk_size or size
         groups = [g[i : i + step] for g in by_shape for i in range(0, len(g), step)]
-        self.once, parts = WritesOnce() if len(groups) > 1 else None, []
-        dense = [None if i in rows else x for i, x in enumerate(inputs)]
-        for group in groups:
+        dense, parts = [None if i in rows else x for i, x in enumerate(inputs)], []
+        for group in self._in_turn(groups):
             chosen = _picked(dense, group)
             for i, row in rows.items():
                 chosen[i] = Batched(torch.stack([row[lane] for lane in group]))
@@ -109,9 +106,15 @@ class VmapCall:
                     "It runs on copies of them, one for the examples of each shape.",
                     "Write a clone, and return it.",
                 )
-            if self.once is not None:
-                self.once.end_chunk(is_last=group is groups[-1])
         return _in_order(parts, groups, may_nest=True)
+
+    def _in_turn(self, chunks: Sequence[T]) -> Iterator[T]:
+        """Yield each chunk for the caller to run, and see that their writes happen only once."""
+        self.once = WritesOnce() if len(chunks) > 1 else None
+        for chunk in chunks:
+            yield chunk
+            if self.once is not None:
+                self.once.end_chunk(is_last=chunk is chunks[-1])
 
     def _run_whole(self, inputs: Sequence[Any], size: int, start: int = 0) -> Results:
         outcome = self._attempt(inputs, size, start, None)

@@ -17,7 +17,7 @@ from layerstack.core.wrapper import watch_writes
 from layerstack.errors import ArgumentError, ArgumentTypeError, DimensionError, UnsupportedError
 from layerstack.interpreters.vmap.batched_tensor import as_stacked
 from layerstack.interpreters.vmap.shards import Shard
-from layerstack.rules.batched import Batched
+from layerstack.rules.batched import Batched, lanes_first
 from layerstack.transforms import batches, trees
 from layerstack.transforms.arguments import (
     Function,
@@ -207,7 +207,7 @@ def _place_results(
                 "Give it an int, the dim along which to stack them.",
             )
         elif isinstance(leaf, Batched | Tensor) and dim is not None:
-            lanes = leaf if isinstance(leaf, Batched) else Batched(leaf.expand(size, *leaf.shape))
+            lanes = leaf if isinstance(leaf, Batched) else Batched(lanes_first(leaf, size))
             rank = lanes.value.ndim
             if not -rank <= dim < rank:
                 raise DimensionError(

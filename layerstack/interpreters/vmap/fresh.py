@@ -35,7 +35,7 @@ from layerstack.core.wrapper import (
 )
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.vmap.batched_tensor import BatchedTensor, batch, with_separate_lanes
-from layerstack.rules.batched import Batched
+from layerstack.rules.batched import Batched, lanes_first
 
 aten = torch.ops.aten
 _OUTSIDE = "a tensor from outside the function"
@@ -281,7 +281,7 @@ class FreshTensors:
 
 def _expanded(layer: Interpreter, tensor: Tensor) -> Batched:
     assert isinstance(layer.meta, VmapInterpreterMeta)
-    return Batched(tensor.expand(layer.meta.batch_size, *tensor.shape))
+    return Batched(lanes_first(tensor, layer.meta.batch_size))
 
 
 def _level(stand_in: Wrapper | None) -> int:

@@ -63,6 +63,6 @@ def chosen_lane(vmap: Token) -> Lane | None:
 
 
 def only_lane(index: Lane, grad: Tensor, dim: int) -> Tensor:
-    """Zero all other lanes of a physical gradient."""
-    is_chosen = torch.arange(grad.shape[dim], device=grad.device) == index
-    return torch.where(is_chosen.view(-1, *[1] * (grad.ndim - dim - 1)), grad, 0)
+    """Zero all other lanes of a physical gradient. An index with dims broadcasts against it."""
+    lanes = torch.arange(grad.shape[dim], device=grad.device).view(-1, *[1] * (grad.ndim - dim - 1))
+    return torch.where(lanes == index, grad, 0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.aliases import is_promoted
+from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import map_tensors
 from layerstack.core.ragged import Ragged
 from layerstack.core.stack import current_stack, run_on, top
@@ -42,6 +43,12 @@ def is_mapped_number(x: Any) -> bool:
 def has_lanes() -> bool:
     """Whether a vmap is running."""
     return any(layer.traits.has_lanes for layer in current_stack())
+
+
+def lanes_draw_alike() -> bool:
+    """Whether a running vmap has its lanes draw the same random numbers."""
+    vmaps = (layer for layer in current_stack() if layer.traits.has_lanes)
+    return any(meta_of(layer).randomness is RandomnessType.SAME for layer in vmaps)
 
 
 def across_lanes(tensor: Tensor, fn: Callable[[Tensor], T]) -> T:

@@ -13,6 +13,7 @@ from layerstack import private
 from layerstack.core.aliases import annotate
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
+from layerstack.core.ops import picked
 from layerstack.core.stack import on_floor, run_on
 from layerstack.core.wrapper import innermost, watch_writes
 from layerstack.errors import SharedWriteError
@@ -65,9 +66,7 @@ def accumulate(task: Pass) -> None:
 
 
 def _on_own_graph(layer: Interpreter, task: Pass) -> None:
-    here = on_lifted(layer, task)
-    pairs = zip(task.inputs, here.inputs, strict=True)
-    outside = [given for given, leaf in pairs if given is not leaf and not holds_state(leaf)]
+    here, outside = on_lifted(layer, task)
     with private.no_torch_function():
         wrappers = list(autograd_state(layer.token).wrappers.values())
         leaves = [leaf for leaf in wrappers if leaf.requires_grad and not holds_state(leaf)]
@@ -77,7 +76,7 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> None:
         onward = task._replace(
             outputs=[leaf.value for leaf in reached],
             seeds=[leaf.grad for leaf in reached],
-            inputs=outside,
+            inputs=picked(task.inputs, outside),
         )
         for leaf in reached:
             leaf.grad, annotate(leaf).lost_graph = None, task.create_graph

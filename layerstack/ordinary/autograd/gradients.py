@@ -11,12 +11,14 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import Rewrites
+from layerstack.core.ops import picked
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.core.wrapper import Wrapper, without_dead_wrappers
 from layerstack.errors import TransformError, UnsupportedError
 from layerstack.interpreters.autodiff.late_leaves import check_recorded
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, lift
 from layerstack.interpreters.vmap.batched_tensor import batch_each
+from layerstack.interpreters.vmap.lane_hooks import only_lane
 from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.ordinary.autograd.engine import Gradients, LaneRows, Pass, run_engine
 from layerstack.ordinary.autograd.flags import holds_state
@@ -131,7 +133,8 @@ def skips_layer(layer: Interpreter, task: Pass) -> bool:
         return bool(inputs) and not task.create_graph and not any(t.requires_grad for t in inputs)
 
 
-def on_lifted(layer: Interpreter, task: Pass) -> Pass:
+def on_lifted(layer: Interpreter, task: Pass) -> tuple[Pass, list[int]]:
+    """Lift a pass, and list the places of the inputs whose gradients belong to a layer below."""
     with private.no_torch_function():
         outputs, inputs = ([lift(layer.token, t) for t in ts] for ts in (task.outputs, task.inputs))
         if not all(end.requires_grad for end in (*outputs, *inputs)):
@@ -141,13 +144,13 @@ def on_lifted(layer: Interpreter, task: Pass) -> Pass:
                 "Call requires_grad_() on it inside the function, or use layerstack.grad.",
             )
     check_recorded(outputs, inputs)
-    return task._replace(outputs=outputs, inputs=inputs)
+    pairs = enumerate(zip(task.inputs, inputs, strict=True))
+    outside = [i for i, (given, leaf) in pairs if given is not leaf and not holds_state(leaf)]
+    return task._replace(outputs=outputs, inputs=inputs), outside
 
 
 def _on_own_graph(layer: Interpreter, task: Pass) -> Gradients:
-    here = on_lifted(layer, task)
-    pairs = enumerate(zip(task.inputs, here.inputs, strict=True))
-    outside = [i for i, (given, leaf) in pairs if given is not leaf and not holds_state(leaf)]
+    here, outside = on_lifted(layer, task)
     if not outside:
         return run_engine(here)
     # An outside input may also be reached through other outside tensors.
@@ -164,9 +167,7 @@ def _on_own_graph(layer: Interpreter, task: Pass) -> Gradients:
     reached = [(leaf.value, grad) for leaf, grad in arrived if grad is not None]
     if reached:
         sources, seeds = zip(*reached, strict=True)
-        onward = task._replace(
-            outputs=sources, seeds=seeds, inputs=[task.inputs[i] for i in outside]
-        )
+        onward = task._replace(outputs=sources, seeds=seeds, inputs=picked(task.inputs, outside))
         for i, grad in zip(outside, _continued(layer, onward), strict=True):
             grads[i] = grad
     return grads[: len(here.inputs)]
@@ -262,10 +263,8 @@ def _of_shared_inputs(vmap: Token, task: Pass) -> Gradients:
 
 
 def _one_lane_per_row(seed: Tensor, lane_dim: int, start: int, stop: int) -> Tensor:
-    lanes = torch.arange(seed.shape[lane_dim], device=seed.device)
-    chosen = lanes[start:stop, None] == lanes
-    after = (None,) * (seed.ndim - lane_dim - 1)
-    return torch.where(chosen[(slice(None), *(None,) * lane_dim, slice(None), *after)], seed, 0)
+    lanes = torch.arange(start, stop, device=seed.device)
+    return only_lane(lanes.view(-1, *[1] * seed.ndim), seed, lane_dim)
 
 
 def _batched(token: Any, grads: Gradients, dims: list[int]) -> Gradients:

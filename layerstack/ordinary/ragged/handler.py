@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from layerstack import private
-from layerstack.core.interpreter import RandomnessType
 from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of, tensors_in
 from layerstack.core.ragged import Ragged, refusal_of_change
@@ -19,7 +18,8 @@ from layerstack.core.scoped import with_value
 from layerstack.core.stack import current_stack
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
-from layerstack.interpreters.vmap.state import meta_of, vmap_state
+from layerstack.interpreters.vmap.queries import lanes_draw_alike
+from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.ordinary.ragged import elementwise, indexing, products
 from layerstack.ordinary.ragged.loop import once_per_shape, view_per_shape
 from layerstack.ordinary.ragged.padding import RULES, WRITES, NoRule, drop_dead_wrappers, require
@@ -81,8 +81,7 @@ def _has_meaning_padded(op: Op, args: Args, kwargs: Kwargs) -> bool:
     if not op.draws(args, kwargs) or op.bind(args, kwargs).get("train") is False:
         return True
     # Lanes that draw different amounts cannot go on to draw the same numbers.
-    modes = [meta_of(layer).randomness for layer in current_stack() if layer.traits.has_lanes]
-    return RandomnessType.SAME not in modes
+    return not lanes_draw_alike()
 
 
 def _by_rule(op: Op, args: Args, kwargs: Kwargs) -> Any:
