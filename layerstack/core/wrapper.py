@@ -242,6 +242,13 @@ def innermost(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def levels_of(tensor: Tensor, opens: Callable[[Wrapper], bool]) -> Iterator[Tensor]:
+    """Yield a tensor, its value, and so on down, for as long as `opens` holds of the wrapper."""
+    yield tensor
+    while isinstance(tensor, Wrapper) and opens(tensor):
+        yield (tensor := tensor.value)
+
+
 def memory_of(tensor: Tensor) -> int:
     """Return a number that two tensors share exactly when a write to one may reach the other.
 
@@ -332,8 +339,9 @@ def data_of(tensor: Tensor) -> Tensor:
     """Give what `.data` gives: a detached alias, whose writes no level's autograd counts."""
     detached = tensor.detach()
     with private.no_torch_function():
-        sources = {id(level) for level in _levels(tensor)}
-        levels = [level for level in _levels(detached) if id(level) not in sources]
+        old, new = (levels_of(x, lambda each: each.writes_value) for x in (tensor, detached))
+        sources = set(map(id, old))
+        levels = [level for level in new if id(level) not in sources]
         # Inside a backward a layer may ignore `detach`, and give a view. See NOTE [Cuts].
         if all(private.base_of(level) is None for level in levels):
             for level in levels:
@@ -342,14 +350,6 @@ def data_of(tensor: Tensor) -> Tensor:
                 if twin is None and level.layout is _STRIDED and private.has_storage(level):
                     UNCOUNTED.add(level.untyped_storage())
     return detached
-
-
-def _levels(tensor: Tensor) -> Iterator[Tensor]:
-    """Yield a tensor, its value, and so on down, for as long as a write to it would reach them."""
-    yield tensor
-    while isinstance(tensor, Wrapper) and tensor.writes_value:
-        tensor = tensor.value
-        yield tensor
 
 
 def raw_read(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

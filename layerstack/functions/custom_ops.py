@@ -15,7 +15,7 @@ from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op
 from layerstack.errors import UnsupportedError
-from layerstack.functions.protocol import process_call
+from layerstack.functions.protocol import listed, process_call
 from layerstack.functions.user_call import UserCall
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import registered_autograd
@@ -75,8 +75,7 @@ class OpFunction:
                 "Give it one with register_autograd. That needs an op that writes no argument.",
             )
         ctx.needs_input_grad = _nested(ctx.needs_input_grad, self.inputs)
-        grads = self.formula(ctx, *_nested(cotangents, self.outputs))
-        grads = grads if isinstance(grads, tuple) else (grads,)
+        grads = listed(self.formula(ctx, *_nested(cotangents, self.outputs)))
         # Arguments that were left at their defaults may have been left out.
         return tuple(_spread([*grads, *[None] * len(self.inputs)], self.inputs))
 

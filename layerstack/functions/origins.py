@@ -29,7 +29,7 @@ from layerstack.core.shape_dtype import ShapeDtype
 from layerstack.functions.context import CallTensors, Refilled, TensorRef, loose_values
 from layerstack.functions.cuts import is_differentiated
 from layerstack.functions.intermediates import Intermediates
-from layerstack.functions.protocol import backward_of
+from layerstack.functions.protocol import backward_of, listed
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def origin_of(
     has_written: bool,
 ) -> Origin | None:
     """Describe a call that has just run, if its ctx has more than inputs and outputs."""
-    outputs = list(result) if isinstance(result, tuple) else [result]
+    outputs = listed(result)
     made = enumerate([*outputs, *tensors.kept])
     ignored = _ignored_cotangents(backward_of(call.function)) if len(outputs) > 1 else ()
     constants = [i for i, y in made if is_differentiable(y) and (i not in varying or i in ignored)]

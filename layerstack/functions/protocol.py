@@ -233,6 +233,11 @@ class Lowered(CallBelow):
         return self.inner.vmap_rule(fills_context or any(self.needs))
 
 
+def listed(result: Any) -> list[Any]:
+    """List what a method of the user's has returned: a tuple, or else one value."""
+    return list(result) if isinstance(result, tuple) else [result]
+
+
 def backward_of(function: Any) -> Any:
     return function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
 

@@ -30,7 +30,7 @@ from layerstack.core.ops import (
     replaced,
     tensors_in,
 )
-from layerstack.core.wrapper import Wrapper, innermost, storage_of
+from layerstack.core.wrapper import innermost, levels_of, storage_of
 from layerstack.errors import UnsupportedError
 from layerstack.functions.intermediates import Intermediates
 from layerstack.functions.observing import Observer
@@ -99,9 +99,7 @@ class Dependents(Observer):
 
 def _forms(tensor: Tensor) -> Iterator[Tensor]:
     """Yield a tensor and the values inside it, since `backward` may run after its layers end."""
-    yield tensor
-    while isinstance(tensor, Wrapper) and tensor.outlives_layer:
-        yield (tensor := tensor.value)
+    return levels_of(tensor, lambda wrapper: wrapper.outlives_layer)
 
 
 def _tensors_of(results: Any) -> Iterator[Tensor]:

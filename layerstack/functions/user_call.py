@@ -30,7 +30,7 @@ from layerstack.functions.context import (
 from layerstack.functions.cuts import run_rule, will_be_differentiated
 from layerstack.functions.opaque import sealed
 from layerstack.functions.origins import Origin, given_to, origin_of
-from layerstack.functions.protocol import CallResult, Direction, FunctionCall, backward_of
+from layerstack.functions.protocol import CallResult, Direction, FunctionCall, backward_of, listed
 from layerstack.functions.strays import Dependents, with_strays_followed
 from layerstack.functions.transposing import LinearStandIn, is_being_transposed, transpose
 from layerstack.private import is_once_differentiable
@@ -140,7 +140,7 @@ class UserRules:
         return transpose(self.name, self._backward, tensors, likes, tangents)
 
     def _checked(self, method: str, result: Any, count: int) -> list[Any]:
-        results = list(result) if isinstance(result, tuple) else [result]
+        results = listed(result)
         if len(results) < count or any(extra is not None for extra in results[count:]):
             cause = f"It gave an incorrect number of gradients: {len(results)}, not {count}."
             raise self._bad_result(method, cause)
@@ -229,7 +229,7 @@ class UserCall(FunctionCall):
     def _outcome(
         self, ctx: Context, inputs: Args, shown: Args, result: Any, dependents: Dependents | None
     ) -> CallResult:
-        outputs = list(result) if isinstance(result, tuple) else [result]
+        outputs = listed(result)
         as_input = {id(x): i for i, x in enumerate(shown) if isinstance(x, Tensor)}
         as_output = {id(y): i for i, y in enumerate(outputs) if isinstance(y, Tensor)}
         if not all(id(x) in as_input and id(x) in as_output for x in ctx.dirty_tensors):

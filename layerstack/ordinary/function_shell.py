@@ -21,20 +21,18 @@ from torch.autograd import Function
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Front, user_front
-from layerstack.core.ops import Args, Kwargs, Op, each_tensor, leaves_in
+from layerstack.core.ops import Args, Kwargs, Op, each_tensor, leaves_in, picked, replaced
 from layerstack.core.requests import THREAD, interrupt
 from layerstack.core.stack import current_stack, grad_modes, on_floor, with_grad_modes
 from layerstack.core.wrapper import Wrapper, is_recorded, read
 from layerstack.functions.nodes import Node
 from layerstack.functions.opaque import sealed
+from layerstack.functions.protocol import listed
 from layerstack.functions.user_call import UserCall
 from layerstack.interpreters.watch import as_step
 from layerstack.ordinary.autograd.hooks import note_hook
 from layerstack.ordinary.relayed_functions import as_request, results_of
-from layerstack.private import (
-    CONTEXT_CLASS,
-    base_of,
-)
+from layerstack.private import CONTEXT_CLASS, base_of
 
 _starting = threading.local()
 _class_attribute = type.__getattribute__
@@ -78,7 +76,7 @@ def _setup_context(setup_context: Any, ctx: Any, *args: Any, **kwargs: Any) -> A
 def _forward(cls: Any, ctx: Any, modes: tuple[bool, bool], /, *args: Any, **kwargs: Any) -> Any:
     args = args[1:] if args and args[0] is ctx else args
     result = with_grad_modes(*modes, lambda: _apply(cls, args, kwargs))
-    outputs = result if isinstance(result, tuple) else (result,)
+    outputs = listed(result)
     tensors = [y for y in outputs if isinstance(y, Tensor)]
     ctx.output_count = len(outputs)
     ctx.set_materialize_grads(False)
@@ -164,9 +162,7 @@ def attach_module_hook(original: Any, self: Any, register: Any, args: Any) -> An
     hooks: list[Any] = []
     register(SimpleNamespace(register_hook=hooks.append))
     function: Any = BackwardHookFunction
-    hooked = function.apply(hooks[0], *(args[i] for i in indices))
-    replaced = dict(zip(indices, hooked, strict=True))
-    results = [replaced.get(i, arg) for i, arg in enumerate(args)]
+    results = replaced(args, indices, function.apply(hooks[0], *picked(args, indices)))
     return tuple(results) if type(args) is tuple else type(args)(*results), indices
 
 

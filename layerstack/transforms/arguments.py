@@ -11,6 +11,7 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.interpreter import RandomnessType
 from layerstack.core.ops import is_differentiable as is_differentiable
+from layerstack.core.ops import replaced
 from layerstack.core.spelling import describe
 from layerstack.core.subclasses import look_of, without_look
 from layerstack.errors import ArgumentError, ArgumentTypeError, LayerstackError, TransformError
@@ -82,8 +83,7 @@ def of_chosen(
     positions = positions_of(who, argnums, len(args))
 
     def restricted(*chosen: Any) -> Any:
-        given = dict(zip(positions, chosen, strict=True))
-        return func(*[given.get(i, arg) for i, arg in enumerate(args)], **kwargs)
+        return func(*replaced(args, positions, chosen), **kwargs)
 
     return restricted, tuple(args[i] for i in positions)
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor, nn
 
 from layerstack import private
+from layerstack.core.ops import each_tensor
 from layerstack.core.requests import note_unrepeatable
 from layerstack.core.subclasses import Look, look_of, with_look, without_look
 from layerstack.core.wrapper import without_dead_wrappers
@@ -233,7 +234,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
 def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     """Apply `fn` to each tensor, and keep the other leaves."""
     leaves, structure = flatten(tree)
-    return unflatten(structure, [fn(x) if isinstance(x, Tensor) else x for x in leaves])
+    return unflatten(structure, each_tensor(fn, leaves))
 
 
 def tensors_within(tree: Any) -> Iterator[Tensor]:

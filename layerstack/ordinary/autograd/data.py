@@ -22,6 +22,7 @@ from layerstack.interpreters.vmap.batched_tensor import BatchedTensor
 from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.interpreters.vmap.writes import check_runs_once
 from layerstack.ordinary.autograd.levels import (
+    alias_below,
     give_value,
     handling_layer,
     lay_out_like,
@@ -30,7 +31,6 @@ from layerstack.ordinary.autograd.levels import (
     wrapper_of,
 )
 
-aten = torch.ops.aten
 _DATA: Any = private.native_tensor.data
 
 
@@ -77,11 +77,7 @@ def _assign_under_vmap(layer: Interpreter, tensor: Tensor, data: Tensor) -> None
     if wrapper is None:
         if not fresh.is_local(tensor) and not is_lazy(tensor):
             check_runs_once(layer, "an assignment to .data")
-        before = tensor
-        if tensor in fresh and not is_lazy(tensor):
-            before = run_on(
-                layer.below, lambda: with_grad_modes(True, True, lambda: aten.alias(tensor))
-            )
+        before = alias_below(layer, tensor) if tensor in fresh and not is_lazy(tensor) else tensor
         fresh.note_new_data(tensor, before, data)
         run_on(layer.below, lambda: assign_data(tensor, data))
         return

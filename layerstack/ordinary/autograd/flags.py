@@ -15,7 +15,7 @@ from layerstack import private
 from layerstack.core.aliases import annotate, is_promoted, notes_of
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.modes import Rewrites
-from layerstack.core.stack import run_on, with_grad_modes
+from layerstack.core.stack import run_on
 from layerstack.core.wrapper import Wrapper, is_recorded, owns, value_in, without_dead_wrappers
 from layerstack.errors import SharedWriteError, UnsupportedError
 from layerstack.functions.context import is_shown_as_differentiated
@@ -25,6 +25,7 @@ from layerstack.interpreters.autodiff.tracked import TrackedTensor, lift
 from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.interpreters.vmap.summed_grads import SumOverLanes
 from layerstack.ordinary.autograd.levels import (
+    alias_below,
     give_value,
     handling_layer,
     lay_out_like,
@@ -33,7 +34,6 @@ from layerstack.ordinary.autograd.levels import (
     wrapper_of,
 )
 
-aten = torch.ops.aten
 _NATIVE: Any = private.native_tensor
 
 
@@ -137,10 +137,7 @@ def _require_grad_of_value(layer: Interpreter, tensor: Tensor, flag: bool) -> No
     if wrapper is not None and layer.traits.has_lanes:
         if flag and not run_on(layer.below, lambda: _read(_NATIVE.requires_grad.__get__, value)):
             # The value may be the caller's whole batch, which a loop would leave alone.
-            shared = value
-            value = run_on(
-                layer.below, lambda: with_grad_modes(True, True, lambda: aten.alias(shared))
-            )
+            value = alias_below(layer, value)
             give_value(wrapper, value)
         if wrapper is not tensor:  # A layer that starts later asks the promoted tensor itself.
             with private.no_torch_function():

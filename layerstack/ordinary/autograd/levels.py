@@ -5,14 +5,16 @@ All of it is called from user code, with `layer` on top.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.stack import run_on, top
+from layerstack.core.stack import run_on, top, with_grad_modes
 from layerstack.core.wrapper import Wrapper, owns, without_dead_wrappers
 from layerstack.errors import UnsupportedError
 from layerstack.interpreters.autodiff.tracked import TrackedTensor, autograd_state, nearest_tracked
@@ -66,6 +68,12 @@ def wrapper_of(layer: Interpreter, tensor: Tensor, separate: bool = False) -> Wr
 def value_of(layer: Interpreter, tensor: Tensor) -> Tensor:
     wrapper = wrapper_of(layer, tensor)
     return without_dead_wrappers(tensor) if wrapper is None else wrapper.value
+
+
+def alias_below(layer: Interpreter, tensor: Tensor) -> Tensor:
+    """Take an alias that only the layers below see. It keeps the history, even under no_grad."""
+    alias: Callable[[], Tensor] = functools.partial(torch.ops.aten.alias, tensor)
+    return run_on(layer.below, lambda: with_grad_modes(True, True, alias))
 
 
 def give_value(wrapper: Wrapper, value: Tensor) -> None:
