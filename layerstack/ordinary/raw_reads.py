@@ -14,6 +14,7 @@ from layerstack import private
 from layerstack.core.modes import Rewrites
 from layerstack.core.ops import map_tensors, tensors_in
 from layerstack.core.stack import on_floor, run_on, top
+from layerstack.core.subclasses import Look, attributes_of, look_of, with_look
 from layerstack.core.wrapper import RAW_READS, RAW_WRITES, Wrapper, is_recorded, raw_read, read
 from layerstack.errors import TransformError
 from layerstack.interpreters.ties import ties_of
@@ -30,6 +31,15 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if layer is not None and "storage" in func.__name__ and (is_wrapper or is_mapped(tensor)):
         ties_of(layer).storages.note(private.untyped(result), tensor)  # For `set_` to find.
     return result
+
+
+def _reduce(func: Any, tensor: Tensor, protocol: int) -> Any:
+    """Pickle a wrapper as its value, with the subclass and attributes that only the wrapper has."""
+    if not isinstance(tensor, Wrapper):
+        return _read(func, tensor, protocol)
+    attributes = attributes_of(tensor)
+    look = look_of(tensor) or (Look(Tensor, attributes) if attributes else None)
+    return read(tensor, func.__name__, lambda plain: with_look(look, plain).__reduce_ex__(protocol))
 
 
 def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -92,6 +102,7 @@ REWRITES: Rewrites = {
     **{getattr(Tensor, name): _read for name in RAW_READS},
     **{getattr(Tensor, name): _write for name in RAW_WRITES},
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split),
+    Tensor.__reduce_ex__: _reduce,
     Tensor.__repr__: _repr,
     Tensor.__format__: _format,
 }

@@ -1,6 +1,7 @@
 """A copy of a tensor keeps what torch's keeps."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -44,3 +45,17 @@ def test_a_deep_copy_of_a_parameter_is_a_parameter_and_nothing_more(x):
     twin = copy.deepcopy(weight)
     assert isinstance(twin, nn.Parameter) and not hasattr(twin, "scale")
     return x * twin.detach()
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@program(ALL)
+def test_a_pickle_keeps_the_subclass_and_the_attributes(x):
+    plain = x.detach() * 0 + 2
+    tagged = plain.as_subclass(Tagged)
+    plain.scale, tagged.scale = 3.0, 5.0
+    plain, tagged = (pickle.loads(pickle.dumps(each)) for each in (plain, tagged))
+    assert isinstance(tagged, Tagged) and not isinstance(plain, Tagged)
+    return x * plain * plain.scale * tagged.scale
