@@ -16,7 +16,7 @@ from layerstack.control.eager import Test
 from layerstack.control.signatures import Flat, Leaves
 from layerstack.control.staging import Impure, Unstageable
 from layerstack.core.ops import replaced
-from layerstack.core.snapshots import frozen
+from layerstack.core.sameness import is_same
 from layerstack.core.stack import current_stack
 from layerstack.interpreters.vmap.queries import is_mapped
 
@@ -30,7 +30,7 @@ def cond(pred: Tensor, true_fn: Flat, false_fn: Flat, operands: Leaves) -> Leave
     def tensors_of(branch: Flat) -> Leaves:
         results = branch(*operands)
         others.append([Tensor if isinstance(y, Tensor) else y for y in results])
-        if frozen(others[-1]) != frozen(others[0]):
+        if not all(map(is_same, others[-1], others[0])):
             raise Unstageable("its branches return different Python values")
         return [y for y in results if isinstance(y, Tensor)]
 

@@ -35,8 +35,8 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.reshaping import reshape_in_place
+from layerstack.core.sameness import digest
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.snapshots import digest
 from layerstack.core.stack import grad_modes, run_on, seat, with_grad_modes
 from layerstack.core.wrapper import Wrapper, mirror, owns
 from layerstack.errors import SourceLine, summary_of, user_line

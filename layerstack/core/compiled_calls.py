@@ -28,11 +28,12 @@ from layerstack import private
 from layerstack.core.interpreter import install
 from layerstack.core.mode_stack import find_mode
 from layerstack.core.ops import is_differentiable
+from layerstack.core.shape_dtype import SYMBOLIC, TensorMeta
 from layerstack.private import Dynamo, Variable, pytree
 
 # It is called as `entry(functions, options, arguments)`.
 Entry = Callable[[Any, Any, Any], Any]
-_IN_GRAPH = Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
+_IN_GRAPH = Tensor, *SYMBOLIC
 _CONSTANTS = bool, int, float, complex, str, type(None), enum.Enum, torch.dtype, torch.device
 REMEDY = (
     "Leave out fullgraph=True, so that this call runs between graphs, or use "
@@ -51,21 +52,6 @@ class _Opaque:
     position: int
 
 
-class _Like(NamedTuple):
-    """What a trace may depend on of a tensor."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-
-    def example(self) -> Tensor:
-        made = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
-        with torch.enable_grad():  # It may be written, which a leaf may not.
-            return made.requires_grad_().clone() if self.requires_grad else made
-
-
 class _Form:
     """A tree without the values that the graph computes."""
 
@@ -75,7 +61,7 @@ class _Form:
         self.is_computed = [isinstance(x, _IN_GRAPH) for x in leaves]
 
     def __repr__(self) -> str:
-        leaves = [x._replace(stride=()) if isinstance(x, _Like) else x for x in self.leaves]
+        leaves = [x._replace(stride=()) if isinstance(x, TensorMeta) else x for x in self.leaves]
         return f"{leaves} in {self.structure}"
 
     def filled(self, values: Sequence[Any], other: Callable[[Any], Any] = lambda x: x) -> Any:
@@ -86,7 +72,7 @@ class _Form:
     def values_in(self, tree: Any) -> Iterator[Any]:
         leaves = self.structure.flatten_up_to(tree)
         for x, like, is_computed in zip(leaves, self.leaves, self.is_computed, strict=True):
-            if isinstance(like, _Like) and not isinstance(x, Tensor):
+            if isinstance(like, TensorMeta) and not isinstance(x, Tensor):
                 # On real tensors a loop leaves a carried number as it is.
                 yield torch.full((), x, dtype=like.dtype, device=like.device)
             elif is_computed:
@@ -94,14 +80,21 @@ class _Form:
 
     def examples(self) -> list[Any]:
         computed = (x for x, flag in zip(self.leaves, self.is_computed, strict=True) if flag)
-        return [x.example() if isinstance(x, _Like) else x for x in computed]
+        return [_example(x) if isinstance(x, TensorMeta) else x for x in computed]
 
 
-def _like(x: Tensor) -> _Like:
+def _like(x: Tensor) -> TensorMeta:
+    """Keep what a trace may depend on."""
     if x.layout is not torch.strided:
         raise _Refusal("It takes or gives a sparse tensor.")
     requires_grad = is_differentiable(x) and x.requires_grad
-    return _Like(tuple(x.shape), x.stride(), x.dtype, x.device, requires_grad)
+    return TensorMeta(tuple(x.shape), x.stride(), 0, x.dtype, x.device, requires_grad)
+
+
+def _example(like: TensorMeta) -> Tensor:
+    made = torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device=like.device)
+    with torch.enable_grad():  # It may be written, which a leaf may not.
+        return made.requires_grad_().clone() if like.requires_grad else made
 
 
 class _Subgraph(NamedTuple):

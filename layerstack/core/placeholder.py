@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.interpreter import WrapperBase
 from layerstack.core.ops import Args, Kwargs, tensors_in
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import EscapedTensorError, UnsupportedError
@@ -29,9 +30,7 @@ _OVERRIDDEN = Tensor.__repr__, Tensor.__format__, Tensor.numpy, Tensor.__array__
 class _StandsIn(type(Tensor)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: Any) -> bool:
         """After a miss, placeholders and a layer's tensors meet, and `assert_close` compares."""
-        return type(instance) is cls or (
-            isinstance(instance, Tensor) and hasattr(instance, "token")
-        )
+        return type(instance) is cls or isinstance(instance, WrapperBase)
 
 
 class Placeholder(Tensor, metaclass=_StandsIn):
@@ -140,7 +139,7 @@ def call_on_real_tensors(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def as_called(func: Any, args: Args) -> Any:
     """A layer's tensor prints and is read in its own way, which its placeholder has gone past."""
-    if func in _OVERRIDDEN and hasattr(args[0], "token"):
+    if func in _OVERRIDDEN and isinstance(args[0], WrapperBase):
         return getattr(type(args[0]), func.__name__)
     return func
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import Args, Kwargs, Op, is_differentiable, leaves_in, tensors_in
-from layerstack.graphs.graph import TensorMeta
+from layerstack.core.shape_dtype import TensorMeta
 
 _FRACTIONS: Any = (float, complex, torch.SymFloat)
 # These promote their operands as pointwise ops do, but lack the tag.

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from layerstack.core.snapshots import SCALARS
+from layerstack.core.sameness import SCALARS
 from layerstack.exporting.state import Place, State
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")

@@ -24,7 +24,7 @@ from torch import Generator, Tensor
 from layerstack import private
 from layerstack.core.frames import with_tracer
 from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
-from layerstack.core.snapshots import SCALARS
+from layerstack.core.sameness import SCALARS
 from layerstack.errors import SourceLine, TransformError, user_line
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly

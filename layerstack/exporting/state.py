@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from layerstack.core.frames import is_known_module
-from layerstack.core.snapshots import SCALARS, frozen
+from layerstack.core.sameness import SCALARS, is_same
 from layerstack.errors import LIBRARY_FOLDERS
 from layerstack.exporting.names import MAX_OBJECTS, global_names
 from layerstack.exporting.paths import is_own_file
@@ -45,8 +45,8 @@ class Place(NamedTuple):
 
     def changed(self) -> bool:
         now = self.read()
-        is_scalar = isinstance(now, SCALARS) and type(now) is type(self.value)
-        return now is not self.value and not (is_scalar and frozen(now) == frozen(self.value))
+        are_scalars = isinstance(now, SCALARS) and isinstance(self.value, SCALARS)
+        return not is_same(now, self.value) if are_scalars else now is not self.value
 
 
 class State:

@@ -34,6 +34,7 @@ from layerstack.core.ops import (
     op_of,
     tensors_in,
 )
+from layerstack.core.shape_dtype import SYMBOLIC
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.user_patches import unpatched
 from layerstack.errors import SourceLine, UnsupportedError, user_line
@@ -42,7 +43,7 @@ from layerstack.exporting.eager import UndoMode
 from layerstack.exporting.own_draws import OwnDraws
 from layerstack.exporting.subgraphs import Subgraph, record_subgraphs
 from layerstack.graphs.evaluate import Evaluation
-from layerstack.graphs.graph import SYMBOLIC, add_call, add_constant, has_effect, line_of, set_line
+from layerstack.graphs.graph import add_call, add_constant, has_effect, line_of, set_line
 from layerstack.graphs.recorder import Recorder
 from layerstack.inspecting.metadata import FAILED_CHECK
 from layerstack.inspecting.quantized import unpacked

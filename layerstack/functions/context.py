@@ -16,8 +16,8 @@ from torch.autograd.function import FunctionCtx
 from layerstack import private
 from layerstack.core.aliases import annotate
 from layerstack.core.ops import Args, is_differentiable, leaves_in
+from layerstack.core.sameness import SCALARS, frozen
 from layerstack.core.scoped import with_value
-from layerstack.core.snapshots import SCALARS, frozen
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import base_of

@@ -11,8 +11,9 @@ from torch.fx import Graph, Node, map_arg
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, map_leaves, tensors_in
+from layerstack.core.shape_dtype import SYMBOLIC
 from layerstack.core.stack import grad_modes, with_grad_modes
-from layerstack.graphs.graph import SYMBOLIC, WholeCall, is_tensor, meta_of, outputs_of
+from layerstack.graphs.graph import WholeCall, is_tensor, meta_of, outputs_of
 
 
 def evaluate(graph: Graph, args: Sequence[Tensor]) -> list[Tensor]:

@@ -21,8 +21,8 @@ from layerstack import private
 from layerstack.core.frames import extension_called, with_profiler
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args
+from layerstack.core.sameness import frozen
 from layerstack.core.shape_dtype import ShapeDtype
-from layerstack.core.snapshots import frozen
 from layerstack.core.stack import run_on, with_grad_modes
 from layerstack.errors import LIBRARY_FOLDERS, user_line
 from layerstack.functions.protocol import (

@@ -21,73 +21,17 @@ under `no_grad` takes its operands through `detach`.
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from layerstack import private
-from layerstack.core import snapshots
 from layerstack.core.ops import KNOWN_OPS, Kwargs, Op, leaves_in, op_of
-from layerstack.core.shape_dtype import extent
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import SourceLine
-
-SYMBOLIC = snapshots.SYMBOLIC
-
-
-class TensorMeta(NamedTuple):
-    """All that is known of a tensor but its values."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    # For a view of an input, a later call may have another one.
-    offset: int
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-    # Whether it is conjugated or negated lazily.
-    lazy: bool
-    # If so, its strides are all 0, and only opaque calls take it.
-    is_sparse: bool = False
-
-    @staticmethod
-    def of(tensor: Tensor) -> TensorMeta:
-        if tensor.layout is not torch.strided:
-            blank = tuple(tensor.shape), (0,) * tensor.ndim, 0
-            return TensorMeta(
-                *blank, tensor.dtype, tensor.device, tensor.requires_grad, False, True
-            )
-        geometry = tuple(tensor.shape), tensor.stride(), cast(int, tensor.storage_offset())
-        lazy = tensor.is_conj() or tensor.is_neg()
-        return TensorMeta(*geometry, tensor.dtype, tensor.device, tensor.requires_grad, lazy)
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_differentiable(self) -> bool:
-        return self.dtype.is_floating_point or self.dtype.is_complex
-
-    @property
-    def steps(self) -> tuple[int, ...]:
-        """The strides that matter: those of the dims with several elements."""
-        return _steps(self.shape, self.stride)
-
-    def example(self) -> Tensor:
-        """Make a tensor of this geometry, filled with zeros."""
-        size = self.offset + extent(self.shape, self.stride)
-        memory = torch.zeros(size, dtype=self.dtype, device=self.device)
-        return memory.as_strided(self.shape, self.stride, self.offset)
-
-
-@functools.lru_cache(maxsize=1024)
-def _steps(shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(step for size, step in zip(shape, stride, strict=True) if size > 1)
 
 
 class WholeCall(NamedTuple):

@@ -6,7 +6,7 @@ makes the same few calls in each of its blocks, so each answer is asked for once
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from torch import Tensor
 from layerstack import private
 from layerstack.core.keys import SavedKeys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, map_tensors, op_of, tensors_in
-from layerstack.core.shape_dtype import extent, row_major_strides
-from layerstack.core.snapshots import frozen
+from layerstack.core.sameness import frozen
+from layerstack.core.shape_dtype import TensorMeta, extent, row_major_strides
 
 aten = torch.ops.aten
 _ONLY_INTS = {int}
@@ -49,70 +49,56 @@ class Hollow(Tensor):
             return args[0].shape == args[1].shape
         if func is not aten.detach.default:
             raise RuntimeError(f"{func} needs the values of a hollow tensor.")
-        return Layout.of(args[0]).hollow(args[0])
+        return hollow(dense_meta(args[0]), args[0])
 
 
-class Layout(NamedTuple):
-    """All that there is to a hollow tensor."""
+def dense_meta(x: Tensor) -> TensorMeta:
+    if x.layout is not torch.strided or x.is_nested or x.is_quantized:
+        raise RuntimeError("A hollow tensor is dense.")
+    return TensorMeta.of(x)
 
-    shape: Any
-    stride: Any
-    offset: Any
-    dtype: torch.dtype
-    device: torch.device
-    is_conj: bool
-    is_neg: bool
 
-    @staticmethod
-    def of(x: Tensor) -> Layout:
-        if x.layout is not torch.strided or x.is_nested or x.is_quantized:
-            raise RuntimeError("A hollow tensor is dense.")
-        geometry = x.shape, x.stride(), x.storage_offset()
-        return Layout(*geometry, x.dtype, x.device, x.is_conj(), x.is_neg())
+def hollow(like: TensorMeta, base: Tensor | None = None) -> Tensor:
+    """Make a tensor that does not require grad, in the storage of `base` if that is given."""
+    made = private.make_wrapper(Hollow, *like[:3], None, like.dtype, torch.strided, like.device)
+    if base is None:
+        private.forbid_pointer(made)
+    else:
+        private.share_storage(made, base)
+    return _with_bits(like, made)
 
-    def hollow(self, base: Tensor | None = None) -> Tensor:
-        shape, stride, offset, dtype, device, _, _ = self
-        made = private.make_wrapper(
-            Hollow, shape, stride, offset, None, dtype, torch.strided, device
-        )
-        if base is None:
-            private.forbid_pointer(made)
-        else:
-            private.share_storage(made, base)
-        return self._with_bits(made)
 
-    def on_meta(self) -> Tensor:
-        if type(self.offset) is int and not self.offset:
-            meta = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
-        else:
-            room = self.offset + extent(self.shape, self.stride)
-            meta = torch.empty(room, dtype=self.dtype, device="meta").as_strided(*self[:3])
-        return self._with_bits(meta)
+def _on_meta(x: Tensor) -> Tensor:
+    like = dense_meta(x)
+    if type(like.offset) is int and not like.offset:
+        meta = torch.empty_strided(like.shape, like.stride, dtype=like.dtype, device="meta")
+    else:
+        room = like.offset + extent(like.shape, like.stride)
+        meta = torch.empty(room, dtype=like.dtype, device="meta").as_strided(*like[:3])
+    return _with_bits(like, meta)
 
-    def fake(self, mode: Any) -> Tensor:
-        return private.as_fake(mode, self.on_meta(), self.device)
 
-    def _with_bits(self, tensor: Tensor) -> Tensor:
-        if self.is_conj:
-            private.set_conj(tensor, True)
-        if self.is_neg:
-            private.set_neg(tensor, True)
-        return tensor
+def _with_bits(like: TensorMeta, tensor: Tensor) -> Tensor:
+    if like.is_conj:
+        private.set_conj(tensor, True)
+    if like.is_neg:
+        private.set_neg(tensor, True)
+    return tensor
 
 
 class Result:
     """How to make one of an op's results."""
 
-    def __init__(self, layout: Layout, source: int | None = None, is_same: bool = False) -> None:
+    def __init__(self, like: TensorMeta, source: int | None = None, is_same: bool = False) -> None:
         """`source` is the operand whose memory it shares, and which it may be."""
-        self.layout, self._source, self._is_same = layout, source, is_same
+        self.like, self._source, self._is_same = like, source, is_same
 
     def make(self, op: Op, operands: list[Tensor]) -> Tensor:
         base = None if self._source is None else operands[self._source]
         if base is None or not self._is_same:
-            return self.layout.hollow(base)
+            return hollow(self.like, base)
         if op.is_inplace_view:
-            private.copy_metadata(base, self.layout.hollow(base))
+            private.copy_metadata(base, hollow(self.like, base))
         return base
 
 
@@ -141,23 +127,25 @@ class Shapes(private.LeanDispatchMode):
 
     def _find(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.name == "lift_fresh":
-            return Result(Layout.of(args[0]))
+            return Result(dense_meta(args[0]))
         if not (op.returns or op.writes):  # A check of values, which the graph will make.
             return None
         if op.is_view and self._shape_env is None:  # Its own kernel reads no memory.
             with private.no_dispatch():
                 views = op.overload(*args, **kwargs)
-                return map_tensors(lambda view: Result(Layout.of(view), 0), views)
+                return map_tensors(lambda view: Result(dense_meta(view), 0), views)
         if self._shape_env is None and (gradients := _plain_gradients(op, args, kwargs)):
             return gradients
         if self._shape_env is None and (device := _any_device(op, args, kwargs)) is not None:
             with private.no_dispatch():
-                args, kwargs = map_tensors(lambda x: Layout.of(x).on_meta(), (args, kwargs))
+                args, kwargs = map_tensors(_on_meta, (args, kwargs))
                 results = op.overload(*args, **kwargs)
-                return map_tensors(lambda y: Result(Layout.of(y)._replace(device=device)), results)
+                return map_tensors(lambda y: Result(dense_meta(y)._replace(device=device)), results)
         mode = self._fakes = self._fakes or private.new_fake_mode(self._shape_env)
         with private.no_dispatch():
-            args, kwargs = map_tensors(lambda x: Layout.of(x).fake(mode), (args, kwargs))
+            args, kwargs = map_tensors(
+                lambda x: private.as_fake(mode, _on_meta(x), x.device), (args, kwargs)
+            )
         with private.force_keys(*SavedKeys.of_thread().front), private.python_kernels(), mode:
             results = op.overload(*args, **kwargs)
         fakes = list(tensors_in((args, kwargs)))
@@ -167,7 +155,7 @@ class Shapes(private.LeanDispatchMode):
                 i for i, x in enumerate(fakes) if x.untyped_storage() is fake.untyped_storage()
             )
             source = next(sharers, None)
-            return Result(Layout.of(fake), source, bool(op.writes) and source is not None)
+            return Result(dense_meta(fake), source, bool(op.writes) and source is not None)
 
         return map_tensors(result_of, results)
 
@@ -186,9 +174,7 @@ def _plain_gradients(op: Op, args: Args, kwargs: Kwargs) -> tuple[Result | None,
         return None
 
     def like(x: Tensor) -> Result:
-        return Result(
-            Layout(x.shape, row_major_strides(x.shape), 0, x.dtype, x.device, False, False)
-        )
+        return Result(TensorMeta(x.shape, row_major_strides(x.shape), 0, x.dtype, x.device))
 
     return tuple(like(named[name]) if wants else None for name, wants in wanted)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node, map_arg
 
-from layerstack.core.snapshots import digest
+from layerstack.core.sameness import digest
 from layerstack.graphs.graph import bodies_of, op_in
 
 

@@ -17,9 +17,10 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, map_tensors, op_of, tensors_in
+from layerstack.core.shape_dtype import SYMBOLIC
 from layerstack.core.structural import IS_STRUCTURAL
 from layerstack.errors import SourceLine, user_line
-from layerstack.graphs.graph import SYMBOLIC, add_call, line_of, set_line
+from layerstack.graphs.graph import add_call, line_of, set_line
 from layerstack.graphs.tensors import TensorTable
 
 

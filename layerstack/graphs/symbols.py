@@ -11,7 +11,7 @@ import torch
 from torch import SymInt, Tensor
 
 from layerstack import private
-from layerstack.graphs.graph import SYMBOLIC, TensorMeta
+from layerstack.core.shape_dtype import SYMBOLIC, TensorMeta
 
 # A plain number stands for itself.
 Formula = int | str
@@ -91,4 +91,4 @@ def carrier(size: int) -> Tensor:
 
 
 def carrier_like(size: Any) -> TensorMeta:
-    return TensorMeta((size,), (0,), 0, torch.bool, torch.device("cpu"), False, False)
+    return TensorMeta((size,), (0,), 0, torch.bool, torch.device("cpu"))

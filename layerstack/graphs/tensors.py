@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from layerstack import private
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import user_line
-from layerstack.graphs.graph import TensorMeta, add_call, alias_chain, meta_of, set_line
+from layerstack.graphs.graph import add_call, alias_chain, meta_of, set_line
 from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.sparse import is_sparse
 from layerstack.graphs.symbols import in_formulas
@@ -222,4 +223,4 @@ def _geometry(tensor: TensorMeta) -> object:
         hash(tensor)
     except TypeError:  # It has symbolic sizes.
         tensor = in_formulas(tensor)
-    return tensor.shape, tensor.stride, tensor.offset, tensor.dtype, tensor.lazy
+    return tensor.shape, tensor.stride, tensor.offset, tensor.dtype, tensor.is_conj, tensor.is_neg

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from layerstack.core.modes import Rewrites
-from layerstack.core.ops import tensors_in
+from layerstack.core.ops import MASK_DTYPES, tensors_in
 from layerstack.core.ragged import Dim, Ragged
 from layerstack.interpreters.vmap.queries import is_mapped, is_mapped_number
 from layerstack.ordinary.constructors import assemble
 from layerstack.ordinary.picks import pick, with_view_strides
-from layerstack.ordinary.ragged.indexing import MASKS, indexed, may_be_uneven, without_masks
+from layerstack.ordinary.ragged.indexing import indexed, may_be_uneven, without_masks
 from layerstack.ordinary.ragged.padding import (
     NoRule,
     capacity,
@@ -83,7 +83,7 @@ def _set(func: Any, x: Tensor, index: Any, value: Any) -> Any:
     if type(x) is not Ragged and _fills_a_range(items, value):
         items = tuple(_as_mask(x, items, k) for k in range(len(items)))
     for k, item in enumerate(items):
-        if is_mapped_number(item) and item.dtype in MASKS:
+        if is_mapped_number(item) and item.dtype in MASK_DTYPES:
             # Torch would read it. It selects from a new dim of size 1, as a 1-d mask does.
             if any(other is ... for other in items[:k]):
                 x = x.unsqueeze(-1 - sum(map(_dims_taken, items[k:])))
@@ -116,11 +116,11 @@ def _needs_rewriting(index: Any) -> bool:
 
 
 def _is_list_of_positions(item: Tensor) -> bool:
-    return type(item) is not Ragged and item.dtype not in MASKS and item.ndim > 0
+    return type(item) is not Ragged and item.dtype not in MASK_DTYPES and item.ndim > 0
 
 
 def _is_mapped_mask(item: Any) -> bool:
-    return may_be_uneven(item) and item.dtype in MASKS
+    return may_be_uneven(item) and item.dtype in MASK_DTYPES
 
 
 def _ragged_view(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, list[Tensor | None]]:
@@ -179,7 +179,7 @@ def _is_window(item: Any) -> bool:
 
 
 def _is_position(item: Any) -> bool:
-    if not isinstance(item, Tensor) or item.ndim or item.dtype in MASKS:
+    if not isinstance(item, Tensor) or item.ndim or item.dtype in MASK_DTYPES:
         return False
     return not (item.is_floating_point() or item.is_complex())
 
@@ -211,7 +211,7 @@ def _dims_taken(item: Any) -> int:
     if isinstance(item, int | slice | torch.SymInt):
         return 1
     tensor = item if isinstance(item, Tensor) else torch.as_tensor(item)
-    return tensor.ndim if tensor.dtype in MASKS else 1
+    return tensor.ndim if tensor.dtype in MASK_DTYPES else 1
 
 
 def _dim_of(items: tuple[Any, ...], k: int) -> int:

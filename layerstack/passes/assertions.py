@@ -15,7 +15,8 @@ from torch.fx import Graph
 
 from layerstack import private
 from layerstack.core.ops import Op, map_tensors, op_of, tensors_in
-from layerstack.graphs.graph import TensorMeta, add_call, line_of, op_in
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import add_call, line_of, op_in
 from layerstack.passes.checks import Check, demands_of, has_demands, is_allowed
 
 

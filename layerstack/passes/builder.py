@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from layerstack.core.ops import op_of
-from layerstack.graphs.graph import TensorMeta, add_call, add_constant, line_of, meta_of
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import add_call, add_constant, line_of, meta_of
 from layerstack.passes.layouts import (
     broadcast_shape,
     contiguous,
@@ -103,6 +104,11 @@ class Builder:
         if 0 in wanted.steps:
             return self.copy(x)
         return self.permute(self.copy(self.permute(x, order)), [order.index(dim) for dim in dims])
+
+    def strided_copy(self, x: Node, wanted: TensorMeta) -> Node:
+        """Copy a tensor to new memory with just the strides of `wanted`."""
+        blank = self.known(wanted, aten.new_empty_strided.default, x, wanted.shape, wanted.stride)
+        return self.known(wanted, aten.copy_.default, blank, x)
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         if meta_of(x).dtype is dtype:

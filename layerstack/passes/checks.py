@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import MASK_DTYPES, Kwargs, Op, map_leaves
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.graphs.graph import (
-    TensorMeta,
     add_call,
     has_effect,
     is_tensor,

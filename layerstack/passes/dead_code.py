@@ -6,7 +6,8 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import leaves_in
-from layerstack.graphs.graph import SYMBOLIC, Memory, has_effect, written_by
+from layerstack.core.shape_dtype import SYMBOLIC
+from layerstack.graphs.graph import Memory, has_effect, written_by
 
 
 def remove_dead_code(graph: Graph) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Hashable
 
 import torch
@@ -17,10 +16,11 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack.core.allocation import MIN_BYTES, in_huge_pages
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.graphs.graph import (
-    TensorMeta,
     add_call,
     alias_chain,
+    call_of,
     is_tensor,
     line_of,
     meta_of,
@@ -75,7 +75,7 @@ def tune_exactly(graph: Graph, differentiable: bool) -> None:
                 block = add_call(graph, functools.partial(_block, like), (), None, line_of(node))
             write_into(node, twin, block)
     for node in _results(graph):
-        call = node.all_input_nodes[0] if node.target is operator.getitem else node
+        call = call_of(node)
         if (op := op_in(call)) is not None and op.is_view:
             call.meta.update(knows_base=True, no_grad=node.meta.get("no_grad"))
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of, op_in
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import is_tensor, meta_of, op_in
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import LARGE, all_row_major, is_contiguous, is_row_major
 from layerstack.passes.rewriting import Sweep, calls, is_uniform

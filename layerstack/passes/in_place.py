@@ -7,17 +7,17 @@ since an op that overwrites a dead operand allocates nothing and stays in the ca
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from layerstack.core.ops import Args, Op, leaves_in, map_leaves, op_of, overloads_of
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.graphs.graph import (
     Memory,
-    TensorMeta,
     alias_source,
+    call_of,
     has_effect,
     is_tensor,
     meta_of,
@@ -78,7 +78,7 @@ class Lifetimes:
 
 def _is_own(root: Node) -> bool:
     """Whether memory is the graph's alone, and not an input's, a constant's or foreign code's."""
-    call = root.all_input_nodes[0] if root.target is operator.getitem else root
+    call = call_of(root)
     op = op_in(call)
     return op is not None and op.is_builtin
 
@@ -134,14 +134,8 @@ def _keeps_dtype(node: Node, twin: Op) -> bool:
 
 
 def _result_dtype(op: Op, node: Node) -> torch.dtype:
-    def probe(operand: Node) -> torch.Tensor:
-        return torch.ones(
-            [1] * len(meta_of(operand).shape),
-            dtype=meta_of(operand).dtype,
-            device=meta_of(operand).device,
-        )
-
-    args, kwargs = map_leaves(Size, in_example, torch.fx.map_arg((node.args, node.kwargs), probe))
+    probes = torch.fx.map_arg((node.args, node.kwargs), lambda x: meta_of(x).tiny())
+    args, kwargs = map_leaves(Size, in_example, probes)
     dtype: torch.dtype = op.call(*args, **kwargs).dtype
     return dtype
 

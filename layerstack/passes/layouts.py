@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.passes.sizes import divides
 
 # From this many elements on, a pass over memory costs more than a few calls from Python.
@@ -46,7 +47,7 @@ def contiguous(tensor: TensorMeta) -> TensorMeta:
     for size in reversed(tensor.shape):
         stride.append(step)
         step *= max(size, 1)
-    return tensor._replace(stride=tuple(reversed(stride)), offset=0, lazy=False)
+    return tensor._replace(stride=tuple(reversed(stride)), offset=0, is_conj=False, is_neg=False)
 
 
 def broadcast_shape(*operands: Any) -> tuple[int, ...]:

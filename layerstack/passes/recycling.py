@@ -15,9 +15,9 @@ from torch.fx import Graph, Node
 from layerstack import private
 from layerstack.core.allocation import MIN_BYTES
 from layerstack.core.ops import Op
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.graphs.graph import (
     Memory,
-    TensorMeta,
     add_call,
     alias_chain,
     line_of,

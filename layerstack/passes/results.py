@@ -15,16 +15,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.core.shape_dtype import extent
-from layerstack.graphs.graph import (
-    Memory,
-    TensorMeta,
-    add_call,
-    alias_chain,
-    line_of,
-    meta_of,
-    outputs_of,
-)
+from layerstack.core.shape_dtype import TensorMeta, extent
+from layerstack.graphs.graph import Memory, add_call, alias_chain, line_of, meta_of, outputs_of
 from layerstack.passes.builder import Builder
 from layerstack.passes.rewriting import redirect
 from layerstack.passes.sizes import is_static
@@ -131,6 +123,5 @@ def _copy(build: Builder, node: Node, wanted: TensorMeta) -> Node:
     """Copy a tensor that has the strides of `wanted`, and keep any gaps: its views rely on them."""
     span = extent(wanted.shape, wanted.stride)
     if span == wanted.numel or (span < wanted.numel and (is_static(wanted) or 0 in wanted.steps)):
-        return build.known(wanted._replace(offset=0, lazy=False), aten.clone.default, node)
-    blank = build.known(wanted, aten.new_empty_strided.default, node, wanted.shape, wanted.stride)
-    return build.known(wanted, aten.copy_.default, blank, node)
+        return build.known(wanted.in_own_memory(), aten.clone.default, node)
+    return build.strided_copy(node, wanted)

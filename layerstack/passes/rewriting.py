@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from layerstack.graphs.graph import Memory, TensorMeta, alias_source, is_tensor, meta_of, op_in
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import Memory, alias_source, is_tensor, meta_of, op_in
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import all_row_major, has_two_formats, is_contiguous, is_row_major
 

@@ -27,7 +27,8 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import leaves_in, map_leaves
-from layerstack.graphs.graph import SYMBOLIC, TensorMeta, is_tensor, meta_of
+from layerstack.core.shape_dtype import SYMBOLIC, TensorMeta
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.graphs.guards import shape_of
 
 # What a size that only values decide is taken to be, for costs.

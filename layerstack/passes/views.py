@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import TensorMeta, alias_source, has_effect, is_tensor, meta_of, op_in
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import alias_source, has_effect, is_tensor, meta_of, op_in
 from layerstack.passes.builder import Builder
 from layerstack.passes.layouts import all_row_major, broadcast_shape, is_contiguous, is_row_major
 from layerstack.passes.rewriting import Sweep, calls, is_uniform

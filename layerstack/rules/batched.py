@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import leaves_in
+from layerstack.core.sameness import same_elements
 from layerstack.errors import DimensionError, DivergenceError
 
 _OUTCOMES_SHOWN = 8
@@ -113,8 +114,7 @@ def agreed(op: object, outcomes: Tensor, what: str) -> Tensor:
             "Skip the call when the batch is empty, or keep the value in a tensor.",
         )
     first = outcomes[0]
-    both_nan = (outcomes != outcomes) & (first != first)
-    if ((outcomes == first) | both_nan).all():
+    if same_elements(outcomes, first).all():
         return first
     raise _divergence(op, outcomes, what)
 

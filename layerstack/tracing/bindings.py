@@ -16,8 +16,9 @@ from torch.fx import Node
 from layerstack import private
 from layerstack.core import keys
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of
-from layerstack.core.snapshots import frozen
-from layerstack.graphs.graph import SYMBOLIC, is_tensor, meta_of
+from layerstack.core.sameness import frozen
+from layerstack.core.shape_dtype import SYMBOLIC
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.graphs.symbols import example_of
 
 _found: dict[Hashable, Callable[..., Any]] = {}
@@ -70,7 +71,7 @@ def _kinds(values: Sequence[Any]) -> Hashable:
 
 def _makes_call(fn: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> bool:
     def probe(node: Node) -> Tensor:
-        return torch.ones([1] * len(meta_of(node).shape), dtype=meta_of(node).dtype, device="cpu")
+        return meta_of(node).tiny(torch.device("cpu"))
 
     def same(got: Any, wanted: Any) -> bool:
         if isinstance(got, list | tuple) and isinstance(wanted, list | tuple):

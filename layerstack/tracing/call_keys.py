@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerstack.core.snapshots import SCALARS, frozen
+from layerstack.core.sameness import SCALARS, frozen
 from layerstack.private import function_mode_count, is_any_autocast_enabled, storage_id
 from layerstack.tracing.segments import settings
 from layerstack.transforms import trees

@@ -10,8 +10,8 @@ from torch import Generator, Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from layerstack.core.ops import map_leaves
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import ArgumentError
-from layerstack.graphs.graph import TensorMeta
 from layerstack.graphs.tensors import is_plain
 from layerstack.passes.layouts import is_contiguous
 from layerstack.tracing.call_keys import describe, overlap_of, pattern

@@ -11,8 +11,9 @@ from torch.fx import Graph
 
 from layerstack import private
 from layerstack.core.frames import line_in
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import RetraceWarning, RuleMismatchError, summary_of, user_line, warn
-from layerstack.graphs.graph import TensorMeta, meta_of
+from layerstack.graphs.graph import meta_of
 from layerstack.graphs.guarded import Cause
 from layerstack.graphs.guards import GuardFailed, Undo
 from layerstack.graphs.tensors import is_plain

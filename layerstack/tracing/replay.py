@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from layerstack import private
+from layerstack.core.shape_dtype import SYMBOLIC
 from layerstack.errors import SourceLine
-from layerstack.graphs.graph import SYMBOLIC, call_of, is_tensor, line_of, meta_of, op_in
+from layerstack.graphs.graph import call_of, is_tensor, line_of, meta_of, op_in
 from layerstack.graphs.symbols import formula_of
 from layerstack.tracing.bindings import binding_for
 

@@ -19,7 +19,7 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.mode_stack import with_function_mode
 from layerstack.core.ops import Args, Kwargs, Op, leaves_in
-from layerstack.core.snapshots import SCALARS
+from layerstack.core.sameness import SCALARS
 from layerstack.core.stack import seat, with_grad_modes
 from layerstack.errors import SourceLine
 from layerstack.graphs import guards

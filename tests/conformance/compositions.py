@@ -227,6 +227,15 @@ class NotReplayed(AssertionError):
     """The results came from the function itself, so they say nothing about the trace."""
 
 
+def _on_other_values(jitted, program):
+    try:
+        jitted(*(values[1].clone() for values in program.draws))
+    except layerstack.TransformError as error:
+        # Another mask may select more or fewer elements than the cotangent was drawn for.
+        if not str(error).startswith("vjp cannot use cotangents"):
+            raise
+
+
 def jit(program, rng):
     """Trace on other values, then replay."""
 
@@ -238,7 +247,7 @@ def jit(program, rng):
             return program.fn(lib, *args)
 
         jitted = lib.jit(counted, pure=True)
-        jitted(*(values[1].clone() for values in program.draws))
+        _on_other_values(jitted, program)
         for _ in range(2):  # If the op reads values, these need a trace of their own.
             before, results = len(runs), tuple(jitted(*args))
             if len(runs) == before or lib is not layerstack:
@@ -255,7 +264,7 @@ def rerun(program, rng):
         if lib is not layerstack:
             return program.fn(lib, *args)
         jitted = segment_jit(partial(program.fn, lib))
-        jitted(*(values[1].clone() for values in program.draws))
+        _on_other_values(jitted, program)
         for _ in range(3):
             results, misses = misses_of(lambda: tuple(jitted(*args)))
             if not misses:

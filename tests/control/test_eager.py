@@ -108,6 +108,17 @@ def test_python_numbers_stay_so_in_the_body_and_come_out_as_tensors():
     assert vmap(collatz)(torch.tensor([1, 2, 3, 6, 7])).tolist() == [0, 1, 7, 8, 16]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_carried_float_comes_out_as_precise_as_the_tensors_beside_it(dtype):
+    def scaled(x):
+        x, scale = while_loop(lambda x, _: x < 5, lambda x, k: (x * 2, k * 0.1), (x, 1.0))
+        return x * scale
+
+    xs = torch.tensor([1.0, 3.0, 6.0], dtype=dtype)
+    wanted = torch.stack([scaled(x) for x in xs])
+    torch.testing.assert_close(vmap(scaled)(xs), wanted, rtol=torch.finfo(dtype).eps, atol=0)
+
+
 def test_rejection_sampling_draws_until_each_example_accepts():
     def sample(bound):
         draw = lambda u: (torch.rand(()),)  # noqa: E731

@@ -35,3 +35,11 @@ def test_a_write_through_numpy_may_change_only_the_sign_of_a_zero():
 
     xs = torch.ones(3, 2, device="cpu")
     assert_close(ls.vmap(f)(xs), loop(f, xs))
+
+
+def test_lanes_that_hold_the_two_zeros_disagree_on_a_number():
+    xs, zeros = torch.ones(2, 3), torch.tensor([0.0, -0.0])
+    got = ls.vmap(lambda x, zero: 1 / torch.nn.functional.threshold(x, 100.0, zero))(xs, zeros)
+    assert got[:, 0].tolist() == [math.inf, -math.inf]
+    with pytest.raises(ls.DivergenceError):
+        ls.vmap(lambda x, zero: x / zero.item())(xs, zeros)

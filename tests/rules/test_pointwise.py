@@ -49,7 +49,7 @@ def test_in_place_ops_write_what_the_loop_writes(function, makers):
     check_rule(function, makers, writes_first=True)
 
 
-@pytest.mark.parametrize("op", [torch.div, torch.floor_divide, torch.complex])
+@pytest.mark.parametrize("op", [torch.div, torch.floor_divide, torch.complex, aten.gelu_backward])
 def test_lanes_between_the_elements_do_not_reorder_the_dims_of_a_result(op):
     check_rule(lambda x, y: op(x, y).view(-1), [real(3, 4), real(4)])
 

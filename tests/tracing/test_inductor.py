@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from layerstack import UnsupportedError, grad, jit, private, vmap
-from layerstack.graphs.graph import TensorMeta
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.tracing.inductor import regions
 from layerstack.tracing.inductor.compiler import Kernels
 from tests.oracles import loop, plain_grad, rand

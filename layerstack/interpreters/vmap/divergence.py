@@ -59,6 +59,14 @@ def merge(mask: Tensor, if_true: Sequence[Any], if_false: Sequence[Any]) -> list
             return a if a is b else mask_lanes(mask, a, b)
         if isinstance(b, Tensor):
             return torch.where(mask.to(b.device), a, b)
-        return a if is_same(a, b) else torch.where(mask, a, b)
+        if is_same(a, b):
+            return a
+        # The default dtype would round a float that goes on to meet the other results.
+        is_wide = float in (type(a), type(b)) and any(map(_is_double, if_true))
+        return torch.where(mask, mask.new_full((), a, dtype=torch.float64) if is_wide else a, b)
 
     return [one(a, b) for a, b in zip(if_true, if_false, strict=True)]
+
+
+def _is_double(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in (torch.float64, torch.complex128)

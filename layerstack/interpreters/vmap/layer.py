@@ -165,7 +165,7 @@ def _follow(
             if not batched:
                 continue
             result = under(layer.below, fn, op.overload, *operands, **options)
-            takes_layout = op.is_pure and (plan[0] is POINTWISE or op is _INDEX)
+            takes_layout = op.is_pure and (POINTWISE in plan or op is _INDEX)
             if takes_layout and _may_be_scrambled(result, operands):
                 operands = under(layer.below, map_leaves, Batched, with_outer_lanes, operands)
                 result = under(layer.below, fn, op.overload, *operands, **options)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.generators import (
-    default_generator,
     default_generators,
     device_of_draw,
+    generator_of,
     saved_state,
 )
 from layerstack.core.interpreter import RandomnessType
@@ -45,10 +45,10 @@ class Draws:
         }
 
     def note(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        named, device = op.bind(args, kwargs), device_of_draw(op, args, kwargs)
+        device = device_of_draw(op, args, kwargs)
         if device.type == "meta":
             return
-        source = named.get("generator") or default_generator(device) or device
+        source = generator_of(op, args, kwargs) or device
         key = source if isinstance(source, torch.device) else private.generator_id(source)
         self._resumes.pop(key, None)
         if key not in self._rewinds:

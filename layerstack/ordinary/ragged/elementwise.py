@@ -48,10 +48,6 @@ _DIVISIONS = ("div", "divide", "floor_divide", "remainder", "fmod")
 _KEEP_ZERO = ("add", "sub", "mul", "neg", "relu", "gelu", "silu", "tanh")
 
 
-def applies(op: Op) -> bool:
-    return is_elementwise(op.overload)
-
-
 def _divides_by_integers(op: Op, args: Args) -> bool:
     """Whether the op would raise for a zero in the padding."""
     divisor = args[1] if op.name.removesuffix("_") in _DIVISIONS else None
@@ -103,7 +99,11 @@ def _keeps_zero(op: Op, args: Args, kwargs: Kwargs) -> bool:
 
 def if_aligned(send: Callable[..., Any], op: Op, args: Args, kwargs: Kwargs) -> Tensor | None:
     """Take the common op quickly: it is elementwise, and its tensors all have the same dims."""
-    if not (applies(op) and op.flat and op.returns == 1) or op.writes or op.is_random:
+    if (
+        not (is_elementwise(op.overload) and op.flat and op.returns == 1)
+        or op.writes
+        or op.is_random
+    ):
         return None
     first, *others = [x for x in args if isinstance(x, Tensor)]
     if type(first) is not Ragged or _divides_by_integers(op, args):

@@ -23,6 +23,7 @@ from layerstack.interpreters.vmap.state import vmap_state
 from layerstack.ordinary.ragged import elementwise, indexing, products
 from layerstack.ordinary.ragged.loop import once_per_shape, view_per_shape
 from layerstack.ordinary.ragged.padding import RULES, WRITES, NoRule, drop_dead_wrappers, require
+from layerstack.rules.op_algebra import is_elementwise
 
 __all__ = ["REWRITES", "products"]  # Importing a family registers its rules.
 # The ops by which native code asks about a ragged tensor's sizes.
@@ -85,7 +86,7 @@ def _has_meaning_padded(op: Op, args: Args, kwargs: Kwargs) -> bool:
 
 
 def _by_rule(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    rule = RULES.get(op) or (elementwise.pointwise if elementwise.applies(op) else None)
+    rule = RULES.get(op) or (elementwise.pointwise if is_elementwise(op.overload) else None)
     if rule is None:
         raise NoRule
     return rule(op, *args, **kwargs)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerstack.core.ops import Op, op_of, tensors_in
+from layerstack.core.ops import MASK_DTYPES, Op, op_of, tensors_in
 from layerstack.core.ragged import Dim, Ragged, count_of
 from layerstack.interpreters.vmap.queries import has_lanes, is_mapped, on_all_lanes
 from layerstack.ordinary.ragged.padding import (
@@ -42,7 +42,6 @@ from layerstack.ordinary.ragged.padding import (
 from layerstack.ordinary.ragged.shapes import checked
 
 aten = torch.ops.aten
-MASKS = (torch.bool, torch.uint8)
 Indices = Sequence[Tensor | None]
 
 
@@ -85,7 +84,7 @@ def without_masks(x: Tensor, indices: Indices) -> list[Tensor | None]:
     """Replace each mask by the positions of its true elements, one index for each of its dims."""
     result: list[Tensor | None] = []
     for index in indices:
-        if index is None or index.dtype not in MASKS:
+        if index is None or index.dtype not in MASK_DTYPES:
             result.append(index)
             continue
         covered = dims_of(x)[len(result) : len(result) + index.ndim]
@@ -138,7 +137,7 @@ def indexed(x: Tensor, indices: Indices) -> Tensor:
     """From user code, give `x[indices]`."""
     chosen = _Selection(x, indices)
     safe, (place, *others) = chosen.to_read(), chosen.given
-    is_found = any(i.dtype in MASKS or is_zeroed(i) for i in tensors_in(indices))
+    is_found = any(i.dtype in MASK_DTYPES or is_zeroed(i) for i in tensors_in(indices))
     if is_found and not others:  # `positions` gives none that is negative, so a quicker op will do.
         return guarded(padded_of(x).index_select(place, *tensors_in(safe)), chosen.dims)
     return guarded(aten.index.Tensor(padded_of(x), safe), chosen.dims)

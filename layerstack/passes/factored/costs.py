@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable
 
 from torch.fx import Node
 
-from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of, op_in, operands
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import call_of, is_tensor, meta_of, op_in, operands
 from layerstack.passes.sizes import in_example
 
 _CALL = 8000
@@ -31,7 +31,7 @@ def kernel_cost(read: float, written: float, multiply_adds: float = 0) -> float:
 
 
 def cost_of(node: Node) -> float:
-    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    call = call_of(node)
     op = op_in(call)
     if op is None or op.is_view or "aliases" in node.meta or not is_tensor(node):
         return 0

@@ -15,8 +15,9 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import leaves_in, map_leaves
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.graphs.evaluate import evaluate
-from layerstack.graphs.graph import TensorMeta, add_call, line_of, meta_of
+from layerstack.graphs.graph import add_call, line_of, meta_of
 from layerstack.graphs.tensors import is_plain
 from layerstack.passes.factored.doubts import Evidence, is_doubtful
 from layerstack.passes.factored.reading import Reading

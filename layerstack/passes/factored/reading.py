@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from layerstack.core.shape_dtype import wide_dtype
-from layerstack.graphs.graph import Memory, is_tensor, meta_of, op_in, operands
+from layerstack.graphs.graph import Memory, call_of, is_tensor, meta_of, op_in, operands
 from layerstack.passes.builder import Builder
 from layerstack.passes.factored import gradients, values
 from layerstack.passes.factored.terms import Unfactorable
@@ -64,7 +63,7 @@ class Reading:
 
 def read(node: Node, compact: Mapping[Node, Lazy], memory: Memory) -> Reading | None:
     """Read a call that starts a large product, or that takes one of the `compact` values."""
-    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    call = call_of(node)
     rule = _RULES.get(call.target)
     if rule is None or not is_tensor(node) or not _is_supported(node, call):
         return None

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.fx import Graph
 
 from layerstack import private
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.core.stack import with_grad_modes
-from layerstack.graphs.graph import TensorMeta, is_tensor, meta_of
+from layerstack.graphs.graph import is_tensor, meta_of
 from layerstack.graphs.symbols import (
     LEAST,
     Symbols,

@@ -16,7 +16,8 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import map_tensors, tensors_in
-from layerstack.graphs.graph import TensorMeta, add_call, add_constant
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import add_call, add_constant
 from layerstack.tracing.replay import Program
 
 # The most bytes of buffers that one compiled run keeps from call to call.

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from layerstack.graphs.graph import TensorMeta, extract, meta_of, outputs_of
+from layerstack.core.shape_dtype import TensorMeta
+from layerstack.graphs.graph import extract, meta_of, outputs_of
 from layerstack.graphs.symbols import in_formulas, value_of
 from layerstack.passes.checks import NONZERO, Check, add_checks, is_allowed
 from layerstack.passes.sizes import comparable_sizes

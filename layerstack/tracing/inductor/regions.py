@@ -12,12 +12,11 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import Args, Kwargs, leaves_in
+from layerstack.core.shape_dtype import SYMBOLIC, TensorMeta
 from layerstack.core.stack import with_grad_modes
 from layerstack.errors import summary_of, warn
 from layerstack.graphs.evaluate import Evaluation
 from layerstack.graphs.graph import (
-    SYMBOLIC,
-    TensorMeta,
     add_call,
     alias_source,
     call_of,
@@ -186,10 +185,7 @@ def _keep_strides(part: Graph) -> None:
         examples = [in_example(node).example() for node in part.find_nodes(op="placeholder")]
         with_grad_modes(False, False, lambda: Guessing(examples).run(part))
     for node in wrong:
-        users, build, wanted = list(node.users), Builder(node.next), meta_of(node)
-        blank = build.known(
-            wanted, aten.new_empty_strided.default, node, wanted.shape, wanted.stride
-        )
-        copy = build.known(wanted, aten.copy_.default, blank, node)
+        users = list(node.users)
+        copy = Builder(node.next).strided_copy(node, meta_of(node))
         for user in users:
             user.replace_input_with(node, copy)

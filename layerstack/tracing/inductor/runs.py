@@ -13,11 +13,10 @@ import collections
 import operator
 from collections.abc import Iterator
 
-import torch
 from torch import Tag
 from torch.fx import Graph, Node
 
-from layerstack.core.ops import leaves_in
+from layerstack.core.ops import MASK_DTYPES, leaves_in
 from layerstack.graphs import guards
 from layerstack.graphs.graph import (
     Memory,
@@ -120,7 +119,7 @@ def must_be_replayed(node: Node) -> bool:
         return True
     if op and Tag.dynamic_output_shape in op.overload.tags:
         indices = map(meta_of, leaves_in(Node, node.args[1:]))
-        if op.name != "index" or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
+        if op.name != "index" or any(x.dtype in MASK_DTYPES for x in indices):
             return True
     tensors = filter(is_tensor, (*node.all_input_nodes, *results_of(node)))
     return any(meta_of(tensor).lazy or _is_sparse(tensor) for tensor in tensors)

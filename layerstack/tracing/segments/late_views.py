@@ -17,8 +17,9 @@ from torch.fx import Graph, Node
 
 from layerstack import private
 from layerstack.core.ops import Args, Op, op_of
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.core.structural import IS_STRUCTURAL
-from layerstack.graphs.graph import TensorMeta, add_call, meta_of
+from layerstack.graphs.graph import add_call, meta_of
 from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.tensors import AutogradTable
 from layerstack.passes.layouts import contiguous, has_two_formats, is_contiguous

@@ -21,11 +21,12 @@ from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.core.placeholder import as_called, with_real_tensors
 from layerstack.core.ragged import Ragged
 from layerstack.core.requests import THREAD, Call, Closure
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.core.stack import PYTHON_API, current_stack, seat
 from layerstack.core.wrapper import Wrapper, innermost, without_dead_wrappers
 from layerstack.errors import user_line
 from layerstack.graphs import guards
-from layerstack.graphs.graph import TensorMeta, draws
+from layerstack.graphs.graph import draws
 from layerstack.graphs.guarded import Cause
 from layerstack.graphs.hollow import Hollow
 from layerstack.graphs.python_api import guard_sizes

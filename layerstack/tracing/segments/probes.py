@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.ops import (
+    MASK_DTYPES,
     Args,
     Kwargs,
     Op,
@@ -24,13 +25,11 @@ from layerstack.core.ops import (
     tensors_in,
 )
 from layerstack.core.requests import without_warnings
-from layerstack.core.shape_dtype import span_of, spans_cross
-from layerstack.graphs.graph import SYMBOLIC
+from layerstack.core.shape_dtype import SYMBOLIC, span_of, spans_cross
 from layerstack.graphs.hollow import SAME_EVERYWHERE
 from layerstack.graphs.symbols import example_of
 
 _NUMBERS = (int, float, torch.SymInt)
-_MASKS = (torch.bool, torch.uint8)
 _USUAL = (torch.float32, torch.float64)
 # An op whose ints are among these takes operands of any size.
 _NO_SIZES = frozenset(("dim", "dims", "reduction", "ignore_index", "correction", "alpha", "beta"))
@@ -142,7 +141,9 @@ def _refuses_shapes(op: Op, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -
     shapes = [tuple(map(example_of, x.shape)) for x in tensors]
     # An index into nothing would stop an accelerator.
     may_stop = any(0 in shape for shape in shapes) and not all(x.is_cpu for x in tensors)
-    has_mask = any(x.dtype in _MASKS for x in tensors_in([named.get("mask"), named.get("indices")]))
+    has_mask = any(
+        x.dtype in MASK_DTYPES for x in tensors_in([named.get("mask"), named.get("indices")])
+    )
     if may_stop or has_mask or any(map(_NOT_MADE_UP.search, op.tensor_parameters)):
         return False
 

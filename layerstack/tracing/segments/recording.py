@@ -17,13 +17,12 @@ from layerstack import private
 from layerstack.core.generators import default_generators
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, op_of
-from layerstack.core.shape_dtype import row_major_strides
+from layerstack.core.shape_dtype import TensorMeta, row_major_strides
 from layerstack.errors import SourceLine
 from layerstack.graphs import guarded
 from layerstack.graphs.draws import true_state
 from layerstack.graphs.graph import (
     Memory,
-    TensorMeta,
     add_call,
     bodies_of,
     draws,
@@ -320,14 +319,15 @@ def _with_noise(draw: Node, noise: Node, copies: dict[Node, Node]) -> Node:
 
 
 def _contiguous(like: TensorMeta) -> TensorMeta:
+    """Unlike `passes.layouts.contiguous`, it compares no symbol, which would add a condition."""
     sizes = [n if example_of(n) else 1 for n in like.shape]
-    return like._replace(stride=row_major_strides(sizes), offset=0, lazy=False)
+    return like.in_own_memory()._replace(stride=row_major_strides(sizes))
 
 
 def _blank(graph: Graph, like: TensorMeta, line: SourceLine | None) -> Node:
     options = {"dtype": like.dtype, "device": like.device}
     node = add_call(graph, aten.empty_strided.default, (like.shape, like.stride), options, line)
-    node.meta["tensor"] = like._replace(offset=0, requires_grad=False, lazy=False)
+    node.meta["tensor"] = like.in_own_memory()._replace(requires_grad=False)
     return node
 
 

@@ -28,7 +28,7 @@ from layerstack.core.stack import with_grad_modes
 from layerstack.errors import NOTED, TransformError
 from layerstack.graphs import guards
 from layerstack.graphs.evaluate import evaluate
-from layerstack.graphs.hollow import Layout, Result, Shapes
+from layerstack.graphs.hollow import Result, Shapes, dense_meta, hollow
 from layerstack.graphs.symbols import (
     Symbols,
     carrier,
@@ -141,11 +141,11 @@ class _HollowRecorder(SegmentRecorder):
     def _measured(self, real: Tensor) -> Result:
         """Describe a result as dense, with its dims in the order that they have this time."""
         with private.no_torch_function():
-            layout = Layout.of(real)
+            layout = dense_meta(real)
         shape, stride, step = [*map(self.size_for, layout.shape)], [0] * len(layout.shape), 1
         for dim in sorted(range(len(shape)), key=lambda dim: (layout.stride[dim], -dim)):
             stride[dim], step = step, step * (shape[dim] if layout.shape[dim] else 1)
-        return Result(layout._replace(shape=shape, stride=stride, offset=0))
+        return Result(layout._replace(shape=tuple(shape), stride=tuple(stride), offset=0))
 
 
 def _needs_values(op: Op, args: Args) -> bool:
@@ -258,8 +258,8 @@ class _Player(CatchUp):
         for name in (f"i{i}" for i in range(len(names.inputs), count)):
             real = self._replay.names.inputs[name]
             with private.inference_mode(real.is_inference()):
-                self.values[name] = hollow = _hollow_twin(real, *geometries[name])
-            names.inputs[name], names.ids[id(hollow)] = hollow, name
+                self.values[name] = twin = _hollow_twin(real, *geometries[name])
+            names.inputs[name], names.ids[id(twin)] = twin, name
             self._live.lent.update([name] if private.is_foreign(real) else [])
 
     def _values_of(self, nodes: list[Node]) -> list[Tensor]:
@@ -308,7 +308,7 @@ def _own(passengers: Passengers) -> Passengers:
 
 
 def _hollow_twin(real: Tensor, shape: Any, stride: Any) -> Tensor:
-    twin = Layout.of(real)._replace(shape=shape, stride=stride).hollow()
+    twin = hollow(dense_meta(real)._replace(shape=shape, stride=stride))
     twin.requires_grad_(real.requires_grad)
     return twin if real.is_leaf else with_grad_modes(True, False, lambda: _Computed.apply(twin))  # type: ignore[no-untyped-call]
 
@@ -318,7 +318,7 @@ class _Computed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        return Layout.of(leaf).hollow()
+        return hollow(dense_meta(leaf))
 
 
 class Rehearsal:

@@ -22,7 +22,7 @@ from layerstack import private
 from layerstack.core.placeholder import Placeholder, real_tensor
 from layerstack.core.ragged import Ragged
 from layerstack.core.requests import NO_OPTIONS, Closure
-from layerstack.core.snapshots import is_array
+from layerstack.core.sameness import is_array
 from layerstack.core.wrapper import without_dead_wrappers
 from layerstack.graphs.tensors import is_followed
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents

@@ -12,8 +12,9 @@ from torch.fx import Node
 from layerstack import passes, private
 from layerstack.core.placeholder import new_placeholder
 from layerstack.core.requests import Closure
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import SourceLine, user_line
-from layerstack.graphs.graph import TensorMeta, bodies_of, meta_of
+from layerstack.graphs.graph import bodies_of, meta_of
 from layerstack.graphs.symbols import Formula
 from layerstack.passes.exact import tune_exactly
 from layerstack.passes.ordering import peak_bytes
