@@ -98,3 +98,18 @@ def same_elements(one: Tensor, other: Tensor) -> Tensor:
     if one.itemsize == 1:  # `signbit` has no kernel for float8.
         one, other = one.float(), other.float()
     return ((one == other) & (one.signbit() == other.signbit())) | (one.isnan() & other.isnan())
+
+
+def have_same_values(one: Tensor, other: Tensor) -> bool:
+    return bool(same_elements(one, other).all())
+
+
+def have_same_bits(one: Tensor, other: Tensor) -> bool:
+    """Compare plain tensors of one dtype, in one pass. It tells two kinds of NaN apart too."""
+    return torch.equal(_bits_of(one), _bits_of(other))
+
+
+def _bits_of(tensor: Tensor) -> Tensor:
+    tensor = tensor.resolve_conj().resolve_neg()
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize])

@@ -110,6 +110,14 @@ def spans_cross(x: Tensor, y: Tensor) -> bool:
     return max(ours[0], theirs[0]) < min(ours[1], theirs[1])
 
 
+def copy_over(target: Tensor, source: Tensor) -> None:
+    """As `copy_`, which refuses an expanded target. The source must repeat as the target does."""
+    for dim, stride in enumerate(target.stride()):
+        if not stride and target.numel():
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)
+
+
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 

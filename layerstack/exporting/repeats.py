@@ -24,14 +24,14 @@ from torch import Generator, Tensor
 from layerstack import private
 from layerstack.core.frames import with_tracer
 from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
-from layerstack.core.sameness import SCALARS
+from layerstack.core.sameness import SCALARS, have_same_values
+from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import SourceLine, TransformError, user_line
 from layerstack.exporting.call import ExportedCall
 from layerstack.exporting.eager import EagerRun, UndoMode, difference, run_eagerly
 from layerstack.exporting.probes import first_read
 from layerstack.exporting.state import State
 from layerstack.graphs.tensors import is_plain
-from layerstack.interpreters.ties import have_same_values
 
 MAX_RUNS = 4
 _NUMBERS: Any = (bool, int, float, complex)
@@ -124,7 +124,7 @@ def _is_same(old: Tensor, new: Tensor, before: _Log) -> bool:
     if old.shape != new.shape or old.dtype != new.dtype:
         return False
     if old.untyped_storage() is new.untyped_storage():
-        return old.storage_offset() == new.storage_offset()
+        return TensorMeta.of(old) == TensorMeta.of(new)
     if new.untyped_storage() in before.made:
         return False
     return old.is_meta or have_same_values(old, new)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import gc
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import FunctionType, ModuleType
@@ -34,6 +34,8 @@ _NOT_COMPUTED = (
     torch.nn.Parameter,
     FunctionCtx,
 )
+# Beyond this, an object on a ctx leads to the rest of the program.
+_MAX_OBJECTS_DEEP = 2
 
 
 class Context(FunctionCtx):
@@ -122,25 +124,29 @@ def _has_history(tensor: Tensor) -> bool:
     return True
 
 
-def loose_values(value: Any, given: set[int], depth: int = 0) -> Iterator[Any]:
+def loose_values(value: Any, given: set[int]) -> Iterator[Any]:
     """Yield what a marked attribute holds that may depend on the inputs, but has no position.
 
     `given` has the ids of values that `forward` did not compute.
     """
-    if id(value) in given or type(value) is TensorRef or isinstance(value, _NOT_COMPUTED):
-        return
-    if isinstance(value, Tensor):
-        if is_differentiable(value):
+    # Each value comes with the number of objects that it lies in. Containers do not count.
+    pending, seen = deque([(value, 0)]), set(given)
+    while pending:
+        value, depth = pending.popleft()
+        if id(value) in seen or type(value) is TensorRef or isinstance(value, _NOT_COMPUTED):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            yield from filter(is_differentiable, [value])
+        elif isinstance(value, float | complex):
+            # The numbers in an object are most likely settings.
+            yield from () if depth else [value]
+        elif _is_inexact_array(value):
             yield value
-    elif isinstance(value, float | complex) or _is_inexact_array(value):
-        yield value
-    elif depth < 4 and isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from loose_values(item, given, depth + 1)
-    elif depth < 4:
-        # The numbers in an object are most likely settings.
-        found = loose_values(_contents(value), given, depth + 1)
-        yield from (x for x in found if not isinstance(x, float | complex))
+        elif isinstance(value, list | tuple | dict | deque | set):
+            pending += ((x, depth) for x in (value.values() if isinstance(value, dict) else value))
+        elif depth < _MAX_OBJECTS_DEEP:
+            pending += ((x, depth + 1) for x in _contents(value))
 
 
 def _is_inexact_array(value: Any) -> bool:
@@ -148,11 +154,11 @@ def _is_inexact_array(value: Any) -> bool:
 
 
 def _contents(value: Any) -> list[Any]:
-    if isinstance(value, functools.partial):
-        return [*value.args, *value.keywords.values()]
+    """List what an object refers to. A function's globals are not its own."""
     if isinstance(value, FunctionType):
-        return [x for cell in value.__closure__ or () for x in gc.get_referents(cell)]
-    return list(getattr(value, "__dict__", {}).values())
+        variables = gc.get_referents(*value.__closure__ or ())
+        return [*variables, value.__defaults__, value.__kwdefaults__]
+    return gc.get_referents(value)
 
 
 def _each(fn: Callable[[Any], Any], container: Any) -> Any:

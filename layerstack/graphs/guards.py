@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from layerstack.core.generators import saved_state
+from layerstack.core.shape_dtype import copy_over
 from layerstack.core.stack import with_grad_modes
 
 _MOST_SPELLED = 64
@@ -67,11 +68,4 @@ class Undo:
 
 
 def overwrite(tensor: Tensor, copy: Tensor) -> None:
-    def write() -> None:
-        target, source = tensor, copy
-        for dim, stride in enumerate(tensor.stride()):
-            if not stride and tensor.numel():  # An expanded tensor cannot be written whole.
-                target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
-        target.copy_(source)
-
-    with_grad_modes(not tensor.is_leaf, False, write)
+    with_grad_modes(not tensor.is_leaf, False, lambda: copy_over(tensor, copy))

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, UnsupportedError
-from layerstack.transforms.trees import MAX_NESTING
+from layerstack.transforms.trees import MAX_NESTING, flatten, record_attributes
 
 # {"kind": "tensor"}, {"kind": "constant", "value": ...}, or a container: {"kind": "tuple", "list",
 # "dict" or "object", "keys": [...], "items": [...]}, with a "class" unless it is the built-in one.
@@ -31,7 +31,7 @@ def _open(tree: Any) -> tuple[str, dict[Any, Any]] | None:
     if isinstance(tree, Mapping):
         return "dict", dict(tree)
     if dataclasses.is_dataclass(type(tree)):
-        return "object", {f.name: getattr(tree, f.name) for f in dataclasses.fields(tree)}
+        return "object", _attributes(tree)
     if isinstance(tree, SimpleNamespace):
         return "object", vars(tree)
     if isinstance(tree, tuple) and hasattr(tree, "__match_args__"):
@@ -39,6 +39,20 @@ def _open(tree: Any) -> tuple[str, dict[Any, Any]] | None:
     if isinstance(tree, tuple | list):
         return "tuple" if isinstance(tree, tuple) else "list", dict(enumerate(tree))
     return None
+
+
+def _attributes(tree: Any) -> dict[str, Any]:
+    """Give a dataclass's fields, and those of its other attributes that a file can hold."""
+    fields = _field_names(tree)
+    return {
+        name: value
+        for name, value in record_attributes(tree).items()
+        if name in fields or all(isinstance(x, (Tensor, *_CONSTANTS)) for x in flatten(value)[0])
+    }
+
+
+def _field_names(tree: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(tree)]
 
 
 def step(kind: str, key: Any) -> str:
@@ -85,6 +99,10 @@ def parts(form: Form, tree: Any, path: str) -> Iterator[tuple[str, Form, Any]]:
     children = opened[1] if opened else {}
     if opened and form["kind"] == "object" and opened[0] in ("tuple", "list"):
         children = dict(zip(keys, tree, strict=True)) if len(tree) == len(keys) else children
+    elif opened and opened[0] == "object" and dataclasses.is_dataclass(tree):
+        # It may have other attributes than the example had, such as those that it caches.
+        names = (name for name in (*_field_names(tree), *map(str, keys)) if hasattr(tree, name))
+        children = {name: getattr(tree, name) for name in names}
     if opened is None or set(children) != set(keys):
         found = f"It has the keys {list(children)}" if opened else f"It is {describe(tree)}"
         raise mismatch(path, f"{found}, but the program has the keys {keys} there.")

@@ -24,7 +24,7 @@ from layerstack.core.interpreter import Handlers, Interpreter, OpHandler
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, op_of, tensors_in
 from layerstack.core.reshaping import reshape_in_place
-from layerstack.core.sameness import same_elements
+from layerstack.core.sameness import have_same_values
 from layerstack.core.stack import current_stack, run_on
 from layerstack.core.wrapper import data_of, innermost, memory_of, room_of
 from layerstack.errors import UnsupportedError
@@ -182,10 +182,6 @@ class Ties:
                 "A second array showed the same elements of the tensor, and each is a copy here.",
                 "Take one array from the tensor, and slice that.",
             )
-
-
-def have_same_values(one: Tensor, other: Tensor) -> bool:
-    return bool(same_elements(one, other).all())
 
 
 def ties_of(layer: Interpreter) -> Ties:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from layerstack.core.ops import Op
 from layerstack.errors import DimensionError, TransformError
-from layerstack.rules.batched import Batched, wrap_dim
+from layerstack.rules.batched import Batched, Operand, rank_of, wrap_dim
 from layerstack.rules.registry import Rule, each_op, register
 
 
@@ -58,6 +59,22 @@ def padded(x: Batched, rank: int) -> Tensor:
 def flattened(x: Batched) -> Tensor:
     """Return `x` as a matrix with one row for each lane."""
     return padded(x, 1).flatten(1)
+
+
+def is_channels_last(x: Operand) -> bool:
+    """Tell whether kernels take each lane for images or volumes with the channels innermost.
+
+    With one channel or one pixel only the strides of size-1 dims could tell, and a rule's may not
+    be a loop's. Such a lane counts as contiguous, which allows every `view`.
+    """
+    if rank_of(x) not in (4, 5):
+        return False
+    strides = x.at(0).stride()[1:] if isinstance(x, Batched) else x.stride()
+    if x.shape[1] < 2 or not strides[1]:
+        return False
+    pixels = [strides[dim] for dim in range(2, len(strides)) if x.shape[dim] > 1]
+    steps = [strides[0], *pixels, strides[1]]
+    return bool(pixels) and all(map(operator.gt, steps, steps[1:]))
 
 
 def laid_out(value: Tensor, channels_last: bool) -> Batched:

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of, wrap_dim
-from layerstack.rules.dims import after_lanes, flattened, laid_out, padded, require_rank
+from layerstack.rules.dims import (
+    after_lanes,
+    flattened,
+    is_channels_last,
+    laid_out,
+    padded,
+    require_rank,
+)
 from layerstack.rules.registry import batching_rule, register_decomposition
 
 aten = torch.ops.aten
@@ -23,13 +30,7 @@ def _in_format_of(values: Sequence[Tensor], result: Tensor) -> Batched:
 
     The kernel chooses in the same way, but takes the lanes for a dim of an image.
     """
-    return laid_out(result, result.ndim in (5, 6) and all(map(_is_channels_last, values)))
-
-
-def _is_channels_last(value: Tensor) -> bool:
-    _, images, channels, *pixels = value.stride()
-    steps = [images, *pixels, channels]
-    return channels < pixels[-1] and steps == sorted(steps, reverse=True)
+    return laid_out(result, all(is_channels_last(Batched(value)) for value in values))
 
 
 def _all_lanes_first(operands: Sequence[Operand]) -> list[Tensor]:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from layerstack.core.interpreter import Interpreter, RandomnessType
-from layerstack.core.sameness import is_same
+from layerstack.core.sameness import have_same_values, is_same
 from layerstack.core.stack import run_on, seat
 from layerstack.core.wrapper import is_recorded, memory_of, watch_writes
 from layerstack.errors import DivergenceError, UnsupportedError
 from layerstack.interpreters.autodiff.grad_mode import may_have_tangent
-from layerstack.interpreters.ties import have_same_values, settle_loans
+from layerstack.interpreters.ties import settle_loans
 from layerstack.interpreters.vmap.axes import Axis, named_layer
 from layerstack.interpreters.vmap.batched_tensor import batch_each
 from layerstack.interpreters.vmap.divergence import Unwind, group_by_outcome

@@ -150,7 +150,7 @@ def _open_record(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None
     holding: dict[str, Any] = {}
     settings: dict[str, Any] = {}
     mirrors = []
-    for name, value in _attributes_of(tree).items():
+    for name, value in record_attributes(tree).items():
         if isinstance(tree, dict) and name in items[0] and items[0][name] is value:
             mirrors.append(name)
         else:
@@ -161,7 +161,7 @@ def _open_record(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None
     return Record, context, (*holding.values(), *items)
 
 
-def _attributes_of(tree: Any) -> dict[str, Any]:
+def record_attributes(tree: Any) -> dict[str, Any]:
     fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
     names = [f.name for f in fields if hasattr(tree, f.name)]
     names += ["default_factory"] if isinstance(tree, defaultdict) else []
@@ -255,7 +255,7 @@ def _parts_of(tree: Any) -> Iterable[Any]:
     if isinstance(tree, tuple) or type(tree) is list:
         return tree
     if _may_be_record(tree):
-        return *_attributes_of(tree).values(), *_items_of(tree)
+        return *record_attributes(tree).values(), *_items_of(tree)
     try:
         opened = open_container(tree)
     except Exception:  # A registered class may refuse some of its instances.

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import enum
+import itertools
 import random
 import threading
 
@@ -249,6 +250,13 @@ def test_a_count_that_a_library_steps_is_refused(exported):
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100)
     with pytest.raises(TransformError, match="not alike"):
         exported(lambda x: (schedule.step(), x * schedule.get_last_lr()[0])[1], torch.ones(2))
+
+
+def test_views_of_one_weight_that_take_turns_are_refused(exported):
+    weight = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    turns = itertools.cycle([weight, weight.T])
+    with pytest.raises(TransformError, match="not alike"):
+        exported(lambda x: x @ next(turns), torch.zeros(2))
 
 
 def test_a_write_that_another_captured_tensor_would_miss_is_refused(exported):

@@ -47,6 +47,27 @@ def nested(atoms, extra, gain):
     return {"pair": Pair(y.min(), y.max()), "atoms": [Atoms(y, atoms.kind)], "none": None}
 
 
+@dataclasses.dataclass
+class Cloud:
+    pos: torch.Tensor
+    gain: dataclasses.InitVar[float]
+
+    def __post_init__(self, gain):
+        self.centre, self.factor, self.describe = self.pos.mean(), gain, str
+
+
+def test_attributes_of_a_dataclass_beyond_its_fields_are_inputs_or_checked(path):
+    def centred(cloud):
+        return (cloud.pos - cloud.centre) * cloud.factor
+
+    export(centred, (Cloud(torch.randn(3), 2.0),), path)
+    other = Cloud(torch.randn(3), 2.0)
+    other.unrelated = 1
+    assert_close(load(path)(other), centred(other))
+    with pytest.raises(ArgumentError, match=r"cloud\.factor"):
+        load(path)(Cloud(other.pos, 3.0))
+
+
 def test_load_keeps_the_signature_and_the_containers(path):
     x, a, b = torch.randn(3, 4, 2)
     shapes = {"atoms": {"pos": {0: Dim("n")}}}

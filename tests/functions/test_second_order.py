@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections import deque
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -220,11 +222,31 @@ RIGHT = {
         jvp=lambda ctx, t: t.detach() * ctx.saved_tensors[0],
     ),
 }
+
+
+@dataclass(slots=True)
+class Slots:
+    value: object
+
+
+def slopes(x):
+    return x.detach().cos().cpu().numpy()
+
+
 REFUSED = {
     "slope in a list": holding(lambda x: [x.cos()], lambda g, held: g * held[0]),
     "slope in an object": holding(lambda x: SimpleNamespace(s=x.cos()), lambda g, o: g * o.s),
     "slope in a closure": holding(
         lambda x: (lambda s: lambda g: g * s)(x.cos()), lambda g, f: f(g)
+    ),
+    "array in slots": holding(lambda x: Slots(slopes(x)), lambda g, o: g * g.new_tensor(o.value)),
+    "array in a deque": holding(lambda x: deque([slopes(x)]), lambda g, q: g * g.new_tensor(q[0])),
+    "array deep in lists": holding(
+        lambda x: [[[[[slopes(x)]]]]], lambda g, held: g * g.new_tensor(held[0][0][0][0][0])
+    ),
+    "array as a default": holding(
+        lambda x: lambda s=slopes(x): s,  # noqa: B008
+        lambda g, get: g * g.new_tensor(get()),
     ),
     "slope beside the ctx": through(lambda b, x: setattr(b, "s", x.cos()), lambda g, b: g * b.s),
     "view beside the ctx": through(lambda b, x: setattr(b, "x", x[:]), lambda g, b: g * b.x.cos()),

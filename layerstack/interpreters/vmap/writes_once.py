@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from layerstack import private
+from layerstack.core.sameness import have_same_values
+from layerstack.core.shape_dtype import copy_over
 from layerstack.core.stack import with_grad_modes
 from layerstack.core.wrapper import data_of, is_recorded, memory_of
 from layerstack.errors import SharedWriteError
-from layerstack.interpreters.ties import have_same_values
 
 
 class Write(NamedTuple):
@@ -74,7 +75,7 @@ class WritesOnce:
         if not unlike:
             return
         for write, values in first:  # Leave what the first chunk wrote: it may be a set-up.
-            data_of(write.target).copy_(values)
+            copy_over(data_of(write.target), values)
         raise SharedWriteError(
             f"vmap cannot run {unlike[0].writer} in chunks.",
             "It writes a tensor from outside the function, and the chunks disagree on what that "
@@ -91,9 +92,9 @@ def _place_of(tensor: Tensor) -> Hashable:
 
 def _take_back(write: Write) -> None:
     if write.grad_mode and is_recorded(write.target):
-        with_grad_modes(True, True, lambda: write.target.copy_(write.before))
+        with_grad_modes(True, True, lambda: copy_over(write.target, write.before))
     else:  # Unseen by autograd, which may have saved the tensor and will find the same values.
-        data_of(write.target).copy_(write.before.detach())
+        copy_over(data_of(write.target), write.before.detach())
 
 
 def _are_close(one: Tensor, other: Tensor) -> bool:

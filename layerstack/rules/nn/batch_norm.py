@@ -10,7 +10,8 @@ from torch import Tensor
 from layerstack.core.ops import Kwargs, map_leaves, op_of
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, any_batched, rank_of
-from layerstack.rules.nn.folding import fold, is_channels_last, laid_out_like, sized_rule, unfold
+from layerstack.rules.dims import is_channels_last
+from layerstack.rules.nn.folding import fold, laid_out_like, sized_rule, unfold
 from layerstack.rules.registry import available, register_decomposition
 
 aten = torch.ops.aten

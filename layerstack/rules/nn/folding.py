@@ -25,9 +25,8 @@ from layerstack.rules.batched import (
     Operand,
     batch_size_of,
     lanes_first,
-    rank_of,
 )
-from layerstack.rules.dims import laid_out
+from layerstack.rules.dims import is_channels_last, laid_out
 from layerstack.rules.registry import R, Rule, register, with_defaults
 
 
@@ -107,7 +106,10 @@ def fold(x: Operand, size: int, dim: int = 0) -> Tensor:
         x = Batched(lanes_first(x, size))
     value = x.at(dim)
     shape = value.shape
-    return reshaped(value, *shape[:dim], size * shape[dim + 1], *shape[dim + 2 :])
+    folded = reshaped(value, *shape[:dim], size * shape[dim + 1], *shape[dim + 2 :])
+    # The stride of a lone sample counts too, as in `image.permute(2, 0, 1)[None]`, and is now gone.
+    is_misread = not dim and is_channels_last(folded) and not is_channels_last(x)
+    return folded.contiguous() if is_misread else folded
 
 
 def fold_all(values: Any, size: int, dim: int = 0) -> Any:
@@ -118,6 +120,9 @@ def fold_all(values: Any, size: int, dim: int = 0) -> Any:
 def unfold(x: Tensor, size: int, dim: int = 0) -> Batched:
     """Split the lanes out of `dim` again."""
     shape = x.shape
+    if not dim and is_channels_last(x) and shape[0] == size:
+        # `view` would give a lone sample so short a stride that the next kernel leaves that format.
+        return Batched(x.unsqueeze(0).transpose(0, 1))
     return Batched(x.view(*shape[:dim], size, shape[dim] // size, *shape[dim + 1 :]), dim)
 
 
@@ -130,16 +135,6 @@ def per_channel(x: Operand, rank: int) -> Tensor:
     """Return a vector such that it broadcasts along the channels of lanes of `rank` dims."""
     value = x.at(0).unsqueeze(1) if isinstance(x, Batched) else x
     return value.view(*value.shape, *[1] * (rank - 2))
-
-
-def is_channels_last(x: Operand) -> bool:
-    """Tell whether each lane is a batch of images or volumes with the channels innermost."""
-    if rank_of(x) not in (4, 5):
-        return False
-    strides = x.at(0).stride()[1:] if isinstance(x, Batched) else x.stride()
-    spatial = zip(x.shape[2:], strides[2:], strict=True)
-    steps = [stride for length, stride in spatial if length > 1]
-    return bool(steps) and x.shape[1] > 1 and 0 < strides[1] < min(steps)
 
 
 def laid_out_like(result: Batched, *inputs: Operand) -> Batched:

@@ -12,7 +12,8 @@ from torch import Tensor
 from layerstack.core.ops import op_of
 from layerstack.private import OpOverload
 from layerstack.rules.batched import Batched, Operand, lanes_first, rank_of
-from layerstack.rules.nn.folding import fold, fold_all, is_channels_last, sized_rule, unfold_all
+from layerstack.rules.dims import is_channels_last
+from layerstack.rules.nn.folding import fold, fold_all, sized_rule, unfold_all
 from layerstack.rules.registry import available
 
 aten = torch.ops.aten

@@ -14,10 +14,10 @@ from layerstack.core.frames import extension_called, is_known_module, with_profi
 from layerstack.core.interpreter import Interpreter
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
 from layerstack.core.requests import without_warnings
+from layerstack.core.sameness import have_same_bits
 from layerstack.core.wrapper import watch_writes
 from layerstack.graphs import guarded
 from layerstack.graphs.graph import draws, op_in
-from layerstack.tracing.segments.lent import bits_of
 from layerstack.tracing.segments.recording import SegmentRecorder
 
 T = TypeVar("T")
@@ -61,9 +61,7 @@ def process(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def _is_same(x: Tensor, y: Tensor) -> bool:
     looks = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in (x, y)]
-    return looks[0] == looks[1] and (
-        x.is_meta or torch.equal(bits_of(x.detach()), bits_of(y.detach()))
-    )
+    return looks[0] == looks[1] and (x.is_meta or have_same_bits(x.detach(), y.detach()))
 
 
 def lifts_exactly(func: Any, args: Args, kwargs: Kwargs) -> bool:

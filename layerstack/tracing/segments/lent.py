@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerstack.core.sameness import have_same_bits
 from layerstack.graphs.guards import overwrite
 
 # A smaller tensor is copied in less time than it takes to look up its memory.
@@ -45,19 +46,12 @@ class Loans:
         return lambda: _write(present)
 
     def _is_intact(self, name: str) -> bool:
-        return torch.equal(*map(bits_of, self._copies[name]))
+        return have_same_bits(*self._copies[name])
 
 
 def _write(pairs: list[tuple[Tensor, Tensor]]) -> None:
     while pairs:
         overwrite(*pairs.pop())
-
-
-def bits_of(tensor: Tensor) -> Tensor:
-    """As integers, so that a NaN equals itself."""
-    tensor = tensor.resolve_conj().resolve_neg()
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return real.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize])
 
 
 def _is_loaded_file(tensor: Tensor) -> bool:

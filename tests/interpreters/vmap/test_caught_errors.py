@@ -152,6 +152,13 @@ def test_each_chunk_sees_the_state_from_before_the_write(chunk_size):
     )
 
 
+def test_chunks_may_fill_an_expanded_tensor():
+    memory = torch.zeros(1)
+    expanded = memory.expand(3)
+    got = vmap(lambda x: x * expanded.fill_(2.0), chunk_size=2)(torch.ones(4))
+    assert got.tolist() == [[2.0] * 3] * 4 and memory.tolist() == [2.0]
+
+
 def test_chunks_that_disagree_on_a_write_are_refused():
     state = torch.zeros(2, 2)
     with pytest.raises(ls.SharedWriteError, match="chunks disagree"):

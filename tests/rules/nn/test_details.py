@@ -255,3 +255,30 @@ def test_weight_gradients_for_a_channels_last_image_of_one_position(convolve, dt
 
     expected = [plain_grad(partial(loss, image=image), weight) for image in images]
     assert_close(vmap(grad(loss), (None, 0))(weight, images), torch.stack(expected))
+
+
+IMAGES = {
+    "channels last": lambda: torch.randn(2, 3, 6, 8, 4).permute(0, 1, 4, 2, 3),
+    "one channels-last image": lambda: torch.randn(2, 1, 6, 8, 4).permute(0, 1, 4, 2, 3),
+    "an image with a late batch dim": lambda: torch.randn(2, 6, 8, 4).movedim(3, 1).unsqueeze(1),
+    "columns before rows": lambda: torch.randn(2, 3, 8, 6, 4).permute(0, 1, 4, 3, 2),
+    "one channel repeated": lambda: torch.randn(2, 3, 1, 6, 8).expand(2, 3, 4, 6, 8),
+}
+IMAGE_OPS = {
+    "cat": lambda x: torch.cat([x[:, :2], x[:, 2:]], 1),
+    "conv": lambda x: torch.conv2d(x, torch.eye(4).view(4, 4, 1, 1).repeat(1, 1, 2, 2)),
+    "pool": lambda x: torch.max_pool2d(x, 2),
+    "norm": lambda x: torch.nn.functional.group_norm(torch.max_pool2d(x, 2), 2),
+}
+
+
+@pytest.mark.parametrize("op", IMAGE_OPS)
+@pytest.mark.parametrize("images", IMAGES)
+def test_a_result_is_contiguous_exactly_when_the_loops_is(images, op):
+    def f(x):
+        y = IMAGE_OPS[op](x)
+        y.reshape(-1).neg_()  # It writes `y` only if that is contiguous.
+        return y
+
+    xs = IMAGES[images]()
+    assert_close(vmap(f)(xs), torch.stack([f(x) for x in xs]), rtol=1e-4, atol=1e-4)
