@@ -232,6 +232,11 @@ def bind(construct: Construct, operands: Tensors) -> Leaves:
     return construct.run(construct.bodies, operands)
 
 
+def becomes_torchs_op() -> bool:
+    """Whether a construct ends as a higher-order op, as under export and `torch.compile`."""
+    return private.is_making_fx() or private.is_faking()
+
+
 def report(name: str, refusal: Unstageable) -> None:
     """Warn in an export, whose file cannot trace again when the path changes, as jit can."""
     if private.is_making_fx():

@@ -12,7 +12,16 @@ from layerstack import private
 from layerstack.control import constructs
 from layerstack.control.bodies import Body
 from layerstack.control.compiled_backward import has_compiled_backward, with_compiled_backward
-from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
+from layerstack.control.constructs import (
+    Cond,
+    Construct,
+    Rewind,
+    Scan,
+    Tensors,
+    While,
+    becomes_torchs_op,
+    split,
+)
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
 from layerstack.control.turns import run_turns
@@ -29,7 +38,7 @@ _AUTOGRAD = private.DispatchKey.AutogradFunctionality
 def is_traced() -> bool:
     """Whether a construct must be staged: something is recording, or tensors have no values."""
     is_recorded = any(layer.handlers.is_recording(layer) for layer in current_stack())
-    return is_recorded or private.is_making_fx() or private.is_faking()
+    return is_recorded or becomes_torchs_op()
 
 
 def at_functionalize(layer: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
@@ -47,7 +56,7 @@ def refuse(layer: Interpreter, construct: Construct, operands: Tensors) -> Leave
 
 
 def at_floor(floor: Interpreter, construct: Construct, operands: Tensors) -> Leaves:
-    if private.is_making_fx() or private.is_faking():
+    if becomes_torchs_op():
         return _as_higher_order_op(construct, operands)
     is_on = torch.is_grad_enabled() and not private.is_key_excluded(_AUTOGRAD)
     tracked = next((x for x in operands if is_on and x.requires_grad), None)

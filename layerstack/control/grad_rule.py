@@ -6,7 +6,7 @@ keeps them. A loop keeps only its trip count: see NOTE [Rewinding].
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,16 @@ from torch import Tensor
 from layerstack import private
 from layerstack.control import constructs
 from layerstack.control.bodies import spread
-from layerstack.control.constructs import Cond, Construct, Rewind, Scan, Tensors, While, split
+from layerstack.control.constructs import (
+    Cond,
+    Construct,
+    Rewind,
+    Scan,
+    Tensors,
+    While,
+    becomes_torchs_op,
+    split,
+)
 from layerstack.control.noise import with_noise_apart
 from layerstack.control.signatures import Leaves
 from layerstack.control.staging import Unstageable
@@ -263,15 +272,28 @@ def _scan(
     sliced = [i for i in inputs if count <= i < count + width]
     stacked = [i for i in cotangents if i >= count]
 
-    def step(grads: Leaves, slices: Leaves) -> tuple[Leaves, Leaves]:
+    def step(grads: Leaves, slices: Leaves, unused: Collection[int] = ()) -> tuple[Leaves, Leaves]:
         (seeds, totals), (values, others) = split(grads, len(carried)), split(slices, count + width)
-        given = dict(zip(carried + stacked, seeds + others, strict=True))
+        pairs = zip(carried + stacked, seeds + others, strict=True)
+        given = {i: seed for i, seed in pairs if i not in unused}
         pulled = _pull(lambda *xs: [*body(*xs), *xs[:count]], values + constants, inputs, given)
         seeds, rest = split(pulled, len(carried))
         ys, terms = split(rest, len(sliced))
         return seeds + [total + term for total, term in zip(totals, terms, strict=True)], ys
 
     start = or_zeros(cotangents, operands, carried) + or_zeros({}, operands, fixed)
-    sequences = [x.flip(0) for x in (*states, *xs, *(cotangents[i] for i in stacked))]
-    last, ys = constructs.scan(step, start, sequences)
-    return dict(zip(carried + fixed + sliced, last + [y.flip(0) for y in ys], strict=True))
+    sequences, unused = (
+        [*states, *xs, *(cotangents[i] for i in stacked)],
+        {*carried} - {*cotangents},
+    )
+    # Autograd would not go back from a last carry that nothing uses, where zeros may turn into NaN.
+    # So that step is undone apart. Torch's own scan stays whole, as its length may be any.
+    is_apart = bool(unused) and not becomes_torchs_op() and xs[0].shape[0] > 1
+    if is_apart:
+        start, rows = step(start, [x[-1] for x in sequences], unused)
+        sequences = [x[:-1] for x in sequences]
+    last, ys = constructs.scan(step, start, [x.flip(0) for x in sequences])
+    ys = [y.flip(0) for y in ys]
+    if is_apart:
+        ys = [torch.cat([y, row[None]]) for y, row in zip(ys, rows, strict=True)]
+    return dict(zip(carried + fixed + sliced, last + ys, strict=True))

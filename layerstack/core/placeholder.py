@@ -67,13 +67,13 @@ class Placeholder(Tensor, metaclass=_StandsIn):
         return real_tensor(self).as_subclass(cls)
 
     def __copy__(self) -> Tensor:
-        return copy.copy(real_tensor(self))
+        return copy.copy(_with_attributes(self))
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return copy.deepcopy(real_tensor(self), memo)
+        return copy.deepcopy(_with_attributes(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return real_tensor(self).__reduce_ex__(protocol)
+        return _with_attributes(self).__reduce_ex__(protocol)
 
 
 def new_placeholder(
@@ -104,6 +104,13 @@ def real_tensor(tensor: Tensor) -> Tensor:
     return real
 
 
+def _with_attributes(tensor: Tensor) -> Tensor:
+    """Return the real tensor, with what user code has set on the placeholder, for a copy of it."""
+    if (real := real_tensor(tensor)) is not tensor:
+        vars(real).update({name: x for name, x in vars(tensor).items() if name != REAL})
+    return real
+
+
 def with_real_tensors(value: Any) -> Any:
     """Replace the placeholders among a call's arguments. A container with none stays itself."""
     kind = type(value)
@@ -130,7 +137,7 @@ def with_real_tensors(value: Any) -> Any:
 def call_on_real_tensors(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """An op that hands back its operand gives the placeholder, which is what the user knows."""
     if getattr(func, "__name__", "") == "__deepcopy__":  # Its memo must stay the caller's own.
-        return func(real_tensor(args[0]), *args[1:])
+        return func(_with_attributes(args[0]), *args[1:])
     given = [x for x in tensors_in((args, kwargs)) if type(x) is Placeholder]
     values, options = with_real_tensors((args, kwargs))
     result = as_called(func, values)(*values, **options)

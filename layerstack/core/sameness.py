@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import hashlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
 from typing import Any
 
@@ -50,43 +50,56 @@ def is_array(value: Any) -> bool:
     return type(value).__module__ == "numpy" and hasattr(value, "tobytes")
 
 
-def frozen(value: Any) -> Hashable:
-    """Return a snapshot that equals another only if no program could tell the values apart."""
+def frozen(value: Any, otherwise: Callable[[Any], Hashable] = Same) -> Hashable:
+    """Return a snapshot that equals another only if no program could tell the values apart.
+
+    `otherwise` gives what stands for an object of a class that is not known here.
+    """
     kind: Any = type(value)
     if isinstance(value, float | complex | range):
         return kind, repr(value)
     if isinstance(value, SCALARS):
         return kind, value
-    if isinstance(value, tuple | list):
-        return kind, *map(frozen, value)
-    if isinstance(value, set | frozenset):
-        return kind, frozenset(map(frozen, value))
-    if isinstance(value, dict):
-        return kind, *map(frozen, value.items())
-    if isinstance(value, slice):
-        return kind, frozen((value.start, value.stop, value.step))
     if isinstance(value, SYMBOLIC):  # To compare two would be to assume the outcome.
         return kind, private.expression_of(value)
+    if isinstance(value, set | frozenset):
+        return kind, frozenset(frozen(x, otherwise) for x in value)
+    if (parts := _parts_of(value)) is not None:
+        # A dataclass may be made by a function, and would keep that function's variables alive.
+        label = Same(kind) if dataclasses.is_dataclass(kind) else kind
+        return label, *[frozen(x, otherwise) for x in parts]
     if is_array(value):
         return kind, value.dtype, value.shape, digest(value.tobytes())
-    if dataclasses.is_dataclass(kind) and not isinstance(value, nn.Module):
-        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        return Same(kind), frozen({**fields, **getattr(value, "__dict__", {})})
     if isinstance(value, MethodType):
         return Same(value.__func__), Same(value.__self__)
+    if isinstance(value, Tensor):
+        return Same(value)
     # An object with attributes may equal another, and still hold other numbers or tensors.
-    if isinstance(value, Hashable) and not any(
-        hasattr(value, x) for x in ("__dict__", "__slots__")
-    ):
-        return kind, value, repr(value)
-    return Same(value)
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    is_plain = isinstance(value, Hashable) and not has_attributes
+    return (kind, value, repr(value)) if is_plain else otherwise(value)
+
+
+def _parts_of(value: Any) -> Iterable[Any] | None:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    if dataclasses.is_dataclass(type(value)) and not isinstance(value, nn.Module):
+        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return {**fields, **getattr(value, "__dict__", {})}.items()
+    return None
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Compare two Python values that are both at hand. A class's own `==` is trusted."""
-    if isinstance(one, SCALARS) and isinstance(other, SCALARS):
-        return frozen(one) == frozen(other)
-    return one is other or bool(one == other)
+    """Compare two Python values. The `==` of a class that `frozen` does not know is trusted."""
+
+    def by_equality(value: Any) -> Any:
+        return type(value), value
+
+    return one is other or bool(frozen(one, by_equality) == frozen(other, by_equality))
 
 
 def same_elements(one: Tensor, other: Tensor) -> Tensor:

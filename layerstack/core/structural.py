@@ -6,14 +6,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from layerstack.core.scoped import with_value
+from layerstack.core.scoped import variable, with_value
 
 T = TypeVar("T")
 # The recorder notes this for each call.
-IS_STRUCTURAL = ContextVar("is_structural", default=False)
+IS_STRUCTURAL = variable("is_structural", default=False)
 
 
 def structural(make: Callable[..., T], *args: Any) -> T:

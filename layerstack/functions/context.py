@@ -17,13 +17,13 @@ from layerstack import private
 from layerstack.core.aliases import annotate
 from layerstack.core.ops import Args, is_differentiable, leaves_in
 from layerstack.core.sameness import SCALARS, frozen
-from layerstack.core.scoped import with_value
+from layerstack.core.scoped import variable, with_value
 from layerstack.core.wrapper import Wrapper
 from layerstack.interpreters.autodiff.tracked import TrackedTensor
 from layerstack.private import base_of
 
 T = TypeVar("T")
-_SHOWN: ContextVar[Args] = ContextVar("differentiated call tensors", default=())
+_SHOWN: ContextVar[Args] = variable("differentiated call tensors", default=())
 _NOT_COMPUTED = (
     int,
     str,

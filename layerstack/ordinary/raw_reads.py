@@ -34,12 +34,19 @@ def _read(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _reduce(func: Any, tensor: Tensor, protocol: int) -> Any:
-    """Pickle a wrapper as its value, with the subclass and attributes that only the wrapper has."""
+    """Pickle a wrapper as its value, with the subclass, attributes and flag of the wrapper."""
     if not isinstance(tensor, Wrapper):
         return _read(func, tensor, protocol)
     attributes = attributes_of(tensor)
     look = look_of(tensor) or (Look(Tensor, attributes) if attributes else None)
-    return read(tensor, func.__name__, lambda plain: with_look(look, plain).__reduce_ex__(protocol))
+    requires_grad = tensor.requires_grad and private.dual_level() < 0  # A tangent is not saved.
+
+    def reduce(plain: Tensor) -> Any:
+        # Loading would set a lazy conjugation with no op, which no layer would hear of.
+        leaf = plain.detach().resolve_conj().resolve_neg().requires_grad_(requires_grad)
+        return with_look(look, leaf).__reduce_ex__(protocol)
+
+    return read(tensor, func.__name__, reduce)
 
 
 def _write(func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -13,7 +13,6 @@ from layerstack.core.ops import map_leaves
 from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import ArgumentError
 from layerstack.graphs.tensors import is_plain
-from layerstack.passes.layouts import is_contiguous
 from layerstack.tracing.call_keys import describe, overlap_of, pattern
 from layerstack.tracing.trace import Trace
 
@@ -63,8 +62,9 @@ def module_of(trace: Trace, args: Any, kwargs: Any) -> GraphModule:
             raise _unfit("arguments that were one tensor")
         if trace.writes and all(map(is_plain, tensors)) and overlap_of(tensors) != overlap:
             raise _unfit("arguments that overlapped in another way")
-        may_copy = not trace.writes
-        return tuple(_as_traced(*pair, may_copy) for pair in zip(tensors, likes, strict=True)), {}
+        for tensor, like in zip(tensors, likes, strict=True):
+            _check_tensor(tensor, like)
+        return tuple(tensors), {}
 
     module = flat_module(trace.graph, [reference() for reference in trace.captured])
     module.register_forward_pre_hook(flatten, with_kwargs=True)
@@ -72,17 +72,13 @@ def module_of(trace: Trace, args: Any, kwargs: Any) -> GraphModule:
     return module
 
 
-def _as_traced(tensor: Tensor, like: TensorMeta, may_copy: bool) -> Tensor:
-    """Lay an argument out as the traced one was, since the graph's views rely on that."""
+def _check_tensor(tensor: Tensor, like: TensorMeta) -> None:
     if (tensor.shape, tensor.dtype, tensor.device) != (like.shape, like.dtype, like.device):
         raise _unfit("other shapes, dtypes or devices")
     if tensor.requires_grad and torch.is_grad_enabled() and not like.requires_grad:
         raise _unfit("tensors that did not require grad")
-    if may_copy and not like.is_sparse and is_contiguous(like):
-        tensor = tensor.contiguous()
     if TensorMeta.of(tensor).steps != like.steps:
         raise _unfit("other strides")
-    return tensor
 
 
 def _unfit(how: str) -> ArgumentError:

@@ -119,6 +119,17 @@ def test_a_carry_that_the_result_ignores_makes_no_nan():
     assert jit(grad(f))(torch.tensor(5.0)) == 1 / 8
 
 
+@pytest.mark.parametrize("pure", [False, True])
+def test_a_last_carry_that_nothing_uses_makes_no_nan(pure):
+    def total(xs):
+        return scan(lambda y, row: ((y + row).sqrt(), y * row), xs[0] * 1, xs)[1].sum()
+
+    fast, xs = jit(grad(total), pure=pure), torch.tensor([1.0, 2.0, 3.0, -9.0])
+    wanted = torch.autograd.grad(total(xs.requires_grad_()), xs)[0]
+    assert wanted.isfinite().all()
+    assert_close([fast(xs.detach()) for _ in range(2)], [wanted] * 2)
+
+
 def test_a_carry_that_has_no_tangent_makes_no_nan():
     def f(x):
         body = lambda u, y: (u + 1, y * 2 + u.sqrt())  # noqa: E731
@@ -248,6 +259,28 @@ def test_what_cannot_be_staged_is_traced_along_each_path(program):
         wanted = program(Python, x)
         torch.manual_seed(seed)
         assert_close(jitted(x), wanted, rtol=0, atol=1e-14)
+
+
+def _halved(y):
+    y = y * 1
+    y.register_hook(lambda g: g / 2)
+    return y * 2
+
+
+@pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
+@pytest.mark.parametrize("pure", [False, True])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: cond(x.sum() > 0, lambda: _halved(x), lambda: x * 3),
+        lambda x: while_loop(lambda y: y.sum() < 9, lambda y: (_halved(y),), (x,))[0],
+        lambda x: scan(lambda y, row: (y + row, _halved(row)), x[0], x)[1],
+    ],
+    ids=["cond", "while_loop", "scan"],
+)
+def test_a_hook_inside_a_construct_acts(f, pure):
+    fast = jit(grad(lambda x: f(x).sum()), pure=pure)
+    assert [fast(torch.ones(3)).tolist() for _ in range(3)] == [[1.0] * 3] * 3
 
 
 def test_a_staged_tensor_that_escapes_is_refused():

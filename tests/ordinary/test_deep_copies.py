@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import layerstack as ls
 from tests.nestings import ALL, FUNCTIONAL, MAPPED, REVERSE, program
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerstack.RetraceWarning")
@@ -59,3 +60,26 @@ def test_a_pickle_keeps_the_subclass_and_the_attributes(x):
     plain, tagged = (pickle.loads(pickle.dumps(each)) for each in (plain, tagged))
     assert isinstance(tagged, Tagged) and not isinstance(plain, Tagged)
     return x * plain * plain.scale * tagged.scale
+
+
+def _pickled(x):
+    return pickle.loads(pickle.dumps(x))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, _pickled])
+def test_attributes_are_copied_in_a_call_that_began_as_a_replay(duplicate):
+    def f(x):
+        y = x.detach() * 2
+        y.gain = 3.0
+        return (x * duplicate(y).gain).sum()
+
+    fast = ls.jit(ls.grad(f))
+    assert {fast(torch.ones(())).item() for _ in range(4)} == {3.0}
+
+
+def test_a_pickle_keeps_the_flag_and_a_lazy_conjugation():
+    def f(x):
+        assert _pickled(nn.Parameter(x.detach())).requires_grad
+        return (_pickled(torch.complex(x.detach(), x.detach()).conj()).imag * x).sum()
+
+    assert ls.grad(f)(torch.ones(2)).tolist() == [-1.0, -1.0]

@@ -14,14 +14,14 @@ from layerstack import private
 from layerstack.core.interpreter import Interpreter, Token
 from layerstack.core.modes import under
 from layerstack.core.ops import Args, Kwargs, Op, tensors_in
-from layerstack.core.scoped import with_value
+from layerstack.core.scoped import variable, with_value
 from layerstack.core.wrapper import Wrapper, innermost, is_recorded
 from layerstack.interpreters.autodiff.dual_level import floor_has_tangents
 from layerstack.interpreters.autodiff.recording import Recording
 from layerstack.rules.derivatives.registry import ANY, DERIVATIONS, Derivation, Pullback, call
 
 # The decompositions that are running, so that one may call its own op.
-_RUNNING: ContextVar[tuple[tuple[Token, Op], ...]] = ContextVar("decompositions", default=())
+_RUNNING: ContextVar[tuple[tuple[Token, Op], ...]] = variable("decompositions", default=())
 
 
 def entry_for(layer: Interpreter, op: Op, args: Args, kwargs: Kwargs) -> Derivation:

@@ -20,11 +20,11 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Interpreter
-from layerstack.core.scoped import with_value
+from layerstack.core.scoped import variable, with_value
 from layerstack.core.wrapper import Wrapper
 
 T = TypeVar("T")
-_IGNORED: ContextVar[bool] = ContextVar("tangents ignore grad mode", default=False)
+_IGNORED: ContextVar[bool] = variable("tangents ignore grad mode", default=False)
 
 
 def keeps_tangents() -> bool:

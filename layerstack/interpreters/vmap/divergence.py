@@ -12,12 +12,14 @@ lanes never see their own values, but a detached copy from a *donor*, a lane tha
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from layerstack.core.sameness import is_same
+from layerstack.errors import DivergenceError
 
 
 class Unwind(BaseException):
@@ -61,6 +63,12 @@ def merge(mask: Tensor, if_true: Sequence[Any], if_false: Sequence[Any]) -> list
             return torch.where(mask.to(b.device), a, b)
         if is_same(a, b):
             return a
+        if not all(isinstance(x, Number) or hasattr(x, "dtype") for x in (a, b)):
+            raise DivergenceError(
+                "vmap cannot give each example the result of its own path.",
+                f"One path gives {a!r} and another {b!r}, which no tensor can hold.",
+                "Return tensors, numbers, or the same Python value from every path.",
+            )
         # The default dtype would round a float that goes on to meet the other results.
         is_wide = float in (type(a), type(b)) and any(map(_is_double, if_true))
         return torch.where(mask, mask.new_full((), a, dtype=torch.float64) if is_wide else a, b)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from layerstack import private
 from layerstack.core.interpreter import Token
-from layerstack.core.scoped import with_value
+from layerstack.core.scoped import variable, with_value
 from layerstack.core.wrapper import Wrapper
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ Hook = Callable[[Any], Any]
 # The lane that counts: a number if the lanes take turns, or a batched index if each row has one.
 Lane = int | Tensor
 # For each vmap whose lanes a running pass takes apart.
-_CHOSEN: ContextVar[tuple[tuple[Token, Lane], ...]] = ContextVar("chosen lanes", default=())
+_CHOSEN: ContextVar[tuple[tuple[Token, Lane], ...]] = variable("chosen lanes", default=())
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,6 +47,12 @@ def note_hook() -> None:
             autograd_state(layer.token).has_hooks = True
 
 
+def _stop_staging(layer: Interpreter) -> None:
+    """A staged branch has no nodes to hook. `jit` runs real ops, and so records what hooks do."""
+    if not layer.traits.traces:
+        layer.handlers.stop_recording(layer, "it hangs a hook on a tensor, or reads its grad_fn")
+
+
 def _register_hook(func: Any, tensor: Tensor, hook: Hook) -> Any:
     if handling_layer() is None:
         return func(tensor, hook)
@@ -67,6 +73,7 @@ def _register(tensor: Tensor, hook: Hook) -> list[Any]:
     layer = handling_layer()
     if layer is None:
         return [tensor.register_hook(hook)] if tensor.requires_grad else []
+    _stop_staging(layer)
     if not layer.traits.has_graph and layer.token in vmaps_of(hook):
         value = value_of(layer, tensor)
         return run_on(layer.below, lambda: _register(value, hook))
@@ -222,6 +229,7 @@ def _grad_fn(func: Any, tensor: Tensor) -> Any:
     if layer is None:
         return func(tensor)
     note_hook()  # Nothing reports a hook that is put on the node.
+    _stop_staging(layer)
     if layer.traits.uses_forward_ad and owns(layer, tensor) and carries_tangent(layer, tensor):
         give_node(layer, lift(layer.token, tensor))
     if layer.traits.has_graph and (holder := state_holder(layer, tensor)) is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from layerstack import private
 from layerstack.core.modes import Front, Rewrites
 from layerstack.core.ops import Args, Kwargs, Op, map_leaves, op_of, tensors_in
 from layerstack.core.ragged import Ragged, refusal_of_change
-from layerstack.core.scoped import with_value
+from layerstack.core.scoped import variable, with_value
 from layerstack.core.stack import current_stack
 from layerstack.errors import LoopWarning, warn
 from layerstack.interpreters.vmap.collective_ops import NAMESPACE
@@ -31,7 +30,7 @@ _ASK_SIZES = (
     *("size", "numel", "stride", "storage_offset"),
     *("is_strides_like_format", "is_non_overlapping_and_dense"),
 )
-_IN_KERNEL = ContextVar("in a composite kernel", default=False)
+_IN_KERNEL = variable("in a composite kernel", default=False)
 
 
 def process(front: Front, func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -61,7 +61,7 @@ class CatchUp:
 
     def __call__(self, helper: Helper) -> Outcome:
         self._helper, THREAD.is_busy = helper, True
-        # Only a spoiled segment has the user's code in its backward passes.
+        # In a segment that is not spoiled, a backward pass reaches user code only by callbacks.
         THREAD.relay = lambda fn: helper.ask(fn) if self._live.spoiled else fn()
         try:
             self._rewind()

@@ -125,6 +125,10 @@ class Helper:
         self._to_user.put(carried(lambda: Outcome.of(fn)))
         return self._wait()
 
+    def asking(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `fn`, to be run by `ask`."""
+        return lambda *args, **kwargs: self.ask(lambda: fn(*args, **kwargs))
+
     def _wait(self) -> Any:
         outcome = None if self.is_abandoned else self._to_helper.get()
         if outcome is None:

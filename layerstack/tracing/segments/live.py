@@ -21,6 +21,7 @@ from layerstack.core.ops import Args, Kwargs, leaves_in, tensors_in
 from layerstack.core.placeholder import as_called, with_real_tensors
 from layerstack.core.ragged import Ragged
 from layerstack.core.requests import THREAD, Call, Closure
+from layerstack.core.scoped import with_values_of
 from layerstack.core.shape_dtype import TensorMeta
 from layerstack.core.stack import PYTHON_API, current_stack, seat
 from layerstack.core.wrapper import Wrapper, innermost, without_dead_wrappers
@@ -234,7 +235,7 @@ class Live:
         for mode in modes.function:
             if mode is not PYTHON_API and mode not in present:
                 fn = functools.partial(with_function_mode, mode, fn)
-        return context.copy().run(fn) if context != contextvars.copy_context() else fn()
+        return with_values_of(context, fn)
 
     def _serve(self, call: Callable[[], T], finish: Callable[[T], Any]) -> T:
         """Run `call` as user code would, but unheard."""
@@ -249,7 +250,7 @@ class Live:
             THREAD.on_unrepeatable = self.spoil
             if self.callbacks:
                 modes, context = self.callbacks[-1]
-                return context.copy().run(modes.run, run)
+                return with_values_of(context, lambda: modes.run(run))
             return NO_MODES.run(lambda: seat(self._layer, run))
         except BaseException as error:
             self.spoil(f"a call raises {type(error).__name__}")

@@ -294,6 +294,8 @@ class Session(TorchFunctionMode):
                 return _make(call) if depth else self._suspended(lambda: _make(call))
             if replay is None:
                 assert course.live is not None and type(found) is tuple
+                if call.lasts and course.helper is not None:  # It may run the backward pass.
+                    call = call._replace(functions=tuple(map(course.helper.asking, call.functions)))
                 return course.live.exchange(call, passengers, found)
             while type(found) is Step and type(found.reply) is Callback:
                 found, reply = self._call_back(replay, found.reply, call, reply)

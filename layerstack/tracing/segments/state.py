@@ -16,6 +16,7 @@ from layerstack.core.frames import with_tracer
 from layerstack.core.keys import LocalKeys
 from layerstack.core.ops import Args
 from layerstack.core.requests import THREAD, Listener
+from layerstack.core.scoped import with_values_of
 from layerstack.errors import NOTED
 from layerstack.private import (
     DeviceContext,
@@ -198,10 +199,11 @@ def _with_saved_tensors_hooks(wanted: Sequence[Any], fn: Callable[[], T]) -> T:
 def carried(fn: Callable[[], T]) -> Callable[[], T]:
     """Return `fn`, to be run by another thread as this one would run it now."""
     modes, switches, refusals = Modes.here(), Switches.here(), NOTED.refusals
-    run = contextvars.copy_context().run
+    context = contextvars.copy_context()
     if (tracer := sys.gettrace()) is not threading.gettrace():  # It counts a backward's lines.
         fn = functools.partial(with_tracer, tracer, fn)
-    return lambda: run(modes.run, switches.run, lambda: with_refusals(refusals, fn))
+    noting = functools.partial(with_refusals, refusals, fn)
+    return lambda: with_values_of(context, lambda: modes.run(switches.run, noting))
 
 
 def with_refusals(refusals: Any, fn: Callable[[], T]) -> T:
