@@ -282,10 +282,8 @@ def _scan(
         return seeds + [total + term for total, term in zip(totals, terms, strict=True)], ys
 
     start = or_zeros(cotangents, operands, carried) + or_zeros({}, operands, fixed)
-    sequences, unused = (
-        [*states, *xs, *(cotangents[i] for i in stacked)],
-        {*carried} - {*cotangents},
-    )
+    sequences = [*states, *xs, *(cotangents[i] for i in stacked)]
+    unused = [i for i in carried if i not in cotangents]
     # Autograd would not go back from a last carry that nothing uses, where zeros may turn into NaN.
     # So that step is undone apart. Torch's own scan stays whole, as its length may be any.
     is_apart = bool(unused) and not becomes_torchs_op() and xs[0].shape[0] > 1

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from layerstack import private
+from layerstack.core.records import record_attributes
 from layerstack.core.shape_dtype import SYMBOLIC
 
 SCALARS = (
@@ -88,8 +89,7 @@ def _parts_of(value: Any) -> Iterable[Any] | None:
     if isinstance(value, slice):
         return value.start, value.stop, value.step
     if dataclasses.is_dataclass(type(value)) and not isinstance(value, nn.Module):
-        fields = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-        return {**fields, **getattr(value, "__dict__", {})}.items()
+        return record_attributes(value).items()
     return None
 
 

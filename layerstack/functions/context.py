@@ -137,10 +137,11 @@ def loose_values(value: Any, given: set[int]) -> Iterator[Any]:
             continue
         seen.add(id(value))
         if isinstance(value, Tensor):
-            yield from filter(is_differentiable, [value])
+            if is_differentiable(value):
+                yield value
         elif isinstance(value, float | complex):
-            # The numbers in an object are most likely settings.
-            yield from () if depth else [value]
+            if not depth:  # The numbers in an object are most likely settings.
+                yield value
         elif _is_inexact_array(value):
             yield value
         elif isinstance(value, list | tuple | dict | deque | set):

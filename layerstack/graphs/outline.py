@@ -20,7 +20,8 @@ def spelled(node: Node) -> str:
     # A `cond`, a loop and a staged Function have graphs of their own.
     bodies = *bodies_of(node), *filter(None, [node.meta.get("forward")])
     arguments += [digest(outline(body.graph)) for body in bodies]
-    arguments += [] if all(modes := node.meta.get("grad_modes", ())) else [f"grad_modes={modes}"]
+    if not all(modes := node.meta.get("grad_modes", ())):
+        arguments.append(f"grad_modes={modes}")
     return f"{op_in(node) or getattr(node.target, '__name__', node.op)}({', '.join(arguments)})"
 
 

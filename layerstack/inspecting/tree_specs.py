@@ -16,9 +16,10 @@ from typing import Any
 
 from torch import Tensor
 
+from layerstack.core.records import record_attributes
 from layerstack.core.spelling import describe
 from layerstack.errors import ArgumentError, UnsupportedError
-from layerstack.transforms.trees import MAX_NESTING, flatten, record_attributes
+from layerstack.transforms.trees import MAX_NESTING, flatten
 
 # {"kind": "tensor"}, {"kind": "constant", "value": ...}, or a container: {"kind": "tuple", "list",
 # "dict" or "object", "keys": [...], "items": [...]}, with a "class" unless it is the built-in one.
@@ -27,11 +28,11 @@ _CONSTANTS = (type(None), bool, int, float, str)
 OUTPUT = "output"
 
 
-def _open(tree: Any) -> tuple[str, dict[Any, Any]] | None:
+def _open(tree: Any, keys: list[Any] | None = None) -> tuple[str, dict[Any, Any]] | None:
     if isinstance(tree, Mapping):
         return "dict", dict(tree)
     if dataclasses.is_dataclass(type(tree)):
-        return "object", _attributes(tree)
+        return "object", _attributes(tree, keys)
     if isinstance(tree, SimpleNamespace):
         return "object", vars(tree)
     if isinstance(tree, tuple) and hasattr(tree, "__match_args__"):
@@ -41,18 +42,20 @@ def _open(tree: Any) -> tuple[str, dict[Any, Any]] | None:
     return None
 
 
-def _attributes(tree: Any) -> dict[str, Any]:
-    """Give a dataclass's fields, and those of its other attributes that a file can hold."""
-    fields = _field_names(tree)
+def _attributes(tree: Any, keys: list[Any] | None) -> dict[str, Any]:
+    """Give a dataclass's fields, and its other attributes that are among a saved form's `keys`.
+
+    For a new form, those are all that a file can hold.
+    """
+    fields = [field.name for field in dataclasses.fields(tree)]
+    if keys is not None:  # By `getattr`, since one may be cached only when it is first read.
+        names = (name for name in (*fields, *map(str, keys)) if hasattr(tree, name))
+        return {name: getattr(tree, name) for name in names}
     return {
         name: value
         for name, value in record_attributes(tree).items()
         if name in fields or all(isinstance(x, (Tensor, *_CONSTANTS)) for x in flatten(value)[0])
     }
-
-
-def _field_names(tree: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(tree)]
 
 
 def step(kind: str, key: Any) -> str:
@@ -95,14 +98,11 @@ def tensor_paths(form: Form, path: str) -> list[str]:
 
 def parts(form: Form, tree: Any, path: str) -> Iterator[tuple[str, Form, Any]]:
     """Yield the path, form and value of each child of `tree`, matching them by key."""
-    opened, keys = _open(tree), form["keys"]
+    keys = form["keys"]
+    opened = _open(tree, keys)
     children = opened[1] if opened else {}
     if opened and form["kind"] == "object" and opened[0] in ("tuple", "list"):
         children = dict(zip(keys, tree, strict=True)) if len(tree) == len(keys) else children
-    elif opened and opened[0] == "object" and dataclasses.is_dataclass(tree):
-        # It may have other attributes than the example had, such as those that it caches.
-        names = (name for name in (*_field_names(tree), *map(str, keys)) if hasattr(tree, name))
-        children = {name: getattr(tree, name) for name in names}
     if opened is None or set(children) != set(keys):
         found = f"It has the keys {list(children)}" if opened else f"It is {describe(tree)}"
         raise mismatch(path, f"{found}, but the program has the keys {keys} there.")

@@ -21,7 +21,7 @@ _STATE = "grad mode", "inference mode", "the default dtype", "autocast or the de
 
 def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Tensor]]:
     """Describe a call with the state that it is made in, and list its tensors."""
-    parts, tensors = describe(args, kwargs)
+    parts, tensors = split_call(args, kwargs)
     if len(tensors) > 1 and len(set(map(id, tensors))) < len(tensors):
         parts.append(pattern(map(id, tensors)))
     modes = _modes() if is_any_autocast_enabled() or function_mode_count() else None
@@ -29,7 +29,7 @@ def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ..
     return (grad_mode, is_inference, torch.get_default_dtype(), modes, *parts), tensors
 
 
-def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Tensor]]:
+def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Tensor]]:
     """Split arguments into their tensors, in the order of `trees.flatten`, and the rest."""
     parts: list[Any] = []
     tensors: list[Tensor] = []

@@ -13,7 +13,7 @@ from layerstack.core.ops import map_leaves
 from layerstack.core.shape_dtype import TensorMeta
 from layerstack.errors import ArgumentError
 from layerstack.graphs.tensors import is_plain
-from layerstack.tracing.call_keys import describe, overlap_of, pattern
+from layerstack.tracing.call_keys import overlap_of, pattern, split_call
 from layerstack.tracing.trace import Trace
 
 
@@ -50,12 +50,12 @@ def _spell_out_generators(root: nn.Module, node: Node) -> None:
 
 def module_of(trace: Trace, args: Any, kwargs: Any) -> GraphModule:
     """Make a module that is called like the traced function. Its `forward` is flat."""
-    traced, examples = describe(args, kwargs)
+    traced, examples = split_call(args, kwargs)
     likes, twins = list(map(TensorMeta.of, examples)), pattern(map(id, examples))
     overlap = overlap_of(examples) if trace.writes else None
 
     def flatten(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        described, tensors = describe(args, kwargs)
+        described, tensors = split_call(args, kwargs)
         if described != traced:
             raise _unfit("other containers or non-tensor values")
         if any(x is not tensors[first] for x, first in zip(tensors, twins, strict=True)):

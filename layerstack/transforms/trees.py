@@ -17,6 +17,7 @@ from torch import Size, Tensor, nn
 
 from layerstack import private
 from layerstack.core.ops import each_tensor
+from layerstack.core.records import record_attributes
 from layerstack.core.requests import note_unrepeatable
 from layerstack.core.subclasses import Look, look_of, with_look, without_look
 from layerstack.core.wrapper import without_dead_wrappers
@@ -159,13 +160,6 @@ def _open_record(tree: Any, depth: int) -> tuple[Any, Any, Sequence[Any]] | None
         return None
     context = Record(type(tree), tuple(holding), tuple(settings.items()), tuple(mirrors))
     return Record, context, (*holding.values(), *items)
-
-
-def record_attributes(tree: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(tree) if dataclasses.is_dataclass(tree) else ()
-    names = [f.name for f in fields if hasattr(tree, f.name)]
-    names += ["default_factory"] if isinstance(tree, defaultdict) else []
-    return {name: getattr(tree, name) for name in (*names, *getattr(tree, "__dict__", ()))}
 
 
 def _items_of(tree: Any) -> tuple[Any, ...]:

@@ -108,7 +108,7 @@ def fold(x: Operand, size: int, dim: int = 0) -> Tensor:
     shape = value.shape
     folded = reshaped(value, *shape[:dim], size * shape[dim + 1], *shape[dim + 2 :])
     # The stride of a lone sample counts too, as in `image.permute(2, 0, 1)[None]`, and is now gone.
-    is_misread = not dim and is_channels_last(folded) and not is_channels_last(x)
+    is_misread = not dim and is_channels_last(folded) and not is_channels_last(Batched(value))
     return folded.contiguous() if is_misread else folded
 
 
